@@ -1,0 +1,26 @@
+"""Click prediction with low-rank Deep & Cross Networks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lowcross.errors import InputError
+
+if TYPE_CHECKING:
+    from lowcross import nn
+    from lowcross.api import Model, compare, load, plan, train, tune
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Model", "compare", "load", "nn", "plan", "train", "tune"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `lowcross --help` and `lowcross.nn` do not pay for the rest.
+    if name == "nn":
+        return import_module("lowcross.nn")
+    if name in __all__:
+        return getattr(import_module("lowcross.api"), name)
+    raise AttributeError(f"module 'lowcross' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

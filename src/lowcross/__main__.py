@@ -1,0 +1,3 @@
+from lowcross.cli import main
+
+raise SystemExit(main())

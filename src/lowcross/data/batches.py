@@ -1,0 +1,106 @@
+"""Shuffled training batches, prepared in the background. Seed, epoch and position decide every batch."""
+
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowcross.data.encoder import Encoder
+from lowcross.data.store import Store
+
+WINDOW_BYTES = 64 << 20  # rows are shuffled within this much of the store, drawn from all over it
+RUN_BYTES = 64 << 10  # in runs of neighbours, which is what a disk reads well
+PARCEL_BYTES = 4 << 20  # the background thread prepares this much at a time
+
+Item = TypeVar("Item")
+
+
+class Batch(NamedTuple):
+    """Rows as the network and the loss take them."""
+
+    ids: Tensor
+    values: Tensor
+    labels: Tensor
+    weights: Tensor
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        """A view of some of the rows."""
+        return Batch(*(tensor[start:stop] for tensor in self))
+
+
+def in_background(items: Iterator[Item]) -> Generator[Item, None, None]:
+    """The same items, each made on another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1, "lowcross-loader") as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
+class Batches:
+    """The steps of training. Each row is in exactly one step of each epoch."""
+
+    def __init__(
+        self,
+        store: Store,
+        encoder: Encoder,
+        step_rows: int,
+        id_dropout: float,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self.store, self.encoder, self.step_rows, self.seed, self.device = (
+            store,
+            encoder,
+            step_rows,
+            seed,
+            device,
+        )
+        self.steps = -(-len(store) // step_rows)
+        self.parcel_steps = max(PARCEL_BYTES // (store.row_bytes * step_rows), 1)
+        self.hide_chances = id_dropout / (id_dropout + encoder.row_counts()) if id_dropout else None
+
+    def epoch(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
+        """One epoch's steps, from `first_step` on."""
+        first_parcel, skipped = divmod(first_step, self.parcel_steps)
+        parcels = (
+            self._load(rows, epoch, index)
+            for index, rows in enumerate(self._order(epoch))
+            if index >= first_parcel
+        )
+        for parcel in in_background(parcels):
+            parcel = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in parcel))
+            for start in range(skipped * self.step_rows, len(parcel.labels), self.step_rows):
+                yield parcel.rows(start, start + self.step_rows)
+            skipped = 0
+
+    def _order(self, epoch: int) -> Iterator[np.ndarray]:
+        """The row numbers of each parcel."""
+        random = np.random.default_rng([self.seed, epoch])
+        run, size = max(RUN_BYTES // self.store.row_bytes, 1), self.parcel_steps * self.step_rows
+        starts = random.permutation(np.arange(0, len(self.store), run))
+        waiting = np.empty(0, np.int64)
+        for window in np.array_split(starts, -(-len(self.store) * self.store.row_bytes // WINDOW_BYTES)):
+            rows = (window[:, None] + np.arange(run)).ravel()
+            waiting = np.concatenate([waiting, random.permutation(rows[rows < len(self.store)])])
+            while len(waiting) >= size:
+                yield waiting[:size]
+                waiting = waiting[size:]
+            self.store.release()
+        if len(waiting):
+            yield waiting
+
+    def _load(self, rows: np.ndarray, epoch: int, parcel: int) -> Batch:
+        codes, *rest = (
+            self.store[name].take(rows, axis=0) for name in ("codes", "values", "labels", "weights")
+        )
+        ids = self.encoder.ids(codes)
+        if self.hide_chances is not None:
+            noise = np.random.default_rng([self.seed, epoch, parcel + 1]).random(ids.shape, np.float32)
+            hidden = (noise < self.hide_chances.take(ids)) & (ids >= 0)
+            np.copyto(ids, self.encoder.unknown_rows, where=hidden)
+        tensors = map(torch.from_numpy, (ids, *rest))
+        return Batch(*(tensor.pin_memory() if self.device.type == "cuda" else tensor for tensor in tensors))

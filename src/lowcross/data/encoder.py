@@ -1,0 +1,192 @@
+"""The fitted encoder: from raw cells to the codes and values that the network reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lowcross.data import cells, times
+from lowcross.data.counters import Counters
+from lowcross.data.index import KeyIndex, number_keys, text_keys
+from lowcross.data.roles import FEATURES, Column
+from lowcross.data.source import Chunk
+from lowcross.nn.embeddings import Layout
+
+UNKNOWN, EMPTY = 0, -1  # codes; a vocabulary's values count from 1
+KNOTS = 33
+
+
+@dataclass
+class Vocabulary:
+    """A field's values, most frequent first. A null among them is the blank."""
+
+    values: pa.Array  # strings, or float32 for a number
+    counts: np.ndarray
+    embedded: int  # this many have an embedding of their own; the rest share the unknown one
+
+    def keys(self) -> np.ndarray:
+        """What the values are looked up by."""
+        if self.values.type == pa.string():
+            return text_keys(self.values)
+        return number_keys(self.values.to_numpy(zero_copy_only=False))
+
+
+@dataclass
+class Field:
+    """One input of the network. A column gives one field, or several if it holds times."""
+
+    name: str
+    column: str
+    kind: str  # id, list, number, or one of `times.PARTS`
+    vocabulary: int | None = None  # its place among the encoder's vocabularies
+    slots: int = 0  # how many codes a row holds for it
+    knots: list[float] = field(default_factory=list)  # a number is scaled by interpolating...
+    levels: list[float] = field(default_factory=list)  # ...between these, one at each knot
+    median: float = 0.0  # stands in for a blank number
+    curve: bool = False  # whether the number also gets a piecewise-linear embedding
+    blank_share: float = 0.0  # in the training rows
+    unknown_share: float = 0.0  # expected in new rows: the share of values that training saw only once
+
+
+def read_numbers(chunk: Chunk, fields: Sequence[Field], columns: dict[str, Column]) -> np.ndarray:
+    """The numeric and time fields as float32, (fields, rows), with NaN for blanks."""
+    found = np.empty((len(fields), len(chunk)), np.float64)
+    seconds: dict[str, np.ndarray] = {}
+    for index, item in enumerate(fields):
+        name = item.column
+        if item.kind == "number":
+            found[index] = _read_number(chunk, columns[name])
+            continue
+        if name not in seconds:
+            seconds[name], bad = times.seconds(chunk.single(name), columns[name].form)
+            if len(bad):
+                raise chunk.error(
+                    name, bad[0], "is not a time. Write it as 2024-03-01 14:30, or leave it blank."
+                )
+        found[index] = times.part(seconds[name], item.kind)
+    with np.errstate(over="ignore"):
+        return found.astype(np.float32)
+
+
+def _read_number(chunk: Chunk, column: Column) -> np.ndarray:
+    values, bad = cells.numbers(chunk.single(column.name), chunk.decimal_comma)
+    if len(bad):
+        known = pc.is_in(cells.canonical(chunk[column.name].take(bad)), pa.array(column.words, pa.string()))
+        if len(bad := bad[~cells.mask(known)]):
+            raise chunk.error(column.name, bad[0], "is not a number. Mend it, or leave the cell blank.")
+    return values
+
+
+class Encoder:
+    """Turns chunks into `codes`, (rows, slots), and `values`: scaled numbers, counters, curve positions."""
+
+    def __init__(
+        self,
+        columns: list[Column],
+        fields: list[Field],
+        vocabularies: list[Vocabulary],
+        counters: Counters | None = None,
+    ) -> None:
+        self.columns = {column.name: column for column in columns}
+        self.inputs = [column.name for column in columns if column.role in FEATURES]
+        self.fields, self.vocabularies, self.counters = fields, vocabularies, counters
+        self.embedded = [item for item in fields if item.slots or item.curve]
+        self.numbers = [item for item in fields if item.kind not in ("id", "list")]
+        self.scaled = [item for item in self.numbers if item.knots]
+        self.curves = [item for item in self.scaled if item.curve]
+        starts = np.cumsum([0, *(item.slots for item in self.embedded)]).tolist()
+        self.first_slot = {item.name: start for item, start in zip(self.embedded, starts, strict=False)}
+        self._index_vocabularies()
+        # Scaled values, then curve positions, come from one interpolation over rows of `read_numbers`.
+        place = {item.name: index for index, item in enumerate(self.numbers)}
+        self._interpolated = [place[item.name] for item in self.scaled + self.curves]
+        self._looked_up = [place[item.name] for item in self.numbers if item.slots]
+        levels = [item.levels for item in self.scaled] + [range(len(item.knots)) for item in self.curves]
+        self._knots = _padded([item.knots for item in self.scaled + self.curves])
+        self._levels = _padded(levels)
+        blanks = [
+            np.interp(item.median, item.knots, level)
+            for item, level in zip(self.scaled + self.curves, levels, strict=True)
+        ]
+        self._blanks = np.array(blanks, np.float32)
+
+    def _index_vocabularies(self) -> None:
+        # One index serves all vocabularies: each one's keys are set apart by a random salt.
+        salts = np.random.default_rng(0).integers(2**63, size=len(self.vocabularies))
+        keys = [item.keys() ^ salt for item, salt in zip(self.vocabularies, salts, strict=True)]
+        codes = [np.arange(1, len(item) + 1) for item in keys]
+        self._index = KeyIndex(*(np.concatenate([np.empty(0, np.int64), *parts]) for parts in (keys, codes)))
+        owner = np.array([item.vocabulary for item in self.embedded for _ in range(item.slots)], int)
+        sizes = np.array([1 + item.embedded for item in self.vocabularies], np.int32)
+        self.first_row = np.cumsum(sizes, dtype=np.int32) - sizes
+        self.table_rows = max(int(sizes.sum()), 1)
+        self._salts, self._limits, self.unknown_rows = salts[owner], sizes[owner], self.first_row[owner]
+
+    @property
+    def counter_columns(self) -> slice:
+        """Where the counters' features lie in `values`."""
+        return slice(len(self.scaled), len(self.scaled) + (self.counters.width if self.counters else 0))
+
+    @property
+    def layout(self) -> Layout:
+        """The sizes that a network needs to know."""
+        curves = tuple(index for index, item in enumerate(self.embedded) if item.curve)
+        slots = tuple(item.slots for item in self.embedded)
+        return Layout(self.counter_columns.stop, slots, curves, KNOTS, self.table_rows)
+
+    def encode(self, chunk: Chunk, count: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """Codes and values. Without `count`, the counters' features are left at zero."""
+        from lowcross.kernels.cpu import lookup
+
+        numbers = read_numbers(chunk, self.numbers, self.columns)
+        codes = self._codes(chunk, numbers)
+        levels = lookup.interpolate(numbers[self._interpolated], self._knots, self._levels, self._blanks)
+        middle = self.counter_columns
+        values = np.zeros((len(chunk), middle.stop + len(self.curves)), np.float32)
+        values[:, : middle.start], values[:, middle.stop :] = (
+            levels[: middle.start].T,
+            levels[middle.start :].T,
+        )
+        if self.counters and count:
+            values[:, middle] = self.counters.features(codes)
+        return codes, values
+
+    def _codes(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
+        codes = np.full((len(self._salts), len(chunk)), EMPTY, np.int32)
+        slots = [self.first_slot[item.name] for item in self.numbers if item.slots]
+        codes[slots] = self._index.find(number_keys(numbers[self._looked_up]) ^ self._salts[slots, None])
+        if ids := [item for item in self.fields if item.kind == "id"]:
+            slots = [self.first_slot[item.name] for item in ids]
+            written = pa.concat_arrays([cells.text(chunk.single(item.column)) for item in ids])
+            salts = np.repeat(self._salts[slots], len(chunk))
+            found = self._index.find(text_keys(written) ^ salts)
+            # Most ids are written the usual way, so only those that were not found are tidied and retried.
+            if len(missed := np.flatnonzero(found == UNKNOWN)):
+                tidied = cells.canonical(written.take(missed))
+                found[missed] = self._index.find(text_keys(tidied) ^ salts[missed])
+            codes[slots] = found.reshape(len(ids), len(chunk))
+        for item in self.fields:
+            if item.kind == "list":
+                first, separator = self.first_slot[item.name], self.columns[item.column].form
+                values, rows, places = cells.tokens(chunk[item.column], separator, item.slots)
+                codes[first] = self._index.find(self._salts[first, None])  # an empty list is the blank
+                codes[first + places, rows] = self._index.find(text_keys(values) ^ self._salts[first])
+        return np.ascontiguousarray(codes.T)
+
+    def ids(self, codes: np.ndarray) -> np.ndarray:
+        """The embedding table's row for each code, and EMPTY for an empty slot."""
+        return np.where(codes < 0, codes, codes * (codes < self._limits) + self.unknown_rows)
+
+    def row_counts(self) -> np.ndarray:
+        """How often training saw each table row's value; infinite for the rows of unknown values."""
+        parts = [[np.inf, *item.counts[: item.embedded].tolist()] for item in self.vocabularies]
+        return np.concatenate(parts or [[np.inf]], dtype=np.float32)
+
+
+def _padded(rows: Sequence[Sequence[float]]) -> np.ndarray:
+    """Rows of one length, each padded by repeating its last item."""
+    length = max([2, *map(len, rows)])
+    padded = [[*row, *[row[-1]] * (length - len(row))] for row in rows]
+    return np.array(padded, np.float32).reshape(len(rows), length)

@@ -1,0 +1,42 @@
+"""A fixed look-up from 64-bit keys to codes, built once and quick for one row or a million."""
+
+import numpy as np
+import pyarrow as pa
+
+
+class KeyIndex:
+    """Finds the positive code of each of some distinct int64 keys, and 0 for any other key."""
+
+    def __init__(self, keys: np.ndarray, codes: np.ndarray) -> None:
+        from lowcross.kernels.cpu import lookup
+
+        self.buckets = np.zeros((1 << int(1.5 * len(keys) + 1).bit_length(), 2), np.int64)
+        lookup.fill_buckets(self.buckets, np.array(keys, np.int64), np.array(codes, np.int64))
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The codes, as int32 in the keys' shape."""
+        from lowcross.kernels.cpu import lookup
+
+        return np.asarray(lookup.find_keys(self.buckets, keys.ravel()).reshape(keys.shape))
+
+
+def text_keys(strings: pa.Array) -> np.ndarray:
+    """A hash of each string, and 0 for a null. Hashes are never stored: a model holds the strings."""
+    from lowcross.kernels.cpu import lookup
+
+    if not len(strings):
+        return np.empty(0, np.int64)
+    _, offsets, data = strings.buffers()
+    offsets = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
+    data = np.frombuffer(data or b"", np.uint8)
+    offsets.flags.writeable = data.flags.writeable = False  # so that one compiled version serves all
+    keys = np.asarray(lookup.hash_text(offsets, data))
+    if strings.null_count:
+        keys[strings.is_null().to_numpy(zero_copy_only=False)] = 0
+    return keys
+
+
+def number_keys(numbers: np.ndarray) -> np.ndarray:
+    """A key for each float32, and 0 for NaN."""
+    bits = (numbers + np.float32(0)).view(np.uint32)  # adding 0 turns -0 into 0
+    return np.where(np.isnan(numbers), 0, bits.astype(np.int64) + 1)

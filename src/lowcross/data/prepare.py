@@ -1,0 +1,100 @@
+"""The whole way from a log to encoded rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lowcross.data import cells
+from lowcross.data.counters import FOLDS, count_clicks, empty_counters
+from lowcross.data.encoder import Encoder
+from lowcross.data.fit import read_allowing_words
+from lowcross.data.index import text_keys
+from lowcross.data.pairs import choose_counters
+from lowcross.data.split import PART_NAMES, TEST, TRAIN, VALID, Log, Rows
+from lowcross.data.store import Store, StoreWriter
+from lowcross.data.target import Target
+from lowcross.errors import InputError
+from lowcross.progress import log as logger
+
+
+@dataclass
+class Dataset:
+    """Everything that training reads."""
+
+    encoder: Encoder
+    target: Target
+    train: Store
+    valid: Store
+    test: Store
+    base_rate: float  # the weighted share of clicks among the training rows
+
+
+def add_counters(encoder: Encoder, log: Log) -> None:
+    """Give the encoder counters of their final width, yet to be filled."""
+    slots, sizes, pairs = choose_counters(encoder, log.settings)
+    if not log.settings.counters or not len(slots):
+        return
+    if log.settings.time and log.training_periods < 3:
+        logger.warning(
+            "the training rows span fewer than three periods, so there is little past to count and counters"
+            " are off. For a log this short, pass a shorter period, as in --period 1h."
+        )
+    else:
+        encoder.counters = empty_counters(slots, sizes, pairs, base_rate=0.5)
+
+
+def encode_log(log: Log, encoder: Encoder, folder: Path) -> Dataset:
+    """Encode every row once, and fill the counters."""
+    settings = log.settings
+    writers = [StoreWriter(folder / name) for name in PART_NAMES]
+    random = np.random.default_rng(settings.seed)
+    names = [*encoder.inputs, *filter(None, [settings.weight, settings.group])]
+    totals = np.zeros(2)
+    for rows in log.read(names, "Encoding"):
+        try:
+            codes, values = encoder.encode(rows.chunk, count=False)
+        except InputError:  # held-out rows may have words for a blank that the training rows lack
+            read_allowing_words(rows.chunk, encoder.numbers, encoder.columns)
+            codes, values = encoder.encode(rows.chunk, count=False)
+        arrays = {"codes": codes, "values": values, "labels": rows.labels}
+        arrays["weights"] = log.target.weights(rows.chunk)
+        if rows.part == TRAIN:
+            totals += np.bincount(rows.labels.astype(int), arrays["weights"], minlength=2)
+            arrays["periods"] = _periods(rows, log, random)
+        elif settings.group:
+            arrays["groups"] = text_keys(cells.canonical(rows.chunk.single(settings.group)))
+        writers[rows.part].append(**arrays)
+    stores = [writer.finish() for writer in writers]
+    if not totals.all():
+        raise InputError(
+            f"the training rows have no {'clicks' if totals[0] else 'non-clicks'} with any weight."
+            " Give more rows, or check --split and --weight."
+        )
+    if not log.everything_trains and not any(
+        stores[VALID]["weights"][b].any() for b in stores[VALID].blocks()
+    ):
+        raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
+    dataset = Dataset(
+        encoder, log.target, *(stores[part] for part in (TRAIN, VALID, TEST)), totals[1] / totals.sum()
+    )
+    if encoder.counters:
+        _fill_counters(dataset, log)
+    return dataset
+
+
+def _periods(rows: Rows, log: Log, random: np.random.Generator) -> np.ndarray:
+    if rows.times is None:
+        return (random.random(len(rows.labels)) * FOLDS).astype(np.int32)
+    return np.asarray((rows.times // log.period - log.first_time // log.period).astype(np.int32))
+
+
+def _fill_counters(dataset: Dataset, log: Log) -> None:
+    encoder, by_time = dataset.encoder, bool(log.settings.time)
+    assert encoder.counters is not None
+    encoder.counters.base_rate = float(dataset.base_rate)
+    columns = encoder.counter_columns
+    encoder.counters = count_clicks(encoder.counters, dataset.train, columns, by_time, log.progress)
+    for store in (dataset.valid, dataset.test):
+        for block in store.blocks():
+            store["values"][block, columns] = encoder.counters.features(store["codes"][block])

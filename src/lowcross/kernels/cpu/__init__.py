@@ -1,0 +1,1 @@
+"""Numba kernels. Importing this package loads Numba, so callers import it at first use."""

@@ -1,0 +1,80 @@
+"""Kernels that turn raw values into codes and positions. They are serial: loader threads call them."""
+
+import numpy as np
+from numpy import ndarray, uint64
+
+from lowcross.kernels.cpu.jit import prefetch, serial
+
+AHEAD = 16  # how many keys ahead of its use a bucket is prefetched
+
+
+@serial
+def _mix(value: uint64) -> uint64:
+    """The finaliser of SplitMix64: a bijection in which every bit moves every other."""
+    value = (value ^ (value >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return value ^ (value >> uint64(31))
+
+
+@serial
+def hash_text(offsets: ndarray, data: ndarray) -> ndarray:
+    """A 64-bit key for each string of an Arrow array, and 0 for an empty one."""
+    keys = np.empty(len(offsets) - 1, np.int64)
+    for i in range(len(keys)):
+        start, end = offsets[i], offsets[i + 1]
+        key = _mix(uint64(end - start))
+        for at in range(start, end, 8):
+            word = uint64(0)
+            for byte in range(at, min(at + 8, end)):
+                word = (word << uint64(8)) | uint64(data[uint64(byte)])
+            key = _mix(key ^ word)
+        keys[i] = key
+    return keys
+
+
+@serial
+def _bucket(buckets: ndarray, key: int) -> int:
+    return np.int64(_mix(uint64(key)) & uint64(len(buckets) - 1))
+
+
+@serial
+def fill_buckets(buckets: ndarray, keys: ndarray, values: ndarray) -> None:
+    """Enter distinct keys into a hash table of (key, value) rows, in which a value of 0 marks a free one."""
+    for i in range(len(keys)):
+        at = _bucket(buckets, keys[i])
+        while buckets[at, 1] != 0:
+            at = (at + 1) & (len(buckets) - 1)
+        buckets[at, 0], buckets[at, 1] = keys[i], values[i]
+
+
+@serial
+def find_keys(buckets: ndarray, keys: ndarray) -> ndarray:
+    """The value of each key, or 0."""
+    found = np.empty(len(keys), np.int32)
+    for i in range(len(keys)):
+        prefetch(buckets, _bucket(buckets, keys[min(i + AHEAD, len(keys) - 1)]))
+        at = _bucket(buckets, keys[i])
+        while buckets[at, 1] != 0 and buckets[at, 0] != keys[i]:
+            at = (at + 1) & (len(buckets) - 1)
+        found[i] = buckets[at, 1]
+    return found
+
+
+@serial
+def interpolate(numbers: ndarray, knots: ndarray, levels: ndarray, blanks: ndarray) -> ndarray:
+    """For each column, `np.interp` on its own knots and levels; NaN gives its entry of `blanks`.
+
+    `numbers` is (columns, rows). Each column's knots rise, and are padded by repeating the last.
+    """
+    out = np.empty(numbers.shape, np.float32)
+    for column in range(len(numbers)):
+        for i in range(numbers.shape[1]):
+            value = min(max(numbers[column, i], knots[column, 0]), knots[column, -1])
+            low = 0
+            for knot in range(1, knots.shape[1] - 1):  # counting has no branches, and beats a search
+                low += knots[column, knot] < value
+            left, right = np.float64(knots[column, low]), np.float64(knots[column, low + 1])
+            part = (value - left) / (right - left) if right > left else 0.0
+            level = levels[column, low] + part * (levels[column, low + 1] - levels[column, low])
+            out[column, i] = blanks[column] if np.isnan(numbers[column, i]) else level
+    return out

@@ -1,0 +1,1 @@
+"""A trained model: its network, its scores, its folder and its metrics."""

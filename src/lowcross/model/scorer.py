@@ -1,0 +1,65 @@
+"""An encoder and a network together: everything that scoring needs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowcross.data.encoder import Encoder
+from lowcross.data.source import Chunk
+from lowcross.data.store import Store
+from lowcross.data.target import Target
+from lowcross.model.metrics import Scored, undo_sampling
+from lowcross.nn.network import Network
+from lowcross.settings import Settings
+
+PASS_BYTES = 2 << 20  # of x0 in one forward pass on a CPU, which keeps the pass in cache
+
+
+def network_logits(network: Network, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Run encoded rows through a network in evaluation mode, in float32."""
+    device = network.head.weight.device
+    size = max(PASS_BYTES // (4 * network.embeddings.width), 256) if device.type == "cpu" else 8192
+    logits = np.empty(len(ids), np.float32)
+    with torch.inference_mode():
+        for start in range(0, len(ids), size):
+            inputs = (torch.from_numpy(array[start : start + size]).to(device) for array in (ids, values))
+            logits[start : start + size] = network(*inputs).cpu().numpy()
+    return logits
+
+
+def score_store(network: Network, encoder: Encoder, store: Store) -> Scored:
+    """The network's own logits for stored rows, before any correction for sampling."""
+    logits = [
+        network_logits(network, encoder.ids(store["codes"][b]), store["values"][b]) for b in store.blocks()
+    ]
+    groups = store["groups"].copy() if "groups" in store.arrays else None
+    return Scored(np.concatenate(logits), store["labels"].copy(), store["weights"].copy(), groups)
+
+
+def corrected(rows: Scored, negative_rate: float) -> Scored:
+    """Logits and weights for the whole log, from those for one that kept only some non-clicks."""
+    weights = undo_sampling(rows.weights, rows.labels, negative_rate)
+    return Scored(rows.logits + np.float32(math.log(negative_rate)), rows.labels, weights, rows.groups)
+
+
+@dataclass
+class Scorer:
+    """A finished model. `report` tells of its training: the history, the metrics and the speed."""
+
+    settings: Settings
+    target: Target
+    encoder: Encoder
+    network: Network
+    report: dict[str, Any]
+
+    def logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The logits of encoded rows, corrected for sampled non-clicks."""
+        shift = np.float32(math.log(self.settings.negative_rate))
+        return network_logits(self.network, self.encoder.ids(codes), values) + shift
+
+    def score(self, chunk: Chunk) -> np.ndarray:
+        """The logits of raw rows."""
+        return self.logits(*self.encoder.encode(chunk))

@@ -1,0 +1,5 @@
+"""Torch modules. They know sizes and nothing of data or optimisers, and importing them loads only PyTorch."""
+
+from lowcross.nn.cross import CrossNet
+
+__all__ = ["CrossNet"]

@@ -1,0 +1,144 @@
+"""The cross layers, written as their formulas. `lowcross.nn.lean` holds the fast path."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from lowcross.nn.lean import LayerWeights, lean_cross
+from lowcross.nn.norm import BatchNorm
+
+Rank = int | Literal["auto", "sqrt"] | None
+
+
+def choose_rank(rank: Rank, width: int) -> int | None:
+    """Apply a rank rule to a width."""
+    if rank == "auto":
+        return 16 if width <= 1000 else 32 if width <= 5000 else 64
+    if rank == "sqrt":
+        return max(1, round(math.sqrt(width) / 2))
+    if rank is None or (isinstance(rank, int) and rank > 0):
+        return rank
+    raise ValueError(f"rank must be a positive integer, 'auto', 'sqrt' or None, not {rank!r}")
+
+
+class CrossLayer(nn.Module):
+    """x' = x0 * (x·down·up + bias) + x, with one (width, width) `weight` for the two at full rank."""
+
+    def __init__(
+        self, width: int, rank: int | None, norm: str | None, norm_after: bool, dropout: float, scale: float
+    ) -> None:
+        super().__init__()
+
+        def xavier(rows: int, columns: int) -> nn.Parameter:
+            return nn.Parameter(nn.init.xavier_normal_(torch.empty(rows, columns), gain=scale))
+
+        self.low_rank = rank is not None
+        if rank is None:
+            self.weight = xavier(width, width)
+        else:
+            self.down, self.up = xavier(width, rank), xavier(rank, width)
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.batch_norm = BatchNorm(width) if norm in ("batch", "both") else None
+        self.layer_norm = nn.LayerNorm(width) if norm in ("layer", "both") else None
+        self.norm_after = norm_after and self.batch_norm is not None
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x0: Tensor, x: Tensor) -> Tensor:
+        term = (x @ self.down @ self.up if self.low_rank else x @ self.weight) + self.bias
+        if self.batch_norm and not self.norm_after:
+            term = self.batch_norm(term)
+        x = x0 * self.dropout(term) + x
+        if self.batch_norm and self.norm_after:
+            x = self.batch_norm(x)
+        return self.layer_norm(x) if self.layer_norm else x
+
+    def has_lean_path(self) -> bool:
+        """Whether `lean_cross` computes this layer. It knows only the norms that the layer made itself."""
+        dropping = self.dropout.training and self.dropout.p > 0
+        own_norm = self.batch_norm is None or type(self.batch_norm) is BatchNorm
+        return self.low_rank and own_norm and not self.norm_after and not dropping
+
+    def lean_weights(self) -> LayerWeights:
+        """The parameters, in the form that `lean_cross` takes."""
+        return LayerWeights(self.down, self.up, self.bias, self.batch_norm, self.layer_norm)
+
+
+class CrossNet(nn.Module):
+    """A stack of DCN-V2 cross layers, (..., width) -> (..., width).
+
+    Each layer computes `x' = x0 * (x·down·up + bias) + x`, where x0 is the stack's input,
+    `down` is (width, rank) and `up` is (rank, width).
+
+    Args:
+        width: The size of the last dimension.
+        layers: How many layers. Each raises the degree of the crosses by one.
+        rank: A number; "auto" for 16, 32 or 64 by width; "sqrt" for half the root of the width;
+            or None for one full (width, width) matrix.
+        norm: None; "batch" for BatchNorm on the term in brackets; "layer" for LayerNorm on each layer's
+            output; or "both".
+        batch_norm_after: Move BatchNorm from the term to the sum.
+        dropout: The chance of dropping an element of the term.
+        init_scale: A factor on the Xavier-normal initial weights.
+        lean: Keep only x0 and the rank-wide codes for the backward pass, wherever the other arguments
+            allow it. False always runs `CrossLayer.forward`, which gives the same values and gradients.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        layers: int = 3,
+        rank: Rank = 32,
+        norm: Literal["batch", "layer", "both"] | None = None,
+        *,
+        batch_norm_after: bool = False,
+        dropout: float = 0.0,
+        init_scale: float = 1.0,
+        lean: bool = True,
+    ) -> None:
+        super().__init__()
+        if width < 1 or layers < 1:
+            raise ValueError(f"width and layers must be at least 1, not {width} and {layers}")
+        if norm not in (None, "batch", "layer", "both"):
+            raise ValueError(f"norm must be None, 'batch', 'layer' or 'both', not {norm!r}")
+        self.width, self.rank, self.norm, self.lean = width, choose_rank(rank, width), norm, lean
+        self.layers = nn.ModuleList(
+            CrossLayer(width, self.rank, norm, batch_norm_after, dropout, init_scale) for _ in range(layers)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.width,):
+            raise ValueError(f"expected a last dimension of {self.width}, got shape {tuple(x.shape)}")
+        layers: list[CrossLayer] = list(self.layers)  # type: ignore[arg-type]
+        x0 = out = x.reshape(-1, self.width)
+        if self.lean and not _being_traced() and len(x0) and all(layer.has_lean_path() for layer in layers):
+            return lean_cross(x0, [layer.lean_weights() for layer in layers]).reshape(x.shape)
+        for layer in layers:
+            out = layer(x0, out)
+        return out.reshape(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"width={self.width}, rank={self.rank}, norm={self.norm!r}, lean={self.lean}"
+
+
+def _being_traced() -> bool:
+    """Compilers and `torch.func` need operations that they can see into."""
+    return (
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    )
+
+
+class VectorCrossNet(nn.Module):
+    """The cross stack of 2017, (rows, width) -> (rows, width): x' = x0 (x·w) + b + x, with w a vector."""
+
+    def __init__(self, width: int, layers: int, init_scale: float = 1.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(layers, width) * init_scale * math.sqrt(2 / (width + 1)))
+        self.bias = nn.Parameter(torch.zeros(layers, width))
+
+    def forward(self, x0: Tensor) -> Tensor:
+        x = x0
+        for weight, bias in zip(self.weight, self.bias, strict=True):
+            x = x0 * (x @ weight)[:, None] + bias + x
+        return x

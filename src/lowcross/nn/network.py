@@ -1,0 +1,51 @@
+"""The click network. The DCN and every baseline are arrangements of the same few parts."""
+
+import torch
+from torch import Tensor, nn
+
+from lowcross.nn.embeddings import Embeddings
+from lowcross.nn.norm import BatchNorm
+
+
+class Network(nn.Module):
+    """(ids, values) -> logits, (rows,).
+
+    Args:
+        embeddings: Makes x0.
+        branches: Modules on x0. One linear head reads their outputs, joined.
+        joined_width: The sum of their output widths.
+        input_norm: Put BatchNorm on x0.
+        pairwise: Add the dot products of all pairs of embeddings, as a factorisation machine does.
+    """
+
+    def __init__(
+        self,
+        embeddings: Embeddings,
+        branches: dict[str, nn.Module],
+        joined_width: int,
+        input_norm: bool = False,
+        pairwise: bool = False,
+    ) -> None:
+        super().__init__()
+        self.embeddings, self.pairwise = embeddings, pairwise
+        self.input_norm = BatchNorm(embeddings.width) if input_norm else nn.Identity()
+        self.branches = nn.ModuleDict(branches)
+        self.head = nn.Linear(joined_width, 1)
+
+    def forward(self, ids: Tensor, values: Tensor) -> Tensor:
+        return self.logits(self.embeddings(ids, values))
+
+    def logits(self, x0: Tensor) -> Tensor:
+        """Everything after the embeddings."""
+        x0 = self.input_norm(x0)
+        outputs = [branch(x0) for branch in self.branches.values()]
+        # Each output meets its own part of the head's weights, which saves copying them side by side.
+        weights = self.head.weight[0].split([output.shape[1] for output in outputs])
+        logits: Tensor = self.head.bias
+        for output, weight in zip(outputs, weights, strict=True):
+            logits = logits + torch.mv(output, weight.to(output.dtype))
+        if self.pairwise:
+            size = self.embeddings.size
+            fields = x0[:, self.embeddings.plain :].unflatten(1, (-1, size)).to(logits.dtype)
+            logits = logits + (fields.sum(dim=1).square() - fields.square().sum(dim=1)).sum(dim=1) / 2
+        return logits

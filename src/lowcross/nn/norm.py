@@ -1,0 +1,18 @@
+"""BatchNorm that accepts every batch."""
+
+from torch import Tensor, nn
+
+
+class BatchNorm(nn.BatchNorm1d):
+    """BatchNorm on (rows, width). A lone row has no variance, so it takes the running statistics."""
+
+    def uses_batch(self, rows: int) -> bool:
+        """Whether a batch of this many rows is normalised by its own statistics."""
+        return self.training and rows > 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.uses_batch(len(x)):
+            return super().forward(x)
+        return nn.functional.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, training=False, eps=self.eps
+        )

@@ -1,0 +1,32 @@
+"""How the library tells its caller what is going on. It never prints; the command line does."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, TypeVar
+
+log = logging.getLogger("lowcross")
+
+Item = TypeVar("Item", bound=Sized)
+
+
+class Progress:
+    """Receives the events of a job. This base class ignores them."""
+
+    def start(self, task: str, total: int | None = None) -> None:
+        """A task of `total` rows begins, in place of the last one."""
+
+    def advance(self, rows: int) -> None:
+        """More rows of the task are done."""
+
+    def planned(self, plan: dict[str, Any]) -> None:
+        """The columns and the network are decided."""
+
+    def validated(self, record: dict[str, Any]) -> None:
+        """The model was measured on the validation rows."""
+
+    def track(self, task: str, chunks: Iterable[Item], total: int | None = None) -> Iterator[Item]:
+        """Report a task that goes through chunks of rows."""
+        self.start(task, total)
+        for chunk in chunks:
+            yield chunk
+            self.advance(len(chunk))

@@ -1,0 +1,40 @@
+"""Which device and precision a run uses."""
+
+import torch
+
+from lowcross.errors import InputError
+from lowcross.settings import AUTO
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(name: str) -> torch.device:
+    """The CPU or a CUDA device that exists."""
+    if name == AUTO:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.lower().partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
+        raise InputError(f"--device takes auto, cpu, cuda or cuda:N, not {name!r}.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs here. Use --device cpu."
+        )
+    return torch.device("cpu" if kind == "cpu" else name.lower())
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Where it is emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """The precision of activations and products. Weights and scoring are always float32."""
+    return name if name != AUTO else "bf16" if has_bf16(device) else "fp32"
+
+
+def synchronise(device: torch.device) -> None:
+    """Wait for the device, so that a clock can be read."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
