@@ -1,11 +1,42 @@
-"""The one error that users are meant to see, and helpers for its wording."""
+"""The errors that users are meant to see, and helpers for their wording."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
     """Something is wrong with the data, a setting or a model folder. The message gives the remedy."""
+
+
+class MissingExtra(InputError, ImportError):
+    """An optional dependency is needed."""
+
+
+class JobError(RuntimeError):
+    """A job failed through no mistake of the user's, and can be resumed."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training saved a checkpoint and stopped for a signal."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into the command that mends it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(f"{error.name} is not installed. Run: pip install 'lowcross[{extra}]'") from None
+
+
+def megabytes(size: float) -> str:
+    """A number of bytes, for people."""
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 log = logging.getLogger("lowcross")
@@ -11,6 +13,17 @@ Item = TypeVar("Item", bound=Sized)
 
 class Progress:
     """Receives the events of a job. This base class ignores them."""
+
+    run = ""  # which of several runs the events belong to
+
+    @contextmanager
+    def within(self, run: str) -> Iterator[None]:
+        """Name the run that the block's events belong to."""
+        self.run = run
+        try:
+            yield
+        finally:
+            self.run = ""
 
     def start(self, task: str, total: int | None = None) -> None:
         """A task of `total` rows begins, in place of the last one."""
@@ -30,3 +43,11 @@ class Progress:
         for chunk in chunks:
             yield chunk
             self.advance(len(chunk))
+
+
+listener: ContextVar[Progress] = ContextVar("lowcross.progress")
+
+
+def current_progress() -> Progress:
+    """The receiver that the command line has set, or a silent one."""
+    return listener.get(Progress())

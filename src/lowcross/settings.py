@@ -88,6 +88,8 @@ class Settings:
     precision: str = _option(
         COMMON, AUTO, choice("auto", "fp32", "bf16", "fp16"), "auto takes bf16 where the hardware has it")
     memory: float | None = _option(COMMON, None, parsers.size, "fit training into this much, as 2GB", "SIZE")
+    checkpoint_every: float = _option(
+        COMMON, 600.0, parsers.duration, "save a checkpoint this often, as 10m, and after each epoch", "TIME")
 
     separator: str | None = _option(ENCODING, None, text, "what parts the values in a list cell", "TEXT")
     max_length: int = _option(ENCODING, 50, count(1, 4096), "a list cell keeps its last N values")
@@ -166,9 +168,41 @@ PRESETS: dict[str, dict[str, Any]] = {
 OPTIONS = {option.name: option for option in fields(Settings)}
 
 
+def _section(name: str) -> tuple[str, ...]:
+    return tuple(option.name for option in OPTIONS.values() if option.metadata["section"] == name)
+
+
+# The settings that decide the encoded rows.
+DATA_SETTINGS = (*_section(COLUMNS), *_section(ENCODING), "numbers", "counters", "seed")
+# What a model that goes on from another cannot change, and what it does not inherit.
+_FIXED = (
+    *("categorical", "numeric", "multi", "drop", "share", "negative_rate", "numbers", "counters"),
+    *("model", "rank", "cross_layers", "norm", "embedding_size", "tower"),
+    *(
+        "separator",
+        "max_length",
+        "scaling",
+        "pairs",
+        "arrangement",
+        "input_norm",
+        "batch_norm_after",
+        "tower_norm",
+    ),
+)
+_OWN = ("split", "encoding", "refit", "device", "precision", "memory")
+
+
 def flag(name: str) -> str:
     """A setting's flag."""
     return "--" + name.replace("_", "-")
+
+
+def parse_value(name: str, value: Any, parse: Parser, origin: str = "") -> Any:
+    """Read one option's value, or say what it takes."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise InputError(f"{origin}{flag(name)} takes {error}, not {value!r}.") from None
 
 
 def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
@@ -179,19 +213,30 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
         if name not in OPTIONS:
             raise InputError(f"{origin}there is no setting {key!r}. {suggestion(name, OPTIONS)}")
         if value is not None:
-            try:
-                parsed[name] = OPTIONS[name].metadata["parse"](value)
-            except ValueError as error:
-                raise InputError(f"{origin}{flag(name)} takes {error}, not {value!r}.") from None
+            parsed[name] = parse_value(name, value, OPTIONS[name].metadata["parse"], origin)
     return parsed
 
 
-def resolve(options: Mapping[str, Any], config: str | PathLike[str] | None = None) -> Settings:
-    """Options beat the config file, which beats the preset."""
-    chosen = (_read_config(Path(config)) if config else {}) | parse_options(options)
+def chosen_options(options: Mapping[str, Any], config: str | PathLike[str] | None = None) -> dict[str, Any]:
+    """What the user chose. Options beat the config file."""
+    return (_read_config(Path(config)) if config else {}) | parse_options(options)
+
+
+def resolve(chosen: Mapping[str, Any]) -> Settings:
+    """The chosen options, over their preset."""
     if "label" not in chosen:
         raise InputError("name the column to predict with --label.")
-    return Settings(**PRESETS[chosen.get("preset", "default")] | chosen)
+    return Settings(**PRESETS[chosen.get("preset", "default")] | dict(chosen))
+
+
+def inherit(earlier: Settings, given: Mapping[str, Any], chosen: Mapping[str, Any]) -> Settings:
+    """The settings for going on from a model: the chosen options, over those that the model was `given`."""
+    fixed = {name: getattr(earlier, name) for name in _FIXED}
+    for name, value in fixed.items():
+        if chosen.get(name, value) not in (value, AUTO):
+            raise InputError(f"the --init model has {flag(name)} {value}, which cannot change. Leave it out.")
+    kept = parse_options({name: value for name, value in given.items() if name not in _OWN})
+    return Settings(**kept | PRESETS[chosen.get("preset", "default")] | dict(chosen) | fixed)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from lowcross.data.encoder import Encoder
 from lowcross.data.store import Store
+from lowcross.settings import Settings
 
 WINDOW_BYTES = 64 << 20  # rows are shuffled within this much of the store, drawn from all over it
 RUN_BYTES = 64 << 10  # in runs of neighbours, which is what a disk reads well
@@ -34,48 +37,40 @@ class Batch(NamedTuple):
 def in_background(items: Iterator[Item]) -> Generator[Item, None, None]:
     """The same items, each made on another thread while the one before it is in use."""
     with ThreadPoolExecutor(1, "lowcross-loader") as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
+        item = next(items, None)
+        while item is not None:
             coming = pool.submit(next, items, None)
             yield item
+            item = coming.result()
 
 
 class Batches:
-    """The steps of training. Each row is in exactly one step of each epoch."""
+    """The steps of training. Each row is in exactly one step of each epoch, and goes to one of the `ranks`."""
 
     def __init__(
-        self,
-        store: Store,
-        encoder: Encoder,
-        step_rows: int,
-        id_dropout: float,
-        seed: int,
-        device: torch.device,
+        self, store: Store, encoder: Encoder, settings: Settings, rank: int = 0, ranks: int = 1
     ) -> None:
-        self.store, self.encoder, self.step_rows, self.seed, self.device = (
-            store,
-            encoder,
-            step_rows,
-            seed,
-            device,
-        )
-        self.steps = -(-len(store) // step_rows)
-        self.parcel_steps = max(PARCEL_BYTES // (store.row_bytes * step_rows), 1)
-        self.hide_chances = id_dropout / (id_dropout + encoder.row_counts()) if id_dropout else None
+        self.store, self.encoder, self.rank, self.ranks = store, encoder, rank, ranks
+        self.seed, self.device = settings.seed, torch.device(settings.device)
+        self.step_rows = min(settings.batch_size * settings.accumulate, len(store))
+        self.steps = -(-len(store) // self.step_rows)
+        self.parcel_steps = max(PARCEL_BYTES // (store.row_bytes * self.step_rows), 1)
+        hiding = settings.id_dropout
+        self.hide_chances = hiding / (hiding + encoder.row_counts()) if hiding else None
 
     def epoch(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
-        """One epoch's steps, from `first_step` on."""
-        first_parcel, skipped = divmod(first_step, self.parcel_steps)
-        parcels = (
-            self._load(rows, epoch, index)
-            for index, rows in enumerate(self._order(epoch))
-            if index >= first_parcel
+        """This rank's share of one epoch's steps, from `first_step` on. A share can be empty."""
+        first_parcel, size = (
+            first_step // self.parcel_steps,
+            len(range(self.rank, self.step_rows, self.ranks)),
         )
-        for parcel in in_background(parcels):
-            parcel = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in parcel))
-            for start in range(skipped * self.step_rows, len(parcel.labels), self.step_rows):
-                yield parcel.rows(start, start + self.step_rows)
-            skipped = 0
+        orders = islice(enumerate(self._order(epoch)), first_parcel, None)
+        with closing(in_background(self._load(rows, epoch, index) for index, rows in orders)) as parcels:
+            for index, loaded in enumerate(parcels, first_parcel):
+                parcel = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in loaded))
+                first = index * self.parcel_steps
+                for step in range(max(first_step - first, 0), min(self.parcel_steps, self.steps - first)):
+                    yield parcel.rows(step * size, (step + 1) * size)
 
     def _order(self, epoch: int) -> Iterator[np.ndarray]:
         """The row numbers of each parcel."""
@@ -94,12 +89,15 @@ class Batches:
             yield waiting
 
     def _load(self, rows: np.ndarray, epoch: int, parcel: int) -> Batch:
+        rows = rows[np.arange(len(rows)) % self.step_rows % self.ranks == self.rank]
         codes, *rest = (
             self.store[name].take(rows, axis=0) for name in ("codes", "values", "labels", "weights")
         )
         ids = self.encoder.ids(codes)
         if self.hide_chances is not None:
-            noise = np.random.default_rng([self.seed, epoch, parcel + 1]).random(ids.shape, np.float32)
+            noise = np.random.default_rng([self.seed, epoch, parcel + 1, self.rank]).random(
+                ids.shape, np.float32
+            )
             hidden = (noise < self.hide_chances.take(ids)) & (ids >= 0)
             np.copyto(ids, self.encoder.unknown_rows, where=hidden)
         tensors = map(torch.from_numpy, (ids, *rest))

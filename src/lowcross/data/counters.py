@@ -6,7 +6,7 @@ Rows that are scored see the counts of all training rows.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,10 +42,14 @@ class Counters:
         chosen = codes[:, self.slots]
         return np.asarray((chosen + self._starts) * (chosen > 0))
 
+    def pair_entries(self, keys: np.ndarray) -> np.ndarray:
+        """The entries of pairs of values."""
+        return self._index.find(keys)
+
     def entries(self, codes: np.ndarray) -> np.ndarray:
         """Each row's entry for every counter: single slots, then pairs."""
         singles = self.single_entries(codes)
-        return np.hstack([singles, self._index.find(_pair_keys(singles, self.pairs))])
+        return np.hstack([singles, self.pair_entries(_pair_keys(singles, self.pairs))])
 
     def describe(self, counts: np.ndarray) -> np.ndarray:
         """(..., 2) counts as (..., FEATURES) inputs of about unit size, all zero for an unseen value."""
@@ -71,14 +75,23 @@ def empty_counters(slots: np.ndarray, sizes: np.ndarray, pairs: np.ndarray, base
     return Counters(slots, sizes, pairs, np.empty(0, np.int64), np.zeros((1 + sizes.sum(), 2)), base_rate)
 
 
+def pair_values_at_most(counters: Counters, rows: int) -> int:
+    """How many values of pairs will have been counted after this many more rows, at the most."""
+    possible = counters.sizes[counters.pairs].prod(axis=1)
+    most = MAX_PAIR_VALUES // max(len(counters.pairs), 1)
+    return int(np.minimum(possible, min(rows, most)).sum())
+
+
 def count_clicks(
-    empty: Counters, store: Store, columns: slice, by_time: bool, progress: Progress
+    start: Counters, store: Store, columns: slice, by_time: bool, progress: Progress
 ) -> Counters:
-    """Count the training rows, and write into each row's `columns` what it is allowed to see."""
+    """Add the training rows to the counts, and write into each row's `columns` what it is allowed to see."""
     progress.start("Counting clicks", 2 * len(store))
-    keys = _frequent_pair_keys(empty, store)
-    counts = np.zeros((len(empty.counts) + len(keys), 2))
-    counters = Counters(empty.slots, empty.sizes, empty.pairs, keys, counts, empty.base_rate)
+    keys, singles = _frequent_pair_keys(start, store), 1 + start.sizes.sum()
+    counts = np.zeros((singles + len(keys), 2))
+    counts[:singles] = start.counts[:singles]
+    counts[singles:] = start.counts[start.pair_entries(keys)]
+    counters = replace(start, pair_keys=keys, counts=counts)
     periods = np.unique(np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()]))
 
     def add(rows: np.ndarray | slice, sign: int) -> None:
@@ -111,12 +124,15 @@ def _rows_of(store: Store, period: int) -> Iterator[np.ndarray]:
             yield rows + block.start
 
 
-def _frequent_pair_keys(empty: Counters, store: Store) -> np.ndarray:
-    most = MAX_PAIR_VALUES // max(len(empty.pairs), 1)
-    kept = [(np.empty(0, np.int64), np.empty(0))] * len(empty.pairs)
-    for block in store.blocks() if len(empty.pairs) else ():
-        singles = empty.single_entries(store["codes"][block])
-        for index, pair in enumerate(empty.pairs):
+def _frequent_pair_keys(start: Counters, store: Store) -> np.ndarray:
+    most = MAX_PAIR_VALUES // max(len(start.pairs), 1)
+    weights = start.counts[1 + start.sizes.sum() :].sum(axis=1)
+    owners = np.searchsorted(np.cumsum(start.sizes), [start.pair_keys >> 32, start.pair_keys & 0xFFFFFFFF])
+    earlier = ((owners == pair[:, None]).all(axis=0) for pair in start.pairs)
+    kept = [(start.pair_keys[ours], weights[ours]) for ours in earlier]
+    for block in store.blocks() if len(start.pairs) else ():
+        singles = start.single_entries(store["codes"][block])
+        for index, pair in enumerate(start.pairs):
             known = singles[(singles[:, pair] > 0).all(axis=1)]
             new, counts = np.unique(_pair_keys(known, pair[None]), return_counts=True)
             keys, places = np.unique(np.concatenate([kept[index][0], new]), return_inverse=True)

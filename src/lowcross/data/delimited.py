@@ -65,6 +65,10 @@ class DelimitedFile:
         self.spaced_quotes = any(f'{self.delimiter} "' in line for line in head)
         self.has_rows = bool(body) or (len(self.columns) == 1 and len(head) > self.skipped_lines)
 
+    def rename(self, names: list[str]) -> None:
+        """Give the columns other names."""
+        self.columns = names
+
     def _open(self) -> IO[str]:
         opener = gzip.open if self.gzipped else open
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding

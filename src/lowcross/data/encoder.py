@@ -12,10 +12,12 @@ from lowcross.data.counters import Counters
 from lowcross.data.index import KeyIndex, number_keys, text_keys
 from lowcross.data.roles import FEATURES, Column
 from lowcross.data.source import Chunk
+from lowcross.errors import InputError
 from lowcross.nn.embeddings import Layout
 
 UNKNOWN, EMPTY = 0, -1  # codes; a vocabulary's values count from 1
 KNOTS = 33
+MAX_SLOTS = 50_000
 
 
 @dataclass
@@ -98,6 +100,12 @@ class Encoder:
         self.curves = [item for item in self.scaled if item.curve]
         starts = np.cumsum([0, *(item.slots for item in self.embedded)]).tolist()
         self.first_slot = {item.name: start for item, start in zip(self.embedded, starts, strict=False)}
+        self._is_number = np.array([item.kind not in ("id", "list") for item in fields])
+        self._id_slots = [self.first_slot[item.name] for item in fields if item.kind in ("id", "list")]
+        if starts[-1] > MAX_SLOTS:
+            raise InputError(
+                f"a row would hold {starts[-1]:,} ids; the limit is {MAX_SLOTS:,}. Lower --max-length."
+            )
         self._index_vocabularies()
         # Scaled values, then curve positions, come from one interpolation over rows of `read_numbers`.
         place = {item.name: index for index, item in enumerate(self.numbers)}
@@ -123,6 +131,11 @@ class Encoder:
         self.first_row = np.cumsum(sizes, dtype=np.int32) - sizes
         self.table_rows = max(int(sizes.sum()), 1)
         self._salts, self._limits, self.unknown_rows = salts[owner], sizes[owner], self.first_row[owner]
+        self._owners, self._blank_codes = owner, self._index.find(self._salts)
+
+    def vocabulary_at(self, slot: int) -> Vocabulary:
+        """The vocabulary whose codes a slot holds."""
+        return self.vocabularies[int(self._owners[slot])]
 
     @property
     def counter_columns(self) -> slice:
@@ -136,12 +149,24 @@ class Encoder:
         slots = tuple(item.slots for item in self.embedded)
         return Layout(self.counter_columns.stop, slots, curves, KNOTS, self.table_rows)
 
-    def encode(self, chunk: Chunk, count: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """Codes and values. Without `count`, the counters' features are left at zero."""
+    def encode(
+        self, chunk: Chunk, count: bool = True, absent: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Codes and values. Without `count`, the counters' features are left at zero.
+
+        To `absent` is added, for each field, the number of rows in which it is blank or unknown.
+        """
         from lowcross.kernels.cpu import lookup
 
         numbers = read_numbers(chunk, self.numbers, self.columns)
         codes = self._codes(chunk, numbers)
+        if absent is not None:
+            lacking = (codes[self._id_slots] == UNKNOWN) | (codes == self._blank_codes[:, None])[
+                self._id_slots
+            ]
+            absent[self._is_number] += np.isnan(numbers).sum(axis=1)
+            absent[~self._is_number] += lacking.sum(axis=1)
+        codes = np.ascontiguousarray(codes.T)
         levels = lookup.interpolate(numbers[self._interpolated], self._knots, self._levels, self._blanks)
         middle = self.counter_columns
         values = np.zeros((len(chunk), middle.stop + len(self.curves)), np.float32)
@@ -154,6 +179,7 @@ class Encoder:
         return codes, values
 
     def _codes(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
+        """(slots, rows)"""
         codes = np.full((len(self._salts), len(chunk)), EMPTY, np.int32)
         slots = [self.first_slot[item.name] for item in self.numbers if item.slots]
         codes[slots] = self._index.find(number_keys(numbers[self._looked_up]) ^ self._salts[slots, None])
@@ -171,9 +197,13 @@ class Encoder:
             if item.kind == "list":
                 first, separator = self.first_slot[item.name], self.columns[item.column].form
                 values, rows, places = cells.tokens(chunk[item.column], separator, item.slots)
-                codes[first] = self._index.find(self._salts[first, None])  # an empty list is the blank
+                codes[first] = self._blank_codes[first]  # an empty list is the blank
                 codes[first + places, rows] = self._index.find(text_keys(values) ^ self._salts[first])
-        return np.ascontiguousarray(codes.T)
+        return codes
+
+    def is_blank(self, codes: np.ndarray, slot: int) -> np.ndarray:
+        """The rows that are known to be blank in a slot."""
+        return np.asarray((codes[:, slot] == self._blank_codes[slot]) & (codes[:, slot] != UNKNOWN))
 
     def ids(self, codes: np.ndarray) -> np.ndarray:
         """The embedding table's row for each code, and EMPTY for an empty slot."""

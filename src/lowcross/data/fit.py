@@ -1,6 +1,8 @@
 """Fitting the encoder to the training rows: roles from a sample, then vocabularies and ranges from all."""
 
 from collections import defaultdict
+from copy import deepcopy
+from dataclasses import replace
 from statistics import NormalDist
 
 import numpy as np
@@ -8,11 +10,12 @@ import pyarrow as pa
 
 from lowcross.data import cells, times
 from lowcross.data.encoder import KNOTS, Encoder, Field, Vocabulary, read_numbers
+from lowcross.data.pairs import choose_counters
 from lowcross.data.roles import FEATURES, MAX_WORDS, Column, chosen_roles, infer_role
 from lowcross.data.source import Chunk
 from lowcross.data.split import TRAIN, Log
 from lowcross.data.tally import Tally
-from lowcross.errors import InputError, listing
+from lowcross.errors import InputError, listing, megabytes
 from lowcross.progress import log as logger
 from lowcross.settings import AUTO, Settings
 
@@ -21,13 +24,13 @@ MOST_EMBEDDED_NUMBERS = 100  # with more numeric columns than this, `--numbers a
 
 
 def fit_encoder(log: Log) -> tuple[Encoder, int]:
-    """The encoder, without counters, and the number of training rows."""
+    """The encoder, whose counters are yet to be filled, and the number of training rows."""
     settings = log.settings
     shared = _shared_columns(log)
     chosen = chosen_roles(log.source, settings)
     special = {settings.weight: "weight", settings.label: "label"}
     names = [name for name in log.source.columns if name not in special]
-    sample = _sample(log, [name for name in names if chosen.get(name) != "drop"])
+    sample, labels = _sample(log, [name for name in names if chosen.get(name) != "drop"])
     columns = {}
     for name in log.source.columns:
         if name in special:
@@ -47,7 +50,33 @@ def fit_encoder(log: Log) -> tuple[Encoder, int]:
     fields = [item for column in columns.values() for item in _fields(column, sample, settings)]
     census = _Census(columns, fields, shared, settings)
     census.take(log)
-    return census.encoder(sample), census.rows
+    encoder = census.encoder(sample)
+    for column in encoder.columns.values():
+        if column.role == "time" and not settings.time:
+            column.reason += "; if they tell when each row happened, --time gives a more honest split"
+    if settings.counters and settings.time and log.training_periods < 3:
+        logger.warning(
+            "the training rows span fewer than three periods, so there is little past to count and counters"
+            " are off. For a log this short, pass a shorter period, as in --period 1h."
+        )
+    elif settings.counters:
+        encoder.counters = choose_counters(encoder, encoder.encode(sample)[0], labels, settings.pairs)
+    return encoder, census.rows
+
+
+def count_values(encoder: Encoder, log: Log) -> tuple[dict[int, tuple[pa.Array, np.ndarray]], int]:
+    """The values and counts that a new log has for each of an encoder's vocabularies, and its training rows."""
+    fields = [replace(item) for item in encoder.fields]
+    owners = {item.name: str(item.vocabulary) for item in fields if item.slots}
+    census = _Census(deepcopy(encoder.columns), fields, owners, log.settings)
+    census.counted = set(owners)
+    census.take(log)
+    return {int(owner): tally.result() for owner, tally in census.tallies.items()}, census.rows
+
+
+def least_count(item: Field, settings: Settings) -> int:
+    """How often a value must be seen to get an embedding of its own."""
+    return settings.min_count if settings.min_count != AUTO else 10 if item.knots else 2
 
 
 def _shared_columns(log: Log) -> dict[str, str]:
@@ -63,21 +92,23 @@ def _shared_columns(log: Log) -> dict[str, str]:
     return shared
 
 
-def _sample(log: Log, names: list[str]) -> Chunk:
-    """Training rows taken at random from the whole log, in their order."""
+def _sample(log: Log, names: list[str]) -> tuple[Chunk, np.ndarray]:
+    """Training rows taken at random from the whole log, in their order, and their labels."""
     if not names:
         raise InputError(f"{log.source.name} has no column to learn from. Check its separator and --drop.")
     wanted = min(SAMPLE_ROWS, max(SAMPLE_CELLS // len(names), 1000))
     chance, random = wanted / max(log.rows * log.training_share, 1), np.random.default_rng(0)
-    chunks = [
-        rows.chunk.select(random.random(len(rows.chunk)) < chance)
-        for rows in log.read(names, "Sampling columns", only_training=True)
-    ]
+    chunks, labels = [], []
+    for found in log.read(names, "Sampling columns", only_training=True):
+        taken = random.random(len(found.chunk)) < chance
+        chunks.append(found.chunk.select(taken))
+        labels.append(found.labels[taken])
     if not sum(map(len, chunks)):
         raise InputError("no rows are left to train on. Check --split.")
     columns = {name: _join(name, [chunk[name] for chunk in chunks]) for name in names}
     rows = np.concatenate([chunk.rows for chunk in chunks])
-    return Chunk(columns, log.source.name, rows, any(chunk.decimal_comma for chunk in chunks))
+    decimal_comma = any(chunk.decimal_comma for chunk in chunks)
+    return Chunk(columns, log.source.name, rows, decimal_comma), np.concatenate(labels)
 
 
 def _join(name: str, pieces: list[pa.Array]) -> pa.Array:
@@ -116,6 +147,9 @@ class _Census:
         self.numbers = [item for item in fields if item.kind not in ("id", "list")]
         few = sum(item.kind == "number" for item in fields) <= MOST_EMBEDDED_NUMBERS
         self.embed_numbers = few if settings.numbers == AUTO else settings.numbers == "buckets"
+        self.counted = {
+            item.name for item in self.numbers if self.embed_numbers or item.kind not in ("number", "day")
+        }
         self.owner = {item.name: shared.get(item.name, item.name) for item in fields}
         self.tallies: dict[str, Tally] = defaultdict(lambda: Tally(settings.max_values))
         self.rows = 0
@@ -135,10 +169,19 @@ class _Census:
                     self._count_ids(item, cells.canonical(rows.chunk.single(item.column)))
                 elif item.kind == "list":
                     self._count_lists(item, rows.chunk)
+            self._check_memory()
         for name, count in self.long_cells.items():
             if count:
                 most = self.settings.max_length
                 self.columns[name].reason += f"; {count:,} long cells keep their last {most} (--max-length)"
+
+    def _check_memory(self) -> None:
+        budget, held = self.settings.memory, sum(tally.nbytes for tally in self.tallies.values())
+        if budget and self.settings.device != "cuda" and 3 * held > budget:
+            raise InputError(
+                f"the columns' distinct values already take {megabytes(held)}, too much for a --memory of"
+                f" {megabytes(budget)}. Raise it, lower --max-values, or --drop a column with many values."
+            )
 
     def _count_ids(self, item: Field, ids: pa.Array) -> None:
         self.tallies[self.owner[item.name]].add(ids)
@@ -161,8 +204,8 @@ class _Census:
         self.high = np.maximum(self.high, numbers.max(axis=1, where=finite, initial=-np.inf))
         for item, values, blanks in zip(self.numbers, numbers, np.isnan(numbers).sum(axis=1), strict=True):
             self.blanks[item.name] += int(blanks)
-            if self.embed_numbers or item.kind not in ("number", "day"):
-                self.tallies[item.name].add(pa.array(values + np.float32(0), from_pandas=True))
+            if item.name in self.counted:
+                self.tallies[self.owner[item.name]].add(pa.array(values + np.float32(0), from_pandas=True))
 
     def encoder(self, sample: Chunk) -> Encoder:
         """Drop what cannot help, and give each other field its vocabulary and scale."""
@@ -213,10 +256,7 @@ class _Census:
         return self.tallies[self.owner[item.name]].capped
 
     def _vocabulary(self, item: Field, values: pa.Array, counts: np.ndarray) -> Vocabulary | None:
-        least = self.settings.min_count
-        if least == AUTO:
-            least = 10 if item.knots else 2
-        embedded = int((counts >= least).sum())
+        embedded = int((counts >= least_count(item, self.settings)).sum())
         if item.knots and len(values) > self.rows / 3:
             # A number that seldom repeats is no id, but its common values, such as 0 or a blank, may matter.
             return Vocabulary(values[:embedded], counts[:embedded], embedded) if embedded else None

@@ -4,18 +4,62 @@ from itertools import combinations
 
 import numpy as np
 
+from lowcross.data.counters import Counters, empty_counters
 from lowcross.data.encoder import Encoder
-from lowcross.settings import AUTO, Settings
+from lowcross.settings import AUTO
 
 MOST_COUNTED = 200  # fields; past that, those with the most values
+MOST_PAIRS = 45  # every pair of ten fields
+MOST_SCREENED = 60  # fields
+LEAST_EVIDENCE = 5.0  # in standard errors
+_CELLS = 65521  # a prime; a pair's values are hashed into this many cells for the screen
 
 
-def choose_counters(encoder: Encoder, settings: Settings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The slots to count, the sizes of their vocabularies, and the pairs among them."""
-    single = [item for item in encoder.embedded if item.vocabulary is not None and item.kind != "list"]
-    sizes = np.array([len(encoder.vocabularies[item.vocabulary or 0].values) for item in single], np.int64)
+def choose_counters(encoder: Encoder, codes: np.ndarray, labels: np.ndarray, most: int) -> Counters | None:
+    """Counters of their final width that have counted nothing. The rows are a sample of the training rows."""
+    single = [item for item in encoder.embedded if item.slots and item.kind != "list"]
+    if not single:
+        return None
+    slots = np.array([encoder.first_slot[item.name] for item in single], np.int64)
+    sizes = np.array([len(encoder.vocabulary_at(slot).values) for slot in slots], np.int64)
     chosen = np.sort(np.argsort(-sizes, kind="stable")[:MOST_COUNTED])
-    slots = np.array([encoder.first_slot[single[index].name] for index in chosen], np.int64)
-    pairs = list(combinations(range(len(slots)), 2))
-    most = (45 if len(slots) <= 10 else 0) if settings.pairs == AUTO else settings.pairs
-    return slots, sizes[chosen], np.array(pairs[:most], np.int64).reshape(-1, 2)
+    slots, sizes = slots[chosen], sizes[chosen]
+    least, most = (LEAST_EVIDENCE, MOST_PAIRS) if most == AUTO else (-np.inf, most)
+    pairs = np.array(list(combinations(range(len(slots)), 2)), np.int64).reshape(-1, 2)
+    if len(pairs) > most:
+        screened = np.argsort(sizes, kind="stable")[:MOST_SCREENED]
+        pairs = pairs[np.isin(pairs, screened).all(axis=1)] if most else pairs[:0]
+        evidence = _evidence(codes[:, slots].T.astype(np.int64, order="C"), labels, pairs)
+        best = np.argsort(-evidence, kind="stable")[:most]
+        pairs = pairs[np.sort(best[evidence[best] > least])]
+    return empty_counters(slots, sizes, pairs, base_rate=0.5)
+
+
+def _evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """For each pair, a z-score: how far rows that agree in both fields share an additive model's errors."""
+    scores = _additive_scores(columns, labels)
+    errors, variances = labels - scores, scores * (1 - scores)
+    evidence = np.zeros(len(pairs))
+    for index, (first, second) in enumerate(pairs):
+        cells = (columns[first] * 40503 + columns[second]) % _CELLS
+        error, variance, own_error, own_variance = (
+            np.bincount(cells, terms) for terms in (errors, variances, errors**2, variances**2)
+        )
+        weight = 1 / (variance + 5)  # large cells count about equally, and tiny ones little
+        spread = 2 * weight**2 @ (variance**2 - own_variance)
+        evidence[index] = weight @ (error**2 - own_error) / np.sqrt(max(spread, 1e-9))
+    return evidence
+
+
+def _additive_scores(columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A ridge logistic regression on the codes, fitted by Newton steps on one field at a time."""
+    logits = np.full(len(labels), np.log((labels.sum() + 1) / ((1 - labels).sum() + 1)))
+    effects = [np.zeros(column.max() + 1) for column in columns]
+    for _ in range(4):
+        for column, effect in zip(columns, effects, strict=True):
+            scores = (1 + np.tanh(logits / 2)) / 2
+            pull = np.bincount(column, labels - scores) - 5 * effect
+            step = (pull / (np.bincount(column, scores * (1 - scores)) + 5)).clip(-1, 1)
+            effect += step
+            logits += step[column]
+    return np.asarray((1 + np.tanh(logits / 2)) / 2)

@@ -1,21 +1,25 @@
 """The whole way from a log to encoded rows."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
 
 from lowcross.data import cells
-from lowcross.data.counters import FOLDS, count_clicks, empty_counters
+from lowcross.data.counters import FOLDS, count_clicks
 from lowcross.data.encoder import Encoder
 from lowcross.data.fit import read_allowing_words
 from lowcross.data.index import text_keys
-from lowcross.data.pairs import choose_counters
+from lowcross.data.saving import load_encoder, save_encoder
 from lowcross.data.split import PART_NAMES, TEST, TRAIN, VALID, Log, Rows
 from lowcross.data.store import Store, StoreWriter
 from lowcross.data.target import Target
 from lowcross.errors import InputError
-from lowcross.progress import log as logger
+from lowcross.files import new_folder
+
+_SUMMARY = "dataset.json"
 
 
 @dataclass
@@ -30,22 +34,30 @@ class Dataset:
     base_rate: float  # the weighted share of clicks among the training rows
 
 
-def add_counters(encoder: Encoder, log: Log) -> None:
-    """Give the encoder counters of their final width, yet to be filled."""
-    slots, sizes, pairs = choose_counters(encoder, log.settings)
-    if not log.settings.counters or not len(slots):
-        return
-    if log.settings.time and log.training_periods < 3:
-        logger.warning(
-            "the training rows span fewer than three periods, so there is little past to count and counters"
-            " are off. For a log this short, pass a shorter period, as in --period 1h."
-        )
-    else:
-        encoder.counters = empty_counters(slots, sizes, pairs, base_rate=0.5)
+def is_encoded(folder: Path) -> bool:
+    """Whether `encode_log` finished here."""
+    return (folder / _SUMMARY).exists()
+
+
+def open_dataset(folder: Path) -> Dataset:
+    """What `encode_log` left in a folder."""
+    try:
+        stores = [Store(folder / name) for name in PART_NAMES]
+        return Dataset(*load_encoder(folder), *stores, **json.loads((folder / _SUMMARY).read_bytes()))  # type: ignore[misc]
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 
 
 def encode_log(log: Log, encoder: Encoder, folder: Path) -> Dataset:
-    """Encode every row once, and fill the counters."""
+    """Encode every row once and fill the counters. The folder appears whole or not at all."""
+    with new_folder(folder) as draft:
+        dataset = _encode(log, encoder, draft)
+        save_encoder(encoder, log.target, draft)
+        (draft / _SUMMARY).write_text(json.dumps({"base_rate": dataset.base_rate}))
+    return dataset
+
+
+def _encode(log: Log, encoder: Encoder, folder: Path) -> Dataset:
     settings = log.settings
     writers = [StoreWriter(folder / name) for name in PART_NAMES]
     random = np.random.default_rng(settings.seed)
@@ -76,7 +88,7 @@ def encode_log(log: Log, encoder: Encoder, folder: Path) -> Dataset:
     ):
         raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
     dataset = Dataset(
-        encoder, log.target, *(stores[part] for part in (TRAIN, VALID, TEST)), totals[1] / totals.sum()
+        encoder, log.target, *(stores[part] for part in (TRAIN, VALID, TEST)), float(totals[1] / totals.sum())
     )
     if encoder.counters:
         _fill_counters(dataset, log)
@@ -92,7 +104,8 @@ def _periods(rows: Rows, log: Log, random: np.random.Generator) -> np.ndarray:
 def _fill_counters(dataset: Dataset, log: Log) -> None:
     encoder, by_time = dataset.encoder, bool(log.settings.time)
     assert encoder.counters is not None
-    encoder.counters.base_rate = float(dataset.base_rate)
+    if not encoder.counters.counts.any():  # counts carried over keep the scale that the network knows
+        encoder.counters.base_rate = dataset.base_rate
     columns = encoder.counter_columns
     encoder.counters = count_clicks(encoder.counters, dataset.train, columns, by_time, log.progress)
     for store in (dataset.valid, dataset.test):

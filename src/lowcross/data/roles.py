@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 import numpy as np
 import pyarrow as pa
@@ -41,14 +40,12 @@ class Column:
 
 def chosen_roles(source: Source, settings: Settings) -> dict[str, str]:
     """The roles that the settings give. A name beats a glob."""
-    names = source.columns
     by_glob: dict[str, str] = {}
     by_name: dict[str, str] = {}
     for option in ("categorical", "numeric", "multi", "drop"):
         for pattern in getattr(settings, option):
-            matches = [] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
-            roles = by_glob if matches else by_name
-            for name in matches or [source.find(pattern, f" for --{option}")]:
+            roles = by_name if source.has(pattern) else by_glob
+            for name in source.matching(pattern, f" for --{option}"):
                 if roles.setdefault(name, option) != option:
                     raise InputError(f"column {name!r} is in both --{roles[name]} and --{option}. Keep one.")
     for name, option in ((settings.label, "label"), (settings.weight, "weight")):

@@ -1,10 +1,12 @@
 """Files, folders, globs and frames, all read the same way: as chunks of Arrow columns."""
 
 import glob
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import pyarrow.parquet as pq
 from lowcross.data import cells
 from lowcross.data.delimited import DelimitedFile, positional_names
 from lowcross.errors import InputError, listing, suggestion
+from lowcross.files import digest
 
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 1 << 20
@@ -82,7 +85,7 @@ class _ParquetFile:
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         try:
             with pq.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False) as file:
-                yield from file.iter_batches(_chunk_rows(len(names)), columns=names)
+                yield from file.iter_batches(chunk_rows(len(names)), columns=names)
         except (pa.ArrowException, OSError) as error:
             raise self._damaged(error) from None
 
@@ -114,7 +117,18 @@ class _Frame:
             table = pa.table([_to_arrow(self.values[name]) for name in names], names=names)
         except (pa.ArrowException, TypeError) as error:
             raise InputError(f"cannot read the frame: {error}. Give columns of equal length.") from None
-        yield from table.to_batches(_chunk_rows(len(names)))
+        yield from table.to_batches(chunk_rows(len(names)))
+
+    def rename(self, names: list[str]) -> None:
+        self.columns, self.values = names, dict(zip(names, self.values.values(), strict=True))
+
+    def digest(self) -> str:
+        total = hashlib.sha256()
+        for batch in self.batches(self.columns):
+            for name, values in zip(self.columns, batch, strict=True):
+                total.update(pa.record_batch([values], names=[name]).serialize())
+            total.update(batch.schema.serialize())
+        return total.hexdigest()
 
 
 def _to_arrow(values: Any) -> Any:
@@ -128,7 +142,8 @@ def _to_arrow(values: Any) -> Any:
         return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
-def _chunk_rows(columns: int) -> int:
+def chunk_rows(columns: int) -> int:
+    """How many rows of this many columns are read at a time."""
     return min(max(CHUNK_CELLS // max(columns, 1), 1024), 1 << 16)
 
 
@@ -199,6 +214,7 @@ class Source:
             [_open(path, encoding, expected) for path in paths] if paths else [_Frame(data)]
         )
         self.name: str = self.parts[0].name
+        self._digests: list[str] = []
         for part in self.parts:
             if len(part.columns) > MAX_COLUMNS:
                 raise InputError(
@@ -212,6 +228,31 @@ class Source:
         """The columns of the first part. Other parts may hold them in any order."""
         return list(self.parts[0].columns)
 
+    def digests(self) -> list[str]:
+        """A checksum of each file's bytes, or of a frame's cells."""
+        if not self._digests:
+            self._digests = [
+                part.digest() if isinstance(part, _Frame) else digest(part.path) for part in self.parts
+            ]
+        return self._digests
+
+    def without_label(self, label: str, count: int) -> "Source":
+        """Headerless files that lack the label among the `count` columns of training are named as if they had it."""
+        names = positional_names(count)
+        for part in self.parts:
+            if not part.has_header and len(part.columns) == count - 1 and label in names:
+                part.rename([name for name in names if name != label])
+        return self
+
+    def protect(self, out: Any) -> None:
+        """Refuse an output that would replace one of these files."""
+        if (
+            out
+            and out.exists()
+            and any(hasattr(part, "path") and out.samefile(part.path) for part in self.parts)
+        ):
+            raise InputError(f"{out} is one of the inputs, and would be lost. Write to another file.")
+
     def has(self, name: str) -> bool:
         """Whether there is such a column, in any letter case."""
         return name.strip().casefold() in {column.strip().casefold() for column in self.columns}
@@ -220,6 +261,12 @@ class Source:
         """The column that the user means."""
         headerless = "" if self.parts[0].has_header else " (it seems to have no header)"
         return find_column(name, self.columns, self.name + headerless, purpose)
+
+    def matching(self, pattern: str, purpose: str = "") -> list[str]:
+        """The column with this name, or else those that it matches as a glob."""
+        names = self.columns
+        matches = [] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+        return matches or [self.find(pattern, purpose)]
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         """The named columns of every row, in order."""
@@ -231,7 +278,7 @@ class Source:
             found.append([find_column(name, known, part.name) for name in names])
         for part, own in zip(self.parts, found, strict=True):
             done = 0
-            for table in _regroup(part.batches(list(dict.fromkeys(own))), _chunk_rows(len(names))):
+            for table in _regroup(part.batches(list(dict.fromkeys(own))), chunk_rows(len(names))):
                 columns = {name: _whole(table[column]) for name, column in zip(names, own, strict=True)}
                 yield Chunk(columns, part.name, np.arange(done, done + len(table)) + 1, part.decimal_comma)
                 done += len(table)

@@ -56,6 +56,7 @@ class Log:
         seen, sampled_times = self._survey()
         self.target = Target.infer(settings.label, seen, settings.positive, settings.weight)
         self.cuts, self.training_share = self._cuts(sampled_times)
+        self.last_training_time: float | None = None
         if settings.time:
             self._choose_period(sampled_times[np.searchsorted(self.cuts, sampled_times, "right") == TRAIN])
 
@@ -64,9 +65,16 @@ class Log:
         if not len(sampled_times):
             raise InputError(f"no rows are older than --split {self.settings.split}. Give a later time.")
         self.first_time, span = sampled_times.min(), np.ptp(sampled_times)
+        self.last_training_time = float(sampled_times.max())
         unit = self.settings.period or (1 if self.time_form == "number" else times.DAY)
         self.period = unit * max(1, np.ceil(span / unit / MAX_PERIODS))
         self.training_periods = len(np.unique(sampled_times // self.period))
+
+    def train_on_everything(self) -> None:
+        """From now on, validation and test rows are training rows too."""
+        self.everything_trains, self.training_share = True, 1.0
+        if self.settings.time:
+            self.last_training_time = float(max(rows.times.max() for rows in self.read([], "Reading times")))  # type: ignore[union-attr]
 
     def _survey(self) -> tuple[set[str], np.ndarray]:
         """Count the rows, and find the label's values and an even sample of the times."""

@@ -48,6 +48,7 @@ class Store:
                 self._maps.append(mmap.mmap(file.fileno(), 0))
             self.arrays[name] = np.frombuffer(self._maps[-1], dtype).reshape(self.rows, *shape)
         self.row_bytes = max(sum(array[:1].nbytes for array in self.arrays.values()), 1)
+        self.block_rows = max(BLOCK_BYTES // self.row_bytes, 1)
 
     def __len__(self) -> int:
         return self.rows
@@ -57,10 +58,22 @@ class Store:
 
     def blocks(self) -> Iterator[slice]:
         """All rows in order, a block at a time."""
-        size = max(BLOCK_BYTES // self.row_bytes, 1)
-        for start in range(0, self.rows, size):
-            yield slice(start, min(start + size, self.rows))
+        for start in range(0, self.rows, self.block_rows):
+            yield slice(start, min(start + self.block_rows, self.rows))
             self.release()
+
+    def spaced(self, most: int) -> np.ndarray:
+        """The numbers of at most so many rows: one at random from each of as many equal stretches."""
+        edges = np.linspace(0, self.rows, min(most, self.rows) + 1).astype(np.int64)
+        return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """A copy of some rows, given in order, that never maps more than a block of the array."""
+        pieces = []
+        for piece in np.split(rows, np.flatnonzero(np.diff(rows // self.block_rows)) + 1):
+            pieces.append(self.arrays[name].take(piece, axis=0))
+            self.release()
+        return np.concatenate(pieces)
 
     def release(self) -> None:
         """Hand the pages read so far back to the system's file cache, out of this process's memory."""

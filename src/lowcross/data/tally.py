@@ -13,6 +13,11 @@ class Tally:
         self._tables: list[pa.Table] = []
         self._merge_at = 1 << 16
 
+    @property
+    def nbytes(self) -> int:
+        """The memory in use."""
+        return sum(table.get_total_buffer_size() for table in self._tables)
+
     def add(self, values: pa.Array) -> None:
         """Count more values. A null is a value too."""
         counted = pc.value_counts(values)

@@ -30,13 +30,21 @@ def network_logits(network: Network, ids: np.ndarray, values: np.ndarray) -> np.
     return logits
 
 
-def score_store(network: Network, encoder: Encoder, store: Store) -> Scored:
-    """The network's own logits for stored rows, before any correction for sampling."""
-    logits = [
-        network_logits(network, encoder.ids(store["codes"][b]), store["values"][b]) for b in store.blocks()
-    ]
-    groups = store["groups"].copy() if "groups" in store.arrays else None
-    return Scored(np.concatenate(logits), store["labels"].copy(), store["weights"].copy(), groups)
+def score_store(
+    network: Network, encoder: Encoder, store: Store, most: int, share: tuple[int, int] = (0, 1)
+) -> Scored:
+    """The network's own logits, before any correction for sampling, for at most `most` stored rows.
+
+    With a `share` of (rank, ranks), the rows of the other ranks are left at zero.
+    """
+    rows, (rank, ranks) = store.spaced(most), share
+    logits = np.zeros(len(rows), np.float32)
+    ours = np.array_split(np.arange(len(rows)), ranks)[rank]
+    for start in range(0, len(ours), store.block_rows):
+        places = ours[start : start + store.block_rows]
+        codes, values = (store.take(name, rows[places]) for name in ("codes", "values"))
+        logits[places] = network_logits(network, encoder.ids(codes), values)
+    return Scored(logits, store.take("labels", rows), store.take("weights", rows))
 
 
 def corrected(rows: Scored, negative_rate: float) -> Scored:

@@ -55,8 +55,7 @@ def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
             # The batch's mean cancels the layer's own bias, whose gradient is therefore zero.
             gain, bias = batch_norm.weight, batch_norm.bias + 0 * bias
         elif batch_norm:
-            assert batch_norm.running_var is not None
-            scale = batch_norm.weight * torch.rsqrt(batch_norm.running_var + batch_norm.eps)
+            scale = batch_norm.scale()
             up, bias = up * scale, (bias - batch_norm.running_mean) * scale + batch_norm.bias
         tensors += _Layer(down, up, bias, gain, *(layer_norm.weight, layer_norm.bias) if layer_norm else ())
     return _LeanCross.apply(x0.contiguous(), weights, *tensors)

@@ -18,6 +18,8 @@ class Network(nn.Module):
         pairwise: Add the dot products of all pairs of embeddings, as a factorisation machine does.
     """
 
+    pairwise: Tensor | None
+
     def __init__(
         self,
         embeddings: Embeddings,
@@ -27,13 +29,22 @@ class Network(nn.Module):
         pairwise: bool = False,
     ) -> None:
         super().__init__()
-        self.embeddings, self.pairwise = embeddings, pairwise
+        self.embeddings = embeddings
+        self.register_buffer("pairwise", torch.tensor(0.5) if pairwise else None)  # the factor on that sum
         self.input_norm = BatchNorm(embeddings.width) if input_norm else nn.Identity()
         self.branches = nn.ModuleDict(branches)
         self.head = nn.Linear(joined_width, 1)
 
     def forward(self, ids: Tensor, values: Tensor) -> Tensor:
         return self.logits(self.embeddings(ids, values))
+
+    @torch.no_grad()
+    def calibrate(self, slope: float, shift: float) -> None:
+        """Make the network return slope * logit + shift in place of each logit."""
+        self.head.weight *= slope
+        self.head.bias.mul_(slope).add_(shift)
+        if self.pairwise is not None:
+            self.pairwise *= slope
 
     def logits(self, x0: Tensor) -> Tensor:
         """Everything after the embeddings."""
@@ -44,8 +55,10 @@ class Network(nn.Module):
         logits: Tensor = self.head.bias
         for output, weight in zip(outputs, weights, strict=True):
             logits = logits + torch.mv(output, weight.to(output.dtype))
-        if self.pairwise:
+        if self.pairwise is not None:
             size = self.embeddings.size
             fields = x0[:, self.embeddings.plain :].unflatten(1, (-1, size)).to(logits.dtype)
-            logits = logits + (fields.sum(dim=1).square() - fields.square().sum(dim=1)).sum(dim=1) / 2
+            logits = logits + self.pairwise * (fields.sum(dim=1).square() - fields.square().sum(dim=1)).sum(
+                dim=1
+            )
         return logits

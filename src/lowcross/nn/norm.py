@@ -10,6 +10,12 @@ class BatchNorm(nn.BatchNorm1d):
         """Whether a batch of this many rows is normalised by its own statistics."""
         return self.training and rows > 1
 
+    def scale(self) -> Tensor:
+        """What each input is multiplied by in evaluation mode."""
+        assert self.running_var is not None
+        scale = (self.running_var + self.eps).rsqrt()
+        return scale * self.weight if self.affine else scale
+
     def forward(self, x: Tensor) -> Tensor:
         if self.uses_batch(len(x)):
             return super().forward(x)

@@ -8,7 +8,7 @@ from lowcross.settings import AUTO, Settings
 from lowcross.training.hardware import choose_device, choose_precision
 
 
-def adapt(settings: Settings, encoder: Encoder, rows: int) -> Settings:
+def adapt(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -> Settings:
     """Settings with every choice of training made."""
     large = rows >= 50_000
     device = choose_device(settings.device)
@@ -21,7 +21,7 @@ def adapt(settings: Settings, encoder: Encoder, rows: int) -> Settings:
         "learning_rate": 0.003,
         "weight_decay": 0.01,
         "embedding_rate": 0.03,
-        "embedding_decay": 1.0,
+        "embedding_decay": 0.0 if warm else 2.0,
         "id_dropout": 10.0,
         "average": 1.0,
         "warmup": 20,

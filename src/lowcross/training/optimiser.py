@@ -77,6 +77,7 @@ class Optimiser:
             twins[id(embeddings.table)] = self.table.lag if averaging else self.table.table
         shared = {key: torch.nn.Parameter(twin, requires_grad=False) for key, twin in twins.items()}
         self._averaged = copy.deepcopy(network, shared).eval()
+        self._squares = dict(zip(names, _views(self.square, parameters), strict=True))
         self.loss_scaling = loss_scaling
         self.loss_scale = self.weights.new_tensor(1024.0 if loss_scaling else 1.0)
         self.skipped = self.weights.new_zeros(())
@@ -84,6 +85,9 @@ class Optimiser:
     def take_touched(self) -> tuple[Tensor, Tensor]:
         """The table rows that the backward passes since the last step touched, and their gradients."""
         touched, self.network.embeddings.touched = self.network.embeddings.touched, []
+        if not touched:  # this rank's share of the step was empty
+            table = self.network.embeddings.table.data
+            return table.new_empty(0, dtype=torch.int32), table.new_empty(0, table.shape[1])
         return sparse.merge_repeats(
             *(touched[0] if len(touched) == 1 else map(torch.cat, zip(*touched, strict=True)))
         )
@@ -124,6 +128,30 @@ class Optimiser:
         if self.loss_scaling:  # halve on an overflow; otherwise double every thousand steps
             self.loss_scale.mul_(torch.where(finite, 2**0.001, 0.5)).clamp_(1, 2.0**24)
         return grad_scale
+
+    def gradient_sizes(self) -> dict[str, float]:
+        """The typical recent gradient of each dense parameter."""
+        return {name: float(square.mean().sqrt()) for name, square in self._squares.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """With `scalars`, the whole state. Decay that is still pending stays so: applying it would round."""
+        state = {name: getattr(self, name) for name in ("weights", "mean", "square", "loss_scale", "skipped")}
+        if self.table:
+            state |= {"table": self.table.table, "energy": self.table.energy}
+        if self.settings.average:
+            state |= {"average": self.average} | ({"lag": self.table.lag} if self.table else {})
+        return state
+
+    def scalars(self) -> dict[str, float]:
+        """The arguments of `restore`."""
+        fade, gain = (self.table.fade, self.table.gain) if self.table else (1.0, 0.0)
+        return {"steps": self.steps, "scale": self.network.embeddings.scale, "fade": fade, "gain": gain}
+
+    def restore(self, steps: int, scale: float, fade: float, gain: float) -> None:
+        """Take up saved scalars."""
+        self.steps, self.network.embeddings.scale = steps, scale
+        if self.table:
+            self.table.fade, self.table.gain = fade, gain
 
     def averaged(self) -> Network:
         """The network with averaged weights, to be used before the next step."""

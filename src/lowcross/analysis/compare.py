@@ -1,0 +1,117 @@
+"""`compare`: several models on one split, one encoder and one loop, with paired intervals."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowcross.analysis import trees
+from lowcross.data.prepare import Dataset
+from lowcross.errors import InputError, suggestion
+from lowcross.model.architecture import count_parameters
+from lowcross.model.metrics import Scored
+from lowcross.model.scorer import corrected, score_store
+from lowcross.settings import MODELS
+from lowcross.training.job import Job
+from lowcross.training.plan import make_plan
+
+MOST_ROWS = 500_000  # that the models are measured on
+
+
+class _Run(NamedTuple):
+    """One model with one seed. What a kind of model lacks is None."""
+
+    logits: np.ndarray
+    seconds: float
+    parameters: int | None = None
+    embedding_parameters: int | None = None
+    seconds_per_epoch: float | None = None
+
+
+def check_models(names: Sequence[str] | None) -> list[str]:
+    """The models to compare: those named, or all that are installed."""
+    for name in names or ():
+        if name not in (*MODELS, *trees.LIBRARIES):
+            raise InputError(f"--models has no {name!r}. {suggestion(name, [*MODELS, *trees.LIBRARIES])}")
+        if name in trees.LIBRARIES and name not in trees.installed():
+            raise InputError(f"--models {name} needs that library: pip install {name}")
+    return list(dict.fromkeys(names or [*MODELS, *trees.installed()]))
+
+
+def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
+    """Train each model with each seed, and measure it on the test rows, or without any on validation rows."""
+    dataset, given = job.prepare(), job.log.settings
+    store = dataset.test if len(dataset.test) else dataset.valid
+    chosen = store.spaced(MOST_ROWS)
+    groups = store.take("groups", chosen) if "groups" in store.arrays else None
+    rows = Scored(np.zeros(len(chosen)), store.take("labels", chosen), store.take("weights", chosen), groups)
+    models, influences = [], []
+    for name in names:
+        runs = []
+        for seed in range(given.seed, given.seed + seeds):
+            with job.progress.within(f"{name}, seed {seed}"):
+                if name in MODELS:
+                    runs.append(_network_run(job, dataset, name, seed))
+                else:
+                    job.progress.start("Growing trees")
+                    runs.append(_Run(*trees.run(name, dataset, store, chosen, seed)))
+        scored = [corrected(replace(rows, logits=run.logits), given.negative_rate) for run in runs]
+        summary, influence = _summarise(runs, scored)
+        models.append({"name": name} | summary)
+        influences.append(influence)
+    order = sorted(
+        range(len(models)), key=lambda index: (-(models[index]["auc"] or 0), models[index]["logloss"])
+    )
+    for index in order:
+        for metric, influence in influences[index].items():
+            difference = models[index][metric] - models[order[0]][metric]
+            models[index][f"{metric}_difference"] = difference
+            paired = influence - influences[order[0]][metric]
+            models[index][f"{metric}_difference_interval"] = rows.interval(difference, paired)
+    return {
+        "models": [models[index] for index in order],
+        "measured_on": "test" if store is dataset.test else "valid",
+        "rows": len(chosen),
+        "seeds": seeds,
+        "counters": dataset.encoder.counters is not None,
+    }
+
+
+def _network_run(job: Job, dataset: Dataset, name: str, seed: int) -> _Run:
+    settings, _ = make_plan(
+        replace(job.log.settings, model=name, seed=seed), dataset.encoder, len(dataset.train)
+    )
+    started = time.perf_counter()
+    trainer = job.trainer(dataset, settings, "run")
+    job.train(trainer)
+    network, seconds = trainer.final_network(), time.perf_counter() - started
+    shutil.rmtree(trainer.folder)
+    store = dataset.test if len(dataset.test) else dataset.valid
+    logits, (total, embeddings) = (
+        score_store(network, dataset.encoder, store, MOST_ROWS).logits,
+        count_parameters(network),
+    )
+    epoch_seconds = trainer.course.seconds / trainer.course.rows * len(dataset.train)
+    return _Run(logits, seconds, total - embeddings, embeddings, epoch_seconds)
+
+
+def _summarise(runs: list[_Run], scored: list[Scored]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Means over the seeds, and each row's influence on them."""
+    summary: dict[str, Any] = {
+        "parameters": runs[0].parameters,
+        "embedding_parameters": runs[0].embedding_parameters,
+    }
+    for name in ("seconds", "seconds_per_epoch"):
+        times = [getattr(run, name) for run in runs]
+        summary[name] = None if None in times else float(np.median(times))
+    influences = {}
+    for metric in ("auc", "logloss"):
+        values, pulls = zip(*(getattr(rows, metric)() for rows in scored), strict=True)
+        summary[metric] = summary[f"{metric}_spread"] = None
+        if None not in values:
+            summary[metric], summary[f"{metric}_spread"] = float(np.mean(values)), float(np.ptp(values))
+            influences[metric] = np.mean(pulls, axis=0)
+    return summary, influences

@@ -1,0 +1,131 @@
+"""`tune`: a search with Optuna that starts from the default, and chooses by validation rows alone."""
+
+import shutil
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import optuna
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState
+
+from lowcross.data.prepare import Dataset
+from lowcross.errors import InputError
+from lowcross.model.architecture import CROSS_MODELS
+from lowcross.model.scorer import Scorer
+from lowcross.progress import log
+from lowcross.settings import Settings
+from lowcross.training.job import Job
+from lowcross.training.loop import Trainer, merit
+from lowcross.training.plan import make_plan
+
+Trial = dict[str, Any]  # number, state, settings, and if it validated: auc, logloss, merit, curve
+
+
+def _space(default: Settings, fixed: Collection[str]) -> dict[str, Any]:
+    """What is searched. Each range holds the default, and a setting that the user gave stays as it is."""
+    space: dict[str, Any] = {
+        "embedding_size": CategoricalDistribution(sorted({4, 8, 16, 32, default.embedding_size})),
+        "learning_rate": FloatDistribution(default.learning_rate / 5, default.learning_rate * 5, log=True),
+        "dropout": FloatDistribution(0, max(0.5, default.dropout)),
+        "id_dropout": FloatDistribution(0, max(100, default.id_dropout)),
+        "weight_decay": FloatDistribution(default.weight_decay / 10, default.weight_decay * 30 + 1e-9),
+    }
+    if default.optimiser == "sparse":
+        space["embedding_decay"] = FloatDistribution(0, max(8, default.embedding_decay))
+    if default.model in CROSS_MODELS:
+        space["cross_layers"] = IntDistribution(1, max(4, default.cross_layers))
+    if default.model == "lowrank":
+        space["rank"] = CategoricalDistribution(list(dict.fromkeys([default.rank, 8, 16, 32, 64])))
+    return {name: distribution for name, distribution in space.items() if name not in fixed}
+
+
+def _study(space: dict[str, Any], default: Settings, trials: list[Trial]) -> optuna.Study:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study(
+        direction="maximize",
+        sampler=optuna.samplers.TPESampler(n_startup_trials=6, seed=(default.seed + len(trials)) % 2**32),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=2 * default.validations),
+    )
+    for trial in trials:
+        if "merit" in trial:
+            study.add_trial(
+                optuna.trial.create_trial(
+                    state=TrialState.PRUNED if trial["state"] == "pruned" else TrialState.COMPLETE,
+                    value=trial["merit"],
+                    params=trial["settings"],
+                    distributions=space,
+                    intermediate_values=dict(enumerate(trial["curve"], 1)),
+                )
+            )
+    if not trials:
+        study.enqueue_trial({name: getattr(default, name) for name in space})
+    return study
+
+
+def tune(
+    job: Job,
+    fixed: Collection[str],
+    deadline: float,
+    trials: list[Trial],
+    record: Callable[[Scorer | None, Dataset], None],
+) -> None:
+    """Add to `trials` until the monotonic clock reaches `deadline`.
+
+    After each trial `record` is called, with the model if it is the best so far.
+    """
+    dataset, given = job.prepare(), job.log.settings
+    default, plan = make_plan(given, dataset.encoder, len(dataset.train))
+    job.progress.planned(plan)
+    space = _space(default, fixed)
+    study = _study(space, default, trials)
+    while not trials or time.monotonic() < deadline:
+        asked = study.ask(space)
+        trial: Trial = {"number": len(trials), "settings": asked.params}
+        best = max((earlier["merit"] for earlier in trials if "merit" in earlier), default=-float("inf"))
+        try:
+            settings, plan = make_plan(replace(given, **asked.params), dataset.encoder, len(dataset.train))
+            trainer = job.trainer(dataset, settings, "trial")
+            with job.progress.within(f"trial {len(trials)}"):
+                trial |= _run(trainer, asked, deadline)
+            better = trial.get("merit", best) > best or not trials
+            scorer = job.finish(trainer, plan) if better else None
+        except InputError as error:  # the trial diverged, or does not fit in --memory
+            if not trials:
+                raise
+            trial, scorer = trial | {"state": "failed", "error": str(error)}, None
+        shutil.rmtree(job.folder / "trial", ignore_errors=True)
+        if trial["state"] == "complete":
+            study.tell(asked, trial["merit"])
+        else:
+            study.tell(asked, state=TrialState.PRUNED if trial["state"] == "pruned" else TrialState.FAIL)
+        trials.append(trial)
+        outcome = f", validation log loss {trial['logloss']:.4f}" if "logloss" in trial else ""
+        log.info(f"Trial {trial['number']}: {trial['state']}{outcome}{', the best so far' * bool(scorer)}")
+        record(scorer, dataset)
+
+
+def _run(trainer: Trainer, asked: optuna.Trial, deadline: float) -> Trial:
+    course, state = trainer.course, "complete"
+    curve: list[float] = []
+    for _ in trainer.run():
+        late = time.monotonic() > deadline
+        if late and not course.history:
+            trainer.validate()
+        if len(course.history) > len(curve):
+            curve.append(merit(course.history[-1], trainer.settings))
+            asked.report(curve[-1], len(curve))
+            state = "pruned" if asked.should_prune() else state
+        if late or state == "pruned":
+            state = "out of time" if late else state
+            break
+    if course.best is None:
+        return {"state": "failed"}
+    return {
+        "state": state,
+        "auc": course.best["auc"],
+        "logloss": course.best["logloss"],
+        "merit": max(curve),
+        "curve": curve,
+    }

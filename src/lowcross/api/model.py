@@ -1,0 +1,145 @@
+"""A trained model, as users hold it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowcross.analysis.explain import explain, sample_source
+from lowcross.analysis.report import page
+from lowcross.data.source import Source
+from lowcross.errors import InputError, needs_extra
+from lowcross.files import AnyPath, write_text
+from lowcross.model import folder
+from lowcross.model.evaluate import evaluate
+from lowcross.model.predict import probabilities, write_probabilities
+from lowcross.model.scorer import Scorer
+from lowcross.parsers import items, text
+from lowcross.progress import current_progress
+from lowcross.settings import parse_options
+
+
+class Model:
+    """A network with its encoder. Get one from `lowcross.train` or `lowcross.load`.
+
+    `data` is everywhere a path, a glob, a folder or a list of those; a pandas, Polars or Arrow table;
+    a dict of columns; or a list of dicts, one for each row.
+    """
+
+    def __init__(self, scorer: Scorer, explanation: dict[str, Any] | None = None) -> None:
+        self._scorer, self._explanation = scorer, explanation
+
+    def __repr__(self) -> str:
+        settings, count = self._scorer.settings, len(self.columns)
+        return f"<lowcross.Model: {settings.model}, predicts {settings.label!r} from {count} columns>"
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that scoring needs."""
+        return list(self._scorer.encoder.inputs)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting, with the choices that training made."""
+        return asdict(self._scorer.settings)
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `lowcross train --json` prints: metrics, history, columns, findings and speed."""
+        return {key: value for key, value in self._scorer.report.items() if key != "origin"}
+
+    def _source(self, data: Any, encoding: str, label: bool = False) -> Source:
+        scorer = self._scorer
+        source = Source(data, encoding, [*self.columns[:50], scorer.target.column])
+        return source if label else source.without_label(scorer.target.column, len(scorer.encoder.columns))
+
+    def predict(self, data: Any, *, encoding: str = "utf-8") -> np.ndarray:
+        """The probability of a click for each row, in order."""
+        return probabilities(self._scorer, self._source(data, encoding), current_progress())
+
+    def predict_to(
+        self, data: Any, out: AnyPath, *, keep: str | Sequence[str] = (), encoding: str = "utf-8"
+    ) -> dict[str, Any]:
+        """Write the probabilities, after the columns in `keep`, to a CSV or Parquet file, in bounded memory."""
+        source = self._source(data, encoding)
+        source.protect(Path(out))
+        return write_probabilities(self._scorer, source, Path(out), items(text)(keep), current_progress())
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        group: str | None = None,
+        by: str | None = None,
+        baseline: "Model | AnyPath | None" = None,
+        weight: str | None = None,
+        negative_rate: float | None = None,
+        encoding: str = "utf-8",
+        report: AnyPath | None = None,
+    ) -> dict[str, Any]:
+        """Measure the model on labelled rows.
+
+        Args:
+            group: Also give the AUC within this column's groups, and resample by them for intervals.
+            by: Also give the metrics of each of this column's values.
+            baseline: Another model, its folder, or a column of probabilities, to compare with row by row.
+            weight: The column of row weights. By default, training's, if the data has it.
+            negative_rate: The share of non-clicks that this data kept. By default, training's.
+            report: Write an HTML report to this file.
+        """
+        source = self._source(data, encoding, label=True)
+        source.protect(report and Path(report))
+        if isinstance(baseline, str | Path) and not source.has(str(baseline)) and Path(baseline).is_dir():
+            baseline = load(baseline)
+        found = evaluate(
+            self._scorer,
+            source,
+            current_progress(),
+            group=group,
+            by=by,
+            baseline=baseline._scorer if isinstance(baseline, Model) else baseline and str(baseline),  # type: ignore[arg-type]
+            weight=weight,
+            negative_rate=parse_options({"negative_rate": negative_rate}).get("negative_rate"),
+        )
+        if report:
+            write_text(Path(report), self._page(metrics=found))
+        return found
+
+    def explain(
+        self, data: Any = None, *, encoding: str = "utf-8", report: AnyPath | None = None
+    ) -> dict[str, Any]:
+        """Rank the columns and their crosses by their effect on these rows or, without data, by weight."""
+        sample, progress = None, current_progress()
+        if data is not None:
+            source = self._source(data, encoding)
+            source.protect(report and Path(report))
+            sample = sample_source(self._scorer, source, progress)
+        found = explain(self._scorer, sample, progress)
+        if report:
+            write_text(Path(report), self._page(explanation=found))
+        return found
+
+    def export(self, out: AnyPath) -> dict[str, Any]:
+        """Write one ONNX file that scores raw values, after checking it against this model."""
+        with needs_extra("onnx"):
+            from lowcross.deploy.export import export
+        return export(self._scorer, Path(out))
+
+    def save(self, out: AnyPath, *, overwrite: bool = False) -> None:
+        """Write the model folder, all at once or not at all."""
+        self._save(Path(out), overwrite)
+
+    def _save(self, out: Path, overwrite: bool, scratch: Path | None = None) -> None:
+        folder.save_model(self._scorer, out, self._page(explanation=self._explanation), overwrite, scratch)
+
+    def _page(self, **parts: Any) -> str:
+        return page(f"Predicting {self._scorer.target.column}", self._scorer.report, **parts)
+
+
+def load(path: AnyPath) -> Model:
+    """Open a model folder. Every file is checked first, and nothing in it can run code."""
+    if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
+        raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
+    return Model(folder.load_model(Path(path).expanduser()))

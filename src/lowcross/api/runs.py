@@ -1,0 +1,238 @@
+"""The functions that read a labelled log. Their `options` are the settings of docs/options.md."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from lowcross import parsers
+from lowcross.analysis.compare import check_models
+from lowcross.analysis.compare import compare as compare_models
+from lowcross.analysis.explain import explain, sample_store
+from lowcross.analysis.report import page
+from lowcross.api.model import Model, load
+from lowcross.data.fit import fit_encoder
+from lowcross.data.prepare import Dataset
+from lowcross.data.split import Log
+from lowcross.errors import InputError, needs_extra
+from lowcross.files import AnyPath, write_text
+from lowcross.model import folder
+from lowcross.model.scorer import Scorer
+from lowcross.progress import current_progress
+from lowcross.progress import log as logger
+from lowcross.settings import Settings, chosen_options, inherit, parse_value, resolve
+from lowcross.training import workspace
+from lowcross.training.hardware import choose_device
+from lowcross.training.job import Job
+from lowcross.training.plan import make_plan
+from lowcross.training.team import Team, joined_team
+
+_TRIALS = "trials.json"
+_REPORT_BUDGET = 50_000  # rows through the network for the crosses in training's report
+
+
+def _log(data: Any, valid: Any, test: Any, settings: Settings) -> Log:
+    choose_device(settings.device)
+    return Log(data, valid, test, settings, current_progress())
+
+
+@contextmanager
+def _temporary() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="lowcross-", ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
+def _explanation(scorer: Scorer, dataset: Dataset) -> dict[str, Any]:
+    return explain(scorer, sample_store(scorer, dataset.valid), current_progress(), _REPORT_BUDGET)
+
+
+def train(
+    data: Any,
+    *,
+    valid: Any = None,
+    test: Any = None,
+    out: AnyPath | None = None,
+    config: AnyPath | None = None,
+    init: Model | AnyPath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    cache: AnyPath | None = None,
+    **options: Any,
+) -> Model:
+    """Train a model, as in `train("clicks.csv", label="click", rank=32)`.
+
+    Args:
+        data: Paths, globs, folders or a table. Without `valid` it is split 8:1:1.
+        valid: The rows that decide when to stop.
+        test: Rows that are only measured.
+        out: Save the model in this folder, keep checkpoints beside it, and under `torchrun` train as a team.
+        config: A TOML file of settings. `options` beat it, and it beats the preset.
+        init: Go on from this model, or model folder, with its settings.
+        resume: Go on from the last checkpoint of this same call, if there is one.
+        overwrite: Replace a model that is in `out`.
+        cache: Keep the encoded rows in this folder, and use them again while data and encoding are unchanged.
+    """
+    earlier = None if init is None else (init if isinstance(init, Model) else load(init))._scorer
+    chosen = chosen_options(options, config)
+    settings = (
+        inherit(earlier.settings, earlier.report["origin"]["given"], chosen) if earlier else resolve(chosen)
+    )
+    store = None if cache is None else Path(cache)
+    if out is None:
+        if resume:
+            raise InputError("resume needs `out`, beside which the checkpoints are kept.")
+        log = _log(data, valid, test, settings)
+        with _temporary() as scratch:
+            return _finished(
+                Job(log, scratch, Team(), workspace.request(log, earlier) if store else None, earlier, store)
+            )  # type: ignore[return-value]
+    place = Path(out).expanduser()
+    with joined_team() as team, ExitStack() as held:
+        team.lead(lambda: folder.check_destination(place, overwrite or resume))
+        team.lead(lambda: held.enter_context(workspace.claimed(place)))
+        log, scratch = _log(data, valid, test, settings), workspace.scratch_folder(place)
+        job = Job(log, scratch, team, workspace.request(log, earlier), earlier, store)
+        done: list[bool] = []
+        team.lead(lambda: done.append(_begin(job, place, resume, overwrite)))
+        if team.any(any(done))[0]:
+            logger.info(f"The run in {place} is already finished.")
+            return load(place)
+        model = _finished(job)
+        team.lead(lambda: model and model._save(place, overwrite, scratch))
+        return model or load(place)
+
+
+def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
+    """Make the scratch folder ready. True if there is nothing to do."""
+    assert job.request is not None
+    if resume and folder.holds_model(place):
+        origin = load(place)._scorer.report["origin"]
+        # A run that replaced its own --init model finds itself in that place.
+        itself = (
+            job.init is not None
+            and job.init.report["origin"] == origin
+            and origin["request"]
+            and origin["request"]["init"]
+        )
+        asked = job.request | {"init": itself or job.request["init"]}
+        found = (
+            workspace.differences(origin["request"], asked)
+            if origin["request"]
+            else ["it was saved from Python"]
+        )
+        if not found:
+            return True
+        if not overwrite:
+            workspace.refuse_other_run(place, found)
+    workspace.begin(job.folder, job.request, resume, overwrite)
+    return False
+
+
+def _finished(job: Job) -> Model | None:
+    """The leader's model."""
+    scorer, explanations = job.run(), []
+    job.team.lead(lambda: scorer and explanations.append(_explanation(scorer, job.dataset)))
+    if job.log.settings.refit:
+        scorer = job.refit(scorer)
+    return scorer and Model(scorer, explanations[0])
+
+
+def plan(
+    data: Any, *, valid: Any = None, test: Any = None, config: AnyPath | None = None, **options: Any
+) -> dict[str, Any]:
+    """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
+    log = _log(data, valid, test, resolve(chosen_options(options, config)))
+    return make_plan(log.settings, *fit_encoder(log))[1]
+
+
+def compare(
+    data: Any,
+    *,
+    valid: Any = None,
+    test: Any = None,
+    models: str | Sequence[str] | None = None,
+    seeds: int = 3,
+    config: AnyPath | None = None,
+    report: AnyPath | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train several kinds of model on one split and tabulate them, best first.
+
+    Args:
+        models: By default every network, and LightGBM and CatBoost if they are installed.
+        seeds: How often each is trained.
+        report: Write an HTML report to this file.
+    """
+    names = check_models(models and parse_value("models", models, parsers.items(parsers.text)))
+    seeds = parse_value("seeds", seeds, parsers.count(1, 100))
+    log = _log(data, valid, test, _single_stage(chosen_options(options, config)))
+    for source in log.sources.values():
+        source.protect(report and Path(report))
+    with _temporary() as scratch:
+        found = compare_models(Job(log, scratch), names, seeds)
+    if report:
+        write_text(Path(report), page(f"Models for {log.target.column}", comparison=found))
+    return found
+
+
+def _single_stage(chosen: dict[str, Any]) -> Settings:
+    if chosen.get("refit"):
+        raise InputError(
+            "--refit belongs to `train`. Leave it out here, then train the chosen settings with it."
+        )
+    return resolve(chosen)
+
+
+def tune(
+    data: Any,
+    *,
+    out: AnyPath,
+    minutes: float,
+    valid: Any = None,
+    test: Any = None,
+    config: AnyPath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    **options: Any,
+) -> Model:
+    """Search the settings that are not given, and keep the best model so far in `out`, with its config file.
+
+    With `resume`, the search in `out` goes on for `minutes` more. The trials are in the model's `report`.
+    """
+    deadline = time.monotonic() + 60 * parse_value("minutes", minutes, parsers.number(0, strict="low"))
+    with needs_extra("tune"):
+        from lowcross.analysis.tune import tune as search
+    place, chosen = Path(out).expanduser(), chosen_options(options, config)
+    resuming = resume and (place / _TRIALS).exists()
+    folder.check_destination(place, overwrite or resuming)
+    with workspace.claimed(place) as scratch:
+        log = _log(data, valid, test, _single_stage(chosen))
+        asked, trials = workspace.request(log, None), []
+        if resuming:
+            trials = _earlier_trials(place, asked)
+        workspace.begin(scratch, asked, resume, overwrite)
+
+        def record(best: Scorer | None, dataset: Dataset) -> None:
+            if best:
+                Model(best, _explanation(best, dataset))._save(place, True, scratch)
+            write_text(place / _TRIALS, json.dumps({"request": asked, "trials": trials}, indent=1))
+
+        search(Job(log, scratch), chosen, deadline, trials, record)
+    model = load(place)
+    model._scorer.report["trials"] = trials
+    return model
+
+
+def _earlier_trials(place: Path, asked: dict[str, Any]) -> list[dict[str, Any]]:
+    try:
+        saved = json.loads((place / _TRIALS).read_bytes())
+        found, trials = workspace.differences(saved["request"], asked), list(saved["trials"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{place / _TRIALS} is damaged. To start afresh, pass --overwrite without --resume."
+        ) from None
+    workspace.refuse_other_run(place, found)
+    return trials

@@ -1,0 +1,54 @@
+"""The `lowcross` command: it parses, calls the library and prints."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from lowcross.cli.parser import parse
+from lowcross.errors import InputError, Interrupted, JobError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return the exit status: 2 for a mistake of the user's, 1 for any other failure."""
+    try:
+        arguments = parse(argv)
+        from lowcross.cli import commands, terminal  # after parsing, so that --help answers at once
+
+        name, as_json = arguments.pop("command"), arguments.pop("json", False)
+        former = signal.signal(signal.SIGTERM, _terminate)
+        try:
+            with terminal.reporting(quiet=arguments.pop("quiet", False)):
+                result, lines = getattr(commands, name)(**arguments)
+        finally:
+            signal.signal(signal.SIGTERM, former)
+        if terminal.is_leader():
+            print(json.dumps(result, indent=1)) if as_json else terminal.show(lines)
+        sys.stdout.flush()
+    except InputError as error:
+        return _fail(f"error: {error}", 2)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(
+            f"error: {place}{error.strerror or error}. Check the path, its permissions and the free space.", 2
+        )
+    except JobError as error:
+        return _fail(f"error: {error}", 1)
+    except Interrupted as stop:
+        return _fail(str(stop), 128 + stop.signal)
+    except KeyboardInterrupt:
+        return _fail("stopped. A training run goes on with --resume.", 128 + signal.SIGINT)
+    return 0
+
+
+def _terminate(number: int, _frame: object) -> NoReturn:
+    raise Interrupted("stopped. A training run goes on with --resume.", number)
+
+
+def _fail(message: str, status: int) -> int:
+    print("lowcross:", "".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
+    return status

@@ -1,0 +1,177 @@
+"""One function for each command. It returns the object for --json, and the lines to show without it."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import lowcross
+from lowcross import parsers, synthetic, wording
+from lowcross.cli.terminal import Lines, plan_lines
+from lowcross.errors import InputError, megabytes, needs_extra
+from lowcross.settings import parse_value
+
+Outcome = tuple[dict[str, Any], Lines]
+_DEMO_ROWS, _DEMO_NEW_ROWS = 40_000, 10_000
+
+
+def _trained(model: lowcross.Model, out: str | Path) -> Lines:
+    report = model.report
+    parts = {name: report[name] for name in ("valid", "test") if report[name]}
+    rows = "test rows" if report["test"] else "validation rows"
+    refitted = ", then trained again on all rows" * report["refitted"]
+    return [
+        "",
+        wording.metrics_table(parts),
+        "",
+        wording.verdict(report["test"] or report["valid"], rows),
+        f"Trained at {report['rows_per_second']:,.0f} rows a second; epoch {report['best']['epoch']:.3g} was best{refitted}.",
+        f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
+    ]
+
+
+def train(out: str, **arguments: Any) -> Outcome:
+    model = lowcross.train(out=out, **arguments)
+    return model.report | {"settings": model.settings}, _trained(model, out)
+
+
+def tune(out: str, **arguments: Any) -> Outcome:
+    model = lowcross.tune(out=out, **arguments)
+    trials = model.report["trials"]
+    best = max((trial for trial in trials if "merit" in trial), key=lambda trial: trial["merit"])
+    chosen = ", ".join(
+        f"{key} {value:.3g}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in best["settings"].items()
+    )
+    summary = (
+        f"Of {len(trials)} trials, number {best['number']} was best, with a validation log loss of"
+        f" {best['logloss']:.4f} against the default's {trials[0]['logloss']:.4f}: {chosen}."
+    )
+    lines = [
+        *_trained(model, out),
+        summary,
+        f"To train with these settings: --config {Path(out) / 'config.toml'}",
+    ]
+    return model.report | {"settings": model.settings}, lines
+
+
+def predict(folder: str, **arguments: Any) -> Outcome:
+    result = lowcross.load(folder).predict_to(**arguments)
+    return result, [f"Wrote {result['rows']:,} probabilities to {result['out']}"]
+
+
+def _report_line(arguments: dict[str, Any]) -> Lines:
+    return [f"The report is in {arguments['report']}"] if "report" in arguments else []
+
+
+def evaluate(folder: str, **arguments: Any) -> Outcome:
+    result = lowcross.load(folder).evaluate(**arguments)
+    parts = {"model": result} | ({"baseline": result["baseline"]} if "baseline" in result else {})
+    lines = [wording.metrics_table(parts), "", wording.deciles_table(result), ""]
+    if "slices" in result:
+        left_out = [f"{result['slices_left_out']:,} smaller slices are not shown."] * bool(
+            result["slices_left_out"]
+        )
+        lines += [wording.slices_table(result), *left_out, ""]
+    lines.append(wording.verdict(result, "rows"))
+    if result["negative_rate"] != 1:
+        lines.append(
+            f"These rows are taken to keep {result['negative_rate']:g} of the non-clicks. If they keep all, pass"
+            " --negative-rate 1."
+        )
+    if "baseline" in result:
+        lines.append(wording.against_baseline(result["baseline"]))
+    return result, [*lines, *_report_line(arguments)]  # type: ignore[list-item]
+
+
+def plan(**arguments: Any) -> Outcome:
+    result = lowcross.plan(**arguments)
+    cap = f"A vocabulary keeps at most {result['max_values']:,} values (--max-values)."
+    return result, [*plan_lines(result), cap, wording.memory(result)]
+
+
+def _explained(result: dict[str, Any]) -> Lines:
+    lines: list[str | wording.Table] = []
+    if fields := result["fields"][:12]:
+        lines += [
+            wording.Table(["column", " effect"], [[f["name"], f"{f['score']:.3f}"] for f in fields]),
+            "",
+        ]
+    if result["crosses"]:
+        lines += [wording.crosses_table(result, 8), ""]
+    for cross in result["crosses"][:3]:
+        if cross.get("raise"):
+            lines += [wording.combinations_table(cross), ""]
+    return [
+        *lines,
+        wording.crosses_verdict(result),
+        *([wording.rank_advice(result["layers"])] if result["layers"] else []),
+    ]
+
+
+def explain(folder: str, data: list[str] | None = None, **arguments: Any) -> Outcome:
+    result = lowcross.load(folder).explain(data or None, **arguments)
+    return result, [*_explained(result), *_report_line(arguments)]
+
+
+def compare(**arguments: Any) -> Outcome:
+    result = lowcross.compare(**arguments)
+    return result, [
+        wording.comparison_table(result),
+        "",
+        wording.comparison_verdict(result),
+        *_report_line(arguments),
+    ]
+
+
+def export(folder: str, out: str) -> Outcome:
+    result = lowcross.load(folder).export(out)
+    inputs = wording.Table(
+        ["input", "type"], [[name, kind] for name, kind in list(result["inputs"].items())[:60]]
+    )
+    checked = f"On {result['checked_rows']} rows it differs from the library by {result['largest_difference']:.0e} at most."
+    return result, [
+        inputs,
+        "",
+        f"Wrote {' and '.join(result['files'])} ({megabytes(result['bytes'])}). {checked}",
+    ]
+
+
+def serve(folder: str, host: str = "127.0.0.1", port: str = "8000") -> Outcome:
+    with needs_extra("serve"):
+        from lowcross.deploy.server import serve as run
+    run(Path(folder), host, parse_value("port", port, parsers.count(0, 65535)))
+    return {}, []
+
+
+def demo(out: str = "lowcross-demo") -> Outcome:
+    import pyarrow.csv
+
+    started, place = time.perf_counter(), Path(out)
+    clicks, new, model = place / "clicks.csv", place / "new-clicks.csv", place / "model"
+    marker = place / ".lowcross-demo"
+    if any(path.exists() for path in (clicks, new, model)) and not marker.exists():
+        raise InputError(f"{place} holds files that the demo would replace. Give another --out.")
+    place.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+    log = synthetic.click_log(_DEMO_ROWS + _DEMO_NEW_ROWS)
+    pyarrow.csv.write_csv(log[:_DEMO_ROWS], clicks)
+    pyarrow.csv.write_csv(log[_DEMO_ROWS:], new)
+    trained = lowcross.train(clicks, label="click", time="shown_at", out=model, overwrite=True)
+    metrics, explanation = trained.evaluate(new), trained.explain(new, report=model / "report.html")
+    top = [set(cross["fields"]) for cross in explanation["crosses"][: len(synthetic.PLANTED)]]
+    found = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
+    planted = ", ".join(f"{name} ({'found' if seen else 'missed'})" for name, seen in found.items())
+    lines = [
+        "",
+        *_explained(explanation),
+        "",
+        wording.verdict(metrics, "newer rows"),
+        f"The log has three planted crosses: {planted}.",
+        f"That took {time.perf_counter() - started:.0f} seconds. The report is in {model / 'report.html'}",
+        f"To do the same yourself: lowcross train {clicks} --label click --time shown_at --out my-model",
+    ]
+    return {
+        "evaluation": metrics,
+        "planted": found,
+        "report": str(model / "report.html"),
+    } | explanation, lines

@@ -1,0 +1,173 @@
+"""The command line's grammar. The settings' flags are generated from `Settings`."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from lowcross import __version__
+from lowcross.errors import InputError, suggestion
+from lowcross.parsers import switch
+from lowcross.settings import OPTIONS, SECTIONS, flag
+
+_DATA = "files, folders or globs: delimited text, gzip or Parquet"
+# Each argument that is not a setting: its placeholder (None for a switch) and its help.
+_ARGUMENTS: dict[str, tuple[str | None, str]] = {
+    "valid": ("DATA", "rows that decide when to stop; without them DATA is split 8:1:1"),
+    "test": ("DATA", "rows that are only measured"),
+    "config": ("FILE", "a TOML file of settings; flags beat it"),
+    "init": ("DIR", "go on from this model on new rows"),
+    "cache": ("DIR", "keep the encoded rows here, and use them again in later runs"),
+    "resume": (None, "go on where this same command stopped, if it did"),
+    "overwrite": (None, "replace what is in --out"),
+    "keep": ("COLS", "copy these columns along"),
+    "group": ("COL", "also give AUC within each value of this, and resample by it"),
+    "by": ("COL", "also give the metrics of each value of this"),
+    "baseline": ("DIR|COL", "compare with another model, or with a column of probabilities"),
+    "weight": ("COL", "row weights (default: as in training, if the column is there)"),
+    "negative_rate": ("RATE", "the share of non-clicks that DATA kept (default: as in training)"),
+    "encoding": ("NAME", "the encoding of text files, such as gbk"),
+    "report": ("FILE", "write an HTML report"),
+    "models": ("NAMES", "as lr,mlp,lowrank,catboost (default: all that are installed)"),
+    "seeds": ("N", "how often each model is trained (default: 3)"),
+    "host": ("HOST", "the address to listen on (default: 127.0.0.1)"),
+    "port": ("N", "the port (default: 8000)"),
+    "json": (None, "print one JSON object"),
+    "quiet": (None, "show warnings, but no progress"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _build() -> tuple[_Parser, dict[str, _Parser]]:
+    root = _Parser(
+        prog="lowcross",
+        description="Click prediction with low-rank Deep & Cross Networks.",
+        epilog="Start with: lowcross train clicks.csv --label click --out model",
+    )
+    root.add_argument("--version", action="version", version=f"lowcross {__version__}")
+    commands = root.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def command(usage: str, summary: str, optional: str, **required: str) -> _Parser:
+        name, *words = usage.split()
+        parser = commands.add_parser(
+            name,
+            prog=f"lowcross {name}",
+            usage=f"lowcross {usage} [options]",
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        if words[:1] == ["DIR"]:
+            parser.add_argument("folder", metavar="DIR", help="a model folder")
+        if "DATA" in usage:
+            parser.add_argument("data", metavar="DATA", nargs="*" if "[DATA]" in words else "+", help=_DATA)
+        for key, text in required.items():
+            parser.add_argument(
+                flag(key), metavar=words[words.index(flag(key)) + 1], required=True, help=text
+            )
+        for key in [*optional.split(), "json", "quiet"]:
+            placeholder, text = _ARGUMENTS[key]
+            kind: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_true"}
+            parser.add_argument(
+                flag(key),
+                help=text,
+                **kind,
+                **{"nargs": "+", "action": "extend"} if placeholder == "DATA" else {},
+            )
+        if "--label" in words:
+            _add_settings(parser)
+        return parser
+
+    log = "valid test config"
+    command(
+        "train DATA --label COL --out DIR",
+        "train a model",
+        f"{log} resume overwrite init cache",
+        out="the model folder to write",
+    )
+    command(
+        "predict DIR DATA --out FILE",
+        "write each row's probability",
+        "keep encoding",
+        out="a .csv or .parquet file",
+    )
+    command(
+        "evaluate DIR DATA",
+        "measure a model on labelled rows",
+        "group by baseline weight negative_rate encoding report",
+    )
+    command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
+    command("explain DIR [DATA]", "rank the columns and their crosses", "encoding report")
+    command(
+        "compare DATA --label COL",
+        "train several models on one split, and tabulate them",
+        f"{log} models seeds report",
+    )
+    command(
+        "tune DATA --label COL --out DIR --minutes N",
+        "search the settings that are not given, and keep the best model",
+        f"{log} resume overwrite",
+        out="the model folder to write",
+        minutes="how long to search",
+    )
+    command(
+        "export DIR --out FILE.onnx",
+        "write one ONNX file that scores raw values",
+        "",
+        out="the file to write",
+    )
+    command("serve DIR", "score and rank over HTTP; a new model in DIR is swapped in", "host port")
+    demo = command("demo", "make a click log with planted crosses, then train, evaluate and explain", "")
+    demo.add_argument("--out", metavar="DIR", help="where its files go (default: lowcross-demo)")
+    return root, commands.choices
+
+
+def shown_default(name: str) -> str:
+    """A setting's default as one would type it, or nothing if it has none."""
+    default = OPTIONS[name].default
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return (
+        ""
+        if default in (None, "", ())
+        else f"{default:,}".replace(",", "").removesuffix(".0")
+        if not isinstance(default, str)
+        else default
+    )
+
+
+def _add_settings(parser: _Parser) -> None:
+    groups = {section: parser.add_argument_group(section) for section in SECTIONS}
+    for name, option in OPTIONS.items():
+        about, default = option.metadata, shown_default(name)
+        kind: dict[str, Any] = {"metavar": about["placeholder"]}
+        if about["parse"] is switch:
+            kind = {"action": argparse.BooleanOptionalAction}
+        elif option.default == ():  # given twice, both count
+            kind["action"] = "append"
+        text = about["help"] + (f" (default: {default})" if default else "")
+        groups[about["section"]].add_argument(flag(name), help=text, **kind)
+
+
+def parse(argv: Sequence[str] | None) -> dict[str, Any]:
+    """The arguments that were given, by name, with the command's under `command`."""
+    root, commands = _build()
+    namespace, unknown = root.parse_known_args(argv)
+    if namespace.command is None:
+        root.print_help()
+        root.exit(2 if unknown else 0)
+    arguments = vars(namespace)
+    for word in unknown:
+        if word.startswith("-") or "data" not in arguments:
+            known = commands[namespace.command]._option_string_actions
+            raise InputError(
+                f"`{namespace.command}` does not take {word}. {suggestion(word.split('=')[0], known)}"
+            )
+        arguments["data"].append(word)  # a path that came after the flags
+    return arguments | {
+        name: ",".join(arguments[name]) for name in OPTIONS if isinstance(arguments.get(name), list)
+    }

@@ -1,0 +1,123 @@
+"""Checkpoints: a trainer's whole state in one safetensors file, from which it goes on bit for bit."""
+
+import json
+import signal
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from lowcross.errors import InputError, Interrupted
+from lowcross.files import digest, new_file
+from lowcross.model.folder import save_tensors
+from lowcross.settings import Settings, parse_options
+from lowcross.training.loop import Course, Trainer
+
+NAME = "checkpoint.safetensors"
+_TEAM_CHECK = 16  # ranks ask each other whether to save or stop once in this many steps
+
+
+def _tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
+    buffers = {f"buffer.{name}": buffer for name, buffer in trainer.network.named_buffers()}
+    return trainer.optimiser.tensors() | buffers | {"totals": trainer.totals}
+
+
+def _checksum(tensors: dict[str, torch.Tensor], state: str) -> str:
+    total = zlib.crc32(state.encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].cpu().numpy().reshape(-1).data, total)
+    return str(total)
+
+
+def save_checkpoint(trainer: Trainer) -> None:
+    """Replace the checkpoint, and only then delete the weights that the last one called best."""
+    tensors, best = _tensors(trainer), trainer.course.best and digest(trainer.best_path)
+    state = {"settings": asdict(trainer.settings), "course": asdict(trainer.course), "best_sha256": best}
+    text = json.dumps(state | {"optimiser": trainer.optimiser.scalars()})
+    trainer.secure_best()
+    with new_file(trainer.folder / NAME) as draft:
+        save_tensors(tensors, draft, {"state": text, "crc32": _checksum(tensors, text)})
+    for path in trainer.folder.glob("*.safetensors"):
+        if path.name not in (NAME, trainer.best_path.name):
+            path.unlink()
+
+
+@contextmanager
+def _opened(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        with safe_open(folder / NAME, "pt") as file:
+            yield file, json.loads(file.metadata()["state"])
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"the checkpoint in {folder} is damaged ({error}). To start afresh, pass --overwrite without --resume."
+        ) from None
+
+
+def saved_settings(folder: Path) -> Settings | None:
+    """The settings, with every choice made, of the checkpoint in this folder, if there is one."""
+    if not (folder / NAME).exists():
+        return None
+    with _opened(folder) as (_, state):
+        return Settings(**parse_options(state["settings"]))
+
+
+def restore(trainer: Trainer) -> None:
+    """Put the trainer where its folder's checkpoint left off."""
+    tensors = _tensors(trainer)
+    with _opened(trainer.folder) as (file, state):
+        for name, tensor in tensors.items():
+            tensor.copy_(file.get_tensor(name))
+        if _checksum(tensors, file.metadata()["state"]) != file.metadata()["crc32"]:
+            raise ValueError("its checksum differs")
+        trainer.course = Course(**state["course"])
+        trainer.optimiser.restore(**state["optimiser"])
+        if trainer.course.best and digest(trainer.best_path) != state["best_sha256"]:
+            raise ValueError("the best weights' checksum differs")
+
+
+def run_with_checkpoints(trainer: Trainer) -> None:
+    """Train, and save after each epoch, by the clock, at the end, and before yielding to a signal."""
+    saved, team = time.monotonic(), trainer.team
+    with _deferred_signals() as received:
+        for _ in trainer.run():
+            steps = trainer.optimiser.steps
+            stop = late = False
+            if team.size == 1 or steps % _TEAM_CHECK == 0:
+                stop, late = team.any(
+                    bool(received), time.monotonic() - saved > trainer.settings.checkpoint_every
+                )
+            if stop or late or steps % trainer.batches.steps == 0 or trainer.finished():
+                trainer.agree()
+                team.lead(lambda: save_checkpoint(trainer))
+                saved = time.monotonic()
+            if stop:
+                raise Interrupted(
+                    f"stopped after step {steps:,}, and saved. To go on, run the same command with --resume.",
+                    received[0] if received else signal.SIGTERM,
+                )
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM instead of acting on them. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    on_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
+    former = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if on_main}
+    try:
+        yield received
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler)

@@ -1,0 +1,138 @@
+"""Predicting a run's peak memory, and fitting the run into a budget. `benchmarks/plan.py` checks the sums."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from lowcross.data import batches, counters, store
+from lowcross.data.encoder import Encoder
+from lowcross.data.source import chunk_rows
+from lowcross.errors import InputError, megabytes
+from lowcross.model.architecture import count_parameters, cross_stack, outline_network
+from lowcross.nn import lean
+from lowcross.nn.network import Network
+from lowcross.settings import Settings
+
+RUNTIME = 440 << 20  # Python with PyTorch's CPU build, Numba and Arrow loaded and used
+MAX_PARAMETERS = 20_000_000_000
+_SMALLEST_BATCH = 32
+_ADVICE = {
+    "tables": "a smaller --embedding-size or --max-values, or a higher --min-count",
+    "optimiser": "--optimiser sparse, --average 0, or a smaller --rank, --tower or --embedding-size",
+    "activations": "a smaller --batch-size with --accumulate, --precision bf16, or a lower --rank or --cross-layers",
+    "data": "--pairs 0, --no-counters, a smaller --max-values or --max-length, or --drop",
+}
+
+
+def memory_plan(settings: Settings, encoder: Encoder, rows: int) -> dict[str, int]:
+    """Bytes by part, at the peak of training on this many rows."""
+    network = outline_network(settings, encoder.layout)
+    total, table = count_parameters(network)[0], network.embeddings.table.numel()
+    if total > MAX_PARAMETERS:
+        raise InputError(
+            f"the model would have {total:,} parameters; the limit is {MAX_PARAMETERS:,}. Try"
+            f" {_ADVICE['tables' if 2 * table > total else 'optimiser']}."
+        )
+    averaging = settings.average > 0
+    if settings.optimiser == "sparse":  # Adam's two moments and the gradient; the table has a number a row
+        state = (4 + averaging) * (total - table) + averaging * table + encoder.table_rows
+    else:
+        state = (3 + averaging) * total
+    return {
+        "runtime": RUNTIME,
+        "tables": 4 * total,
+        "optimiser": 4 * state,
+        "activations": _activations(settings, encoder, network, rows),
+        "data": _data(settings, encoder, rows),
+    }
+
+
+def _activations(settings: Settings, encoder: Encoder, network: Network, rows: int) -> int:
+    batch, step = min(settings.batch_size, rows), min(settings.batch_size * settings.accumulate, rows)
+    element = 4 if settings.precision == "fp32" else 2
+    wide = batch * network.embeddings.width * element
+    cross, layers = cross_stack(network), settings.cross_layers
+    total = (3 + 2 * settings.input_norm) * wide  # x0, its gradient, and a branch's share of that
+    if cross and all(layer.has_lean_path() for layer in cross.layers):  # type: ignore[operator]
+        tiles = lean.CPU_TILE_BYTES if settings.device == "cpu" else lean.GPU_TILE_BYTES
+        total += 2 * wide + min(tiles, 2 * layers * wide)
+    elif cross or settings.model == "vector":
+        total += (2 + layers * (2 + {"none": 0, "both": 2}.get(settings.norm, 1))) * wide
+    total += (2 + settings.tower_norm) * batch * sum(settings.tower) * element
+    slots = sum(encoder.layout.slots)
+    return total + step * slots * (network.embeddings.size + 3) * 4 * (1 + (settings.accumulate > 1))
+
+
+def _data(settings: Settings, encoder: Encoder, rows: int) -> int:
+    layout = encoder.layout
+    values = sum(len(vocabulary.values) for vocabulary in encoder.vocabularies)
+    kept = sum(vocabulary.values.nbytes for vocabulary in encoder.vocabularies) + 60 * values
+    if encoder.counters:
+        kept += 28 * values + 90 * counters.pair_values_at_most(encoder.counters, rows)
+    stored = rows * 4 * (sum(layout.slots) + layout.plain + len(layout.curves) + 3)
+    loading = min(stored, batches.WINDOW_BYTES) + min(
+        stored, 2 * store.BLOCK_BYTES + 4 * batches.PARCEL_BYTES
+    )
+    columns = len(encoder.inputs)
+    reading = 60 * columns * min(rows, chunk_rows(columns))
+    return kept + loading + reading
+
+
+def peak(parts: dict[str, int], settings: Settings) -> int:
+    """The peak where the network runs. A GPU holds neither the data nor the libraries."""
+    on_host = () if settings.device == "cpu" else ("data", "runtime")
+    return sum(size for part, size in parts.items() if part not in on_host)
+
+
+def fit_memory(settings: Settings, encoder: Encoder, rows: int) -> tuple[Settings, str | None]:
+    """The settings nearest to these that keep within `settings.memory`, and a sentence on what was changed."""
+    if settings.memory is None:
+        return settings, None
+    for option in _leaner(settings):
+        parts = memory_plan(option, encoder, rows)
+        if 1.1 * peak(parts, option) <= settings.memory:  # a tenth is left for the plan's own error
+            break
+    else:
+        sizes = ", ".join(f"{part} {megabytes(size)}" for part, size in parts.items())
+        raise InputError(
+            f"training needs about {megabytes(1.1 * peak(parts, option))} even at its leanest ({sizes}), and"
+            f" --memory is {megabytes(settings.memory)}. Raise it, or try {advice(parts)}."
+        )
+    changes = []
+    if option.batch_size != settings.batch_size:
+        changes.append(f"--batch-size {option.batch_size} --accumulate {option.accumulate}")
+    if option.precision != settings.precision:
+        changes.append(f"--precision {option.precision}")
+    return option, f"To fit in {megabytes(settings.memory)}: {' '.join(changes)}." if changes else None
+
+
+def _leaner(settings: Settings) -> Iterator[Settings]:
+    """Ever leaner settings. Accumulation keeps each step's rows, so it comes before a lower precision."""
+    step = settings.batch_size * settings.accumulate
+    for precision in dict.fromkeys([settings.precision, "bf16" if settings.precision == "fp32" else None]):
+        size = settings.batch_size
+        while precision:
+            yield replace(settings, batch_size=size, accumulate=round(step / size), precision=precision)
+            if (size := -(-size // 2)) < _SMALLEST_BATCH:
+                break
+
+
+def advice(parts: dict[str, int]) -> str:
+    """What would shrink the largest part."""
+    return _ADVICE[max(_ADVICE, key=parts.__getitem__)]
+
+
+@contextmanager
+def advising(parts: dict[str, int]) -> Iterator[None]:
+    """Turn running out of memory into advice. `parts` may be filled inside the block."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
+            error
+        ):
+            raise
+        remedy = advice(parts) if parts else _ADVICE["data"]
+        raise InputError(f"out of memory. Pass --memory with what there is, or try {remedy}.") from None

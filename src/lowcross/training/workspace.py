@@ -1,0 +1,117 @@
+"""A run's scratch folder, OUT.partial: its lock, the record of what was asked for, and its checkpoints."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lowcross.data.split import PART_NAMES, Log
+from lowcross.errors import InputError
+from lowcross.files import write_text
+from lowcross.model.folder import FORMAT
+from lowcross.model.scorer import Scorer
+from lowcross.settings import Settings, flag
+from lowcross.training import checkpoint
+
+_LOCK, _REQUEST = "lowcross.lock", "request.json"
+_MAY_CHANGE = ("device", "checkpoint_every")  # on resuming
+
+
+def request(log: Log, init: Scorer | None) -> dict[str, Any]:
+    """What a run was asked to do: its settings as given, and the checksums of its data."""
+    data = {PART_NAMES[part]: source.digests() for part, source in log.sources.items()}
+    settings = json.loads(json.dumps(asdict(log.settings)))
+    init_id = init and hashlib.sha256(json.dumps(init.report["history"]).encode()).hexdigest()
+    return {"format": FORMAT, "settings": settings, "data": data, "init": init_id}
+
+
+def differences(former: dict[str, Any], asked: dict[str, Any]) -> list[str]:
+    """How two requests differ, in words."""
+
+    def shown(value: Any) -> str:
+        return (",".join(map(str, value)) if isinstance(value, list) else str(value or "")) or repr(value)
+
+    before = json.loads(json.dumps(asdict(Settings()))) | former["settings"]  # it may predate a setting
+    found = [
+        f"{flag(name)} was {shown(before[name])} and is now {shown(value)}"
+        for name, value in asked["settings"].items()
+        if before[name] != value and name not in _MAY_CHANGE
+    ]
+    found += [f"the {p} data differs" for p in PART_NAMES if former["data"].get(p) != asked["data"].get(p)]
+    return found + ["the --init model differs"] * (former["init"] != asked["init"])
+
+
+def refuse_other_run(place: Path, found: list[str]) -> None:
+    """Raise if a run to be resumed was asked for something else."""
+    if found:
+        raise InputError(
+            f"cannot resume the run in {place}: {'; '.join(found)}. Give what it was given or, to start afresh,"
+            " pass --overwrite without --resume."
+        )
+
+
+def scratch_folder(out: Path) -> Path:
+    """Where the run that writes `out` keeps its files."""
+    return out.resolve().with_name(out.resolve().name + ".partial")
+
+
+def has_checkpoint(folder: Path) -> bool:
+    """Whether a scratch folder holds work worth keeping."""
+    return any(folder.glob(f"*/{checkpoint.NAME}"))
+
+
+@contextmanager
+def claimed(out: Path) -> Iterator[Path]:
+    """Lock the scratch folder. It is deleted afterwards, unless the block fails and it has a checkpoint."""
+    folder = scratch_folder(out)
+    if folder.exists() and not (folder / _LOCK).exists() and (folder.is_file() or any(folder.iterdir())):
+        if not (folder / _REQUEST).exists():
+            raise InputError(
+                f"{folder} is needed for scratch files, and holds others. Move it, or change --out."
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another run is writing {out}. Wait for it, or give another --out.") from None
+    with lock:
+        done = False
+        try:
+            yield folder
+            done = True
+        finally:
+            if done or not has_checkpoint(folder):
+                clear(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear(folder: Path) -> None:
+    """Delete a run's work. The request goes first, so that half-deleted work is never resumed."""
+    (folder / _REQUEST).unlink(missing_ok=True)
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry)
+
+
+def begin(folder: Path, asked: dict[str, Any], resume: bool, overwrite: bool) -> None:
+    """Keep what an earlier run of the same request left, if that is wanted, and otherwise start empty."""
+    path = folder / _REQUEST
+    try:
+        former = json.loads(path.read_bytes()) if path.exists() and (resume or not overwrite) else None
+        newer = former and former["format"] > FORMAT
+        found = differences(former, asked) if former and not newer else ["it was begun by a newer lowcross"]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. To start afresh, pass --overwrite without --resume.") from None
+    if former and has_checkpoint(folder):
+        if not resume:
+            raise InputError(f"{folder} holds an unfinished run. Pass --resume to go on, or --overwrite.")
+        refuse_other_run(folder, found)
+    if found:
+        clear(folder)
+        write_text(path, json.dumps(asked, ensure_ascii=False, indent=1))

@@ -1,0 +1,195 @@
+"""Results as sentences and tables of plain text. The terminal and the HTML report both show these."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowcross.errors import megabytes
+
+Result = dict[str, Any]
+
+
+class Table(NamedTuple):
+    """A heading that starts with a space stands over numbers, which align to the right."""
+
+    headings: Sequence[str]
+    rows: list[Sequence[str]]
+
+
+def number(value: float | None, form: str = ".4f") -> str:
+    """A number, or a dash for none."""
+    return "-" if value is None else format(value, form)
+
+
+def interval(bounds: Sequence[float] | None, form: str = ".4f") -> str:
+    """An interval, or a dash for none."""
+    return "-" if bounds is None else f"{bounds[0]:{form}} to {bounds[1]:{form}}"
+
+
+def verdict(metrics: Result, rows_name: str) -> str:
+    """How good the model is, against always predicting the click rate."""
+    rows, loss = f"On {metrics['rows']:,} {rows_name}", f"log loss {metrics['logloss']:.4f}"
+    if metrics["auc"] is None:
+        return f"{rows}: {loss}. They hold one class only, so there is no AUC."
+    gain = 1 - metrics["normalised_entropy"]
+    return (
+        f"{rows}: AUC {metrics['auc']:.4f} and {loss}, which is {abs(gain):.1%}"
+        f" {'better' if gain >= 0 else 'worse'} than the base rate's {metrics['base_logloss']:.4f}."
+    )
+
+
+def metrics_table(parts: dict[str, Result], first: str = "") -> Table:
+    """One row for each named set of rows."""
+    grouped = any("group_auc" in metrics for metrics in parts.values())
+    headings = [first, " rows", " AUC", " 95% interval", " log loss", " norm. entropy", " calibration"]
+    rows: list[Sequence[str]] = [
+        [name, f"{m['rows']:,}", number(m["auc"]), interval(m["auc_interval"]), number(m["logloss"])]
+        + [number(m["normalised_entropy"]), number(m["calibration"], ".3f")]
+        + [number(m.get("group_auc"))] * grouped
+        for name, m in parts.items()
+    ]
+    return Table(headings + [" group AUC"] * grouped, rows)
+
+
+def slices_table(metrics: Result) -> Table:
+    """The metrics of each slice."""
+    return metrics_table({part["value"]: part for part in metrics["slices"]}, "slice")
+
+
+def deciles_table(metrics: Result) -> Table:
+    """Calibration and lift, from the highest scores down."""
+    rows: list[Sequence[str]] = [
+        [str(row["decile"]), number(row["mean_score"]), number(row["click_rate"]), number(row["lift"], ".2f")]
+        for row in metrics["deciles"]
+    ]
+    return Table([" decile", " mean score", " click rate", " lift"], rows)
+
+
+def against_baseline(baseline: Result) -> str:
+    """The paired differences from a baseline, and whether they beat chance."""
+    sentences = []
+    for key, name, sign in (("auc", "AUC", 1), ("logloss", "log loss", -1)):
+        if bounds := baseline[f"{key}_difference_interval"]:
+            difference = baseline[f"{key}_difference"]
+            outcome = (
+                "within noise"
+                if bounds[0] <= 0 <= bounds[1]
+                else "better"
+                if sign * difference > 0
+                else "worse"
+            )
+            sentences.append(f"{name} {difference:+.4f} ({interval(bounds, '+.4f')}), {outcome}")
+    return f"Against the baseline: {'; '.join(sentences)}."
+
+
+def columns_table(columns: list[Result], most: int) -> Table:
+    """What each column is taken for. Past `most` columns, those with one role and reason share a row."""
+    groups: dict[Any, list[Result]] = {}
+    for column in columns:
+        key = (column["role"], column["reason"].split(";")[0]) if len(columns) > most else column["name"]
+        groups.setdefault(key, []).append(column)
+    rows: list[Sequence[str]] = []
+    for group in list(groups.values())[:most]:
+        names = [column["name"] for column in group]
+        name = ", ".join(names) if len(names) < 4 else f"{names[0]} … {names[-1]} ({len(names):,} columns)"
+        values = sum(column.get("values", 0) for column in group)
+        blank = sum(column.get("blank_share", 0) for column in group) / len(group)
+        blanks = "" if not blank else "<1%" if blank < 0.005 else f"{blank:.0%}"
+        rows.append([name, group[0]["role"], f"{values:,}" if values else "", blanks, group[0]["reason"]])
+    return Table(["column", "role", " values", " blank", "why"], rows)
+
+
+def network(plan: Result) -> str:
+    """The sizes of a run."""
+    counters = plan["counters"]
+    counted = (
+        f"counters on {counters['fields']} fields and {counters['pairs']} pairs"
+        if counters
+        else "no counters"
+    )
+    rank = f", rank {plan['rank']}" if plan["rank"] else ""
+    return (
+        f"{plan['training_rows']:,} training rows; {counted}. Width {plan['width']:,}{rank},"
+        f" {plan['parameters']:,} parameters ({plan['embedding_parameters']:,} in embeddings)."
+    )
+
+
+def memory(plan: Result) -> str:
+    """The predicted peak, by part."""
+    parts = ", ".join(f"{part} {megabytes(size)}" for part, size in plan["memory"].items())
+    return f"Peak memory about {megabytes(plan['peak_bytes'])}: {parts}."
+
+
+def crosses_verdict(explanation: Result) -> str:
+    """The strong crosses, if there are any."""
+    if explanation["view"] == "weights":
+        return "Pairs are ranked by their weights alone. Give data to rank them by their effect, which is more reliable."
+    strong = [" × ".join(cross["fields"]) for cross in explanation["crosses"] if cross["strong"]]
+    if not strong:
+        return "No pair of columns is strong: the model's scores are close to a sum of single effects."
+    more = f" and {len(strong) - 5} more" if len(strong) > 5 else ""
+    return f"Strong crosses: {', '.join(strong[:5])}{more}."
+
+
+def crosses_table(explanation: Result, most: int) -> Table:
+    """The top pairs in both views."""
+    effects = explanation["view"] == "effects"
+    rows: list[Sequence[str]] = [
+        [" × ".join(cross["fields"]), f"{cross['score']:.3f}"]
+        + ["strong" if cross.get("strong") else ""] * effects
+        + [" ".join(f"{weight:.2f}" for weight in cross["weights"] or [])]
+        for cross in explanation["crosses"][:most]
+    ]
+    return Table(["cross", *([" effect", ""] if effects else [" weight"]), " weights by layer"], rows)
+
+
+def combinations_table(cross: Result) -> Table:
+    """The values of a pair that raise and lower the logit most."""
+    rows: list[Sequence[str]] = [
+        [*cell["values"], f"{cell['effect']:+.2f}", f"{cell['rows']:,}"]
+        + [number(cell[key], ".1%") for key in ("mean_score", "click_rate")]
+        for cell in cross["raise"] + cross["lower"][::-1]
+    ]
+    return Table(
+        [*(name.strip() for name in cross["fields"]), " logit", " rows", " mean score", " click rate"], rows
+    )
+
+
+def rank_advice(layers: list[Result]) -> str:
+    """Whether the rank suits the data."""
+    used, rank = ", ".join(str(layer["used"]) for layer in layers), layers[0]["rank"]
+    verdicts = {layer["verdict"] for layer in layers}
+    if "too small" in verdicts:
+        advice = f"The rank may be too small: try --rank {2 * rank}."
+    elif verdicts == {"wasted"}:
+        advice = f"Most of the rank is wasted: try --rank {max(2 * max(layer['used'] for layer in layers), min(rank, 4))}."
+    else:
+        advice = "The rank fits."
+    return f"The cross layers use {used} of their {rank} directions. {advice}"
+
+
+def comparison_verdict(comparison: Result) -> str:
+    """Which model is best, and what the comparison rests on."""
+    best, *others = comparison["models"]
+    level = [model["name"] for model in others if model.get("auc_difference_interval", [0, 0])[1] >= 0]
+    rows = "test" if comparison["measured_on"] == "test" else "validation"
+    counters = (
+        "on, which hands crosses even to lr; --no-counters shows the networks alone"
+        if comparison["counters"]
+        else "off"
+    )
+    return (
+        f"{best['name']} is best on {comparison['rows']:,} {rows} rows over {comparison['seeds']} seed(s)"
+        f"{'; within noise of it: ' + ', '.join(level) if level else ''}. Counters were {counters}."
+    )
+
+
+def comparison_table(comparison: Result) -> Table:
+    """One row for each model."""
+    rows: list[Sequence[str]] = [
+        [m["name"], number(m["auc"]), interval(m.get("auc_difference_interval"), "+.4f") if place else "best"]
+        + [number(m["logloss"]), number(m["parameters"], ","), number(m["embedding_parameters"], ",")]
+        + [number(m["seconds_per_epoch"], ".2f"), number(m["seconds"], ".1f")]
+        for place, m in enumerate(comparison["models"])
+    ]
+    headings = ["model", " AUC", " from best (95%)", " log loss", " weights", " embeddings", " s/epoch", " s"]
+    return Table(headings, rows)
