@@ -90,33 +90,38 @@ class _ParquetFile:
             raise self._damaged(error) from None
 
 
-class _Frame:
-    name, decimal_comma = "the frame", False
+def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
+    """The names and columns of a table of any kind."""
+    if isinstance(frame, np.ndarray) and frame.ndim == 2:
+        return list(zip(positional_names(frame.shape[1]), frame.T, strict=True))
+    if isinstance(frame, Sequence) and all(isinstance(row, Mapping) for row in frame):
+        keys = dict.fromkeys(key for row in frame for key in row)
+        return [(key, [row.get(key) for row in frame]) for key in keys]
+    if isinstance(frame, Mapping) or hasattr(
+        frame, "iloc"
+    ):  # pandas: only the columns asked for are converted
+        return list(frame.items())
+    if hasattr(frame, "__arrow_c_stream__"):
+        table = pa.table(frame)
+        return list(zip(table.column_names, table.columns, strict=True))
+    raise InputError(f"cannot read a {type(frame).__name__}. Give paths, or a pandas, Polars or Arrow table.")
 
-    def __init__(self, frame: Any) -> None:
-        self.has_header = not isinstance(frame, np.ndarray)
-        if isinstance(frame, np.ndarray) and frame.ndim == 2:
-            frame = dict(zip(positional_names(frame.shape[1]), frame.T, strict=True))
-        elif isinstance(frame, Sequence) and all(isinstance(row, Mapping) for row in frame):
-            keys = dict.fromkeys(key for row in frame for key in row)
-            frame = {key: [row.get(key) for row in frame] for key in keys}
-        if isinstance(frame, Mapping) or hasattr(frame, "iloc"):  # pandas: only the columns asked for
-            named = list(frame.items())
-        elif hasattr(frame, "__arrow_c_stream__"):
-            table = pa.table(frame)
-            named = list(zip(table.column_names, table.columns, strict=True))
-        else:
-            raise InputError(
-                f"cannot read a {type(frame).__name__}. Give paths, or a pandas, Polars or Arrow table."
-            )
+
+class _Frame:
+    decimal_comma = False
+
+    def __init__(self, frame: Any, name: str) -> None:
+        self.name, self.has_header, named = name, not isinstance(frame, np.ndarray), frame_columns(frame)
         self.columns = [str(name) for name, _ in named]
         self.values = {str(name): values for name, values in named}
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         try:
             table = pa.table([_to_arrow(self.values[name]) for name in names], names=names)
-        except (pa.ArrowException, TypeError) as error:
-            raise InputError(f"cannot read the frame: {error}. Give columns of equal length.") from None
+        except (pa.ArrowException, TypeError, UnicodeError) as error:
+            raise InputError(
+                f"cannot read {self.name}: {error}. Give columns of equal length, with valid text."
+            ) from None
         yield from table.to_batches(chunk_rows(len(names)))
 
     def rename(self, names: list[str]) -> None:
@@ -208,10 +213,12 @@ def _open(path: Path, encoding: str, expected: Collection[str]) -> DelimitedFile
 class Source:
     """A table that can be read many times. `expected` names help to find a text file's header."""
 
-    def __init__(self, data: Any, encoding: str = "utf-8", expected: Collection[str] = ()) -> None:
+    def __init__(
+        self, data: Any, encoding: str = "utf-8", expected: Collection[str] = (), name: str = "the frame"
+    ) -> None:
         paths = expand_paths(data)
         self.parts: list[Any] = (
-            [_open(path, encoding, expected) for path in paths] if paths else [_Frame(data)]
+            [_open(path, encoding, expected) for path in paths] if paths else [_Frame(data, name)]
         )
         self.name: str = self.parts[0].name
         self._digests: list[str] = []

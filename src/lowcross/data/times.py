@@ -8,7 +8,7 @@ from lowcross.data import cells
 
 DAY = 86400
 PARTS = ("hour", "weekday", "month", "day")
-_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _CLOCK = (
     r"(?:[T ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)? ?(?P<half>[AaPp][Mm])?"
     r" ?(?:Z|UTC|(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?$"
@@ -19,7 +19,7 @@ _PATTERNS = {
     "mdy": r"^(?P<month>\d\d?)[-/.](?P<day>\d\d?)[-/.](?P<year>\d{4})" + _CLOCK,
     "yyyymmdd": r"^(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)(?P<hour>\d\d)?$",
 }
-FORMS = (*_PATTERNS, *_PER_SECOND, "number")
+FORMS = (*_PATTERNS, *PER_SECOND, "number")
 
 
 def is_temporal(values: pa.Array) -> bool:
@@ -40,13 +40,13 @@ def written_forms(values: pa.Array) -> list[str]:
 def numeric_form(values: np.ndarray) -> str | None:
     """The form in which these numbers would be dates of this era, if there is one."""
     low, high = values.min(), values.max()
-    for form, unit in _PER_SECOND.items():
+    for form, unit in PER_SECOND.items():
         if 6e8 * unit <= low and high < 2e9 * unit:
             return form
     written = cells.text(pa.array(values[:1000]))
     if not np.isnan(_written(written, "yyyymmdd")).any():
         return "yyyymmdd"
-    return next((form for form, unit in _PER_SECOND.items() if 6e8 * unit <= low <= high < 4e9 * unit), None)
+    return next((form for form, unit in PER_SECOND.items() if 6e8 * unit <= low <= high < 4e9 * unit), None)
 
 
 def seconds(values: pa.Array, form: str) -> tuple[np.ndarray, np.ndarray]:
@@ -57,12 +57,12 @@ def seconds(values: pa.Array, form: str) -> tuple[np.ndarray, np.ndarray]:
     if is_temporal(values):
         stamps = values if pa.types.is_timestamp(values.type) else values.cast(pa.timestamp("s"))
         ticks = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        return np.floor(ticks / _PER_SECOND[stamps.type.unit]), np.empty(0, np.int64)
+        return np.floor(ticks / PER_SECOND[stamps.type.unit]), np.empty(0, np.int64)
     if form == "number":
         return cells.numbers(values)
     written = cells.canonical(values)
     filled = cells.mask(written.is_valid())
-    found = _written(written, form) if form in _PATTERNS else cells.numbers(written)[0] // _PER_SECOND[form]
+    found = _written(written, form) if form in _PATTERNS else cells.numbers(written)[0] // PER_SECOND[form]
     if form != "ymd" and (np.isnan(found) & filled).any():
         found = np.where(np.isnan(found), _written(written, "ymd"), found)
     return found, np.flatnonzero(~np.isfinite(found) & filled)

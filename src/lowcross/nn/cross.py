@@ -1,11 +1,14 @@
 """The cross layers, written as their formulas. `lowcross.nn.lean` holds the fast path."""
 
+import copy
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from lowcross.nn.layouts import own_layout
 from lowcross.nn.lean import LayerWeights, lean_cross
 from lowcross.nn.norm import BatchNorm
 
@@ -117,6 +120,53 @@ class CrossNet(nn.Module):
         for layer in layers:
             out = layer(x0, out)
         return out.reshape(x.shape)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor]) -> "CrossNet":
+        """A stack with a copy of another's weights, and so its outputs, on their device and in their dtype.
+
+        It reads TorchRec's `LowRankCrossNet` and `CrossNet`, FuxiCTR's `CrossNetV2`, DeepCTR-Torch's
+        `CrossNet` in matrix form, and its own state dict, for which BatchNorm is taken to be on the term.
+        """
+        state = own_layout(state)
+        if "layers.0.bias" not in state:
+            raise ValueError(f"the state dict has no first cross layer, only the keys {list(state)}")
+        bias, down = state["layers.0.bias"], state.get("layers.0.down")
+        norms = [name for name in ("batch", "layer") if f"layers.0.{name}_norm.weight" in state]
+        norm: Any = "both" if len(norms) == 2 else next(iter(norms), None)
+        layers = len({key.split(".")[1] for key in state})
+        with torch.device("meta"):
+            net = cls(len(bias), layers, None if down is None else down.shape[-1], norm)
+        copies = {
+            key: tensor.detach().clone(memory_format=torch.contiguous_format) for key, tensor in state.items()
+        }
+        try:
+            net.load_state_dict(copies, assign=True)
+        except RuntimeError as error:
+            raise ValueError(f"these are not the weights of matrix cross layers: {error}") from None
+        return net
+
+    @torch.no_grad()
+    def compress(self, rank: int) -> tuple["CrossNet", list[float]]:
+        """A copy in which each layer's matrix is its best approximation of a lower rank, found by SVD.
+
+        Also returns each layer's error: the Frobenius norm of what was cut off, over that of the matrix.
+        """
+        if not (isinstance(rank, int) and 1 <= rank <= self.width):
+            raise ValueError(f"rank must be an integer from 1 to the width, {self.width}, not {rank!r}")
+        net, errors = copy.deepcopy(self), []
+        net.rank = rank
+        layers: Any = net.layers
+        for layer in layers:
+            matrix = layer.down @ layer.up if layer.low_rank else layer.weight
+            left, values, right = torch.linalg.svd(matrix.double())
+            if not layer.low_rank:
+                del layer.weight
+            root, layer.low_rank = values[:rank].sqrt(), True
+            layer.down = nn.Parameter((left[:, :rank] * root).to(matrix.dtype).contiguous())
+            layer.up = nn.Parameter((root[:, None] * right[:rank]).to(matrix.dtype).contiguous())
+            errors.append(float(values[rank:].norm() / values.norm().clamp(min=1e-300)))
+        return net, errors
 
     def extra_repr(self) -> str:
         return f"width={self.width}, rank={self.rank}, norm={self.norm!r}, lean={self.lean}"

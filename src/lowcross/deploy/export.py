@@ -1,0 +1,162 @@
+"""`export`: one ONNX file with the preprocessing inside, checked against the library before it is kept."""
+
+import json
+import math
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from lowcross import __version__
+from lowcross.data.encoder import Encoder
+from lowcross.data.source import Source
+from lowcross.deploy import onnx_network
+from lowcross.deploy.graph import OPSETS, Graph
+from lowcross.deploy.onnx_encoder import InputGraph
+from lowcross.errors import InputError, JobError, megabytes
+from lowcross.model.metrics import sigmoid
+from lowcross.model.predict import OUTPUT
+from lowcross.model.scorer import Scorer
+
+MOST_BYTES = 2_000_000_000  # in one protobuf message, with room below its limit of 2 GiB
+TOLERANCE = 1e-4
+_CHECKED_ROWS = 256
+_CONTRACT = (
+    "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank. All others"
+    " are strings, with '' for a blank: ids trimmed and written as 7 rather than 7.0; lists joined by the"
+    " separator under `lowcross.inputs`; dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
+    " The output `probability` has shape (rows), and is NaN for a row with a date that cannot be read."
+)
+
+
+def export(scorer: Scorer, out: Path) -> dict[str, Any]:
+    """Write the file, and beside it OUT.data if the weights are too large for it."""
+    encoder = scorer.encoder
+    if OUTPUT in encoder.inputs:
+        raise InputError(f"a column is named {OUTPUT!r}, as ONNX's output is. Rename it, and train again.")
+    if out.exists() and not out.is_file():
+        raise InputError(f"{out} is a folder or a device. Give the name of a file, such as model.onnx.")
+    vocabularies = [
+        encoder.vocabularies[item.vocabulary] for item in encoder.fields if item.vocabulary is not None
+    ]
+    keys = sum(vocabulary.values.nbytes + 8 * len(vocabulary.values) for vocabulary in vocabularies)
+    keys += 16 * len(encoder.counters.pair_keys) if encoder.counters else 0
+    if keys > MOST_BYTES:
+        raise InputError(
+            f"the vocabularies take {megabytes(keys)}, and ONNX holds at most {megabytes(MOST_BYTES)} of them."
+            " Train with a lower --max-values, or use `lowcross serve`."
+        )
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".lowcross-", dir=out.parent) as drafts:
+        draft = Path(drafts) / out.name
+        draft.write_bytes(_model(scorer, draft, MOST_BYTES - keys).SerializeToString())
+        difference = _difference(scorer, draft)
+        if not difference <= TOLERANCE:
+            raise JobError(
+                f"the export differs from the library by {difference:.1e}, so nothing was written."
+            )
+        files = [
+            path.replace(out.with_name(path.name)) for path in sorted(Path(drafts).iterdir(), reverse=True)
+        ]
+    return {
+        "files": [str(path) for path in reversed(files)],
+        "bytes": sum(path.stat().st_size for path in files),
+        "inputs": _described_inputs(encoder),
+        "checked_rows": _CHECKED_ROWS,
+        "largest_difference": difference,
+    }
+
+
+def _described_inputs(encoder: Encoder) -> dict[str, str]:
+    kinds = {"numeric": "float32", "categorical": "string", "time": "string, an ISO date"}
+    columns = (encoder.columns[name] for name in encoder.inputs)
+    return {
+        column.name: kinds.get(column.role, f"string, values joined by {column.form!r}") for column in columns
+    }
+
+
+def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
+    graph = Graph()
+    inputs = InputGraph(graph, scorer.encoder, scorer.network.embeddings)
+    logits = onnx_network.logits(inputs.x0, scorer.network) + math.log(scorer.settings.negative_rate)
+    # ONNX Runtime's Sigmoid is an approximation that is coarse near 0, where click rates live.
+    scores = ((logits * -1).op("Exp") + 1).op("Reciprocal")
+    for rows in inputs.unreadable:
+        scores = scores.unless(rows, np.nan)
+    graph.nodes.append(helper.make_node("Identity", [scores.name], [OUTPUT]))
+    output = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["rows"])
+    external = sum(array.nbytes for array in graph.constants.values()) > room
+    constants = [
+        _external(array, name, path.with_name(f"{path.name}.data"))
+        if external and array.dtype == np.float32 and array.size > 256
+        else numpy_helper.from_array(array, name)
+        for name, array in graph.constants.items()
+    ]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "lowcross", graph.inputs, [output], constants),
+        opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
+        ir_version=9,
+        producer_name="lowcross",
+        producer_version=__version__,
+        doc_string=_CONTRACT,
+    )
+    described = json.dumps(_described_inputs(scorer.encoder), ensure_ascii=False)
+    helper.set_model_props(model, {"lowcross.contract": _CONTRACT, "lowcross.inputs": described})
+    return model
+
+
+def _external(array: np.ndarray, name: str, path: Path) -> onnx.TensorProto:
+    tensor = onnx.TensorProto(
+        name=name, dims=array.shape, data_type=onnx.TensorProto.FLOAT, data_location=onnx.TensorProto.EXTERNAL
+    )
+    with path.open("ab") as file:
+        for key, value in {"location": path.name, "offset": file.tell(), "length": array.nbytes}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        file.write(np.ascontiguousarray(array).data)
+    return tensor
+
+
+def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
+    """Raw rows made of known values, mostly common ones, and of unseen values and blanks."""
+    random, rows = np.random.default_rng(0), {}
+    for item in encoder.fields:
+        column = encoder.columns[item.column]
+        known: list[Any] = []
+        if item.slots and column.role != "time":
+            values = encoder.vocabulary_at(encoder.first_slot[item.name]).values.drop_null()
+            known = values.take(
+                (len(values) * random.random(200 * bool(len(values))) ** 4).astype(int)
+            ).to_pylist()
+        if column.role == "time":
+            stamps = random.integers(2 * 10**9, size=100).astype("datetime64[s]")
+            choices = [*map(str, stamps), "2024-02-29", "2023-12-31 23:30:00-05:00", ""]
+        elif column.role == "numeric":
+            between = np.interp(
+                random.random(50) * len(item.knots), range(len(item.knots) or 1), item.knots or [0]
+            )
+            choices = [*known, *item.knots, *between, np.nan, np.nan, np.inf, -1e30]
+        else:
+            choices = [*known, *["", "never seen 未见"] * 10]
+            if column.role == "multi":
+                plain = [
+                    value for value in choices if column.form not in value and value == value.strip("[]'\" ")
+                ]
+                choices = [
+                    column.form.join(random.choice(plain or [""], size))
+                    for size in random.integers(item.slots + 3, size=50)
+                ]
+        rows[item.column] = random.choice(
+            np.array(choices, np.float32 if column.role == "numeric" else object), _CHECKED_ROWS
+        )
+    return rows
+
+
+def _difference(scorer: Scorer, path: Path) -> float:
+    rows = _trial_rows(scorer.encoder)
+    ours = np.concatenate([sigmoid(scorer.score(chunk)) for chunk in Source(rows).chunks(list(rows))])
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return float(np.abs(session.run([OUTPUT], rows)[0] - ours).max())

@@ -1,0 +1,114 @@
+"""What the server's requests hold: reading them, scoring them, and their JSON schemas."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from lowcross.data.source import Source
+from lowcross.errors import InputError, listing
+from lowcross.model.metrics import sigmoid
+from lowcross.model.scorer import Scorer
+
+MAX_BODY_BYTES, MAX_ROWS = 16 << 20, 10_000
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+
+
+class Refusal(InputError):
+    """A bad request whose status is not the usual 422."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def _content(body: bytes, key: str) -> dict[str, Any]:
+    """The body's object, whose `key` is a list of objects."""
+    try:
+        content = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"the body is not JSON: {error}.") from None
+    if not isinstance(content, dict) or not isinstance(content.get(key), list):
+        raise InputError(f'the body must be an object with a list under "{key}". See /docs.')
+    if len(content[key]) > MAX_ROWS:
+        raise Refusal(
+            413,
+            f"{len(content[key]):,} {key} were sent, and the limit is {MAX_ROWS:,}. Send fewer at a time.",
+        )
+    for number, row in enumerate(content[key], 1):
+        if not isinstance(row, dict):
+            raise InputError(f"{key}, row {number}: a row must be an object of columns and values.")
+    return content
+
+
+def _probabilities(scorer: Scorer, rows: list[dict[str, Any]], origin: str) -> np.ndarray:
+    columns = {}
+    for name in scorer.encoder.inputs:
+        try:
+            columns[name] = cells = [row[name] for row in rows]
+        except KeyError:
+            number = next(number for number, row in enumerate(rows, 1) if name not in row)
+            missing = listing(other for other in scorer.encoder.inputs if other not in rows[number - 1])
+            raise InputError(
+                f"{origin}, row {number}: column {missing} is missing. Send null for a blank."
+            ) from None
+        if not _SCALARS.issuperset(map(type, cells)):
+            lists = scorer.encoder.columns[name].role == "multi"
+            for number, cell in enumerate(cells, 1):
+                if not _SCALARS.issuperset(map(type, cell if lists and isinstance(cell, list) else [cell])):
+                    raise InputError(
+                        f"{origin}, row {number}, column {name!r}: send a string, a number or null{', or a list of them' * lists}."
+                    )
+    chunks = Source(columns, name=origin).chunks(scorer.encoder.inputs)
+    return sigmoid(np.concatenate([np.empty(0), *map(scorer.score, chunks)]))
+
+
+def predict(scorer: Scorer, body: bytes) -> dict[str, Any]:
+    """{"rows": [...]} -> {"probabilities": [...]}"""
+    return {"probabilities": _probabilities(scorer, _content(body, "rows")["rows"], "rows").tolist()}
+
+
+def rank(scorer: Scorer, body: bytes) -> dict[str, Any]:
+    """{"context": {...}, "candidates": [...]} -> {"ranking": [{"index", "probability"}, ...]}, best first."""
+    content = _content(body, "candidates")
+    if not isinstance(context := content.get("context", {}), dict):
+        raise InputError('"context" must be an object of the columns that all candidates share.')
+    context = {name: context[name] for name in scorer.encoder.inputs if name in context}
+    if len(json.dumps(context)) * len(content["candidates"]) > 4 * MAX_BODY_BYTES:
+        raise Refusal(
+            413,
+            f"the context, repeated for each candidate, is over {4 * MAX_BODY_BYTES:,} bytes. Send fewer.",
+        )
+    scores = _probabilities(
+        scorer, [context | candidate for candidate in content["candidates"]], "candidates"
+    )
+    order = np.argsort(-scores, kind="stable").tolist()
+    return {"ranking": [{"index": index, "probability": float(scores[index])} for index in order]}
+
+
+def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
+    """The JSON schema of each route's body, with the model's own columns."""
+    kinds: dict[str, dict[str, Any]] = {
+        "numeric": {"type": ["number", "null"]},
+        "categorical": {"type": ["string", "integer", "null"]},
+        "multi": {"type": ["array", "string", "null"], "items": {"type": ["string", "integer"]}},
+        "time": {"type": ["string", "null"], "examples": ["2024-03-01T14:30:00Z"]},
+    }
+    encoder = scorer.encoder
+    row = {
+        "type": "object",
+        "properties": {name: kinds[encoder.columns[name].role] for name in encoder.inputs},
+    }
+    rows = {"type": "array", "maxItems": MAX_ROWS}
+    return {
+        "/predict": {
+            "type": "object",
+            "required": ["rows"],
+            "properties": {"rows": rows | {"items": row | {"required": encoder.inputs}}},
+        },
+        "/rank": {
+            "type": "object",
+            "required": ["candidates"],
+            "properties": {"context": row, "candidates": rows | {"items": row}},
+        },
+    }

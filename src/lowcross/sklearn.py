@@ -1,0 +1,136 @@
+"""The scikit-learn estimator."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from lowcross.api import train
+from lowcross.data.delimited import positional_names
+from lowcross.data.source import frame_columns
+from lowcross.errors import needs_extra
+
+with needs_extra("sklearn"):
+    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state, column_or_1d
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_is_fitted, validate_data
+
+__all__ = ["DCNClassifier"]
+
+_LABEL, _WEIGHT = "(label)", "(weight)"
+_FEW = 10  # with fewer rows of a class than this, none can be spared for validation
+
+
+class DCNClassifier(ClassifierMixin, BaseEstimator):
+    """A binary classifier for frames of raw values, and for arrays.
+
+    Each parameter is the setting of that name, and None leaves it to the preset. `options` holds any
+    other settings. A tenth of the rows is held out to decide when to stop. An array's columns are
+    named column0, column1 and so on.
+
+    Attributes:
+        model_: The `lowcross.Model`, which can be saved, explained and exported.
+        classes_: The two labels. The second is the click.
+        feature_importances_: How much each column moves the logit, as shares of the total.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: str | None = None,
+        preset: str | None = None,
+        rank: int | str | None = None,
+        cross_layers: int | None = None,
+        norm: str | None = None,
+        embedding_size: int | None = None,
+        tower: Sequence[int] | None = None,
+        dropout: float | None = None,
+        counters: bool | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        categorical: Sequence[str] | None = None,
+        numeric: Sequence[str] | None = None,
+        multi: Sequence[str] | None = None,
+        device: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+    ) -> None:
+        self.model, self.preset, self.rank, self.cross_layers, self.norm = (
+            model,
+            preset,
+            rank,
+            cross_layers,
+            norm,
+        )
+        self.embedding_size, self.tower, self.dropout, self.counters = (
+            embedding_size,
+            tower,
+            dropout,
+            counters,
+        )
+        self.epochs, self.batch_size, self.learning_rate = epochs, batch_size, learning_rate
+        self.categorical, self.numeric, self.multi = categorical, numeric, multi
+        self.device, self.options, self.random_state = device, options, random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _columns(self, X: Any, fitting: bool) -> dict[str, Any]:
+        if hasattr(X, "columns"):
+            validate_data(self, X, reset=fitting, skip_check_array=True)
+            values = [column for _, column in frame_columns(X)]
+        else:
+            values = list(validate_data(self, X, reset=fitting, dtype=None, ensure_all_finite=False).T)
+        return dict(zip(self._names(), values, strict=True))
+
+    def _names(self) -> list[str]:
+        return list(getattr(self, "feature_names_in_", positional_names(self.n_features_in_)))
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "DCNClassifier":
+        """Train. `y` holds any two labels."""
+        columns = self._columns(X, fitting=True)
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
+        check_consistent_length(X, y, sample_weight if np.ndim(sample_weight) else None)
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) != 2:
+            raise ValueError(
+                f"Only binary classification is supported, and y has {len(self.classes_)} class(es)."
+            )
+        settings = {name: value for name, value in self.get_params().items() if value is not None}
+        settings |= settings.pop("options", {})
+        state = settings.pop("random_state", None)
+        settings.setdefault(
+            "seed", state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
+        )
+        columns[_LABEL] = labels
+        if sample_weight is not None:
+            settings["weight"], columns[_WEIGHT] = (
+                _WEIGHT,
+                np.broadcast_to(np.asarray(sample_weight, float), len(y)),
+            )
+            if not columns[_WEIGHT].any():
+                raise ValueError("Every sample weight is zero.")
+        settings.setdefault(*(("valid", columns) if np.bincount(labels).min() < _FEW else ("split", "9:1")))
+        self.model_ = train(columns, label=_LABEL, **settings)
+        scores = {field["name"]: field["score"] for field in (self.model_._explanation or {})["fields"]}
+        importances = np.array([scores.get(name, 0.0) for name in self._names()])
+        self.feature_importances_ = importances / (importances.sum() or 1)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, (rows, 2)."""
+        check_is_fitted(self, "model_")
+        scores = self.model_.predict(self._columns(X, fitting=False))
+        return np.stack([1 - scores, scores], axis=1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likelier class of each row."""
+        likelier = self.predict_proba(X).argmax(axis=1)
+        return np.asarray(self.classes_[likelier])
