@@ -61,6 +61,8 @@ class Settings:
     split: str | None = _option(
         COLUMNS, None, parsers.split, "shares (8:1:1 if not given) or, with --time, cut-off times", "SPLIT")
     encoding: str = _option(COLUMNS, "utf-8", text, "the encoding of text files, such as gbk", "NAME")
+    skip_bad_rows: bool = _option(
+        COLUMNS, False, switch, "count and skip lines with too many or too few cells, and a cut-off gzip's end")
 
     preset: str = _option(
         COMMON, "default", choice("default", "dcn42", "dcn42-prose"), "a set of defaults for all the rest")
@@ -189,7 +191,7 @@ _FIXED = (
         "tower_norm",
     ),
 )
-_OWN = ("split", "encoding", "refit", "device", "precision", "memory")
+_OWN = ("split", "encoding", "skip_bad_rows", "refit", "device", "precision", "memory")
 
 
 def flag(name: str) -> str:

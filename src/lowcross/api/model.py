@@ -50,10 +50,10 @@ class Model:
         """What `lowcross train --json` prints: metrics, history, columns, findings and speed."""
         return {key: value for key, value in self._scorer.report.items() if key != "origin"}
 
-    def _source(self, data: Any, encoding: str, label: bool = False) -> Source:
-        scorer = self._scorer
-        source = Source(data, encoding, [*self.columns[:50], scorer.target.column])
-        return source if label else source.without_label(scorer.target.column, len(scorer.encoder.columns))
+    def _source(self, data: Any, encoding: str, skip_bad: bool = False) -> Source:
+        label = self._scorer.target.column
+        source = Source(data, encoding, [*self.columns[:50], label], skip_bad=skip_bad)
+        return source.without_label(label, len(self._scorer.encoder.columns))
 
     def predict(self, data: Any, *, encoding: str = "utf-8") -> np.ndarray:
         """The probability of a click for each row, in order."""
@@ -77,6 +77,7 @@ class Model:
         weight: str | None = None,
         negative_rate: float | None = None,
         encoding: str = "utf-8",
+        skip_bad_rows: bool = False,
         report: AnyPath | None = None,
     ) -> dict[str, Any]:
         """Measure the model on labelled rows.
@@ -89,7 +90,7 @@ class Model:
             negative_rate: The share of non-clicks that this data kept. By default, training's.
             report: Write an HTML report to this file.
         """
-        source = self._source(data, encoding, label=True)
+        source = self._source(data, encoding, skip_bad_rows)
         source.protect(report and Path(report))
         if isinstance(baseline, str | Path) and not source.has(str(baseline)) and Path(baseline).is_dir():
             baseline = load(baseline)

@@ -26,6 +26,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "weight": ("COL", "row weights (default: as in training, if the column is there)"),
     "negative_rate": ("RATE", "the share of non-clicks that DATA kept (default: as in training)"),
     "encoding": ("NAME", "the encoding of text files, such as gbk"),
+    "skip_bad_rows": (None, OPTIONS["skip_bad_rows"].metadata["help"]),
     "report": ("FILE", "write an HTML report"),
     "models": ("NAMES", "as lr,mlp,lowrank,catboost (default: all that are installed)"),
     "seeds": ("N", "how often each model is trained (default: 3)"),
@@ -98,7 +99,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "evaluate DIR DATA",
         "measure a model on labelled rows",
-        "group by baseline weight negative_rate encoding report",
+        "group by baseline weight negative_rate encoding skip_bad_rows report",
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
     command("explain DIR [DATA]", "rank the columns and their crosses", "encoding report")

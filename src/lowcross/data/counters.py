@@ -14,9 +14,9 @@ from lowcross.data.index import KeyIndex
 from lowcross.data.store import Store
 from lowcross.progress import Progress
 
-FOLDS = 10
+FOLDS = 20
 FEATURES = 3  # for each counter: the smoothed log-odds, and the log counts of clicks and of non-clicks
-SMOOTHING = 5.0  # rows at the base rate that every count starts with
+SMOOTHING = 2.0  # rows at the base rate that every count starts with
 MAX_PAIR_VALUES = 4_000_000  # over all pairs; each keeps its most frequent
 
 

@@ -3,12 +3,15 @@
 import codecs
 import csv
 import gzip
+import os
 import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import IO
 
 import pyarrow as pa
@@ -36,10 +39,14 @@ class DelimitedFile:
     The header is the first full row that holds one of the `expected` names; rows above it are titles.
     """
 
-    def __init__(self, path: Path, encoding: str, expected: Collection[str]) -> None:
+    def __init__(self, path: Path, encoding: str, expected: Collection[str], skip_bad: bool = False) -> None:
+        self.skip_bad, self.bad_rows, self.cut_off = skip_bad, 0, False
         self.path, self.name, self.encoding = path, str(path), _codec(encoding)
         with path.open("rb") as file:
             self.gzipped = file.read(2) == b"\x1f\x8b"
+        self.readable = path
+        if skip_bad and self.gzipped:
+            self._salvage()
         try:
             head = self._head()
         except _READ_ERRORS as error:
@@ -69,10 +76,22 @@ class DelimitedFile:
         """Give the columns other names."""
         self.columns = names
 
+    def _salvage(self) -> None:
+        """If the gzip data is damaged, read its whole lines before the damage from a scratch copy."""
+        try:
+            with gzip.open(self.path) as file:
+                file.seek(0, os.SEEK_END)
+        except _READ_ERRORS:
+            self._copy = NamedTemporaryFile(prefix="lowcross-")  # noqa: SIM115
+            with gzip.open(self.path) as file, suppress(*_READ_ERRORS):
+                self._copy.writelines(file)
+            self._copy.flush()
+            self.readable, self.gzipped, self.cut_off = Path(self._copy.name), False, True
+
     def _open(self) -> IO[str]:
         opener = gzip.open if self.gzipped else open
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        return opener(self.path, "rt", encoding=encoding, newline="")
+        return opener(self.readable, "rt", encoding=encoding, newline="")
 
     def _head(self) -> list[str]:
         lines: list[str] = []
@@ -94,8 +113,8 @@ class DelimitedFile:
         if not self.has_rows:
             return
         try:
-            last = None
-            with pa.input_stream(self.path, compression="gzip" if self.gzipped else None) as stream:
+            last, self.bad_rows = None, int(self.cut_off)
+            with pa.input_stream(self.readable, compression="gzip" if self.gzipped else None) as stream:
                 for batch in arrow_csv.open_csv(stream, *self._options(names)):
                     last = batch if len(batch) else last
                     if self.spaced_quotes:  # to Arrow, a quote that follows a space is part of the value
@@ -118,7 +137,7 @@ class DelimitedFile:
             delimiter=self.delimiter,
             newlines_in_values=True,
             ignore_empty_lines=len(self.columns) > 1,  # with one column, an empty line is a blank cell
-            invalid_row_handler=lambda row: "error" if row.text.strip(" \t\x1a" + self.delimiter) else "skip",
+            invalid_row_handler=self._judge,
         )
         convert = arrow_csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()),
@@ -128,22 +147,30 @@ class DelimitedFile:
         )
         return read, parse, convert
 
+    def _judge(self, row: arrow_csv.InvalidRow) -> str:
+        """What becomes of a row with the wrong number of cells. One without any text is no row."""
+        bad = bool(row.text.strip(" \t\x1a" + self.delimiter))
+        self.bad_rows += bad
+        return "error" if bad and not self.skip_bad else "skip"
+
     def _scan(self, check_width: bool) -> None:
         """Read the file slowly, to raise an error with the line of its first fault."""
         with self._open() as file:
             rows, line = csv.reader(file, delimiter=self.delimiter if check_width else ",", strict=True), 1
             try:
                 for row in rows:
-                    in_body = check_width and line > self.skipped_lines
+                    in_body = check_width and not self.skip_bad and line > self.skipped_lines
                     if in_body and len(row) != len(self.columns) and "".join(row).strip():
                         raise InputError(
                             f"{self.path}, line {line}: {len(row)} cells where {len(self.columns)} were"
-                            " expected. Mend the line, and put quotes round cells that hold the separator."
+                            " expected. Mend the line, and put quotes round cells that hold the separator. To train or"
+                            " evaluate without such rows, pass --skip-bad-rows."
                         )
                     line = rows.line_num + 1
             except (EOFError, zlib.error, gzip.BadGzipFile):
                 raise InputError(
-                    f"{self.path}, line {line}: the gzip data is cut off or damaged. Copy the file again."
+                    f"{self.path}, line {line}: the gzip data is cut off or damaged. Copy the file again or, to train or"
+                    " evaluate on what is there, pass --skip-bad-rows."
                 ) from None
             except csv.Error as error:
                 if check_width:

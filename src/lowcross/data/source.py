@@ -18,6 +18,7 @@ from lowcross.data import cells
 from lowcross.data.delimited import DelimitedFile, positional_names
 from lowcross.errors import InputError, listing, suggestion
 from lowcross.files import digest
+from lowcross.progress import log
 
 MAX_COLUMNS = 20_000
 CHUNK_CELLS = 1 << 20
@@ -199,7 +200,9 @@ def _folder_files(folder: Path) -> list[Path]:
     )
 
 
-def _open(path: Path, encoding: str, expected: Collection[str]) -> DelimitedFile | _ParquetFile:
+def _open(
+    path: Path, encoding: str, expected: Collection[str], skip_bad: bool
+) -> DelimitedFile | _ParquetFile:
     if not path.is_file():
         raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     try:
@@ -207,18 +210,23 @@ def _open(path: Path, encoding: str, expected: Collection[str]) -> DelimitedFile
             start = file.read(4)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    return _ParquetFile(path) if start == b"PAR1" else DelimitedFile(path, encoding, expected)
+    return _ParquetFile(path) if start == b"PAR1" else DelimitedFile(path, encoding, expected, skip_bad)
 
 
 class Source:
     """A table that can be read many times. `expected` names help to find a text file's header."""
 
     def __init__(
-        self, data: Any, encoding: str = "utf-8", expected: Collection[str] = (), name: str = "the frame"
+        self,
+        data: Any,
+        encoding: str = "utf-8",
+        expected: Collection[str] = (),
+        name: str = "the frame",
+        skip_bad: bool = False,
     ) -> None:
         paths = expand_paths(data)
         self.parts: list[Any] = (
-            [_open(path, encoding, expected) for path in paths] if paths else [_Frame(data, name)]
+            [_open(path, encoding, expected, skip_bad) for path in paths] if paths else [_Frame(data, name)]
         )
         self.name: str = self.parts[0].name
         self._digests: list[str] = []
@@ -259,6 +267,15 @@ class Source:
             and any(hasattr(part, "path") and out.samefile(part.path) for part in self.parts)
         ):
             raise InputError(f"{out} is one of the inputs, and would be lost. Write to another file.")
+
+    def report_omissions(self, blank_labels: int) -> None:
+        """After a full reading, warn of the rows that were left out."""
+        if blank_labels:
+            log.warning(f"{self.name}: {blank_labels:,} rows have a blank label and are left out.")
+        for part in self.parts:
+            if isinstance(part, DelimitedFile) and part.bad_rows:
+                end = ", and whatever followed the damage to its gzip data" * part.cut_off
+                log.warning(f"{part.name}: {part.bad_rows:,} bad rows were skipped{end}.")
 
     def has(self, name: str) -> bool:
         """Whether there is such a column, in any letter case."""

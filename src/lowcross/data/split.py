@@ -12,7 +12,7 @@ from lowcross.data import cells, times
 from lowcross.data.roles import time_form
 from lowcross.data.source import Chunk, Source
 from lowcross.data.target import Target, spellings
-from lowcross.errors import InputError
+from lowcross.errors import InputError, listing
 from lowcross.progress import Progress, log
 from lowcross.settings import Settings
 
@@ -39,11 +39,17 @@ class Log:
     def __init__(self, data: Any, valid: Any, test: Any, settings: Settings, progress: Progress) -> None:
         given = {TRAIN: data, VALID: valid, TEST: test}
         self.sources = {
-            part: Source(rows, settings.encoding, [settings.label])
+            part: Source(rows, settings.encoding, [settings.label], skip_bad=settings.skip_bad_rows)
             for part, rows in given.items()
             if rows is not None
         }
         self.source, self.progress = self.sources[TRAIN], progress
+        known = {name.strip().casefold() for name in self.source.columns}
+        for part in self.source.parts:
+            if extra := [name for name in part.columns if name.strip().casefold() not in known]:
+                log.warning(
+                    f"{part.name} has {listing(extra)}, which {self.source.name} lacks. They are not used."
+                )
         special = {option: getattr(settings, option) for option in ("label", "weight", "group", "time")}
         found = {
             option: self.source.find(name, f" for --{option}") for option, name in special.items() if name
@@ -165,8 +171,8 @@ class Log:
             for found in np.unique(parts):
                 keep = parts == found
                 yield Rows(int(found), chunk.select(keep), labels[keep], None if when is None else when[keep])
-        if blank and report:
-            log.warning(f"{source.name}: {blank:,} rows have a blank label and are left out.")
+        if report:
+            source.report_omissions(blank)
 
 
 def _draw(labels: np.ndarray, drawn: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from lowcross.model.collector import Collector
 from lowcross.model.metrics import Scored, undo_sampling
 from lowcross.model.predict import Scoring
 from lowcross.model.scorer import Scorer
-from lowcross.progress import Progress, log
+from lowcross.progress import Progress
 
 _MOST_SLICE_NAMES = 100_000
 
@@ -81,8 +81,7 @@ def evaluate(
         groups = text_keys(cells.canonical(chunk.single(group))) if group else None
         weights = undo_sampling(target.weights(chunk), labels, rate)
         collector.add(Scored(logits[labelled], labels, weights, groups), **extras)
-    if blank:
-        log.warning(f"{source.name}: {blank:,} rows have a blank label and are left out.")
+    source.report_omissions(blank)
     if (found := collector.measure(slice_names if by else None)) is None:
         raise InputError(f"{source.name} has no rows with a label and a weight above 0. Check the data.")
     return found | {"weight": target.weight, "negative_rate": rate, "findings": scoring.findings}

@@ -103,7 +103,7 @@ class _Output:
             self.writer = self.opened.enter_context(pq.ParquetWriter(self.path, self.schema))
             return
         suffixes = [suffix.lower() for suffix in self.path.suffixes[-2:]]
-        file = self.opened.enter_context((gzip.open if ".gz" in suffixes else open)(self.path, "wb"))  # noqa: SIM115
+        file = self.opened.enter_context((gzip.open if ".gz" in suffixes else open)(self.path, "wb"))
         delimiter = "\t" if ".tsv" in suffixes else ","
         quoted = (name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in names)
         file.write(f"{delimiter.join(quoted)}\n".encode())

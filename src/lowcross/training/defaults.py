@@ -7,25 +7,27 @@ from lowcross.data.encoder import Encoder
 from lowcross.settings import AUTO, Settings
 from lowcross.training.hardware import choose_device, choose_precision
 
+LARGE = 50_000  # rows
+
 
 def adapt(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -> Settings:
     """Settings with every choice of training made."""
-    large = rows >= 50_000
+    large = rows >= LARGE
     device = choose_device(settings.device)
     chosen: dict[str, Any] = {
         "embedding_size": 16 if large else 8,
         "tower": (256, 128) if large else (128, 64),
-        "dropout": 0.15,
-        "epochs": 40,
+        "dropout": 0.2,
+        "epochs": min(max(round(6e6 / rows), 2), 10) if large else 60,
         "batch_size": 1024 if large else 256,
-        "learning_rate": 0.003,
+        "learning_rate": 0.005 if large else 0.003,
         "weight_decay": 0.01,
         "embedding_rate": 0.03,
-        "embedding_decay": 0.0 if warm else 2.0,
-        "id_dropout": 10.0,
+        "embedding_decay": 0.0 if warm else round(min(3, 5e5 / rows), 3) if large else 1.0,
+        "id_dropout": 20.0,
         "average": 1.0,
         "warmup": 20,
-        "patience": 2.0 if large else 5.0,
+        "patience": 1.5 if large else 6.0,
         "validations": 2 if large else 1,
     }
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}

@@ -1,0 +1,112 @@
+"""Each kernel against its plain twin."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lowcross.data.index import KeyIndex, text_keys
+from lowcross.kernels import dense, sparse, use_kernels
+from lowcross.kernels.cpu import lookup
+
+ROWS, SIZE, PLAIN = 70, 5, 3
+STARTS, OFFSETS = torch.tensor([0, 1, 1, 4]), torch.tensor([PLAIN, PLAIN + SIZE])
+WIDTH = PLAIN + 3 * SIZE
+
+
+def wide(dtype):
+    return torch.randn(ROWS, WIDTH).to(dtype)
+
+
+def ids():
+    return torch.randint(-1, 9, (ROWS, 4), dtype=torch.int32)
+
+
+def gate(dtype):
+    return dense.gate(wide(dtype), wide(dtype), torch.randn(WIDTH), wide(dtype), wide(dtype))
+
+
+def gate_backward(dtype):
+    grad, x0, term, grad_x0, other = (wide(dtype) for _ in range(5))
+    dense.gate_backward(grad, x0, term.clone(), torch.randn(WIDTH), other, add=False)
+    return (
+        dense.gate_backward(grad, x0, term, torch.randn(WIDTH), grad_x0, add=True) / 10,
+        term,
+        grad_x0,
+        other,
+    )
+
+
+def activate(dtype):
+    y = dense.activate(wide(dtype), torch.randn(WIDTH), 0.0)
+    grad, grad_bias = dense.activate_backward(wide(dtype), wide(dtype).relu(), 0.25)
+    return y, grad, grad_bias / 10
+
+
+def adam(_dtype):
+    state = [torch.rand(50) for _ in range(5)]
+    for scale in (0.5, 0.0):
+        dense.adam(*state, torch.tensor(scale), dense.AdamStep(0.1, 0.9, 0.99, 1e-8, 0.01, 0.98, 0.2))
+    return state
+
+
+def gather(dtype):
+    x0 = wide(dtype)
+    sparse.gather(torch.randn(9, SIZE), 0.7, ids(), STARTS, torch.randn(ROWS, PLAIN), x0)
+    sparse.add_curves(torch.randn(2, 4, SIZE), (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, x0)
+    return x0
+
+
+def embedding_gradients(dtype):
+    grad, knots = wide(dtype), torch.zeros(2, 4, SIZE)
+    sparse.curves_backward(grad, (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, knots)
+    return knots, sparse.spread(grad, ids(), STARTS, SIZE)
+
+
+def update_rows(_dtype):
+    state = torch.randn(12, SIZE), torch.randn(12, SIZE), torch.rand(12)
+    merged = sparse.merge_repeats(ids().flatten(), torch.randn(4 * ROWS, SIZE))
+    for scale in (0.5, 0.0):
+        sparse.update_rows(*state, *merged, torch.tensor(scale), sparse.RowStep(0.1, 0.9, 1e-8, 0.3))
+    return state
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
+@pytest.mark.parametrize(
+    "operation", [gate, gate_backward, activate, adam, gather, embedding_gradients, update_rows]
+)
+def test_kernel_equals_its_twin(operation, dtype, tolerance):
+    results = []
+    for enabled in (True, False):
+        torch.manual_seed(0)
+        with use_kernels(enabled):
+            results.append(operation(dtype))
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def test_dropout_keeps_the_mean_and_draws_a_new_mask_without_patterns():
+    torch.manual_seed(0)
+    first, second = (dense.activate(torch.ones(512, 256), torch.zeros(256), 0.3) for _ in range(2))
+    assert float((first == 0).float().mean()) == pytest.approx(0.3, abs=0.005)
+    assert float(first.mean()) == pytest.approx(1, abs=0.01)
+    for other in (second, first.roll(1, 0), first.roll(1, 1)):
+        assert abs(np.corrcoef(first.flatten(), other.flatten())[0, 1]) < 0.01
+
+
+@given(st.lists(st.text(min_size=1, max_size=20), unique=True), st.lists(st.text(max_size=20)))
+def test_the_index_finds_what_a_dict_finds(known, asked):
+    codes = {text: code for code, text in enumerate(known, 1)}
+    index = KeyIndex(text_keys(pa.array(known, pa.string())), np.arange(1, len(known) + 1))
+    found = index.find(text_keys(pa.array(["sliced off", *asked, *known])[1:]))
+    assert found.tolist() == [codes.get(text, 0) for text in asked + known]
+
+
+def test_interpolation_equals_numpy():
+    knots, levels = np.array([[-1, 0, 5, 5]], np.float32), np.array([[2, 3, 7, 7]], np.float32)
+    numbers = np.array([[-np.inf, -1, -0.5, 0, 4, 5, 1e30, np.nan]], np.float32)
+    found = lookup.interpolate(numbers, knots, levels, np.array([9], np.float32))
+    np.testing.assert_allclose(
+        found[0], [*np.interp(numbers[0, :-1], knots[0, :3], levels[0, :3]), 9], rtol=1e-6
+    )

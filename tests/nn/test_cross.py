@@ -1,0 +1,157 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support import python
+
+from lowcross.kernels import use_kernels
+from lowcross.nn import CrossNet, lean
+from lowcross.nn.cross import VectorCrossNet
+
+NORMS = [None, "batch", "layer", "both"]
+
+
+def scrambled(width=7, layers=3, rank=2, norm=None, dtype=torch.float64, **options):
+    """A stack in which no weight is zero, one or symmetric."""
+    torch.manual_seed(0)
+    net = CrossNet(width, layers, rank, norm, **options).to(dtype)
+    with torch.no_grad():
+        for parameter in net.parameters():
+            parameter += 0.3 * torch.randn_like(parameter) / (1 if parameter.dim() == 1 else width**0.5)
+    return net
+
+
+def plain_twin(net):
+    twin = copy.deepcopy(net)
+    twin.lean = False
+    return twin
+
+
+def everything(net, x, upstream):
+    """The output, every gradient and every buffer."""
+    x = x.clone().requires_grad_()
+    out = net(x)
+    return [out, *torch.autograd.grad(out, [x, *net.parameters()], upstream.to(out.dtype)), *net.buffers()]
+
+
+@pytest.mark.parametrize("rank", [2, None])
+@pytest.mark.parametrize("is_lean", [True, False])
+def test_equals_the_formula_written_as_loops(rank, is_lean):
+    net, x0 = scrambled(5, 3, rank, lean=is_lean), np.random.default_rng(0).normal(size=(4, 5))
+    x = x0
+    for layer in net.layers:
+        matrix = (layer.down @ layer.up if rank else layer.weight).tolist()
+        term = [
+            [sum(row[k] * matrix[k][j] for k in range(5)) + layer.bias.tolist()[j] for j in range(5)]
+            for row in x
+        ]
+        x = x0 * np.array(term) + x
+    np.testing.assert_allclose(net(torch.from_numpy(x0)).detach(), x, rtol=1e-12)
+
+
+def test_vector_cross_equals_the_formula_of_2017():
+    net, x0 = VectorCrossNet(3, 2).double(), np.array([[1.0, -2.0, 0.5]])
+    net.bias.data.normal_()
+    x = x0[0]
+    for weight, bias in zip(net.weight.detach().numpy(), net.bias.detach().numpy(), strict=True):
+        x = np.outer(x0[0], x) @ weight + bias + x
+    np.testing.assert_allclose(net(torch.from_numpy(x0)).detach()[0], x)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(("rows", "layers"), [(1, 2), (9, 1), (100, 4)])
+@pytest.mark.parametrize("norm", NORMS)
+def test_lean_path_equals_the_plain_twin(norm, rows, layers, training, monkeypatch):
+    monkeypatch.setattr(lean, "CPU_TILE_BYTES", 1)  # several tiles, the last one shorter
+    net = scrambled(7, layers, 3, norm).train(training)
+    x, upstream = torch.randn(2, rows, 7, dtype=torch.float64)
+    expected = everything(plain_twin(net), x, upstream)
+    torch.testing.assert_close(everything(net, x, upstream), expected, atol=1e-9, rtol=1e-7)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
+    net, (x, upstream) = scrambled(37, 3, 5, norm, torch.float32), torch.randn(2, 150, 37) / 2
+    expected = everything(plain_twin(net).double(), x.double(), upstream)
+    with use_kernels(True):
+        for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
+            assert (ours - theirs).norm() <= 1e-4 * theirs.double().norm() + 1e-6
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_autocast_stays_near_float32(norm):
+    net, (x, upstream) = scrambled(40, 2, 4, norm, torch.float32), torch.randn(2, 200, 40) / 2
+    expected = everything(plain_twin(net), x, upstream)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = everything(net, x, upstream)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours - theirs).float().norm() <= 0.05 * theirs.float().norm() + 1e-3
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_first_and_second_derivatives_pass_gradcheck(norm):
+    net, x = scrambled(4, 2, 2, norm), torch.randn(5, 4, dtype=torch.float64, requires_grad=True)
+    inputs = (x, *net.parameters())  # gradcheck nudges them in place
+    assert torch.autograd.gradcheck(lambda x, *_: net(x), inputs)
+    assert torch.autograd.gradgradcheck(lambda x, *_: net(x), inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_only_the_input_is_kept_at_full_width(norm):
+    kept, x = [], torch.randn(64, 50, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor
+    ):
+        CrossNet(50, 4, 3, norm)(x)
+    assert [tensor.data_ptr() for tensor in kept if tensor.numel() >= x.numel()] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("shape", [(7,), (0, 7), (2, 3, 7)])
+def test_takes_any_leading_dimensions(shape):
+    net, x = scrambled(), torch.randn(shape, dtype=torch.float64)
+    torch.testing.assert_close(net(x), plain_twin(net)(x.reshape(-1, 7)).reshape(shape))
+
+
+def test_leaves_its_input_and_the_upstream_gradient_alone():
+    x, upstream = torch.randn(2, 300, 20)
+    before = x.clone(), upstream.clone()
+    CrossNet(20, 3, 4)(x.requires_grad_()).backward(upstream)
+    assert torch.equal(x, before[0]) and torch.equal(upstream, before[1])
+
+
+def test_compiles_as_one_graph_and_works_under_torch_func():
+    net, x = scrambled(norm="layer"), torch.randn(6, 7, dtype=torch.float64)
+    torch.testing.assert_close(torch.compile(net, backend="aot_eager", fullgraph=True)(x), net(x))
+    torch.testing.assert_close(torch.vmap(net)(x), net(x))
+
+
+@pytest.mark.parametrize(
+    ("rule", "width", "rank"),
+    [("auto", 1000, 16), ("auto", 5000, 32), ("auto", 5001, 64), ("sqrt", 1600, 20)],
+)
+def test_rank_rules(rule, width, rank):
+    assert CrossNet(width, 1, rule).layers[0].down.shape == (width, rank)
+
+
+@pytest.mark.parametrize("arguments", [{"rank": 0}, {"rank": "big"}, {"norm": "group"}, {"layers": 0}])
+def test_bad_arguments_are_named(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        CrossNet(8, **arguments)
+
+
+def test_importing_the_layer_loads_only_pytorch():
+    code = "import sys, lowcross.nn; print(*{'numba', 'pyarrow', 'rich', 'safetensors'} & set(sys.modules))"
+    assert python("-c", code).strip() == ""
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("norm", NORMS)
+def test_lean_path_equals_the_plain_twin_on_a_gpu(norm):
+    net, (x, upstream) = (
+        scrambled(norm=norm).cuda(),
+        torch.randn(2, 100, 7, dtype=torch.float64, device="cuda"),
+    )
+    expected = everything(plain_twin(net), x, upstream)
+    torch.testing.assert_close(everything(net, x, upstream), expected, atol=1e-9, rtol=1e-7)

@@ -1,0 +1,90 @@
+"""Generated tables and shortcuts that the tests share."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+
+import lowcross
+from lowcross.data.split import Log
+from lowcross.progress import Progress
+from lowcross.settings import parse_options, resolve
+from lowcross.training.defaults import adapt
+from lowcross.training.job import Job
+from lowcross.training.loop import Trainer
+
+QUICK = {"epochs": 2, "tower": (16,), "embedding_size": 4, "rank": 4, "precision": "fp32", "device": "cpu"}
+QUICK_FLAGS = ["--epochs", "2", "--tower", "16", "--embedding-size", "4", "--rank", "4", "--precision", "fp32", "--device", "cpu"]
+
+
+def clicks(rows=600, seed=0):
+    """A small log with an id, a category, a number and a cross of the last two."""
+    random = np.random.default_rng(seed)
+    user, colour, price = (
+        random.integers(30, size=rows),
+        random.integers(3, size=rows),
+        random.normal(size=rows),
+    )
+    logits = np.sin(user) + (colour - 1) * price + 0.8 * price - 0.5
+    return pd.DataFrame(
+        {
+            "user_id": user,
+            "colour": np.array(["red", "green", "blue"])[colour],
+            "price": price.round(3),
+            "click": (random.logistic(size=rows) < logits).astype(int),
+        }
+    )
+
+
+def rich_clicks(rows=600, seed=0):
+    """The same, with a column of every other kind, blanks, and text that is not ASCII."""
+    frame, random = clicks(rows, seed), np.random.default_rng(seed + 1)
+    return frame.assign(
+        城市=random.choice(["北京", "上海", "São Paulo", None], rows),
+        item=random.integers(40, size=rows),
+        history=[
+            "|".join(map(str, random.integers(40, size=size))) for size in random.integers(5, size=rows)
+        ],
+        visits=np.where(random.random(rows) < 0.1, np.nan, random.poisson(3, rows)),
+        shown=(np.datetime64("2023-01-01T00:00:00") + random.integers(500 * 86400, size=rows)).astype(str),
+    )
+
+
+def quick(data, **options):
+    """Train a tiny model."""
+    return lowcross.train(data, **{"label": "click"} | QUICK | options)
+
+
+def roles(data, **options):
+    """What each column is taken for."""
+    return {
+        column["name"]: column["role"]
+        for column in lowcross.plan(data, **{"label": "click"} | options)["columns"]
+    }
+
+
+def checks(model):
+    """The names of the health checks that fired."""
+    return {finding["check"] for finding in model.report["findings"]}
+
+
+def python(*arguments, **options):
+    """Run Python in a new process, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def prepared(data, folder, valid=None, **options):
+    """The encoded rows of a job, and its settings."""
+    log = Log(data, valid, None, resolve(parse_options({"label": "click"} | QUICK | options)), Progress())
+    return Job(log, folder / "job").prepare(), log.settings
+
+
+def trainer(data, folder, **options):
+    """A trainer that has taken no step. It validates on its training rows."""
+    dataset, settings = prepared(data, folder, valid=data, **options)
+    return Trainer(dataset, adapt(settings, dataset.encoder, len(dataset.train)), folder, Progress())
