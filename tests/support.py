@@ -15,7 +15,7 @@ from lowcross.training.job import Job
 from lowcross.training.loop import Trainer
 
 QUICK = {"epochs": 2, "tower": (16,), "embedding_size": 4, "rank": 4, "precision": "fp32", "device": "cpu"}
-QUICK_FLAGS = ["--epochs", "2", "--tower", "16", "--embedding-size", "4", "--rank", "4", "--precision", "fp32", "--device", "cpu"]
+QUICK_FLAGS = "--epochs 2 --tower 16 --embedding-size 4 --rank 4 --precision fp32 --device cpu".split()
 
 
 def clicks(rows=600, seed=0):

@@ -76,7 +76,7 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
     expected = everything(plain_twin(net).double(), x.double(), upstream)
     with use_kernels(True):
         for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
-            assert (ours - theirs).norm() <= 1e-4 * theirs.double().norm() + 1e-6
+            assert (ours - theirs).double().norm() <= 1e-4 * theirs.double().norm() + 1e-6
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -52,12 +52,14 @@ class Counters:
         return np.hstack([singles, self.pair_entries(_pair_keys(singles, self.pairs))])
 
     def describe(self, counts: np.ndarray) -> np.ndarray:
-        """(..., 2) counts as (..., FEATURES) inputs of about unit size, all zero for an unseen value."""
+        """(..., 2) counts as (..., FEATURES) inputs of about unit size."""
         clicks, others = counts[..., 0].astype(np.float32), counts[..., 1].astype(np.float32)
         # The rarer class sets how many rows a count needs before it says much.
         prior = np.float32(max(SMOOTHING, 1 / min(self.base_rate, 1 - self.base_rate)))
         odds = np.log1p(clicks / (prior * self.base_rate)) - np.log1p(others / (prior * (1 - self.base_rate)))
-        return np.stack([odds, np.log1p(clicks) / 8, np.log1p(others) / 8], axis=-1)
+        # The second term sets "never" well apart from "once", which a logarithm alone does not.
+        sizes = (np.log1p(count) / 8 - np.float32(0.7) / (1 + count) for count in (clicks, others))
+        return np.stack([odds, *sizes], axis=-1)
 
     def features(self, codes: np.ndarray) -> np.ndarray:
         """The inputs of rows that were not counted, (rows, width)."""

@@ -16,11 +16,13 @@ FEATURES = ("categorical", "numeric", "multi", "time")
 MAX_WORDS = 20  # distinct words that a numeric column may hold in place of a blank
 _SEPARATORS = "|;,^ "
 _ID_WORDS = frozenset(
-    ["id", "ids", "uid", "uuid", "guid", "key", "idx", "code", "user", "item", "customer", "product", "sku", "asin", "ad", "advertiser", "creative", "publisher", "site", "app", "device", "movie", "shop", "seller", "brand", "category", "cat", "cate", "type", "zip", "zipcode", "postcode", "city", "country", "region", "ip", "hash"]
+    "id ids uid uuid guid key idx code user item customer product sku asin ad advertiser creative publisher"
+    " site app device movie shop seller brand category cat cate type zip zipcode postcode city country region"
+    " ip hash".split()
 )
-_COUNT_WORDS = frozenset(["n", "num", "number", "count", "cnt", "total", "sum", "avg", "mean", "per", "is", "has", "since"])
-_TIME_WORDS = frozenset(["time", "timestamp", "ts", "date", "datetime", "dt", "ds", "day", "hour", "at", "epoch"])
-_LIST_WORDS = frozenset(["history", "hist", "seq", "sequence", "list", "ids", "items", "tags", "keywords", "genres"])
+_COUNT_WORDS = frozenset("n num number count cnt total sum avg mean per is has since".split())
+_TIME_WORDS = frozenset("time timestamp ts date datetime dt ds day hour at epoch".split())
+_LIST_WORDS = frozenset("history hist seq sequence list ids items tags keywords genres".split())
 _DRESSED_NUMBER = r"^[(+-]?[$€£¥]? ?-?\d[\d,.' \x{a0}\x{202f}]* ?[%$€£¥)]?$"
 
 
