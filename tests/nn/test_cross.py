@@ -6,6 +6,7 @@ import torch
 from support import python
 
 from lowcross.kernels import use_kernels
+from lowcross.kernels.cross import fusable
 from lowcross.nn import CrossNet, lean
 from lowcross.nn.cross import VectorCrossNet
 
@@ -77,6 +78,15 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
     with use_kernels(True):
         for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
             assert (ours - theirs).double().norm() <= 1e-4 * theirs.double().norm() + 1e-6
+
+
+@pytest.mark.parametrize(("rows", "width", "layers", "rank"), [(256, 64, 1, 16), (321, 131, 3, 5), (300, 20, 2, 33)])
+def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank):
+    net, (x, upstream) = scrambled(width, layers, rank, None, torch.float32), torch.randn(2, rows, width) / 2
+    assert fusable(x, layers, rank)
+    expected = everything(plain_twin(net).double(), x.double(), upstream)
+    for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
+        assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -94,7 +94,7 @@ def _network_run(job: Job, dataset: Dataset, name: str, seed: int) -> _Run:
         score_store(network, dataset.encoder, store, MOST_ROWS).logits,
         count_parameters(network),
     )
-    epoch_seconds = trainer.course.seconds / trainer.course.rows * len(dataset.train)
+    epoch_seconds = len(dataset.train) / (trainer.course.rows_per_second or 1)
     return _Run(logits, seconds, total - embeddings, embeddings, epoch_seconds)
 
 

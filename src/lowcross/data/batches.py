@@ -60,10 +60,8 @@ class Batches:
 
     def epoch(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
         """This rank's share of one epoch's steps, from `first_step` on. A share can be empty."""
-        first_parcel, size = (
-            first_step // self.parcel_steps,
-            len(range(self.rank, self.step_rows, self.ranks)),
-        )
+        first_parcel = first_step // self.parcel_steps
+        size = len(range(self.rank, self.step_rows, self.ranks))
         orders = islice(enumerate(self._order(epoch)), first_parcel, None)
         with closing(in_background(self._load(rows, epoch, index) for index, rows in orders)) as parcels:
             for index, loaded in enumerate(parcels, first_parcel):
@@ -89,16 +87,16 @@ class Batches:
             yield waiting
 
     def _load(self, rows: np.ndarray, epoch: int, parcel: int) -> Batch:
-        rows = rows[np.arange(len(rows)) % self.step_rows % self.ranks == self.rank]
+        from lowcross.kernels.cpu.lookup import hide_ids
+
+        if self.ranks > 1:
+            rows = rows[np.arange(len(rows)) % self.step_rows % self.ranks == self.rank]
         codes, *rest = (
             self.store[name].take(rows, axis=0) for name in ("codes", "values", "labels", "weights")
         )
         ids = self.encoder.ids(codes)
         if self.hide_chances is not None:
-            noise = np.random.default_rng([self.seed, epoch, parcel + 1, self.rank]).random(
-                ids.shape, np.float32
-            )
-            hidden = (noise < self.hide_chances.take(ids)) & (ids >= 0)
-            np.copyto(ids, self.encoder.unknown_rows, where=hidden)
+            seed = np.random.default_rng([self.seed, epoch, parcel + 1, self.rank]).integers(2**62)
+            hide_ids(ids, self.hide_chances, self.encoder.unknown_rows, seed)
         tensors = map(torch.from_numpy, (ids, *rest))
         return Batch(*(tensor.pin_memory() if self.device.type == "cuda" else tensor for tensor in tensors))

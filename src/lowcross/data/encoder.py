@@ -207,7 +207,9 @@ class Encoder:
 
     def ids(self, codes: np.ndarray) -> np.ndarray:
         """The embedding table's row for each code, and EMPTY for an empty slot."""
-        return np.where(codes < 0, codes, codes * (codes < self._limits) + self.unknown_rows)
+        from lowcross.kernels.cpu import lookup
+
+        return np.asarray(lookup.table_rows(codes, self._limits, self.unknown_rows))
 
     def row_counts(self) -> np.ndarray:
         """How often training saw each table row's value; infinite for the rows of unknown values."""

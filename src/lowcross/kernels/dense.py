@@ -15,7 +15,7 @@ def gate(x0: Tensor, term: Tensor, bias: Tensor, x: Tensor, out: Tensor) -> Tens
         return torch.addcmul(x, x0, term + bias.to(term.dtype), out=out)
     from lowcross.kernels.cpu import dense
 
-    dense.gate(x0, term, bias, x, out)
+    dense.gate(x0, term, bias, None if x is out else x, out)
     return out
 
 

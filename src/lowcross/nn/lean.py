@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lowcross.kernels.cross import FusedStack, fusable
 from lowcross.kernels.dense import gate, gate_backward
 from lowcross.nn.norm import BatchNorm
 
@@ -58,30 +59,40 @@ def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
             scale = batch_norm.scale()
             up, bias = up * scale, (bias - batch_norm.running_mean) * scale + batch_norm.bias
         tensors += _Layer(down, up, bias, gain, *(layer_norm.weight, layer_norm.bias) if layer_norm else ())
-    return _LeanCross.apply(x0.contiguous(), weights, *tensors)
+    normed = any(layer.batch_norm or layer.layer_norm for layer in weights)
+    fused = not normed and fusable(x0, len(weights), weights[0].down.shape[1])
+    return _LeanCross.apply(x0.contiguous(), weights, fused, *tensors)
 
 
 class _LeanCross(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x0: Tensor, weights: Sequence[LayerWeights], *tensors: Tensor | None) -> Tensor:
-        stack = _Stack(x0, weights, tensors)
+    def forward(ctx: Any, x0: Tensor, weights: Sequence[LayerWeights], fused: bool, *tensors: Any) -> Tensor:
+        ctx.weights, ctx.fused, layers = weights, fused, _layers(x0, tensors)
+        stack = FusedStack(x0, [layer[:3] for layer in layers]) if fused else _Stack(x0, weights, layers)
         out = stack.forward()
-        ctx.weights = weights
         ctx.save_for_backward(x0, stack.codes, *tensors)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x0, codes, *tensors = ctx.saved_tensors
-        stack = _Stack(x0, ctx.weights, tensors, codes)
+        layers = _layers(x0, tensors)
         if torch.is_grad_enabled():  # a second derivative is wanted: let autograd record the first
-            inputs = [x0, None, *tensors]
+            inputs, out = [x0, None, None, *tensors], _Stack(x0, ctx.weights, layers).differentiable()
             wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
-            found = iter(torch.autograd.grad(stack.differentiable(), wanted, grad, create_graph=True))
+            found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
             return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+        fused = FusedStack(x0, [layer[:3] for layer in layers], codes) if ctx.fused else None
         with torch.autocast("cuda" if x0.is_cuda else "cpu", enabled=False):
-            grad_x0, grads = stack.backward(grad)
-        return grad_x0, None, *(item for layer in grads for item in layer)
+            grad_x0, grads = (fused or _Stack(x0, ctx.weights, layers, codes)).backward(grad)
+        return grad_x0, None, None, *(item for layer in grads for item in _Layer(*layer))
+
+
+def _layers(x0: Tensor, tensors: Sequence[Tensor | None]) -> list[_Layer]:
+    """Group the flat arguments of `_LeanCross` by layer, in float32 at least."""
+    exact, size = torch.promote_types(x0.dtype, torch.float32), len(_Layer._fields)
+    tensors = [None if item is None else item.to(exact).contiguous() for item in tensors]
+    return [_Layer(*tensors[start : start + size]) for start in range(0, len(tensors), size)]
 
 
 def _fold(code: Tensor, up: Tensor, gain: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
@@ -106,13 +117,9 @@ class _Stack:
     """The state of one pass. Factors are in x0's dtype; biases, norms and sums are at least float32."""
 
     def __init__(
-        self, x0: Tensor, modules: Sequence[LayerWeights], tensors: Sequence[Any], codes: Tensor | None = None
+        self, x0: Tensor, modules: Sequence[LayerWeights], layers: list[_Layer], codes: Tensor | None = None
     ) -> None:
-        self.x0, self.modules, self.depth = x0, modules, len(modules)
-        exact = torch.promote_types(x0.dtype, torch.float32)
-        tensors = [None if item is None else item.to(exact).contiguous() for item in tensors]
-        size = len(_Layer._fields)
-        self.layers = [_Layer(*tensors[start : start + size]) for start in range(0, len(tensors), size)]
+        self.x0, self.modules, self.layers, self.depth = x0, modules, layers, len(layers)
         rank = self.layers[0].down.shape[1]
         self.codes = x0.new_empty(self.depth, len(x0), rank) if codes is None else codes
         self.downs = [layer.down.to(x0.dtype) for layer in self.layers]

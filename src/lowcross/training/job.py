@@ -156,7 +156,7 @@ class Job:
             "valid": valid,
             "test": test,
             "findings": findings,
-            "rows_per_second": course.rows / course.seconds,
+            "rows_per_second": course.rows_per_second,
             "seconds": dict(self.seconds),
             "processes": self.team.size,
             "bytes_sent_a_step": self.team.bytes_sent // steps,

@@ -38,9 +38,13 @@ class Course:
     history: list[dict[str, Any]] = field(default_factory=list)  # a record of each validation
     best: dict[str, Any] | None = None
     diverged: bool = False
-    rows: int = 0
+    rows: int = 0  # that were timed: a process's first step, which loads or compiles kernels, is not
     seconds: float = 0.0  # in training passes alone
     waited: float = 0.0  # of those, for the loader
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / (self.seconds or 1)
 
 
 class Trainer:
@@ -71,6 +75,7 @@ class Trainer:
         self.network = (start or self._fresh_network()).to(self.device).train()
         self.optimiser = Optimiser(self.network, settings, steps, self.dtype == torch.float16)
         self.totals = torch.zeros(2, device=self.device)  # loss and weight since the last validation
+        self._timing = self.last_step == 1
         # After freeing a large block, glibc keeps freed memory for reuse instead of faulting it in anew.
         torch.empty(30 << 20, dtype=torch.uint8)
 
@@ -124,13 +129,15 @@ class Trainer:
         with closing(self.batches.epoch(epoch, first_step)) as batches:
             asked = time.perf_counter()
             for step, batch in enumerate(batches, first_step):
-                course.waited += time.perf_counter() - asked
+                waited = time.perf_counter() - asked
                 self.step(batch)
                 if due := step + 1 in self.marks:
                     synchronise(self.device)
                 rows = min(size, total - step * size)
-                course.rows += rows
-                course.seconds += time.perf_counter() - asked
+                if self._timing:
+                    course.rows, course.waited = course.rows + rows, course.waited + waited
+                    course.seconds += time.perf_counter() - asked
+                self._timing = True
                 self.progress.advance(rows)
                 if due:
                     self.validate()

@@ -8,11 +8,12 @@ from lowcross.kernels.cpu.jit import BLOCK, load, store, threaded
 
 
 @threaded
-def gate(x0: ndarray, term: ndarray, bias: ndarray, x: ndarray, out: ndarray) -> None:
-    """out = x0 * (term + bias) + x"""
+def gate(x0: ndarray, term: ndarray, bias: ndarray, x: ndarray | None, out: ndarray) -> None:
+    """out = x0 * (term + bias) + x. An x of None means `out`: given twice, it would not be vectorised."""
     for i in prange(len(x0)):
         for j in range(len(bias)):
-            out[i, j] = store(out, load(x0[i, j]) * (load(term[i, j]) + bias[j]) + load(x[i, j]))
+            before = out[i, j] if x is None else x[i, j]
+            out[i, j] = store(out, load(x0[i, j]) * (load(term[i, j]) + bias[j]) + load(before))
 
 
 @threaded

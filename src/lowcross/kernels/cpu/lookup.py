@@ -61,6 +61,28 @@ def find_keys(buckets: ndarray, keys: ndarray) -> ndarray:
 
 
 @serial
+def table_rows(codes: ndarray, limits: ndarray, unknown_rows: ndarray) -> ndarray:
+    """Each code's row in the embedding table. One past its slot's limit is unknown; an empty slot stays."""
+    ids = np.empty_like(codes)
+    for i in range(len(codes)):
+        for slot in range(len(limits)):
+            code = codes[i, slot]
+            ids[i, slot] = code if code < 0 else unknown_rows[slot] + code * (code < limits[slot])
+    return ids
+
+
+@serial
+def hide_ids(ids: ndarray, chances: ndarray, unknown_rows: ndarray, seed: int) -> None:
+    """Id dropout, in place: make each id its slot's unknown one, with its table row's chance."""
+    for i in range(len(ids)):
+        for slot in range(len(unknown_rows)):
+            row = ids[i, slot]
+            noise = _mix(uint64(seed + i * len(unknown_rows) + slot)) >> uint64(40)
+            hidden = (row >= 0) & (np.int32(noise) < chances[max(row, 0)] * np.float32(2**24))
+            ids[i, slot] = row + hidden * (unknown_rows[slot] - row)
+
+
+@serial
 def interpolate(numbers: ndarray, knots: ndarray, levels: ndarray, blanks: ndarray) -> ndarray:
     """For each column, `np.interp` on its own knots and levels; NaN gives its entry of `blanks`.
 

@@ -1,0 +1,103 @@
+"""What the benchmarks share: their arguments, running the command, alternating contenders, and tables."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+LOWCROSS = [sys.executable, "-m", "lowcross"]
+
+
+def arguments(description, **defaults):
+    """`--device`, and a flag for each default. A default of `Path` makes a required folder."""
+    parser = argparse.ArgumentParser(description=description)
+    for name, default in ({"device": "cpu"} | defaults).items():
+        if default is Path:
+            parser.add_argument(name, type=Path)
+        elif isinstance(default, list):
+            parser.add_argument(f"--{name}", type=type(default[0]), nargs="+", default=default)
+        else:
+            parser.add_argument(f"--{name}", type=type(default), default=default)
+    options = parser.parse_args()
+    print(f"\n## {description.splitlines()[0]}\n\n{hardware(options.device)}\n", flush=True)
+    return options
+
+
+def hardware(device):
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else f"model name: {platform.machine()}"
+    name = next(line for line in info.splitlines() if "model name" in line).split(": ")[1]
+    cpu = f"{name}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    return f"{cpu if device == 'cpu' else torch.cuda.get_device_name(device)}, PyTorch {torch.__version__}"
+
+
+def seconds(work, device="cpu", least=0.0):
+    """The time of one call, as a mean over as many calls as fill `least` seconds."""
+    started, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - started < least:
+        work()
+        calls += 1
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+    return (time.perf_counter() - started) / calls
+
+
+def ceiling(device, dtype=torch.float32):
+    """Operations a second in the best of several large matrix products."""
+    size = 2048 if device == "cpu" else 8192
+    square = torch.randn(size, size, device=device, dtype=dtype)
+    return 2 * size**3 / min(seconds(lambda: square @ square, device) for _ in range(8))
+
+
+def alternate(contenders, rounds):
+    """Each contender's results, taken in turns so that all meet the same moods of the machine."""
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            results[name].append(measure())
+    return results
+
+
+def spread(values, form=",.0f"):
+    """The median, then the lowest and highest."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def mean(values, form=".4f"):
+    """The mean and the standard deviation."""
+    return f"{statistics.mean(values):{form}} ± {statistics.stdev(values):{form}}"
+
+
+def ratio(over, under):
+    return f"{statistics.median(over) / statistics.median(under):.2f}×"
+
+
+def heading(*names):
+    """Start a Markdown table."""
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def output(*command, **environment):
+    """What a command prints. Its complaints are shown only if it fails."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | environment)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def lowcross(*words):
+    """Run the command in a new process. Returns its JSON, with the time it took as `wall`."""
+    started = time.perf_counter()
+    return json.loads(output(*LOWCROSS, *words, "--json")) | {"wall": time.perf_counter() - started}
