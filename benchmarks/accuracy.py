@@ -13,13 +13,29 @@ from peer_trees import fit_catboost, read_set, tree_metrics
 
 def main(folder):
     options = arguments(__doc__, sets=Path, seeds=3, only=[""], peer="catboost")
-    heading("set", "rows", "AUC", "CatBoost", "log loss", "CatBoost", "seconds", "CatBoost", "share", "findings")
+    heading(
+        "set", "rows", "AUC", "CatBoost", "log loss", "CatBoost", "seconds", "CatBoost", "share", "findings"
+    )
     for place in sorted(path.parent for path in options.sets.glob("*/test.csv.gz")):
         if any(options.only) and place.name not in options.only:
             continue
         train, valid, test = (place / f"{part}.csv.gz" for part in ("train", "valid", "test"))
-        command = ["train", train, "--valid", valid, "--test", test, "--label", "label", "--device", options.device]
-        runs = [lowcross(*command, "--seed", seed, "--out", folder / "model", "--overwrite") for seed in range(options.seeds)]
+        command = [
+            "train",
+            train,
+            "--valid",
+            valid,
+            "--test",
+            test,
+            "--label",
+            "label",
+            "--device",
+            options.device,
+        ]
+        runs = [
+            lowcross(*command, "--seed", seed, "--out", folder / "model", "--overwrite")
+            for seed in range(options.seeds)
+        ]
         wall, peer = statistics.median(run["wall"] for run in runs), [float("nan")] * 3
         if options.peer == "catboost":
             parts = read_set(place)

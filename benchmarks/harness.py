@@ -31,7 +31,9 @@ def arguments(description, **defaults):
 
 
 def hardware(device):
-    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else f"model name: {platform.machine()}"
+    info = (
+        Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else f"model name: {platform.machine()}"
+    )
     name = next(line for line in info.splitlines() if "model name" in line).split(": ")[1]
     cpu = f"{name}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     return f"{cpu if device == 'cpu' else torch.cuda.get_device_name(device)}, PyTorch {torch.__version__}"
@@ -91,7 +93,9 @@ def row(*cells):
 
 def output(*command, **environment):
     """What a command prints. Its complaints are shown only if it fails."""
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | environment)
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=os.environ | environment
+    )
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout

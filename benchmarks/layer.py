@@ -58,7 +58,10 @@ def chart(path, widths, results):
 
     figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
     for panel, at, title in zip(panels, (0, 2), ("Time (ms)", "Peak memory (MB)"), strict=True):
-        for name, shift, colour in (("TorchRec LowRankCrossNet", 1, "#8a8f98"), ("lowcross CrossNet", 0, "#1f6feb")):
+        for name, shift, colour in (
+            ("TorchRec LowRankCrossNet", 1, "#8a8f98"),
+            ("lowcross CrossNet", 0, "#1f6feb"),
+        ):
             values = [result[at + shift] for result in results]
             values = [statistics.median(value) if at == 0 else value for value in values]
             panel.plot(widths, values, "o-", label=name, color=colour)
@@ -74,7 +77,15 @@ def main():
     top, run = ceiling(options.device), functools.cache(functools.partial(contest, options))
     print(f"Ceiling: {top / 1e9:.0f} GFLOP/s. A peer with a norm is plain PyTorch; without, TorchRec.")
     heading(
-        "batch × width, rank, layers", "norm", "ms", "peer's ms", "as fast", "of ceiling", "MB", "peer's MB", "share"
+        "batch × width, rank, layers",
+        "norm",
+        "ms",
+        "peer's ms",
+        "as fast",
+        "of ceiling",
+        "MB",
+        "peer's MB",
+        "share",
     )
     shapes = [(1024, width, rank, 3, None) for width, rank in ((429, 32), (2000, 32), (5120, 64))]
     shapes += [(4096, 5120, 64, 6, norm) for norm in (None, "batch", "layer")]

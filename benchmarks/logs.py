@@ -10,7 +10,8 @@ NUMBERS, SIZE, RANK, LAYERS, TOWER, DROPOUT, BATCH = 13, 16, 32, 3, (256, 128, 6
 CARDINALITIES = [400_000, 350_000, 300_000, 200_000, 100_000, 40_000, 15_000, 12_000, 6_000, 5_000, 5_000]
 CARDINALITIES += [3_000, 2_000, 1_000, 500, 300, 100, 30, 25, 20, 15, 10, 10, 4, 3, 3]
 CRITEO_SHAPE = (
-    f"--no-counters --numbers scaled --embedding-size {SIZE} --rank {RANK} --cross-layers {LAYERS} --norm none"
+    f"--no-counters --numbers scaled --embedding-size {SIZE} --rank {RANK} --cross-layers {LAYERS}"
+    " --norm none"
     f" --tower {','.join(map(str, TOWER))} --dropout {DROPOUT} --batch-size {BATCH}"
 ).split()
 
@@ -21,7 +22,7 @@ def zipf(random, values, rows):
 
 
 def criteo_arrays(rows, seed=0, cardinalities=CARDINALITIES, every_id=False):
-    """Ids, counts and labels. With `every_id` the first rows hold each id once, so that no table is smaller."""
+    """Ids, counts and labels. With `every_id` each id is in some row, so no table is smaller."""
     random = np.random.default_rng(seed)
     ids = np.stack([zipf(random, values, rows) for values in cardinalities], axis=1)
     if every_id:

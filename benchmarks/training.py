@@ -21,7 +21,9 @@ OPERATIONS = 6 * (2 * WIDTH * RANK * LAYERS + sum(a * b for a, b in pairwise([WI
 def ours(data, valid, *flags):
     """`rows_per_second` as the command reports it: loading and shuffling count."""
     once = ["--epochs", 1, "--min-count", 1, "--cache", data.with_suffix(".cache"), "--overwrite"]
-    report = lowcross("train", data, "--valid", valid, "--label", "label", "--out", data.parent / "model", *once, *flags)
+    report = lowcross(
+        "train", data, "--valid", valid, "--label", "label", "--out", data.parent / "model", *once, *flags
+    )
     return report["rows_per_second"]
 
 
@@ -32,10 +34,14 @@ def peer(*words):
 def main(folder):
     options = arguments(__doc__, rounds=5)
     device = options.device
-    precisions = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if has_bf16(torch.device(device)) else {})
+    precisions = {"fp32": torch.float32} | (
+        {"bf16": torch.bfloat16} if has_bf16(torch.device(device)) else {}
+    )
     top = max(ceiling(device, dtype) for dtype in precisions.values())
     valid = write_criteo(folder / "valid.parquet", 5000)
-    train = partial(ours, write_criteo(folder / "log.parquet", 500_000, every_id=True), valid, "--device", device)
+    train = partial(
+        ours, write_criteo(folder / "log.parquet", 500_000, every_id=True), valid, "--device", device
+    )
     contenders = {"lowcross": partial(train, *CRITEO_SHAPE)}
     contenders |= {f"TorchRec, {name}": partial(peer, "torchrec", name, device, 250) for name in precisions}
     contenders["the recipe in plain PyTorch"] = partial(peer, "recipe", "fp32", device, 30)
@@ -53,7 +59,10 @@ def main(folder):
         write_criteo(path, 400_000, every_id=True, cardinalities=[size // 26] * 26)
         contenders[size] = partial(ours, path, valid, "--device", device, *CRITEO_SHAPE)
     small, large = alternate(contenders, options.rounds).values()
-    print(f"\nRows a second with ten thousand embedding rows: {spread(small)}; with ten million: {spread(large)}.")
+    print(
+        f"\nRows a second with ten thousand embedding rows: {spread(small)}; with ten million:"
+        f" {spread(large)}."
+    )
     print(f"A step takes {ratio(small, large)} as long.")
 
 

@@ -62,12 +62,12 @@ class Settings:
         COLUMNS, None, parsers.split, "shares (8:1:1 if not given) or, with --time, cut-off times", "SPLIT")
     encoding: str = _option(COLUMNS, "utf-8", text, "the encoding of text files, such as gbk", "NAME")
     skip_bad_rows: bool = _option(
-        COLUMNS, False, switch, "count and skip lines with too many or too few cells, and a cut-off gzip's end")
+        COLUMNS, False, switch, "count and skip lines with too many or few cells, and a cut-off gzip's end")
 
     preset: str = _option(
         COMMON, "default", choice("default", "dcn42", "dcn42-prose"), "a set of defaults for all the rest")
     model: str = _option(COMMON, "lowrank", choice(*MODELS), "the kind of network")
-    rank: Any = _option(
+    rank: int | str = _option(
         COMMON, "auto", choice("sqrt", "full", otherwise=count(1, 4096)),
         "a cross layer's rank: a number, auto (16, 32 or 64 by width), sqrt (half the width's root) or full")
     cross_layers: int = _option(COMMON, 2, count(1, 64), "the number of cross layers")
@@ -116,6 +116,9 @@ class Settings:
     cross_dropout: float = _option(NETWORK, 0.0, _share, "dropout on each cross term", "P")
     init_scale: float = _option(NETWORK, 1.0, _positive, "a factor on the initial cross weights", "X")
     embedding_init: float = _option(NETWORK, 0.01, number(0), "the deviation of initial embeddings", "X")
+    curve_scale: float = _option(NETWORK, AUTO, _positive, "a factor on the curves that embed numbers", "X")
+    whiten: float = _option(
+        NETWORK, AUTO, number(0, 1), "decorrelate the scaled numbers, with a ridge of X; 0 for off", "X")
 
     optimiser: str = _option(
         OPTIMISER, "sparse", choice("sparse", "dense"),
@@ -148,6 +151,7 @@ _DCN42 = {
     "max_missing": 0.3,
     "min_count": 1,
     "embedding_init": 1.0,
+    "whiten": 0.0,
     "optimiser": "dense",
     "learning_rate": 3e-4,
     "weight_decay": 1e-5,
@@ -178,19 +182,10 @@ def _section(name: str) -> tuple[str, ...]:
 DATA_SETTINGS = (*_section(COLUMNS), *_section(ENCODING), "numbers", "counters", "seed")
 # What a model that goes on from another cannot change, and what it does not inherit.
 _FIXED = (
-    *("categorical", "numeric", "multi", "drop", "share", "negative_rate", "numbers", "counters"),
-    *("model", "rank", "cross_layers", "norm", "embedding_size", "tower"),
-    *(
-        "separator",
-        "max_length",
-        "scaling",
-        "pairs",
-        "arrangement",
-        "input_norm",
-        "batch_norm_after",
-        "tower_norm",
-    ),
-)
+    "categorical numeric multi drop share negative_rate numbers counters model rank cross_layers norm"
+    " embedding_size tower separator max_length scaling pairs arrangement input_norm batch_norm_after"
+    " tower_norm curve_scale whiten"
+).split()
 _OWN = ("split", "encoding", "skip_bad_rows", "refit", "device", "precision", "memory")
 
 

@@ -58,19 +58,9 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         options: Mapping[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
-        self.model, self.preset, self.rank, self.cross_layers, self.norm = (
-            model,
-            preset,
-            rank,
-            cross_layers,
-            norm,
-        )
-        self.embedding_size, self.tower, self.dropout, self.counters = (
-            embedding_size,
-            tower,
-            dropout,
-            counters,
-        )
+        self.model, self.preset, self.counters = model, preset, counters
+        self.rank, self.cross_layers, self.norm = rank, cross_layers, norm
+        self.embedding_size, self.tower, self.dropout = embedding_size, tower, dropout
         self.epochs, self.batch_size, self.learning_rate = epochs, batch_size, learning_rate
         self.categorical, self.numeric, self.multi = categorical, numeric, multi
         self.device, self.options, self.random_state = device, options, random_state
@@ -96,7 +86,7 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         """Train. `y` holds any two labels."""
         columns = self._columns(X, fitting=True)
         y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
-        check_consistent_length(X, y, sample_weight if np.ndim(sample_weight) else None)
+        check_consistent_length(X, y)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) != 2:
@@ -111,12 +101,10 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         )
         columns[_LABEL] = labels
         if sample_weight is not None:
-            settings["weight"], columns[_WEIGHT] = (
-                _WEIGHT,
-                np.broadcast_to(np.asarray(sample_weight, float), len(y)),
-            )
-            if not columns[_WEIGHT].any():
-                raise ValueError("Every sample weight is zero.")
+            settings["weight"] = _WEIGHT
+            columns[_WEIGHT] = np.broadcast_to(np.asarray(sample_weight, float), len(y))
+            if not np.bincount(labels, columns[_WEIGHT]).all():
+                raise ValueError("Every sample weight of a class is zero.")
         settings.setdefault(*(("valid", columns) if np.bincount(labels).min() < _FEW else ("split", "9:1")))
         self.model_ = train(columns, label=_LABEL, **settings)
         scores = {field["name"]: field["score"] for field in (self.model_._explanation or {})["fields"]}

@@ -122,7 +122,10 @@ def memory(plan: Result) -> str:
 def crosses_verdict(explanation: Result) -> str:
     """The strong crosses, if there are any."""
     if explanation["view"] == "weights":
-        return "Pairs are ranked by their weights alone. Give data to rank them by their effect, which is more reliable."
+        return (
+            "Pairs are ranked by their weights alone. Give data to rank them by their effect,"
+            " which is more reliable."
+        )
     strong = [" × ".join(cross["fields"]) for cross in explanation["crosses"] if cross["strong"]]
     if not strong:
         return "No pair of columns is strong: the model's scores are close to a sum of single effects."
@@ -161,7 +164,8 @@ def rank_advice(layers: list[Result]) -> str:
     if "too small" in verdicts:
         advice = f"The rank may be too small: try --rank {2 * rank}."
     elif verdicts == {"wasted"}:
-        advice = f"Most of the rank is wasted: try --rank {max(2 * max(layer['used'] for layer in layers), min(rank, 4))}."
+        enough = max(2 * max(layer["used"] for layer in layers), min(rank, 4))
+        advice = f"Most of the rank is idle: --rank {enough} may do as well."
     else:
         advice = "The rank fits."
     return f"The cross layers use {used} of their {rank} directions. {advice}"
@@ -185,10 +189,11 @@ def comparison_verdict(comparison: Result) -> str:
 
 def comparison_table(comparison: Result) -> Table:
     """One row for each model."""
+    forms = {"logloss": ".4f", "parameters": ",", "embedding_parameters": ","}
+    forms |= {"seconds_per_epoch": ".2f", "seconds": ".1f"}
     rows: list[Sequence[str]] = [
         [m["name"], number(m["auc"]), interval(m.get("auc_difference_interval"), "+.4f") if place else "best"]
-        + [number(m["logloss"]), number(m["parameters"], ","), number(m["embedding_parameters"], ",")]
-        + [number(m["seconds_per_epoch"], ".2f"), number(m["seconds"], ".1f")]
+        + [number(m[key], form) for key, form in forms.items()]
         for place, m in enumerate(comparison["models"])
     ]
     headings = ["model", " AUC", " from best (95%)", " log loss", " weights", " embeddings", " s/epoch", " s"]

@@ -6,6 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import clicks, quick, rich_clicks, roles
@@ -24,10 +25,12 @@ def test_an_unseen_id_scores_between_the_known_ones_through_a_trained_row():
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"ad": random.choice(list("abc"), 1500)})
     frame["click"] = random.random(1500) < frame["ad"].map({"a": 0.1, "b": 0.4, "c": 0.7})
-    model = quick(frame, epochs=15, counters=False, embedding_init=0)
+    model = quick(frame, epochs=15, counters=False, learning_rate=0.01)
     low, unseen, high = model.predict({"ad": ["a", "z", "c"]})
     assert low + 0.1 < unseen < high - 0.1
-    assert model._scorer.network.embeddings.table[0].abs().sum() > 0
+    untrained = quick(frame, epochs=15, counters=False, learning_rate=0.01, id_dropout=0, embedding_decay=0)
+    rows = [other._scorer.network.embeddings.table[0] for other in (model, untrained)]
+    assert torch.cosine_similarity(*rows, dim=0) < 0.99  # it has turned, and not merely decayed
 
 
 def test_an_id_is_the_same_as_integer_float_and_text(tmp_path):

@@ -83,6 +83,8 @@ CHANGES = [
         "cross_dropout": 0.2,
         "init_scale": 0.5,
         "embedding_init": 0.1,
+        "curve_scale": 0.5,
+        "whiten": 0.01,
         "device": "cpu",
         "precision": "fp16",
     },

@@ -80,7 +80,9 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
             assert (ours - theirs).double().norm() <= 1e-4 * theirs.double().norm() + 1e-6
 
 
-@pytest.mark.parametrize(("rows", "width", "layers", "rank"), [(256, 64, 1, 16), (321, 131, 3, 5), (300, 20, 2, 33)])
+@pytest.mark.parametrize(
+    ("rows", "width", "layers", "rank"), [(512, 64, 1, 16), (577, 131, 3, 5), (600, 20, 2, 33)]
+)
 def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank):
     net, (x, upstream) = scrambled(width, layers, rank, None, torch.float32), torch.randn(2, rows, width) / 2
     assert fusable(x, layers, rank)

@@ -14,9 +14,9 @@ _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday",
 
 
 class _Levels(NamedTuple):
-    """A field's values or ranges. `index` is (rows, slots), with -1 for a value that is not listed."""
+    """A field's values or ranges. `places` is (rows, slots), with -1 for a value that is not listed."""
 
-    index: np.ndarray
+    places: np.ndarray
     names: list[str]
 
 
@@ -57,7 +57,7 @@ def _levels(item: Field, encoder: Encoder, codes: np.ndarray, values: np.ndarray
 
 def _cells(first: _Levels, second: _Levels, rows: Scored) -> list[dict[str, Any]]:
     """Each well-supported combination, with how far its logits lie from the two values' separate effects."""
-    a, b = (index.ravel() for index in np.broadcast_arrays(first.index[:, :, None], second.index[:, None, :]))
+    a, b = (index.ravel() for index in np.broadcast_arrays(first.places[:, :, None], second.places[:, None]))
     listed = (a >= 0) & (b >= 0)
     rows = rows.select(np.flatnonzero(listed) // (len(a) // len(rows.logits)))
     a, b, rest = a[listed], b[listed], rows.logits.astype(np.float64)

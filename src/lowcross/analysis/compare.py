@@ -48,7 +48,8 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     chosen = store.spaced(MOST_ROWS)
     groups = store.take("groups", chosen) if "groups" in store.arrays else None
     rows = Scored(np.zeros(len(chosen)), store.take("labels", chosen), store.take("weights", chosen), groups)
-    models, influences = [], []
+    models: list[dict[str, Any]] = []
+    influences = []
     for name in names:
         runs = []
         for seed in range(given.seed, given.seed + seeds):
@@ -66,10 +67,10 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
         range(len(models)), key=lambda index: (-(models[index]["auc"] or 0), models[index]["logloss"])
     )
     for index in order:
-        for metric, influence in influences[index].items():
+        for metric, pulls in influences[index].items():
             difference = models[index][metric] - models[order[0]][metric]
             models[index][f"{metric}_difference"] = difference
-            paired = influence - influences[order[0]][metric]
+            paired = pulls - influences[order[0]][metric]
             models[index][f"{metric}_difference_interval"] = rows.interval(difference, paired)
     return {
         "models": [models[index] for index in order],
@@ -90,10 +91,8 @@ def _network_run(job: Job, dataset: Dataset, name: str, seed: int) -> _Run:
     network, seconds = trainer.final_network(), time.perf_counter() - started
     shutil.rmtree(trainer.folder)
     store = dataset.test if len(dataset.test) else dataset.valid
-    logits, (total, embeddings) = (
-        score_store(network, dataset.encoder, store, MOST_ROWS).logits,
-        count_parameters(network),
-    )
+    logits = score_store(network, dataset.encoder, store, MOST_ROWS).logits
+    total, embeddings = count_parameters(network)
     epoch_seconds = len(dataset.train) / (trainer.course.rows_per_second or 1)
     return _Run(logits, seconds, total - embeddings, embeddings, epoch_seconds)
 

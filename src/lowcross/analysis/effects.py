@@ -33,7 +33,7 @@ def _places(encoder: Encoder) -> dict[str, tuple[list[int], list[int]]]:
 
 
 class Swaps:
-    """Scores rows in which some columns are the donor's. Counters are looked up anew, so they are swapped too."""
+    """Scores rows in which some columns are the donor's. Counters are looked up anew."""
 
     def __init__(self, scorer: Scorer, codes: np.ndarray, values: np.ndarray, progress: Progress) -> None:
         self.scorer, self.codes, self.values, self.progress = scorer, codes, values, progress
@@ -50,10 +50,8 @@ class Swaps:
             for index, names in enumerate(group):
                 for name in names:
                     slots, columns = self.places[name]
-                    codes[index][:, slots], values[index][:, columns] = (
-                        given[0][:, slots],
-                        given[1][:, columns],
-                    )
+                    codes[index][:, slots] = given[0][:, slots]
+                    values[index][:, columns] = given[1][:, columns]
             codes, values = (array.reshape(len(group) * len(ours), -1) for array in (codes, values))
             if encoder.counters:
                 values[:, encoder.counter_columns] = encoder.counters.features(codes)
@@ -83,7 +81,7 @@ def _ranked(keys: Sequence, scores: Iterable[float]) -> dict:
 
 
 def effects(swaps: Swaps, budget: int) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
-    """The scores of all columns and of the shortlisted pairs, from about `budget` rows through the network."""
+    """The scores of all columns and of the shortlisted pairs, from about `budget` scored rows."""
 
     def rows(share: float, passes: int) -> int:
         return int(np.clip(share * budget / max(passes, 1), 16, 4096))

@@ -24,7 +24,7 @@ def _table(encoder: Encoder, store: Store, rows: np.ndarray) -> tuple[np.ndarray
     """Codes and numbers. Scaling keeps a number's order, which is all that a tree reads."""
     codes = store.take("codes", rows)
     numbers = store.take("values", rows)[:, : len(encoder.scaled)].copy()
-    slots = []
+    slots: list[int] = []
     for item in encoder.embedded:
         first = encoder.first_slot[item.name]
         if not item.knots:
@@ -35,7 +35,7 @@ def _table(encoder: Encoder, store: Store, rows: np.ndarray) -> tuple[np.ndarray
 
 
 def run(name: str, dataset: Dataset, store: Store, rows: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
-    """Train with the library's defaults and early stopping. Returns the logits of the rows, and the seconds."""
+    """Train with the library's defaults and early stopping. Returns the rows' logits, and the seconds."""
     parts = [
         (dataset.train, np.arange(len(dataset.train))),
         (dataset.valid, np.arange(len(dataset.valid))),

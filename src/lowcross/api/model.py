@@ -62,7 +62,7 @@ class Model:
     def predict_to(
         self, data: Any, out: AnyPath, *, keep: str | Sequence[str] = (), encoding: str = "utf-8"
     ) -> dict[str, Any]:
-        """Write the probabilities, after the columns in `keep`, to a CSV or Parquet file, in bounded memory."""
+        """Write the `keep` columns and the probabilities to a CSV or Parquet file, in bounded memory."""
         source = self._source(data, encoding)
         source.protect(Path(out))
         return write_probabilities(self._scorer, source, Path(out), items(text)(keep), current_progress())

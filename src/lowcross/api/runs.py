@@ -85,23 +85,23 @@ def train(
         if resume:
             raise InputError("resume needs `out`, beside which the checkpoints are kept.")
         log = _log(data, valid, test, settings)
+        asked = workspace.request(log, earlier) if store else None
         with _temporary() as scratch:
-            return _finished(
-                Job(log, scratch, Team(), workspace.request(log, earlier) if store else None, earlier, store)
-            )  # type: ignore[return-value]
+            model = _finished(Job(log, scratch, Team(), asked, earlier, store))
+        assert model is not None
+        return model
     place = Path(out).expanduser()
     with joined_team() as team, ExitStack() as held:
         team.lead(lambda: folder.check_destination(place, overwrite or resume))
         team.lead(lambda: held.enter_context(workspace.claimed(place)))
         log, scratch = _log(data, valid, test, settings), workspace.scratch_folder(place)
         job = Job(log, scratch, team, workspace.request(log, earlier), earlier, store)
-        done: list[bool] = []
-        team.lead(lambda: done.append(_begin(job, place, resume, overwrite)))
-        if team.any(any(done))[0]:
+        done = team.lead(lambda: _begin(job, place, resume, overwrite))
+        if team.any(bool(done))[0]:
             logger.info(f"The run in {place} is already finished.")
             return load(place)
         model = _finished(job)
-        team.lead(lambda: model and model._save(place, overwrite, scratch))
+        team.lead(lambda: model._save(place, overwrite, scratch) if model else None)
         return model or load(place)
 
 
@@ -111,18 +111,10 @@ def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
     if resume and folder.holds_model(place):
         origin = load(place)._scorer.report["origin"]
         # A run that replaced its own --init model finds itself in that place.
-        itself = (
-            job.init is not None
-            and job.init.report["origin"] == origin
-            and origin["request"]
-            and origin["request"]["init"]
-        )
-        asked = job.request | {"init": itself or job.request["init"]}
-        found = (
-            workspace.differences(origin["request"], asked)
-            if origin["request"]
-            else ["it was saved from Python"]
-        )
+        former, asked = origin["request"], job.request
+        if former and former["init"] and job.init and job.init.report["origin"] == origin:
+            asked = asked | {"init": former["init"]}
+        found = workspace.differences(former, asked) if former else ["it was saved from Python"]
         if not found:
             return True
         if not overwrite:
@@ -133,11 +125,10 @@ def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
 
 def _finished(job: Job) -> Model | None:
     """The leader's model."""
-    scorer, explanations = job.run(), []
-    job.team.lead(lambda: scorer and explanations.append(_explanation(scorer, job.dataset)))
-    if job.log.settings.refit:
-        scorer = job.refit(scorer)
-    return scorer and Model(scorer, explanations[0])
+    measured = job.run()
+    explanation = job.team.lead(lambda: _explanation(measured, job.dataset) if measured else None)
+    scorer = job.refit(measured) if job.log.settings.refit else measured
+    return Model(scorer, explanation) if scorer else None
 
 
 def plan(

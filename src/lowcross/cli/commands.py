@@ -24,7 +24,8 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
         wording.metrics_table(parts),
         "",
         wording.verdict(report["test"] or report["valid"], rows),
-        f"Trained at {report['rows_per_second']:,.0f} rows a second; epoch {report['best']['epoch']:.3g} was best{refitted}.",
+        f"Trained at {report['rows_per_second']:,.0f} rows a second;"
+        f" epoch {report['best']['epoch']:.3g} was best{refitted}.",
         f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
     ]
 
@@ -75,7 +76,8 @@ def evaluate(folder: str, **arguments: Any) -> Outcome:
     lines.append(wording.verdict(result, "rows"))
     if result["negative_rate"] != 1:
         lines.append(
-            f"These rows are taken to keep {result['negative_rate']:g} of the non-clicks. If they keep all, pass"
+            f"These rows are taken to keep {result['negative_rate']:g} of the non-clicks."
+            " If they keep all, pass"
             " --negative-rate 1."
         )
     if "baseline" in result:
@@ -128,7 +130,10 @@ def export(folder: str, out: str) -> Outcome:
     inputs = wording.Table(
         ["input", "type"], [[name, kind] for name, kind in list(result["inputs"].items())[:60]]
     )
-    checked = f"On {result['checked_rows']} rows it differs from the library by {result['largest_difference']:.0e} at most."
+    checked = (
+        f"On {result['checked_rows']} rows it differs from the library by"
+        f" {result['largest_difference']:.0e} at most."
+    )
     return result, [
         inputs,
         "",

@@ -73,12 +73,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         for key in [*optional.split(), "json", "quiet"]:
             placeholder, text = _ARGUMENTS[key]
             kind: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_true"}
-            parser.add_argument(
-                flag(key),
-                help=text,
-                **kind,
-                **{"nargs": "+", "action": "extend"} if placeholder == "DATA" else {},
-            )
+            if placeholder == "DATA":
+                kind |= {"nargs": "+", "action": "extend"}
+            parser.add_argument(flag(key), help=text, **kind)
         if "--label" in words:
             _add_settings(parser)
         return parser

@@ -45,7 +45,7 @@ def in_background(items: Iterator[Item]) -> Generator[Item, None, None]:
 
 
 class Batches:
-    """The steps of training. Each row is in exactly one step of each epoch, and goes to one of the `ranks`."""
+    """The steps of training. Each row is in one step of each epoch, and goes to one of the `ranks`."""
 
     def __init__(
         self, store: Store, encoder: Encoder, settings: Settings, rank: int = 0, ranks: int = 1

@@ -17,7 +17,7 @@ from lowcross.progress import Progress
 FOLDS = 20
 FEATURES = 3  # for each counter: the smoothed log-odds, and the log counts of clicks and of non-clicks
 SMOOTHING = 2.0  # rows at the base rate that every count starts with
-MAX_PAIR_VALUES = 4_000_000  # over all pairs; each keeps its most frequent
+MAX_PAIR_VALUES = 4_000_000  # over all pairs; past it, the largest keep only their most frequent
 
 
 @dataclass
@@ -80,8 +80,7 @@ def empty_counters(slots: np.ndarray, sizes: np.ndarray, pairs: np.ndarray, base
 def pair_values_at_most(counters: Counters, rows: int) -> int:
     """How many values of pairs will have been counted after this many more rows, at the most."""
     possible = counters.sizes[counters.pairs].prod(axis=1)
-    most = MAX_PAIR_VALUES // max(len(counters.pairs), 1)
-    return int(np.minimum(possible, min(rows, most)).sum())
+    return min(int(np.minimum(possible, rows).sum()), MAX_PAIR_VALUES)
 
 
 def count_clicks(
@@ -127,7 +126,6 @@ def _rows_of(store: Store, period: int) -> Iterator[np.ndarray]:
 
 
 def _frequent_pair_keys(start: Counters, store: Store) -> np.ndarray:
-    most = MAX_PAIR_VALUES // max(len(start.pairs), 1)
     weights = start.counts[1 + start.sizes.sum() :].sum(axis=1)
     owners = np.searchsorted(np.cumsum(start.sizes), [start.pair_keys >> 32, start.pair_keys & 0xFFFFFFFF])
     earlier = ((owners == pair[:, None]).all(axis=0) for pair in start.pairs)
@@ -138,7 +136,19 @@ def _frequent_pair_keys(start: Counters, store: Store) -> np.ndarray:
             known = singles[(singles[:, pair] > 0).all(axis=1)]
             new, counts = np.unique(_pair_keys(known, pair[None]), return_counts=True)
             keys, places = np.unique(np.concatenate([kept[index][0], new]), return_inverse=True)
-            totals = np.bincount(places, np.concatenate([kept[index][1], counts]))
-            best = np.sort(np.argsort(-totals, kind="stable")[:most]) if len(keys) > most else slice(None)
-            kept[index] = keys[best], totals[best]
+            kept[index] = keys, np.bincount(places, np.concatenate([kept[index][1], counts]))
+        most = _fair_share([len(keys) for keys, _ in kept], MAX_PAIR_VALUES)
+        for index, (keys, totals) in enumerate(kept):
+            if len(keys) > most:
+                best = np.sort(np.argsort(-totals, kind="stable")[:most])
+                kept[index] = keys[best], totals[best]
     return np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in kept)])
+
+
+def _fair_share(sizes: list[int], budget: int) -> int:
+    """The highest cap under which the sizes add up to at most the budget."""
+    for index, size in enumerate(sorted(sizes)):
+        if size > (share := budget // (len(sizes) - index)):
+            return share
+        budget -= size
+    return max(sizes)

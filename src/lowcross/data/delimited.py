@@ -163,13 +163,15 @@ class DelimitedFile:
                     if in_body and len(row) != len(self.columns) and "".join(row).strip():
                         raise InputError(
                             f"{self.path}, line {line}: {len(row)} cells where {len(self.columns)} were"
-                            " expected. Mend the line, and put quotes round cells that hold the separator. To train or"
+                            " expected. Mend the line, and put quotes round cells that hold the"
+                            " separator. To train or"
                             " evaluate without such rows, pass --skip-bad-rows."
                         )
                     line = rows.line_num + 1
             except (EOFError, zlib.error, gzip.BadGzipFile):
                 raise InputError(
-                    f"{self.path}, line {line}: the gzip data is cut off or damaged. Copy the file again or, to train or"
+                    f"{self.path}, line {line}: the gzip data is cut off or damaged."
+                    " Copy the file again or, to train or"
                     " evaluate on what is there, pass --skip-bad-rows."
                 ) from None
             except csv.Error as error:

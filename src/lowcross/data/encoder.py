@@ -147,7 +147,7 @@ class Encoder:
         """The sizes that a network needs to know."""
         curves = tuple(index for index, item in enumerate(self.embedded) if item.curve)
         slots = tuple(item.slots for item in self.embedded)
-        return Layout(self.counter_columns.stop, slots, curves, KNOTS, self.table_rows)
+        return Layout(self.counter_columns.stop, len(self.scaled), slots, curves, KNOTS, self.table_rows)
 
     def encode(
         self, chunk: Chunk, count: bool = True, absent: np.ndarray | None = None
@@ -161,19 +161,15 @@ class Encoder:
         numbers = read_numbers(chunk, self.numbers, self.columns)
         codes = self._codes(chunk, numbers)
         if absent is not None:
-            lacking = (codes[self._id_slots] == UNKNOWN) | (codes == self._blank_codes[:, None])[
-                self._id_slots
-            ]
+            lacking = ((codes == UNKNOWN) | (codes == self._blank_codes[:, None]))[self._id_slots]
             absent[self._is_number] += np.isnan(numbers).sum(axis=1)
             absent[~self._is_number] += lacking.sum(axis=1)
         codes = np.ascontiguousarray(codes.T)
         levels = lookup.interpolate(numbers[self._interpolated], self._knots, self._levels, self._blanks)
         middle = self.counter_columns
         values = np.zeros((len(chunk), middle.stop + len(self.curves)), np.float32)
-        values[:, : middle.start], values[:, middle.stop :] = (
-            levels[: middle.start].T,
-            levels[middle.start :].T,
-        )
+        values[:, : middle.start] = levels[: middle.start].T
+        values[:, middle.stop :] = levels[middle.start :].T
         if self.counters and count:
             values[:, middle] = self.counters.features(codes)
         return codes, values

@@ -65,7 +65,7 @@ def fit_encoder(log: Log) -> tuple[Encoder, int]:
 
 
 def count_values(encoder: Encoder, log: Log) -> tuple[dict[int, tuple[pa.Array, np.ndarray]], int]:
-    """The values and counts that a new log has for each of an encoder's vocabularies, and its training rows."""
+    """A new log's values and counts for each of an encoder's vocabularies, and its training rows."""
     fields = [replace(item) for item in encoder.fields]
     owners = {item.name: str(item.vocabulary) for item in fields if item.slots}
     census = _Census(deepcopy(encoder.columns), fields, owners, log.settings)

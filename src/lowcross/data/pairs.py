@@ -47,7 +47,7 @@ def _evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.
         )
         weight = 1 / (variance + 5)  # large cells count about equally, and tiny ones little
         spread = 2 * weight**2 @ (variance**2 - own_variance)
-        evidence[index] = weight @ (error**2 - own_error) / np.sqrt(max(spread, 1e-9))
+        evidence[index] = weight @ (error**2 - own_error) / np.sqrt(np.maximum(spread, 1e-9))
     return evidence
 
 

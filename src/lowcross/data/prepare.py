@@ -42,8 +42,9 @@ def is_encoded(folder: Path) -> bool:
 def open_dataset(folder: Path) -> Dataset:
     """What `encode_log` left in a folder."""
     try:
-        stores = [Store(folder / name) for name in PART_NAMES]
-        return Dataset(*load_encoder(folder), *stores, **json.loads((folder / _SUMMARY).read_bytes()))  # type: ignore[misc]
+        train, valid, test = (Store(folder / name) for name in PART_NAMES)
+        base_rate = json.loads((folder / _SUMMARY).read_bytes())["base_rate"]
+        return Dataset(*load_encoder(folder), train, valid, test, base_rate)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 
@@ -87,9 +88,8 @@ def _encode(log: Log, encoder: Encoder, folder: Path) -> Dataset:
         stores[VALID]["weights"][b].any() for b in stores[VALID].blocks()
     ):
         raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
-    dataset = Dataset(
-        encoder, log.target, *(stores[part] for part in (TRAIN, VALID, TEST)), float(totals[1] / totals.sum())
-    )
+    base_rate = float(totals[1] / totals.sum())
+    dataset = Dataset(encoder, log.target, stores[TRAIN], stores[VALID], stores[TEST], base_rate)
     if encoder.counters:
         _fill_counters(dataset, log)
     return dataset

@@ -48,7 +48,7 @@ def chosen_roles(source: Source, settings: Settings) -> dict[str, str]:
             for name in source.matching(pattern, f" for --{option}"):
                 if roles.setdefault(name, option) != option:
                     raise InputError(f"column {name!r} is in both --{roles[name]} and --{option}. Keep one.")
-    for name, option in ((settings.label, "label"), (settings.weight, "weight")):
+    for name, option in ((settings.label or "", "label"), (settings.weight or "", "weight")):
         if name in by_name and (by_name[name] != "drop" or option == "label"):
             raise InputError(f"column {name!r} is in both --{option} and --{by_name[name]}. Keep one.")
     return by_glob | by_name
@@ -110,8 +110,8 @@ def infer_role(name: str, sample: Chunk, chosen: str | None, settings: Settings)
         return Column(name, "dropped", "a saved index")
     if not len(filled):
         return Column(name, "categorical", "nearly always blank")
-    if form := time_form(name, filled, settings):
-        return Column(name, "time", "dates or timestamps", form)
+    if layout := time_form(name, filled, settings):
+        return Column(name, "time", "dates or timestamps", layout)
     if pa.types.is_dictionary(values.type) and not len(cells.numbers(filled)[1]):
         return Column(name, "categorical", "a categorical type")
     listed = _LIST_WORDS.intersection(_words(name))

@@ -252,7 +252,7 @@ class Source:
         return self._digests
 
     def without_label(self, label: str, count: int) -> "Source":
-        """Headerless files that lack the label among the `count` columns of training are named as if they had it."""
+        """Name a headerless file's columns as training's `count` were named, if it only lacks the label."""
         names = positional_names(count)
         for part in self.parts:
             if not part.has_header and len(part.columns) == count - 1 and label in names:

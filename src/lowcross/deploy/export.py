@@ -26,7 +26,8 @@ MOST_BYTES = 2_000_000_000  # in one protobuf message, with room below its limit
 TOLERANCE = 1e-4
 _CHECKED_ROWS = 256
 _CONTRACT = (
-    "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank. All others"
+    "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank."
+    " All others"
     " are strings, with '' for a blank: ids trimmed and written as 7 rather than 7.0; lists joined by the"
     " separator under `lowcross.inputs`; dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
     " The output `probability` has shape (rows), and is NaN for a row with a date that cannot be read."
@@ -47,7 +48,8 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
     keys += 16 * len(encoder.counters.pair_keys) if encoder.counters else 0
     if keys > MOST_BYTES:
         raise InputError(
-            f"the vocabularies take {megabytes(keys)}, and ONNX holds at most {megabytes(MOST_BYTES)} of them."
+            f"the vocabularies take {megabytes(keys)},"
+            f" and ONNX holds at most {megabytes(MOST_BYTES)} of them."
             " Train with a lower --max-values, or use `lowcross serve`."
         )
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -133,7 +135,7 @@ def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
             ).to_pylist()
         if column.role == "time":
             stamps = random.integers(2 * 10**9, size=100).astype("datetime64[s]")
-            choices = [*map(str, stamps), "2024-02-29", "2023-12-31 23:30:00-05:00", ""]
+            choices: list[Any] = [*map(str, stamps), "2024-02-29", "2023-12-31 23:30:00-05:00", ""]
         elif column.role == "numeric":
             between = np.interp(
                 random.random(50) * len(item.knots), range(len(item.knots) or 1), item.knots or [0]

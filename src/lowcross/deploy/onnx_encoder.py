@@ -42,7 +42,7 @@ class InputGraph:
         if encoder.scaled:
             numbers = join([cells[item.name].expand() for item in encoder.scaled])
             scaled, positions = self._interpolate(numbers)
-            parts.append(scaled)
+            parts.append(scaled if embeddings.whitening is None else scaled @ embeddings.whitening.numpy())
             points = (
                 _curve_points(
                     positions.columns([encoder.scaled.index(f) for f in encoder.curves]), embeddings
@@ -134,7 +134,7 @@ class InputGraph:
 
 def _curve_points(positions: Value, embeddings: Embeddings) -> Value:
     """(rows, curves, size)"""
-    knots = embeddings.steps.detach().cumsum(dim=1).numpy()
+    knots = embeddings.knots().detach().numpy()
     flat = positions.graph.constant(knots.reshape(-1, knots.shape[2]), np.float32)
     low = positions.op("Floor").op("Min", KNOTS - 2)
     row = low.cast(np.int64) + KNOTS * np.arange(len(knots))

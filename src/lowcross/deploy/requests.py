@@ -57,7 +57,8 @@ def _probabilities(scorer: Scorer, rows: list[dict[str, Any]], origin: str) -> n
             for number, cell in enumerate(cells, 1):
                 if not _SCALARS.issuperset(map(type, cell if lists and isinstance(cell, list) else [cell])):
                     raise InputError(
-                        f"{origin}, row {number}, column {name!r}: send a string, a number or null{', or a list of them' * lists}."
+                        f"{origin}, row {number}, column {name!r}: send a string,"
+                        f" a number or null{', or a list of them' * lists}."
                     )
     chunks = Source(columns, name=origin).chunks(scorer.encoder.inputs)
     return sigmoid(np.concatenate([np.empty(0), *map(scorer.score, chunks)]))

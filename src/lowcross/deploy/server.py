@@ -62,10 +62,8 @@ def create_app(watcher: Watcher) -> FastAPI:
     ) -> Response:
         started, served = time.perf_counter(), watcher.current
         try:
-            status, content = (
-                200,
-                await asyncio.wrap_future(worker.submit(handle, served.scorer, await _body(request))),
-            )
+            work = worker.submit(handle, served.scorer, await _body(request))
+            status, content = 200, await asyncio.wrap_future(work)
             scored.inc(len(next(iter(content.values()))))
         except InputError as error:
             status, content = getattr(error, "status", 422), {"detail": str(error)}
@@ -80,7 +78,7 @@ def create_app(watcher: Watcher) -> FastAPI:
 
     @app.post("/rank")
     async def rank(request: Request) -> Response:
-        """Scores each candidate in the shared context. Returns the `ranking`: `index` and `probability`, best first."""
+        """Scores candidates in one context. Returns the `ranking`: `index` and `probability`, best first."""
         return await answer(request, "/rank", requests.rank)
 
     @app.get("/health")

@@ -13,8 +13,10 @@ MOST_WEIGHTS = 1 << 19
 
 
 def fusable(x0: Tensor, layers: int, rank: int) -> bool:
-    """Whether `FusedStack` serves a stack without norms. Only training on large batches repays compiling it."""
-    worthwhile = torch.is_grad_enabled() and len(x0) >= 256 and 2 * layers * rank * x0.shape[1] <= MOST_WEIGHTS
+    """Whether `FusedStack` serves a stack without norms. Only large training batches repay compiling it."""
+    worthwhile = (
+        torch.is_grad_enabled() and len(x0) >= 512 and 2 * layers * rank * x0.shape[1] <= MOST_WEIGHTS
+    )
     return worthwhile and compiled(x0) and x0.dtype == torch.float32
 
 

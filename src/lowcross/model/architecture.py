@@ -18,7 +18,7 @@ CROSS_MODELS = ("lowrank", "full", "vector")
 def build_network(settings: Settings, layout: Layout) -> Network:
     """A network with fresh weights."""
     size = 1 if settings.model == "lr" else settings.embedding_size
-    embeddings = Embeddings(layout, size, settings.embedding_init)
+    embeddings = Embeddings(layout, size, settings.embedding_init, settings.curve_scale, settings.whiten > 0)
     branches, joined_width = _branches(settings, embeddings.width)
     network = Network(
         embeddings, branches, joined_width, settings.input_norm, settings.model in ("fm", "deepfm")
@@ -57,10 +57,11 @@ def _cross(settings: Settings, width: int) -> nn.Module:
     if settings.model == "vector":
         return VectorCrossNet(width, settings.cross_layers, settings.init_scale)
     norm: Any = None if settings.norm == "none" else settings.norm
+    rank: Any = None if "full" in (settings.model, settings.rank) else settings.rank
     return CrossNet(
         width,
         settings.cross_layers,
-        None if "full" in (settings.model, settings.rank) else settings.rank,
+        rank,
         norm,
         batch_norm_after=settings.batch_norm_after,
         dropout=settings.cross_dropout,

@@ -43,7 +43,7 @@ def evaluate(
     weight: str | None = None,
     negative_rate: float | None = None,
 ) -> dict[str, Any]:
-    """The metrics of raw rows. The group, weight and negative rate of training apply unless others are given."""
+    """The metrics of raw rows. Training's group, weight and negative rate apply unless others are given."""
 
     def column(given: str | None, trained: str | None, option: str) -> str | None:
         name = given or (trained if trained and source.has(trained) else None)

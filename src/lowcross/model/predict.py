@@ -71,7 +71,8 @@ def write_probabilities(
             output.write([*(chunk[name] for name in names), pa.array(sigmoid(logits))])
     if output.defused:
         log.warning(
-            f"{output.defused:,} kept cells would run as formulas in a spreadsheet, so each now starts with an"
+            f"{output.defused:,} kept cells would run as formulas in a spreadsheet,"
+            " so each now starts with an"
             " apostrophe. A .parquet file keeps them as they are."
         )
     return {"rows": scoring.drift.rows, "out": str(out), "findings": scoring.findings}

@@ -14,7 +14,8 @@ from lowcross.kernels import sparse
 class Layout:
     """The sizes of an encoded row. A field is one embedding in x0."""
 
-    plain: int  # values that enter x0 as they are
+    plain: int  # values that enter x0 without an embedding
+    numbers: int  # of those, the first are scaled numbers, and the rest counters
     slots: tuple[int, ...]  # for each field, how many ids it can hold; their embeddings are averaged
     curves: tuple[int, ...]  # the fields that add a piecewise-linear embedding of a number
     knots: int  # points on each curve
@@ -36,9 +37,12 @@ class Embeddings(nn.Module):
 
     starts: Tensor
     offsets: Tensor
+    whitening: Tensor | None  # a fixed matrix on the scaled numbers
 
-    def __init__(self, layout: Layout, size: int, deviation: float) -> None:
+    def __init__(self, layout: Layout, size: int, deviation: float, curve_scale: float, whiten: bool) -> None:
         super().__init__()
+        self.curve_scale = curve_scale
+        self.register_buffer("whitening", torch.eye(layout.numbers) if whiten and layout.numbers else None)
         self.plain, self.size, self.width = layout.plain, size, layout.width(size)
         self.table = nn.Parameter(torch.empty(layout.table_rows, size).normal_(std=deviation))
         # A curve is stored as the steps between its knots, so a gradient moves all later knots together.
@@ -52,10 +56,26 @@ class Embeddings(nn.Module):
             "offsets", torch.tensor(offsets, dtype=torch.long, device="cpu"), persistent=False
         )
 
+    def knots(self) -> Tensor:
+        """Each curve's points, (curves, knots, size)."""
+        return self.steps.cumsum(dim=1) * self.curve_scale
+
+    def fit_whitening(self, values: Tensor, ridge: float) -> None:
+        """ZCA on a sample: of all ways to decorrelate the numbers, it leaves each most like itself."""
+        if self.whitening is not None:
+            numbers = values[:, : len(self.whitening)].double()
+            centred = numbers - numbers.mean(dim=0)
+            variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
+            self.whitening.copy_(axes * (variances.clamp(min=0) + ridge).rsqrt() @ axes.T)
+
     def forward(self, ids: Tensor, values: Tensor) -> Tensor:
         device = values.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.table.dtype
-        return _Embed.apply(self, ids, values, self.steps.cumsum(dim=1), dtype)
+        if self.whitening is not None:
+            numbers, rest = values.tensor_split([len(self.whitening)], dim=1)
+            with torch.autocast(device, enabled=False):  # small differences are the point
+                values = torch.cat([numbers @ self.whitening, rest], dim=1)
+        return _Embed.apply(self, ids, values, self.knots(), dtype)
 
 
 class _Embed(torch.autograd.Function):

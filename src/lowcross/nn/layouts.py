@@ -14,7 +14,7 @@ _KEYS: list[tuple[str, str, Callable[[Tensor], Tensor]]] = [
     (r"cross_layers\.(\d+)\.weight", "weight", Tensor.t),  # FuxiCTR's CrossNetV2
     (r"cross_layers\.(\d+)\.bias", "bias", Tensor.flatten),
 ]
-_KNOWN = "TorchRec's LowRankCrossNet and CrossNet, FuxiCTR's CrossNetV2, DeepCTR-Torch's matrix CrossNet, and its own"
+_KNOWN = "TorchRec's LowRankCrossNet and CrossNet, FuxiCTR's CrossNetV2, DeepCTR-Torch's CrossNet and its own"
 
 
 def own_layout(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -34,7 +34,8 @@ def own_layout(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         ]
         if not found or tensor.dim() > 2:
             raise ValueError(
-                f"{key!r} is in no known layout. Give the state dict of the cross module alone; CrossNet reads {_KNOWN}"
+                f"{key!r} is in no known layout. Give the state dict of the cross module alone;"
+                f" CrossNet reads {_KNOWN}"
             )
         index, name, turn = found[0]
         renamed[f"layers.{index}.{name}"] = turn(tensor)

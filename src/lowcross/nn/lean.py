@@ -56,6 +56,7 @@ def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
             # The batch's mean cancels the layer's own bias, whose gradient is therefore zero.
             gain, bias = batch_norm.weight, batch_norm.bias + 0 * bias
         elif batch_norm:
+            assert batch_norm.running_mean is not None
             scale = batch_norm.scale()
             up, bias = up * scale, (bias - batch_norm.running_mean) * scale + batch_norm.bias
         tensors += _Layer(down, up, bias, gain, *(layer_norm.weight, layer_norm.bias) if layer_norm else ())
@@ -78,7 +79,8 @@ class _LeanCross(torch.autograd.Function):
         x0, codes, *tensors = ctx.saved_tensors
         layers = _layers(x0, tensors)
         if torch.is_grad_enabled():  # a second derivative is wanted: let autograd record the first
-            inputs, out = [x0, None, None, *tensors], _Stack(x0, ctx.weights, layers).differentiable()
+            inputs: list[Any] = [x0, None, None, *tensors]
+            out = _Stack(x0, ctx.weights, layers).differentiable()
             wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
             found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
             return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
@@ -262,7 +264,7 @@ class _Stack:
                 grad.addmm_(grad_code, down.T)
 
     def batch_norm_backward(self, grad: Tensor) -> None:
-        """Find the codes' gradients ahead of the tiles, a layer at a time: BatchNorm ties all rows together."""
+        """Find the codes' gradients ahead of the tiles, layer by layer: BatchNorm ties all rows together."""
         for index, layer in enumerate(self.layers):
             if layer.gain is not None:
                 self.fold_batch_norm(index)

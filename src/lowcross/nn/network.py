@@ -58,7 +58,6 @@ class Network(nn.Module):
         if self.pairwise is not None:
             size = self.embeddings.size
             fields = x0[:, self.embeddings.plain :].unflatten(1, (-1, size)).to(logits.dtype)
-            logits = logits + self.pairwise * (fields.sum(dim=1).square() - fields.square().sum(dim=1)).sum(
-                dim=1
-            )
+            products = fields.sum(dim=1).square() - fields.square().sum(dim=1)
+            logits = logits + self.pairwise * products.sum(dim=1)
         return logits

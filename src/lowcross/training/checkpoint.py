@@ -56,7 +56,8 @@ def _opened(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
             yield file, json.loads(file.metadata()["state"])
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise InputError(
-            f"the checkpoint in {folder} is damaged ({error}). To start afresh, pass --overwrite without --resume."
+            f"the checkpoint in {folder} is damaged ({error}). To start afresh,"
+            " pass --overwrite without --resume."
         ) from None
 
 

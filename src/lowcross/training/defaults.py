@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from lowcross.data.encoder import Encoder
+from lowcross.data.encoder import KNOTS, Encoder
 from lowcross.settings import AUTO, Settings
 from lowcross.training.hardware import choose_device, choose_precision
 
@@ -13,14 +13,20 @@ LARGE = 50_000  # rows
 def adapt(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -> Settings:
     """Settings with every choice of training made."""
     large = rows >= LARGE
+    # A small table of measurements: its signal often lies in fine differences between correlated numbers.
+    continuous = sum(len(item.knots) > KNOTS // 2 for item in encoder.scaled)
+    measured = not large and 0.8 * len(encoder.fields) <= continuous <= 256
+    tiny = rows < LARGE // 2
     device = choose_device(settings.device)
     chosen: dict[str, Any] = {
         "embedding_size": 16 if large else 8,
         "tower": (256, 128) if large else (128, 64),
         "dropout": 0.2,
         "epochs": min(max(round(6e6 / rows), 2), 10) if large else 60,
-        "batch_size": 1024 if large else 128,
-        "learning_rate": 0.005 if large else 0.003,
+        "batch_size": 1024 if large else 128 if tiny else 256,
+        "learning_rate": 0.005 if large else 0.0015 if tiny and not measured else 0.003,
+        "whiten": 0.005 if measured else 0.0,
+        "curve_scale": 0.2 if measured else 1.0,
         "weight_decay": 0.01,
         "embedding_rate": 0.03,
         "embedding_decay": 0.0 if warm else round(min(3, 5e5 / rows), 3) if large else 1.0,

@@ -11,6 +11,7 @@ from lowcross.model.scorer import score_store
 from lowcross.nn.network import Network
 from lowcross.training.loop import Course, Trainer
 
+LEAST_WAIT = 3.0  # seconds; a shorter wait for the loader is not worth a warning
 _SAMPLE_ROWS = 20_000
 
 
@@ -42,9 +43,12 @@ def check_steps(trainer: Trainer) -> Iterator[Finding]:
     ):
         layers = [size for name, size in sizes.items() if name.endswith(suffixes) and _in_stack(name)]
         if layers and layers[0] < 1e-4 * sizes["head.weight"] and not course.diverged:
-            evidence = f"the {stack}'s first layer gets {layers[0] / sizes['head.weight']:.0e} of the head's gradient."
+            evidence = (
+                f"the {stack}'s first layer gets {layers[0] / sizes['head.weight']:.0e} of the"
+                " head's gradient."
+            )
             yield _finding("no-gradient", evidence, advice)
-    if course.waited > max(0.3 * course.seconds, 3):
+    if course.waited > max(0.3 * course.seconds, LEAST_WAIT):
         yield _finding(
             "slow-loader",
             f"training waited for rows {course.waited / course.seconds:.0%} of the time.",
@@ -91,7 +95,8 @@ def check_learning(
         )
     elif best == history[-1] and len(history) > 1 and not course.diverged:
         before = history[min(len(history) * 3 // 4, len(history) - 1) - 1]
-        if before["logloss"] - best["logloss"] > 0.01 * before["logloss"]:
+        learned = valid["base_logloss"] - valid["logloss"]
+        if before["logloss"] - best["logloss"] > min(0.01 * before["logloss"], 0.1 * learned):
             yield _finding(
                 "slow",
                 f"the validation log loss was still falling, from {before['logloss']:.4f} to"

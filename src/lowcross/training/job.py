@@ -69,13 +69,12 @@ class Job:
             settings = {name: self.request["settings"][name] for name in DATA_SETTINGS}
             key = json.dumps([__version__, stage, self.request | {"settings": settings}])
             place = self.cache / hashlib.sha256(key.encode()).hexdigest()[:16]
-        made: list[Dataset] = []
-        self.team.lead(lambda: is_encoded(place) or made.append(self._encode(place)))
+        made = self.team.lead(lambda: None if is_encoded(place) else self._encode(place))
         if not is_encoded(place):
             raise InputError(
                 f"rank {self.team.rank} cannot see {place}. Put it on a disk that all ranks share."
             )
-        return made[0] if made else open_dataset(place)
+        return made or open_dataset(place)
 
     def _encode(self, place: Path) -> Dataset:
         with self._phase("fitting"):
@@ -132,12 +131,11 @@ class Job:
         self.progress.planned(plan)
         trainer = self.trainer(dataset, settings, "measured")
         self.train(trainer)
-        made: list[Scorer] = []
-        self.team.lead(lambda: made.append(self.finish(trainer, plan)))
-        for scorer in made:
+        scorer = self.team.lead(lambda: self.finish(trainer, plan))
+        if scorer:
             announce(scorer.report["findings"])
         self.best = trainer.course.best
-        return made[0] if made else None
+        return scorer
 
     def finish(self, trainer: Trainer, plan: dict[str, Any]) -> Scorer:
         """Take the trainer's best network, measure it and check its health."""

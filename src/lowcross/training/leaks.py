@@ -19,26 +19,29 @@ def check_leaks(dataset: Dataset, auc: float | None) -> Iterator[Finding]:
     if auc is None:
         return
     train, valid = _sample(dataset.train), _sample(dataset.valid)
-    alone = {}
+    alone: dict[str, float] = {}
     for item in dataset.encoder.fields if auc > 0.95 and 0 < valid["labels"].mean() < 1 else ():
         alone[item.column] = max(alone.get(item.column, 0.0), _auc_alone(item, dataset.encoder, train, valid))
     if telling := [name for name, found in alone.items() if found > 0.97]:
         yield Finding(
             check="leak",
             evidence=f"column {listing(telling)} alone gives a validation AUC of {max(alone.values()):.3f}.",
-            advice=f"If it is not known before the click, it gives the label away: pass --drop {telling[0]!r}.",
+            advice="If it is not known before the click, it gives the label away:"
+            f" pass --drop {telling[0]!r}.",
         )
     elif auc > 0.999:
         yield Finding(
             check="leak",
             evidence=f"the validation AUC, {auc:.4f}, is nearly perfect.",
-            advice="Check that every column is known before the click; `lowcross explain` shows which matter.",
+            advice="Check that every column is known before the click;"
+            " `lowcross explain` shows which matter.",
         )
     if not telling and (share := _repeated_share(dataset, valid)) > 0.2:
         yield Finding(
             check="shared-rows",
             evidence=f"{share:.0%} of the validation rows checked are also training rows, label and all.",
-            advice="If they are copies, the metrics flatter the model: remove duplicates, or split with --time.",
+            advice="If they are copies, the metrics flatter the model: remove duplicates,"
+            " or split with --time.",
         )
 
 

@@ -28,6 +28,7 @@ from lowcross.training.optimiser import Optimiser
 from lowcross.training.team import Team
 
 DIVERGED_LOSS = 20.0  # a mean log loss that no working model has
+_WHITENING_ROWS = 20_000
 MOST_VALIDATION_ROWS = 1_000_000  # that choose the best weights; the final metrics use all
 
 
@@ -84,6 +85,9 @@ class Trainer:
             torch.default_generator.manual_seed(self.settings.seed)
             network = build_network(self.settings, self.dataset.encoder.layout)
         network.head.bias.data.fill_(math.log(self.dataset.base_rate / (1 - self.dataset.base_rate)))
+        if self.settings.whiten:
+            sample = self.dataset.train.take("values", self.dataset.train.spaced(_WHITENING_ROWS))
+            network.embeddings.fit_whitening(torch.from_numpy(sample), self.settings.whiten)
         return network
 
     def step(self, batch: Batch) -> None:
@@ -106,7 +110,7 @@ class Trainer:
                 logits, part.labels, part.weights, reduction="sum"
             )
             loss.backward(factor)
-            self.totals[0] += loss.detach()
+            self.totals[0] += loss.detach().nan_to_num(0, 0)  # such a step is skipped, and counted
         self.totals[1] += weight / team.size
         optimiser.step(*team.join_gradients(optimiser.grads, *optimiser.take_touched()))
 
@@ -203,7 +207,8 @@ class Trainer:
         calibration = best or calibration
         if calibration is None or not all(p.sum().isfinite() for p in network.parameters()):
             raise InputError(
-                "training diverged: the loss became huge or NaN, and no model was saved. Try a --learning-rate"
+                "training diverged: the loss became huge or NaN, and no model was saved."
+                " Try a --learning-rate"
                 f" below {self.settings.learning_rate:g}, --init-scale 0.5 or --norm layer."
             )
         network.calibrate(calibration["slope"], calibration["shift"])

@@ -21,7 +21,9 @@ _SMALLEST_BATCH = 32
 _ADVICE = {
     "tables": "a smaller --embedding-size or --max-values, or a higher --min-count",
     "optimiser": "--optimiser sparse, --average 0, or a smaller --rank, --tower or --embedding-size",
-    "activations": "a smaller --batch-size with --accumulate, --precision bf16, or a lower --rank or --cross-layers",
+    "activations": (
+        "a smaller --batch-size with --accumulate, --precision bf16, or a lower --rank or --cross-layers"
+    ),
     "data": "--pairs 0, --no-counters, a smaller --max-values or --max-length, or --drop",
 }
 
@@ -87,7 +89,7 @@ def peak(parts: dict[str, int], settings: Settings) -> int:
 
 
 def fit_memory(settings: Settings, encoder: Encoder, rows: int) -> tuple[Settings, str | None]:
-    """The settings nearest to these that keep within `settings.memory`, and a sentence on what was changed."""
+    """The settings nearest to these that keep within `settings.memory`, and a sentence on the change."""
     if settings.memory is None:
         return settings, None
     for option in _leaner(settings):
@@ -130,9 +132,8 @@ def advising(parts: dict[str, int]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
+        typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not typed and "allocate memory" not in str(error):
             raise
         remedy = advice(parts) if parts else _ADVICE["data"]
         raise InputError(f"out of memory. Pass --memory with what there is, or try {remedy}.") from None

@@ -11,7 +11,7 @@ from lowcross.training.memory import fit_memory, memory_plan, peak
 
 
 def describe_columns(encoder: Encoder) -> list[dict[str, Any]]:
-    """Each raw column's role and the reason for it; for a feature also its blanks and its vocabulary's size."""
+    """Each raw column's role and the reason for it; for a feature also its blanks and values."""
     columns = {
         name: {"name": name, "role": c.role, "reason": c.reason} for name, c in encoder.columns.items()
     }

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from lowcross.kernels.sparse import merge_repeats
 
 TIMEOUT = timedelta(seconds=120)  # of silence, after which a worker counts as lost
 _BUSY, _DONE = -1, 0  # the leader's signals; a positive one is the length of an error message
+
+Result = TypeVar("Result")
 
 
 class Team:
@@ -55,25 +58,26 @@ class Team:
         every = every.flatten(end_dim=1)
         return merge_repeats(every.view(torch.int32)[:, -1].contiguous(), every[:, :-1].contiguous())
 
-    def lead(self, work: Callable[[], object]) -> None:
-        """The leader works while the rest wait, however long it takes. Its `InputError` is raised on all."""
+    def lead(self, work: Callable[[], Result]) -> Result | None:
+        """The leader works and gets the result, while the rest wait. Its `InputError` is raised on all."""
         if self.size == 1:
-            work()
-        elif not self.leader:
+            return work()
+        if not self.leader:
             while (signal := int(self._broadcast(torch.tensor(0)))) == _BUSY:
                 pass
             if signal != _DONE:
                 raise InputError(bytes(self._broadcast(torch.empty(signal, dtype=torch.uint8))).decode())
-        else:
-            try:
-                with self._heartbeat():
-                    work()
-            except InputError as error:
-                message = torch.tensor(list(str(error).encode()), dtype=torch.uint8)
-                self._broadcast(torch.tensor(len(message)))
-                self._broadcast(message)
-                raise
-            self._broadcast(torch.tensor(_DONE))
+            return None
+        try:
+            with self._heartbeat():
+                result = work()
+        except InputError as error:
+            message = torch.tensor(list(str(error).encode()), dtype=torch.uint8)
+            self._broadcast(torch.tensor(len(message)))
+            self._broadcast(message)
+            raise
+        self._broadcast(torch.tensor(_DONE))
+        return result
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
         with _connected():

@@ -17,7 +17,7 @@ from lowcross.nn.network import Network
 
 
 def grow_encoder(old: Encoder, log: Log) -> tuple[Encoder, int]:
-    """The encoder with the log's values added and its counters as they were, and the training rows' number."""
+    """The encoder with the log's values added and its counters as they were, and how many rows train."""
     counted, rows = count_values(old, log)
     owners = {item.vocabulary: item for item in old.fields}
     grown = [

@@ -51,7 +51,8 @@ def refuse_other_run(place: Path, found: list[str]) -> None:
     """Raise if a run to be resumed was asked for something else."""
     if found:
         raise InputError(
-            f"cannot resume the run in {place}: {'; '.join(found)}. Give what it was given or, to start afresh,"
+            f"cannot resume the run in {place}: {'; '.join(found)}. Give what it was given or,"
+            " to start afresh,"
             " pass --overwrite without --resume."
         )
 
@@ -70,11 +71,9 @@ def has_checkpoint(folder: Path) -> bool:
 def claimed(out: Path) -> Iterator[Path]:
     """Lock the scratch folder. It is deleted afterwards, unless the block fails and it has a checkpoint."""
     folder = scratch_folder(out)
-    if folder.exists() and not (folder / _LOCK).exists() and (folder.is_file() or any(folder.iterdir())):
-        if not (folder / _REQUEST).exists():
-            raise InputError(
-                f"{folder} is needed for scratch files, and holds others. Move it, or change --out."
-            )
+    ours = any((folder / name).exists() for name in (_LOCK, _REQUEST))
+    if folder.exists() and not ours and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} is needed for scratch files, and holds others. Move it, or change --out.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / _LOCK).acquire(blocking=False)

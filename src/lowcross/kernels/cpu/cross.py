@@ -1,4 +1,4 @@
-"""A whole low-rank cross stack without norms, a block of rows at a time. Twin: `lowcross.nn.cross.CrossLayer`.
+"""A whole low-rank cross stack without norms, a block of rows at a time. Twin: `nn.cross.CrossLayer`.
 
 Wide things are cut into panels of BLOCK columns and padded with zeros, so each product is of small squares.
 Layer l's output is x0 * gates[l + 1], where gates[0] = 1 and gates[l + 1] = gates[l] + code·up + bias.

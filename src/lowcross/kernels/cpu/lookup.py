@@ -33,7 +33,7 @@ def hash_text(offsets: ndarray, data: ndarray) -> ndarray:
 
 
 @serial
-def _bucket(buckets: ndarray, key: int) -> int:
+def _bucket(buckets: ndarray, key: int) -> np.int64:
     return np.int64(_mix(uint64(key)) & uint64(len(buckets) - 1))
 
 

@@ -1,0 +1,70 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import clicks, quick
+
+import lowcross
+from lowcross.analysis.weights import singular_values
+
+
+def table(crossed):
+    random = np.random.default_rng(0)
+    a, b, noise = random.integers(2, size=(3, 5000))
+    strong, weak = random.normal(size=(2, 5000))
+    logits = 2 * strong + 0.7 * weak + 1.2 * ((2 * (a ^ b) - 1) if crossed else a - b)
+    columns = {"a": np.array(["day", "夜"])[a], "b": np.array(["new", "old"])[b], "noise": noise}
+    return pd.DataFrame(
+        columns | {"strong": strong, "weak": weak, "click": random.logistic(size=5000) < logits}
+    )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_planted_xor_ranks_first_and_is_told_in_the_users_values(order):
+    frame = table(crossed=True).iloc[:, ::order]
+    found = lowcross.train(frame, label="click").explain(frame)
+    assert len({frozenset(cross["fields"]) for cross in found["crosses"]}) == len(found["crosses"]) == 10
+    assert [cross["fields"] for cross in found["crosses"] if cross["strong"]] == [["a", "b"]]
+    top = found["crosses"][0]
+    assert top["fields"] == ["a", "b"] and top["score"] == pytest.approx(1.2, rel=0.25)
+    assert {tuple(cell["values"]) for cell in top["raise"]} == {("day", "old"), ("夜", "new")}
+    assert sum(cell["rows"] for cell in top["raise"] + top["lower"]) == len(frame)
+    assert (found["fields"][0]["name"], found["fields"][-1]["name"]) == ("strong", "noise")
+
+
+def test_with_additive_effects_no_pair_is_strong():
+    frame = table(crossed=False)
+    assert not any(
+        cross["strong"] for cross in lowcross.train(frame, label="click").explain(frame)["crosses"]
+    )
+
+
+def test_a_linear_model_has_no_crosses_at_all():
+    found = quick(clicks(), model="lr", counters=False).explain(clicks())
+    assert max(cross["score"] for cross in found["crosses"]) < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["lowrank", "full"])
+def test_the_weight_view_equals_blocks_of_the_whole_matrix(kind):
+    model = quick(clicks(), model=kind, numbers="scaled", counters=False, norm="batch")
+    found = {tuple(cross["fields"]): cross["weights"] for cross in model.explain()["crosses"]}
+    user, colour = slice(1, 5), slice(5, 9)  # after the price
+    for index, layer in enumerate(model._scorer.network.branches["cross"].layers):
+        norm = layer.batch_norm
+        matrix = layer.down @ layer.up if kind == "lowrank" else layer.weight
+        matrix = (matrix * norm.weight / (norm.running_var + norm.eps).sqrt()).detach()
+        expected = torch.cat([matrix[user, colour], matrix[colour, user]]).norm()
+        assert found["colour", "user_id"][index] == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_singular_values_equal_those_of_the_product():
+    down, up = torch.randn(30, 4, dtype=torch.float64), torch.randn(4, 30, dtype=torch.float64)
+    torch.testing.assert_close(singular_values(down, up), torch.linalg.svdvals(down @ up)[:4])
+
+
+@pytest.mark.parametrize(("rank", "verdict"), [(1, "too small"), (64, "wasted")])
+def test_the_rank_gets_a_verdict(rank, verdict):
+    frame = table(crossed=True)
+    options = {"rank": rank, "arrangement": "cross-only", "cross_layers": 1, "counters": False}
+    model = lowcross.train(frame, label="click", learning_rate=0.01, **options)
+    assert [layer["verdict"] for layer in model.explain()["layers"]] == [verdict]

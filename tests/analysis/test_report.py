@@ -1,0 +1,37 @@
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+from support import clicks, quick
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if path is None:
+        pytest.skip("needs Chromium or Chrome on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+
+
+@pytest.mark.parametrize("fields", [5, 125])
+def test_the_report_shows_users_text_as_text_fits_the_window_and_fetches_nothing(fields, browser, tmp_path):
+    frame, random = clicks(1000), np.random.default_rng(0)
+    frame = frame.rename(columns={"price": HOSTILE, "colour": "颜色"}).replace(
+        {"red": "红色", "blue": HOSTILE}
+    )
+    columns = dict(frame.items()) | {f"x{index}": random.normal(size=1000) for index in range(fields - 3)}
+    quick(columns, epochs=10, out=tmp_path / "model")
+    page, fetched = browser.new_page(), []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto((tmp_path / "model" / "report.html").as_uri())
+    text = page.inner_text("body")
+    assert HOSTILE in text and "颜色" in text and text.index("AUC") < 300
+    assert len(fetched) == 1 and page.locator("img, script").count() == 0
+    assert page.locator("svg").count() >= 4
+    for width in (1280, 400):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width

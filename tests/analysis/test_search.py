@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from support import QUICK, QUICK_FLAGS, clicks, quick
+
+import lowcross
+from lowcross.settings import MODELS
+
+
+def test_compare_tabulates_every_network_as_train_would_measure_it(run, tmp_path):
+    clicks(1500).to_csv("log.csv", index=False)
+    command = [
+        "compare",
+        "log.csv",
+        "--label",
+        "click",
+        *QUICK_FLAGS,
+        "--seeds",
+        1,
+        "--models",
+        ",".join(MODELS),
+    ]
+    found = run(*command, "--report", "report.html", "--json").json
+    models = {model["name"]: model for model in found["models"]}
+    assert set(models) == set(MODELS) and found["counters"]
+    assert models["lowrank"]["auc"] == pytest.approx(quick("log.csv").report["test"]["auc"], abs=1e-6)
+    assert models["lr"]["parameters"] < models["lowrank"]["parameters"] < models["full"]["parameters"]
+    for model in found["models"]:
+        low, high = model["auc_difference_interval"]
+        assert low <= model["auc"] - found["models"][0]["auc"] <= high and model["seconds_per_epoch"] > 0
+    assert "deepfm" in (tmp_path / "report.html").read_text()
+
+
+def test_compare_shows_that_a_linear_model_cannot_cross():
+    options = {"epochs": 15, "counters": False, "models": "lr,lowrank", "seeds": 2, "split": "6:1:3"}
+    best, worse = lowcross.compare(clicks(6000), label="click", **QUICK | options)["models"]
+    assert best["name"] == "lowrank" and worse["auc_difference_interval"][1] < 0
+
+
+def test_tune_starts_from_the_default_resumes_and_leaves_its_best(tmp_path):
+    frame, out = clicks(), tmp_path / "best"
+    options = {"label": "click", "out": out, "epochs": 2, "rank": 4}
+    first = lowcross.tune(frame, minutes=0.03, **options).report["trials"]
+    default = lowcross.train(frame, label="click", epochs=2, rank=4)
+    assert first[0]["settings"].items() <= default.settings.items() and "rank" not in first[0]["settings"]
+    model = lowcross.tune(frame, minutes=0.02, resume=True, **options)
+    trials = model.report["trials"]
+    assert trials[: len(first)] == first and len(trials) > len(first)
+    best = min(trials, key=lambda trial: trial.get("logloss", np.inf))
+    assert model.report["valid"]["logloss"] == pytest.approx(best["logloss"], abs=1e-5)
+    assert lowcross.train(frame, config=out / "config.toml").settings.items() >= best["settings"].items()
+    with pytest.raises(lowcross.InputError, match="data differs"):
+        lowcross.tune(clicks(seed=1), minutes=1, resume=True, **options)

@@ -1,0 +1,73 @@
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import checks, clicks, quick
+
+import lowcross
+from lowcross.data.batches import Batches
+from lowcross.training import health
+from lowcross.training.loop import Trainer
+
+FRAME = clicks(3000)
+NOISE = np.random.default_rng(1).integers(1000, size=(3, 3000))
+UNGUARDED = {"id_dropout": 0, "embedding_decay": 0, "average": 0, "counters": False}
+BROKEN = {
+    "leak": (FRAME.assign(paid=FRAME["click"] * 2.5), {"epochs": 6}),
+    "shared-rows": (pd.concat([FRAME[:1000]] * 3), {}),
+    "base-rate": (FRAME.assign(click=NOISE[0] % 2), {}),
+    "slow": (FRAME, {"learning_rate": 3e-4, "epochs": 4, "counters": False}),
+    "swings": (FRAME, {"learning_rate": 0.2, "clip": 0, "epochs": 6}),
+    "no-gradient": (FRAME, {"tower": (8,) * 16}),
+    "overfitting": (
+        FRAME.assign(a_id=NOISE[1], b_id=NOISE[2]),
+        UNGUARDED | {"epochs": 10, "learning_rate": 0.02, "embedding_rate": 0.3},
+    ),
+}
+
+
+def test_a_healthy_run_warns_of_nothing(caplog):
+    assert not checks(lowcross.train(FRAME, label="click"))
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("check", BROKEN)
+def test_each_fault_is_found_and_comes_with_a_flag(check, caplog):
+    frame, options = BROKEN[check]
+    found = {finding["check"]: finding for finding in quick(frame, **options).report["findings"]}
+    assert "--" in found[check]["advice"] and found[check]["evidence"] in caplog.text
+
+
+def test_skipped_steps_are_reported(monkeypatch):
+    original = Trainer.step
+
+    def poisoned(self, batch):
+        batch.values[0, 0] *= np.inf if self.optimiser.steps == 3 else 1
+        original(self, batch)
+
+    monkeypatch.setattr(Trainer, "step", poisoned)
+    assert "non-finite" in checks(quick(FRAME))
+
+
+def test_a_slow_loader_is_named(monkeypatch):
+    original = Batches._load
+    monkeypatch.setattr(health, "LEAST_WAIT", 0.1)
+    monkeypatch.setattr(Batches, "_load", lambda *arguments: time.sleep(0.4) or original(*arguments))
+    assert "slow-loader" in checks(quick(clicks(), epochs=3))
+
+
+def test_a_budget_is_met_by_accumulation_or_refused_with_advice():
+    options = {"label": "click", "batch_size": 2048, "tower": (8192,), "precision": "fp32", "device": "cpu"}
+    free = lowcross.plan(FRAME, **options)
+    tight = lowcross.plan(FRAME, memory=free["peak_bytes"], **options)
+    assert tight["peak_bytes"] < free["peak_bytes"] and "--accumulate" in tight["adjustment"]
+    assert tight["settings"]["batch_size"] * tight["settings"]["accumulate"] == 2048
+    with pytest.raises(lowcross.InputError, match="even at its leanest"):
+        lowcross.train(FRAME, memory="100MB", **options)
+
+
+def test_running_out_of_memory_ends_in_advice(monkeypatch):
+    monkeypatch.setattr(Trainer, "step", lambda *_: np.empty(2**60, np.uint8))
+    with pytest.raises(lowcross.InputError, match=r"out of memory.*--memory"):
+        quick(clicks())

@@ -1,0 +1,134 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from support import QUICK_FLAGS, clicks, python, quick, rich_clicks
+
+import lowcross
+from lowcross.errors import Interrupted
+from lowcross.training import checkpoint, job, workspace
+from lowcross.training.loop import Trainer
+
+OPTIONS = {"epochs": 3, "batch_size": 32, "norm": "batch", "dropout": 0.3, "tower": (16, 8)}
+
+
+def weights(folder):
+    return (folder / "weights.safetensors").read_bytes()
+
+
+@pytest.fixture
+def stop_at(monkeypatch):
+    """Sends this process a signal, once, during a step."""
+
+    def stop_at(step, number=signal.SIGTERM):
+        original, pending = Trainer.step, [number]
+
+        def stepping(self, batch):
+            original(self, batch)
+            if self.optimiser.steps == step and pending:
+                signal.raise_signal(pending.pop())
+
+        monkeypatch.setattr(Trainer, "step", stepping)
+
+    return stop_at
+
+
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [(signal.SIGINT, {}), (signal.SIGTERM, {"preset": "dcn42"}), (signal.SIGTERM, {"refit": True})],
+)
+def test_a_signal_saves_and_resuming_gives_the_same_bits(number, options, stop_at, tmp_path, caplog):
+    frame, options = rich_clicks(), OPTIONS | options
+    quick(frame, out=tmp_path / "whole", **options)
+    stop_at(22, number)
+    with pytest.raises(Interrupted, match="--resume"):
+        quick(frame, out=tmp_path / "broken", resume=True, **options)
+    assert not (tmp_path / "broken").exists()
+    with caplog.at_level("INFO", "lowcross"):
+        quick(frame, out=tmp_path / "broken", resume=True, **options)
+    assert "Resuming after step 22" in caplog.text
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["broken", "whole"]
+
+
+def test_killed_in_mid_epoch_and_resumed_in_a_process_with_other_hashes(tmp_path):
+    rich_clicks(2000).to_csv(tmp_path / "log.csv", index=False)
+    command = ["-m", "lowcross", "train", tmp_path / "log.csv", "--label", "click", *QUICK_FLAGS, "--resume"]
+    command += ["--batch-size", "16", "--tower", "16,8", "--checkpoint-every", "0.05s", "--out"]
+    python(*command, tmp_path / "whole", env=os.environ | {"PYTHONHASHSEED": "1"})
+    with subprocess.Popen(
+        [sys.executable, *command, tmp_path / "broken"], stderr=subprocess.DEVNULL
+    ) as victim:
+        while victim.poll() is None and not workspace.has_checkpoint(tmp_path / "broken.partial"):
+            time.sleep(0.01)
+        time.sleep(0.1)
+        victim.kill()
+    assert victim.returncode == -signal.SIGKILL and not (tmp_path / "broken").exists()
+    python(*command, tmp_path / "broken", env=os.environ | {"PYTHONHASHSEED": "2"})
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+def test_another_seed_gives_another_model():
+    frame = clicks()
+    first, again, other = (quick(frame, valid=frame, seed=seed).predict(frame) for seed in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.allclose(first, other)
+
+
+def test_another_request_is_refused_and_the_checkpoint_is_kept(stop_at, tmp_path):
+    out = tmp_path / "model"
+    stop_at(3)
+    with pytest.raises(Interrupted):
+        quick(clicks(), out=out)
+    for frame, options, message in [
+        (clicks(), {"resume": True, "rank": 8}, "--rank was 4 and is now 8"),
+        (clicks(seed=1), {"resume": True}, "the train data differs"),
+        (clicks(), {}, "--resume"),
+    ]:
+        with pytest.raises(lowcross.InputError, match=message):
+            quick(frame, out=out, **options)
+    path = tmp_path / "model.partial" / "measured" / checkpoint.NAME
+    path.write_bytes(path.read_bytes()[:-1] + b"\x55")
+    with pytest.raises(lowcross.InputError, match=r"damaged.*--overwrite"):
+        quick(clicks(), out=out, resume=True)
+    quick(clicks(), out=out, overwrite=True)
+    written = (out / "weights.safetensors").stat().st_mtime_ns
+    quick(clicks(), out=out, resume=True)
+    assert (out / "weights.safetensors").stat().st_mtime_ns == written
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    original = checkpoint.save_tensors
+
+    def filling(tensors, path, metadata):
+        if workspace.has_checkpoint(tmp_path / "broken.partial"):
+            path.write_bytes(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        original(tensors, path, metadata)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(checkpoint, "save_tensors", filling)
+        quick(clicks(), out=tmp_path / "broken", **OPTIONS)
+    for name in ("broken", "whole"):
+        quick(clicks(), out=tmp_path / name, resume=True, **OPTIONS)
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+def test_two_runs_cannot_write_one_folder(tmp_path):
+    with workspace.claimed(tmp_path / "model"), pytest.raises(lowcross.InputError, match="another run"):
+        quick(clicks(), out=tmp_path / "model")
+
+
+def test_cached_rows_serve_until_the_data_or_its_encoding_changes(tmp_path, monkeypatch):
+    calls, original = [], job.encode_log
+    monkeypatch.setattr(job, "encode_log", lambda *arguments: calls.append(1) or original(*arguments))
+    frame = clicks()
+    fresh, cached, _ = (quick(frame, cache=tmp_path, rank=rank).predict(frame) for rank in (4, 4, 2))
+    assert len(calls) == 1 and np.array_equal(fresh, cached)
+    quick(frame, cache=tmp_path, min_count=5)
+    quick(clicks(seed=1), cache=tmp_path)
+    assert len(calls) == 3

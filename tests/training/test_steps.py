@@ -1,0 +1,195 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import log_loss
+from support import clicks, quick, rich_clicks, trainer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lowcross
+from lowcross.data.batches import Batch
+from lowcross.kernels import use_kernels
+
+PLAIN = {"dropout": 0, "id_dropout": 0, "counters": False}
+
+
+def first_batch(run):
+    return next(iter(run.batches.epoch(0)))
+
+
+def state(run):
+    return {name: tensor.clone() for name, tensor in run.optimiser.tensors().items()}
+
+
+def dense_gradients(network, batch):
+    """Autograd's gradients of the mean loss, by way of an ordinary table."""
+    network = copy.deepcopy(network).double()
+    table = network.embeddings.table
+    x0 = torch.cat([batch.values.double(), table[batch.ids.long()].flatten(1)], dim=1)
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(network.logits(x0), batch.labels.double())
+    named = {name: p for name, p in network.named_parameters() if p.numel()}
+    return dict(zip(named, torch.autograd.grad(loss, list(named.values())), strict=True))
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("norm", ["none", "batch", "layer", "both"])
+def test_a_last_batch_of_one_row(norm, accumulate):
+    frame = clicks(257)
+    options = {"norm": norm, "accumulate": accumulate, "input_norm": True, "tower_norm": True}
+    model = quick(frame, valid=frame, batch_size=256, **options)
+    assert np.isfinite(model.predict(frame)).all()
+    assert not any(finding["check"] == "non-finite" for finding in model.report["findings"])
+
+
+def test_fewer_rows_than_a_batch_still_change_the_weights(tmp_path):
+    run = trainer(clicks(50), tmp_path, batch_size=4096, epochs=1)
+    before = state(run)
+    list(run.run())
+    assert all(not torch.equal(before[name], state(run)[name]) for name in ("weights", "table"))
+
+
+def test_the_recipes_optimiser_equals_pytorchs_adam(tmp_path):
+    run = trainer(clicks(), tmp_path, preset="dcn42", norm="none", batch_size=64, weight_decay=0.01, **PLAIN)
+    twin = copy.deepcopy(run.network).double()
+    adam = torch.optim.Adam(twin.parameters(), 3e-4, weight_decay=0.01)
+    for batch in run.batches.epoch(0):
+        for name, gradient in dense_gradients(twin, batch).items():
+            twin.get_parameter(name).grad = gradient
+        adam.step()
+        run.step(batch)
+    torch.testing.assert_close(run.network.state_dict(), twin.float().state_dict(), atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_lazy_decay_and_averaging_equal_doing_them_to_every_row(kernels, tmp_path):
+    options = {
+        "numbers": "scaled",
+        "batch_size": 8,
+        "embedding_decay": 9,
+        "warmup": 0,
+        "clip": 0,
+        "average": 0.2,
+    }
+    run = trainer(clicks(320), tmp_path, **options, **PLAIN)
+    embeddings = run.network.embeddings
+    table = embeddings.table.detach().double()
+    average, energy = table.clone(), torch.zeros(len(table), dtype=torch.float64)
+    for step, batch in enumerate(run.batches.epoch(0), 1):
+        twin = copy.deepcopy(run.network)
+        twin.embeddings.table.data = table
+        gradient, rows = dense_gradients(twin, batch)["embeddings.table"], batch.ids.unique().long()
+        energy[rows] = 0.999 * energy[rows] + gradient[rows].square().mean(dim=1)
+        table = table * math.exp(-9 / 40) - 0.03 * gradient / (energy.sqrt()[:, None] + 1e-8)
+        average.lerp_(table, max(1 / 8, 4 / (step + 4)))
+        with use_kernels(kernels):
+            run.step(batch)
+    torch.testing.assert_close(run.optimiser.averaged().embeddings.table, average.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(embeddings.table, table.float(), atol=1e-4, rtol=0)
+
+
+def test_a_step_leaves_the_rows_outside_its_batch_unwritten(tmp_path):
+    """So its cost cannot follow the table. `benchmarks/training.py` times that."""
+    run = trainer(clicks(), tmp_path, batch_size=4, embedding_decay=3, clip=1e-3)
+    batch, before = first_batch(run), state(run)
+    run.step(batch)
+    for name in ("table", "energy"):
+        changed = (state(run)[name] != before[name]).reshape(len(before[name]), -1).any(dim=1)
+        assert changed.nonzero().flatten().tolist() == batch.ids.unique().tolist()
+    assert run.network.embeddings.scale < 1 and run.network.embeddings.table.grad is None
+
+
+def test_accumulation_equals_one_large_batch(tmp_path):
+    runs = [
+        trainer(clicks(), tmp_path, batch_size=96 // parts, accumulate=parts, **PLAIN) for parts in (1, 3)
+    ]
+    for run in runs:
+        for batch in run.batches.epoch(0):
+            run.step(batch)
+    torch.testing.assert_close(*map(state, runs), atol=1e-5, rtol=1e-3)
+
+
+def test_weight_two_equals_a_repeated_row(tmp_path):
+    weighted, repeated = (trainer(clicks(), tmp_path, batch_size=64, **PLAIN) for _ in range(2))
+    batch = first_batch(weighted).rows(0, 20)
+    weighted.step(batch._replace(weights=1.0 + (torch.arange(20) < 5)))
+    repeated.step(Batch(*(torch.cat([tensor, tensor[:5]]) for tensor in batch)))
+    torch.testing.assert_close(weighted.totals, repeated.totals)
+    torch.testing.assert_close(state(weighted), state(repeated), atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("optimiser", ["sparse", "dense"])
+def test_a_non_finite_step_changes_nothing(optimiser, kernels, tmp_path):
+    run = trainer(clicks(), tmp_path, optimiser=optimiser)
+    batch, before = first_batch(run), state(run)
+    batch.values[0, 0] = math.nan
+    with use_kernels(kernels):
+        run.step(batch)
+    torch.testing.assert_close(state(run), before | {"skipped": torch.tensor(1.0)}, atol=0, rtol=0)
+
+
+def test_loss_scaling_covers_the_table_and_backs_off(tmp_path):
+    half, single = (trainer(clicks(), tmp_path, precision=name, **PLAIN) for name in ("fp16", "fp32"))
+    for run in (half, single):
+        run.step(first_batch(run))
+    torch.testing.assert_close(state(half)["energy"], state(single)["energy"], atol=1e-9, rtol=0.1)
+    half.optimiser.loss_scale.fill_(2.0**24)
+    before = state(half)
+    half.step(first_batch(half).rows(0, 2))
+    assert half.optimiser.loss_scale == 2**23 and torch.equal(state(half)["table"], before["table"])
+
+
+@pytest.mark.parametrize("options", [{}, {"norm": "both", "precision": "fp16", "accumulate": 2}])
+def test_the_path_that_a_gpu_takes_never_asks_for_a_value(options, tmp_path):
+    waiting = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "equal"}
+    called = set()
+
+    class Listening(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            called.add(operation.overloadpacket.__name__)
+            return operation(*arguments, **keywords or {})
+
+    run = trainer(rich_clicks(), tmp_path, **options)
+    batch = first_batch(run)
+    with use_kernels(False), Listening():
+        run.step(batch)
+    assert "index_add_" in called and not called & waiting
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_gpu_learns_what_the_cpu_does(precision):
+    frame = rich_clicks(4000)
+    cpu, gpu = quick(frame, epochs=8), quick(frame, epochs=8, device="cuda", precision=precision)
+    assert gpu.report["valid"]["auc"] == pytest.approx(cpu.report["valid"]["auc"], abs=0.02)
+
+
+@pytest.mark.parametrize("preset", ["default", "dcn42"])
+def test_a_huge_learning_rate_ends_in_a_message_and_no_model(preset, tmp_path):
+    with pytest.raises(lowcross.InputError, match=r"diverged.*--learning-rate"):
+        quick(clicks(), learning_rate=1e12, preset=preset, batch_size=64, out=tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("patience", [2, 100])
+def test_the_best_weights_are_the_ones_kept(patience):
+    frame, valid = (
+        clicks(800).assign(noise_id=np.arange(800) // 2),
+        clicks(400, 1).assign(noise_id=range(400)),
+    )
+    options = {"epochs": 10, "patience": patience, "learning_rate": 0.03, "embedding_rate": 0.3, "average": 0}
+    model = quick(frame, valid=valid, embedding_decay=0, batch_size=32, **options, **PLAIN)
+    losses = [record["logloss"] for record in model.report["history"]]
+    assert losses[-1] > min(losses) and (len(losses) == 10) == (patience == 100)
+    assert log_loss(valid["click"], model.predict(valid)) == pytest.approx(min(losses), abs=1e-5)
+
+
+def test_whitening_decorrelates_a_table_of_measurements(tmp_path):
+    random = np.random.default_rng(0)
+    size = random.normal(size=1000)
+    table = {name: size + random.normal(size=1000) / 2 for name in ("length", "width", "mass")}
+    run = trainer(table | {"click": table["length"] > table["width"]}, tmp_path, batch_size=1000)
+    x0 = run.network.embeddings(*first_batch(run)[:2]).detach()
+    np.testing.assert_allclose(np.cov(x0[:, :3].T), np.eye(3), atol=0.05)

@@ -1,0 +1,51 @@
+import numpy as np
+import pandas as pd
+import pytest
+from support import clicks, quick, rich_clicks
+
+import lowcross
+from lowcross.data.split import Log
+from lowcross.model.scorer import Scorer
+from lowcross.progress import Progress
+from lowcross.training.warm import grow_encoder, grow_network
+
+
+@pytest.mark.parametrize("new", [0, 1, 2])
+def test_growing_changes_no_old_score_and_keeps_new_unknown_and_blank_apart(new, model):
+    old, today = model._scorer, rich_clicks(400, seed=5)
+    for index in range(new):
+        today.loc[index::4, ["城市", "item"]] = f"new {index}", 100 + index
+    encoder, _ = grow_encoder(old.encoder, Log(today, None, None, old.settings, Progress()))
+    grown = lowcross.Model(Scorer(old.settings, old.target, encoder, grow_network(old, encoder), old.report))
+    np.testing.assert_allclose(grown.predict(today), model.predict(today), atol=1e-6)
+    cities = ["never seen", None, "北京", *(f"new {index}" for index in range(new))]
+    chunk = next(grown._source(today[: len(cities)].assign(城市=cities), "utf-8").chunks(encoder.inputs))
+    assert len(set(encoder.ids(encoder.encode(chunk)[0])[:, encoder.first_slot["城市"]])) == len(cities)
+
+
+@pytest.mark.parametrize("counters", [True, False])
+def test_new_ids_learn_and_absent_ones_remember(counters):
+    def day(rates, seed):
+        random = np.random.default_rng(seed)
+        ads = pd.Series(random.choice(list(rates), 3000))
+        return pd.DataFrame({"ad": ads, "click": random.random(3000) < ads.map(rates)})
+
+    first = quick(day({"a": 0.1, "b": 0.9, "c": 0.5}, 0), epochs=8, counters=counters, learning_rate=0.01)
+    second = lowcross.train(day({"c": 0.5, "d": 0.15, "e": 0.85}, 1), init=first)
+    a, b, d, e = second.predict({"ad": list("abde")})
+    assert max(a, d) < 0.3 and min(b, e) > 0.7
+
+
+def test_rows_that_were_counted_are_not_counted_twice(caplog):
+    frame = clicks()
+    first = quick(frame)
+    second = lowcross.train(frame, init=first)
+    assert "already counted" in caplog.text
+    assert second._scorer.encoder.counters.counts.sum() == first._scorer.encoder.counters.counts.sum()
+    third = lowcross.train(frame.assign(price=frame["price"] + 1), init=first)
+    assert third._scorer.encoder.counters.counts.sum() == 2 * first._scorer.encoder.counters.counts.sum()
+
+
+def test_the_shape_cannot_change(model):
+    with pytest.raises(lowcross.InputError, match="--rank 4"):
+        lowcross.train(rich_clicks(), init=model, rank=9)
