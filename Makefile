@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv-peers/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint peers benchmark
 
 setup: .venv/.installed
 
@@ -20,3 +21,18 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The peers get an environment of their own. TorchRec's own requirements ask for the GPU build of FBGEMM.
+FBGEMM ?= fbgemm-gpu-cpu
+
+peers: .venv-peers/.installed
+
+.venv-peers/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt
+	test -x $(PEERS)/pip || $(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install --quiet --constraint constraints.txt --editable '.[onnx,serve]' -r benchmarks/requirements.txt
+	$(PEERS)/pip install --quiet --no-deps torchrec==1.8.0 '$(FBGEMM)==1.8.*'
+	touch $@
+
+benchmark: peers
+	$(PEERS)/python benchmarks/training.py $(FLAGS)
+	$(PEERS)/python benchmarks/layer.py $(FLAGS)

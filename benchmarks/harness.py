@@ -7,6 +7,7 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -101,7 +102,39 @@ def output(*command, **environment):
     return done.stdout
 
 
+def resident(pid):
+    """A process's peak resident bytes so far, and its present ones without file-backed pages. Linux only."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return [1024 * int(status.get(key, "0").split()[0]) for key in ("VmHWM", "RssAnon")]
+
+
 def lowcross(*words):
-    """Run the command in a new process. Returns its JSON, with the time it took as `wall`."""
-    started = time.perf_counter()
-    return json.loads(output(*LOWCROSS, *words, "--json")) | {"wall": time.perf_counter() - started}
+    """Run the command in a new process. Returns its JSON, with its `wall` seconds and memory peaks."""
+    started, peaks = time.perf_counter(), [0, 0]
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        process = subprocess.Popen([*LOWCROSS, *map(str, words), "--json"], stdout=out, stderr=err)
+        while process.poll() is None:
+            peaks = list(map(max, peaks, resident(process.pid)))
+            time.sleep(0.02)
+        wall = time.perf_counter() - started
+        out.seek(0), err.seek(0)
+        if process.returncode:
+            sys.exit(err.read())
+        return json.load(out) | {"wall": wall, "resident": peaks[0], "anonymous": peaks[1]}
+
+
+def data_sets(folder, only=("",)):
+    """The sets in a folder: each is a folder with train, valid and test.csv.gz and the column `label`."""
+    places = sorted(path.parent for path in folder.glob("*/test.csv.gz"))
+    return [place for place in places if place.name in only or not any(only)]
+
+
+def parts(place):
+    """A set's train, valid and test files."""
+    return [place / f"{part}.csv.gz" for part in ("train", "valid", "test")]
+
+
+def in_scratch(main):
+    """Call `main` with a folder that is deleted afterwards."""
+    with tempfile.TemporaryDirectory(prefix="lowcross-benchmark-") as scratch:
+        main(Path(scratch))

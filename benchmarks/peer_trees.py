@@ -4,6 +4,7 @@ import time
 
 import pandas as pd
 from catboost import CatBoostClassifier, Pool
+from harness import parts
 from sklearn.metrics import log_loss, roc_auc_score
 
 
@@ -19,14 +20,14 @@ def with_text(frame, names):
     return frame.assign(**{name: frame[name].fillna("").astype(str) for name in names})
 
 
-def read_set(folder):
+def read_set(place):
     """The train, valid and test frames."""
-    return [pd.read_csv(folder / f"{part}.csv.gz", low_memory=False) for part in ("train", "valid", "test")]
+    return [pd.read_csv(path, low_memory=False) for path in parts(place)]
 
 
-def fit_catboost(train, valid, device="cpu", **options):
-    """The model, and the seconds that fitting alone took."""
-    names = categorical(train)
+def fit_catboost(train, valid, device="cpu", names=None, **options):
+    """The model, and the seconds that fitting alone took. `names` are the categorical columns."""
+    names = categorical(train) if names is None else names
     pools = [
         Pool(with_text(part, names).drop(columns="label"), part["label"], names) for part in (train, valid)
     ]

@@ -2,13 +2,12 @@
 
 import statistics
 import sys
-import tempfile
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import torch
-from harness import alternate, arguments, ceiling, heading, lowcross, output, ratio, row, spread
+from harness import alternate, arguments, ceiling, heading, in_scratch, lowcross, output, ratio, row, spread
 from logs import CRITEO_SHAPE, LAYERS, RANK, TOWER, write_criteo
 from peer_steps import WIDTH
 
@@ -67,5 +66,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    in_scratch(main)

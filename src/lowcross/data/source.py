@@ -143,9 +143,14 @@ def _to_arrow(values: Any) -> Any:
     if isinstance(values, str | bytes):
         raise TypeError("a column is a single string")
     try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # mixed types: read each as it would be printed in a file
-        return pa.array([None if value is None else str(value) for value in values], pa.string())
+        array = pa.array(values, from_pandas=True)
+        untyped = getattr(values, "dtype", "O") == "O"
+        if not (pa.types.is_floating(array.type) and untyped and bool in map(type, values)):  # False as 0.0
+            return array
+    except (pa.ArrowException, OverflowError):
+        pass
+    # Mixed types: each cell is read as it would be printed in a file.
+    return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
 def chunk_rows(columns: int) -> int:

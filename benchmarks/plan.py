@@ -1,0 +1,31 @@
+"""The peak memory that `plan` predicts, beside the peak resident size of `train`."""
+
+import numpy as np
+import tables
+from harness import arguments, heading, in_scratch, lowcross, row
+from logs import CRITEO_SHAPE, wide_table, write_criteo
+from pyarrow import parquet
+
+
+def main(folder):
+    arguments(__doc__)
+    log = write_criteo(folder / "log.csv", 450_000, every_id=True)
+    small, wide = folder / "small.csv", folder / "wide.parquet"
+    tables.census(10_000, np.random.default_rng(0)).to_csv(small, index=False)
+    parquet.write_table(wide_table(30_000, 1500), wide)
+    jobs = {
+        "10,000 mixed rows": [small],
+        "450,000 Criteo-like rows": [log],
+        "the same, 1.2M embeddings of 64": [log, *CRITEO_SHAPE, "--min-count", 1, "--embedding-size", 64],
+        "1,500 numbers, full rank, batch 8,192": [wide, "--model", "full", "--batch-size", 8192],
+    }
+    heading("job", "planned MB", "measured MB", "error")
+    for name, words in jobs.items():
+        words += ["--label", "label", "--epochs", 1, "--device", "cpu"]
+        planned = lowcross("plan", *words)["peak_bytes"]
+        measured = lowcross("train", *words, "--out", folder / "model", "--overwrite")["resident"]
+        row(name, f"{planned / 1e6:,.0f}", f"{measured / 1e6:,.0f}", f"{planned / measured - 1:+.0%}")
+
+
+if __name__ == "__main__":
+    in_scratch(main)
