@@ -35,7 +35,7 @@ def real(options, folder):
         "patience": options.epochs,
         "device": options.device,
     }
-    heading("claim", "change", "test AUC", "last training loss", "dense weights", "s an epoch", "findings")
+    heading("claim", "change", "test AUC", "last training loss", "dense weights", "findings")
     for claim, changes in CHANGES:
         reports = [
             train(
@@ -49,7 +49,6 @@ def real(options, folder):
             mean([report["test"]["auc"] for report in reports]),
             f"{np.mean([report['history'][-1]['train_logloss'] for report in reports]):.4f}",
             f"{reports[0]['parameters'] - reports[0]['embedding_parameters']:,}",
-            f"{np.median([report['training_rows'] / report['rows_per_second'] for report in reports]):.1f}",
             ", ".join(sorted({item["check"] for report in reports for item in report["findings"]})),
         )
 
@@ -58,6 +57,8 @@ def wide(options, folder):
     heading("claim", "width", "change", "test AUC", "weights", "s an epoch", "peak MB")
     for claim, fields, changes in (
         *((2, 125, {"model": model}) for model in ("lowrank", "full")),
+        (7, 125, {"embedding_size": 32}),
+        (10, 125, {"precision": "bf16"}),
         *((3, 320, {"model": model}) for model in ("lowrank", "full")),
     ):
         data = folder / f"{fields}.parquet"

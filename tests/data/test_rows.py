@@ -4,12 +4,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 from support import clicks, prepared, quick
 
 from lowcross import InputError
 from lowcross.data import batches
 from lowcross.data.batches import Batches
+from lowcross.data.counters import _fair_share
 from lowcross.data.tally import Tally
 from lowcross.training.defaults import adapt
 
@@ -83,7 +86,7 @@ def test_a_log_sorted_by_label_is_mixed_although_it_is_shuffled_in_windows(tmp_p
 def test_a_training_row_sees_the_weighted_counts_of_other_folds_or_of_the_past(by_time, tmp_path):
     frame = clicks(400).assign(w=[1, 2.5] * 200, day=np.arange(400) // 40)
     options = {"time": "day"} if by_time else {}
-    dataset, _ = prepared(frame, tmp_path, weight="w", drop="price,day", **options)
+    dataset, _ = prepared(frame, tmp_path, weight="w", drop="price,day", pairs=1, **options)
     train, counters = dataset.train, dataset.encoder.counters
     codes, labels, weights, periods = (
         np.array(train[name]) for name in ("codes", "labels", "weights", "periods")
@@ -121,14 +124,29 @@ def test_with_shuffled_labels_neither_counters_nor_model_predict_anything(tmp_pa
     assert low < 0.5 < high
 
 
-def test_among_many_fields_only_the_pair_that_interacts_gets_a_counter(tmp_path):
+@pytest.mark.parametrize("fields", [10, 14])
+def test_only_the_pair_that_interacts_gets_a_counter(fields, tmp_path):
     random = np.random.default_rng(0)
-    frame = pd.DataFrame({f"q{index:02d}": random.choice(list("abcd"), 6000) for index in range(14)})
+    frame = pd.DataFrame({f"q{index:02d}": random.choice(list("abcd"), 6000) for index in range(fields)})
     logits = (
         2.0 * (frame["q03"] == frame["q09"]) + 1.5 * (frame["q00"] == "a") + 1.5 * (frame["q01"] == "b") - 1
     )
     dataset, _ = prepared(frame.assign(click=random.logistic(size=6000) < logits), tmp_path)
     assert dataset.encoder.counters.pairs.tolist() == [[3, 9]]
+
+
+def test_an_id_that_is_taken_for_a_number_keeps_its_counter(tmp_path):
+    ids = np.random.default_rng(0).integers(1500, size=2000)
+    dataset, _ = prepared(clicks(2000).assign(unnamed=ids), tmp_path, valid=clicks(50).assign(unnamed=1))
+    encoder = dataset.encoder
+    assert encoder.columns["unnamed"].role == "numeric"
+    assert len(encoder.vocabulary_at(encoder.first_slot["unnamed"]).values) == len(set(ids))
+
+
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=6), st.integers(0, 200))
+def test_pairs_share_their_budget_under_the_highest_cap_that_fits(sizes, budget):
+    fitting = [cap for cap in range(max(sizes) + 1) if np.minimum(sizes, cap).sum() <= budget]
+    assert _fair_share(sizes, budget) == max(fitting)
 
 
 def test_a_full_tally_keeps_the_frequent_values():

@@ -1,5 +1,7 @@
 """What cells mean, and what columns are taken for."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -7,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import clicks, quick, rich_clicks, roles
 
@@ -172,6 +174,30 @@ def test_every_kind_of_table_gives_the_same_model(tmp_path):
     expected = quick(frame).predict(frame)
     for data in (typed, table, pl.from_arrow(table), tmp_path / "log.parquet", str(tmp_path / "*.gz")):
         assert np.array_equal(quick(data).predict(data), expected)
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(["user_id", "colour", "price", "history", "shown"]),
+    st.lists(
+        st.sampled_from(
+            [None, np.nan, 7, 7.0, "7", " 7.0", "NA", "", "red", " red", "x1", 1e300, "2024-03-01"]
+        ),
+        min_size=1,
+        max_size=6,
+    ),
+)
+def test_a_few_plain_rows_score_as_a_table_of_them_does(model, column, cells):
+    frame = rich_clicks(len(cells)).assign(**{column: pd.Series(cells, dtype=object)})
+    tables = frame, frame.to_dict("records")
+    try:
+        expected = model.predict(frame.to_dict("list"))  # a dict of columns takes no short cut
+    except InputError as error:
+        for table in tables:
+            with pytest.raises(InputError, match=re.escape(str(error))):
+                model.predict(table)
+    else:
+        np.testing.assert_allclose([model.predict(table) for table in tables], [expected] * 2, atol=1e-6)
 
 
 def test_only_training_rows_are_fitted():

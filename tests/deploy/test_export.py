@@ -47,7 +47,8 @@ def test_raw_strings_and_blanks_score_as_in_the_library(model, tmp_path):
 def test_every_kind_of_model(options, tmp_path):
     model = quick(rich_clicks(), **options)
     model.export(tmp_path / "model.onnx")
-    assert_matches(model, tmp_path / "model.onnx", 100)
+    for rows in (3, 100):  # in NumPy, and in PyTorch
+        assert_matches(model, tmp_path / "model.onnx", rows)
 
 
 def test_large_weights_go_beside_the_file_and_large_vocabularies_are_refused(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ BROKEN = {
     "shared-rows": (pd.concat([FRAME[:1000]] * 3), {}),
     "base-rate": (FRAME.assign(click=NOISE[0] % 2), {}),
     "slow": (FRAME, {"learning_rate": 3e-4, "epochs": 4, "counters": False}),
-    "swings": (FRAME, {"learning_rate": 0.2, "clip": 0, "epochs": 6}),
+    "swings": (FRAME, {"model": "lr", "learning_rate": 1.5, "clip": 0, "epochs": 4}),
     "no-gradient": (FRAME, {"tower": (8,) * 16}),
     "overfitting": (
         FRAME.assign(a_id=NOISE[1], b_id=NOISE[2]),

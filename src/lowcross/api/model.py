@@ -14,7 +14,7 @@ from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, write_text
 from lowcross.model import folder
 from lowcross.model.evaluate import evaluate
-from lowcross.model.predict import probabilities, write_probabilities
+from lowcross.model.predict import plain_probabilities, probabilities, write_probabilities
 from lowcross.model.scorer import Scorer
 from lowcross.parsers import items, text
 from lowcross.progress import current_progress
@@ -57,6 +57,8 @@ class Model:
 
     def predict(self, data: Any, *, encoding: str = "utf-8") -> np.ndarray:
         """The probability of a click for each row, in order."""
+        if (found := plain_probabilities(self._scorer, data)) is not None:
+            return found
         return probabilities(self._scorer, self._source(data, encoding), current_progress())
 
     def predict_to(

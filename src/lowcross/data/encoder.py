@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 
 from lowcross.data import cells, times
 from lowcross.data.counters import Counters
-from lowcross.data.index import KeyIndex, number_keys, text_keys
+from lowcross.data.index import KeyIndex, number_keys, text_keys, untidy_places
 from lowcross.data.roles import FEATURES, Column
 from lowcross.data.source import Chunk
 from lowcross.errors import InputError
@@ -50,6 +51,14 @@ class Field:
     curve: bool = False  # whether the number also gets a piecewise-linear embedding
     blank_share: float = 0.0  # in the training rows
     unknown_share: float = 0.0  # expected in new rows: the share of values that training saw only once
+
+
+class Cells(NamedTuple):
+    """Rows that have been read, and are yet to be looked up."""
+
+    numbers: np.ndarray  # as `read_numbers` gives them
+    ids: pa.Array  # the text of the columns of ids, one column after another
+    chunk: Chunk  # for the columns of lists
 
 
 def read_numbers(chunk: Chunk, fields: Sequence[Field], columns: dict[str, Column]) -> np.ndarray:
@@ -101,7 +110,11 @@ class Encoder:
         starts = np.cumsum([0, *(item.slots for item in self.embedded)]).tolist()
         self.first_slot = {item.name: start for item, start in zip(self.embedded, starts, strict=False)}
         self._is_number = np.array([item.kind not in ("id", "list") for item in fields])
-        self._id_slots = [self.first_slot[item.name] for item in fields if item.kind in ("id", "list")]
+        self._id_slots = self._slots([item for item in fields if item.kind in ("id", "list")])
+        self.id_columns = [item.column for item in fields if item.kind == "id"]
+        self._lists = [item for item in fields if item.kind == "list"]
+        self._text_slots = self._slots([item for item in fields if item.kind == "id"])
+        self._number_slots = self._slots([item for item in self.numbers if item.slots])
         if starts[-1] > MAX_SLOTS:
             raise InputError(
                 f"a row would hold {starts[-1]:,} ids; the limit is {MAX_SLOTS:,}. Lower --max-length."
@@ -109,8 +122,8 @@ class Encoder:
         self._index_vocabularies()
         # Scaled values, then curve positions, come from one interpolation over rows of `read_numbers`.
         place = {item.name: index for index, item in enumerate(self.numbers)}
-        self._interpolated = [place[item.name] for item in self.scaled + self.curves]
-        self._looked_up = [place[item.name] for item in self.numbers if item.slots]
+        self._interpolated = np.array([place[item.name] for item in self.scaled + self.curves], int)
+        self._looked_up = np.array([place[item.name] for item in self.numbers if item.slots], int)
         levels = [item.levels for item in self.scaled] + [range(len(item.knots)) for item in self.curves]
         self._knots = _padded([item.knots for item in self.scaled + self.curves])
         self._levels = _padded(levels)
@@ -119,6 +132,9 @@ class Encoder:
             for item, level in zip(self.scaled + self.curves, levels, strict=True)
         ]
         self._blanks = np.array(blanks, np.float32)
+
+    def _slots(self, fields: list[Field]) -> np.ndarray:
+        return np.array([self.first_slot[item.name] for item in fields], int)
 
     def _index_vocabularies(self) -> None:
         # One index serves all vocabularies: each one's keys are set apart by a random salt.
@@ -150,7 +166,7 @@ class Encoder:
         return Layout(self.counter_columns.stop, len(self.scaled), slots, curves, KNOTS, self.table_rows)
 
     def encode(
-        self, chunk: Chunk, count: bool = True, absent: np.ndarray | None = None
+        self, rows: Chunk | Cells, count: bool = True, absent: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Codes and values. Without `count`, the counters' features are left at zero.
 
@@ -158,8 +174,8 @@ class Encoder:
         """
         from lowcross.kernels.cpu import lookup
 
-        numbers = read_numbers(chunk, self.numbers, self.columns)
-        codes = self._codes(chunk, numbers)
+        read = rows if isinstance(rows, Cells) else self._read(rows)
+        numbers, codes = read.numbers, self._codes(*read)
         if absent is not None:
             lacking = ((codes == UNKNOWN) | (codes == self._blank_codes[:, None]))[self._id_slots]
             absent[self._is_number] += np.isnan(numbers).sum(axis=1)
@@ -167,34 +183,32 @@ class Encoder:
         codes = np.ascontiguousarray(codes.T)
         levels = lookup.interpolate(numbers[self._interpolated], self._knots, self._levels, self._blanks)
         middle = self.counter_columns
-        values = np.zeros((len(chunk), middle.stop + len(self.curves)), np.float32)
+        values = np.zeros((len(codes), middle.stop + len(self.curves)), np.float32)
         values[:, : middle.start] = levels[: middle.start].T
         values[:, middle.stop :] = levels[middle.start :].T
         if self.counters and count:
             values[:, middle] = self.counters.features(codes)
         return codes, values
 
-    def _codes(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
+    def _read(self, chunk: Chunk) -> Cells:
+        ids = [cells.text(chunk.single(name)) for name in self.id_columns] or [pa.array([], pa.string())]
+        return Cells(read_numbers(chunk, self.numbers, self.columns), pa.concat_arrays(ids), chunk)
+
+    def _codes(self, numbers: np.ndarray, ids: pa.Array, chunk: Chunk) -> np.ndarray:
         """(slots, rows)"""
-        codes = np.full((len(self._salts), len(chunk)), EMPTY, np.int32)
-        slots = [self.first_slot[item.name] for item in self.numbers if item.slots]
+        codes, slots = np.full((len(self._salts), len(chunk)), EMPTY, np.int32), self._number_slots
         codes[slots] = self._index.find(number_keys(numbers[self._looked_up]) ^ self._salts[slots, None])
-        if ids := [item for item in self.fields if item.kind == "id"]:
-            slots = [self.first_slot[item.name] for item in ids]
-            written = pa.concat_arrays([cells.text(chunk.single(item.column)) for item in ids])
-            salts = np.repeat(self._salts[slots], len(chunk))
-            found = self._index.find(text_keys(written) ^ salts)
-            # Most ids are written the usual way, so only those that were not found are tidied and retried.
-            if len(missed := np.flatnonzero(found == UNKNOWN)):
-                tidied = cells.canonical(written.take(missed))
-                found[missed] = self._index.find(text_keys(tidied) ^ salts[missed])
-            codes[slots] = found.reshape(len(ids), len(chunk))
-        for item in self.fields:
-            if item.kind == "list":
-                first, separator = self.first_slot[item.name], self.columns[item.column].form
-                values, rows, places = cells.tokens(chunk[item.column], separator, item.slots)
-                codes[first] = self._blank_codes[first]  # an empty list is the blank
-                codes[first + places, rows] = self._index.find(text_keys(values) ^ self._salts[first])
+        salts = self._salts[self._text_slots].repeat(len(chunk))
+        found = self._index.find(text_keys(ids) ^ salts)
+        # Most ids are written the usual way, so only unknown ones that tidying might change are retried.
+        if len(missed := untidy_places(ids, found)):
+            found[missed] = self._index.find(text_keys(cells.canonical(ids.take(missed))) ^ salts[missed])
+        codes[self._text_slots] = found.reshape(len(self._text_slots), len(chunk))
+        for item in self._lists:
+            first, separator = self.first_slot[item.name], self.columns[item.column].form
+            values, rows, places = cells.tokens(chunk[item.column], separator, item.slots)
+            codes[first] = self._blank_codes[first]  # an empty list is the blank
+            codes[first + places, rows] = self._index.find(text_keys(values) ^ self._salts[first])
         return codes
 
     def is_blank(self, codes: np.ndarray, slot: int) -> np.ndarray:

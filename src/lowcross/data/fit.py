@@ -60,7 +60,8 @@ def fit_encoder(log: Log) -> tuple[Encoder, int]:
             " are off. For a log this short, pass a shorter period, as in --period 1h."
         )
     elif settings.counters:
-        encoder.counters = choose_counters(encoder, encoder.encode(sample)[0], labels, settings.pairs)
+        codes = encoder.encode(sample)[0]
+        encoder.counters = choose_counters(encoder, codes, labels, census.rows, settings.pairs)
     return encoder, census.rows
 
 
@@ -257,7 +258,9 @@ class _Census:
 
     def _vocabulary(self, item: Field, values: pa.Array, counts: np.ndarray) -> Vocabulary | None:
         embedded = int((counts >= least_count(item, self.settings)).sum())
-        if item.knots and len(values) > self.rows / 3:
+        # Whole numbers may be ids that no name gives away, so they may be more varied.
+        whole = all(knot.is_integer() for knot in item.knots)
+        if item.knots and len(values) > self.rows * (2 / 3 if whole else 1 / 3):
             # A number that seldom repeats is no id, but its common values, such as 0 or a blank, may matter.
             return Vocabulary(values[:embedded], counts[:embedded], embedded) if embedded else None
         total = self.tallies[self.owner[item.name]].total

@@ -3,6 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+_NO_ROWS = np.zeros(1, np.int32)
+
 
 class KeyIndex:
     """Finds the positive code of each of some distinct int64 keys, and 0 for any other key."""
@@ -20,20 +22,33 @@ class KeyIndex:
         return np.asarray(lookup.find_keys(self.buckets, keys.ravel()).reshape(keys.shape))
 
 
+def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the bytes."""
+    _, ends, text = strings.buffers()
+    offsets = (
+        np.frombuffer(ends, np.int32, len(strings) + 1, 4 * strings.offset) if len(strings) else _NO_ROWS
+    )
+    data = np.frombuffer(text or b"", np.uint8)
+    offsets.flags.writeable = data.flags.writeable = False  # so that one compiled version serves all
+    return offsets, data
+
+
 def text_keys(strings: pa.Array) -> np.ndarray:
     """A hash of each string, and 0 for a null. Hashes are never stored: a model holds the strings."""
     from lowcross.kernels.cpu import lookup
 
-    if not len(strings):
-        return np.empty(0, np.int64)
-    _, offsets, data = strings.buffers()
-    offsets = np.frombuffer(offsets, np.int32, len(strings) + 1, 4 * strings.offset)
-    data = np.frombuffer(data or b"", np.uint8)
-    offsets.flags.writeable = data.flags.writeable = False  # so that one compiled version serves all
-    keys = np.asarray(lookup.hash_text(offsets, data))
-    if strings.null_count:
-        keys[strings.is_null().to_numpy(zero_copy_only=False)] = 0
+    bits = np.frombuffer(strings.buffers()[0] if strings.null_count else b"", np.uint8)
+    keys = np.asarray(lookup.hash_text(*_buffers(strings)))
+    if len(bits):
+        keys *= np.unpackbits(bits, count=strings.offset + len(keys), bitorder="little")[strings.offset :]
     return keys
+
+
+def untidy_places(strings: pa.Array, codes: np.ndarray) -> np.ndarray:
+    """Where a string has no code, and `cells.canonical` might spell it otherwise."""
+    from lowcross.kernels.cpu import lookup
+
+    return np.asarray(lookup.untidy_places(*_buffers(strings), codes))
 
 
 def number_keys(numbers: np.ndarray) -> np.ndarray:

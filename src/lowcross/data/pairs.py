@@ -11,12 +11,14 @@ from lowcross.settings import AUTO
 MOST_COUNTED = 200  # fields; past that, those with the most values
 MOST_PAIRS = 45  # every pair of ten fields
 MOST_SCREENED = 60  # fields
-LEAST_EVIDENCE = 5.0  # in standard errors
+LEAST_EVIDENCE = 3.0  # in standard errors
 _CELLS = 65521  # a prime; a pair's values are hashed into this many cells for the screen
 
 
-def choose_counters(encoder: Encoder, codes: np.ndarray, labels: np.ndarray, most: int) -> Counters | None:
-    """Counters of their final width that have counted nothing. The rows are a sample of the training rows."""
+def choose_counters(
+    encoder: Encoder, codes: np.ndarray, labels: np.ndarray, rows: int, most: int
+) -> Counters | None:
+    """Counters of their final width that have counted nothing, chosen on a sample of the training `rows`."""
     single = [item for item in encoder.embedded if item.slots and item.kind != "list"]
     if not single:
         return None
@@ -26,7 +28,8 @@ def choose_counters(encoder: Encoder, codes: np.ndarray, labels: np.ndarray, mos
     slots, sizes = slots[chosen], sizes[chosen]
     least, most = (LEAST_EVIDENCE, MOST_PAIRS) if most == AUTO else (-np.inf, most)
     pairs = np.array(list(combinations(range(len(slots)), 2)), np.int64).reshape(-1, 2)
-    if len(pairs) > most:
+    # A sample misses pairs whose values recur only in the whole log. So where all pairs fit, it drops none.
+    if len(pairs) > most or len(labels) == rows:
         screened = np.argsort(sizes, kind="stable")[:MOST_SCREENED]
         pairs = pairs[np.isin(pairs, screened).all(axis=1)] if most else pairs[:0]
         evidence = _evidence(codes[:, slots].T.astype(np.int64, order="C"), labels, pairs)

@@ -118,7 +118,7 @@ class _Frame:
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         try:
-            table = pa.table([_to_arrow(self.values[name]) for name in names], names=names)
+            table = pa.table([to_arrow(self.values[name]) for name in names], names=names)
         except (pa.ArrowException, TypeError, UnicodeError) as error:
             raise InputError(
                 f"cannot read {self.name}: {error}. Give columns of equal length, with valid text."
@@ -137,7 +137,8 @@ class _Frame:
         return total.hexdigest()
 
 
-def _to_arrow(values: Any) -> Any:
+def to_arrow(values: Any) -> Any:
+    """A frame's column, or a list of cells, as an Arrow array."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, str | bytes):

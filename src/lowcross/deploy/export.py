@@ -14,10 +14,10 @@ from onnx import helper, numpy_helper
 from lowcross import __version__
 from lowcross.data.encoder import Encoder
 from lowcross.data.source import Source
-from lowcross.deploy import onnx_network
 from lowcross.deploy.graph import OPSETS, Graph
 from lowcross.deploy.onnx_encoder import InputGraph
 from lowcross.errors import InputError, JobError, megabytes
+from lowcross.model.frozen import Operations, frozen_logits
 from lowcross.model.metrics import sigmoid
 from lowcross.model.predict import OUTPUT
 from lowcross.model.scorer import Scorer
@@ -25,6 +25,9 @@ from lowcross.model.scorer import Scorer
 MOST_BYTES = 2_000_000_000  # in one protobuf message, with room below its limit of 2 GiB
 TOLERANCE = 1e-4
 _CHECKED_ROWS = 256
+_ONNX = Operations(
+    lambda x: x.op("Relu"), lambda x, gain, bias, eps: x.op("LayerNormalization", gain, bias, epsilon=eps)
+)
 _CONTRACT = (
     "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank."
     " All others"
@@ -84,7 +87,9 @@ def _described_inputs(encoder: Encoder) -> dict[str, str]:
 def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
     graph = Graph()
     inputs = InputGraph(graph, scorer.encoder, scorer.network.embeddings)
-    logits = onnx_network.logits(inputs.x0, scorer.network) + math.log(scorer.settings.negative_rate)
+    logits = frozen_logits(scorer.network, _ONNX)(inputs.x0).columns(0) + math.log(
+        scorer.settings.negative_rate
+    )
     # ONNX Runtime's Sigmoid is an approximation that is coarse near 0, where click rates live.
     scores = ((logits * -1).op("Exp") + 1).op("Reciprocal")
     for rows in inputs.unreadable:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lowcross.data.plain import read_plain
 from lowcross.data.source import Source
 from lowcross.errors import InputError, listing
 from lowcross.model.metrics import sigmoid
@@ -60,6 +61,8 @@ def _probabilities(scorer: Scorer, rows: list[dict[str, Any]], origin: str) -> n
                         f"{origin}, row {number}, column {name!r}: send a string,"
                         f" a number or null{', or a list of them' * lists}."
                     )
+    if read := read_plain(rows, scorer.encoder):
+        return sigmoid(scorer.score(read))
     chunks = Source(columns, name=origin).chunks(scorer.encoder.inputs)
     return sigmoid(np.concatenate([np.empty(0), *map(scorer.score, chunks)]))
 

@@ -5,7 +5,7 @@ import numpy as np
 from lowcross.data.encoder import Encoder
 from lowcross.findings import Finding
 
-LEAST_RISE = 0.2
+LEAST_RISE, LEAST_ROWS = 0.2, 30
 _MOST_FINDINGS = 5
 
 
@@ -18,7 +18,7 @@ class Drift:
 
     def findings(self) -> list[Finding]:
         """The columns that drifted most. A few rows prove nothing, so the rise must also beat chance."""
-        if self.rows < 30:
+        if self.rows < LEAST_ROWS:
             return []
         shares = self.absent / self.rows
         usual = np.array([item.blank_share + item.unknown_share for item in self.encoder.fields]).clip(0, 1)

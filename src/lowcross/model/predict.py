@@ -14,11 +14,12 @@ from pyarrow import csv
 
 from lowcross.data import cells
 from lowcross.data.batches import in_background
+from lowcross.data.plain import read_plain
 from lowcross.data.source import Chunk, Source
 from lowcross.errors import InputError
 from lowcross.files import new_file
 from lowcross.findings import Finding, announce
-from lowcross.model.drift import Drift
+from lowcross.model.drift import LEAST_ROWS, Drift
 from lowcross.model.metrics import sigmoid
 from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress, log
@@ -49,6 +50,17 @@ class Scoring:
                 yield chunk, self.scorer.logits(codes, values)
                 self.progress.advance(len(chunk))
         self.findings = announce(self.drift.findings())
+
+
+def plain_probabilities(scorer: Scorer, data: Any) -> np.ndarray | None:
+    """The same as `probabilities`, and much sooner, if the data is a few rows that `read_plain` takes."""
+    if (read := read_plain(data, scorer.encoder)) is None:
+        return None
+    drift = Drift(scorer.encoder)
+    drift.rows = len(read.chunk)
+    logits = scorer.score(read, drift.absent if drift.rows >= LEAST_ROWS else None)
+    announce(drift.findings())
+    return sigmoid(logits)
 
 
 def probabilities(scorer: Scorer, source: Source, progress: Progress) -> np.ndarray:

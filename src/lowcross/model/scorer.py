@@ -2,20 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from lowcross.data.encoder import Encoder
+from lowcross.data.encoder import Cells, Encoder
 from lowcross.data.source import Chunk
 from lowcross.data.store import Store
 from lowcross.data.target import Target
+from lowcross.model.frozen import NUMPY, Step, frozen_embeddings, frozen_logits
 from lowcross.model.metrics import Scored, undo_sampling
 from lowcross.nn.network import Network
 from lowcross.settings import Settings
 
 PASS_BYTES = 2 << 20  # of x0 in one forward pass on a CPU, which keeps the pass in cache
+FEW_ROWS = 4  # up to here, the frozen network in NumPy is quicker than PyTorch
 
 
 def network_logits(network: Network, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -65,9 +68,19 @@ class Scorer:
 
     def logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The logits of encoded rows, corrected for sampled non-clicks."""
-        shift = np.float32(math.log(self.settings.negative_rate))
-        return network_logits(self.network, self.encoder.ids(codes), values) + shift
+        ids, shift = self.encoder.ids(codes), np.float32(math.log(self.settings.negative_rate))
+        if len(ids) > FEW_ROWS:
+            return network_logits(self.network, ids, values) + shift
+        embed, logits = self._frozen
+        return np.asarray(logits(embed(ids, values))[:, 0] + shift)
 
-    def score(self, chunk: Chunk) -> np.ndarray:
-        """The logits of raw rows."""
-        return self.logits(*self.encoder.encode(chunk))
+    def score(self, rows: Chunk | Cells, absent: np.ndarray | None = None) -> np.ndarray:
+        """The logits of raw rows. `absent` is as for `Encoder.encode`."""
+        return self.logits(*self.encoder.encode(rows, absent=absent))
+
+    @cached_property
+    def _frozen(self) -> tuple[Step, Step]:
+        return frozen_embeddings(self.network.embeddings), frozen_logits(self.network, NUMPY)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_frozen"}

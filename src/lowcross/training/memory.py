@@ -15,7 +15,7 @@ from lowcross.nn import lean
 from lowcross.nn.network import Network
 from lowcross.settings import Settings
 
-RUNTIME = 440 << 20  # Python with PyTorch's CPU build, Numba and Arrow loaded and used
+RUNTIME = 540 << 20  # Python with PyTorch's CPU build, Numba and Arrow loaded and used
 MAX_PARAMETERS = 20_000_000_000
 _SMALLEST_BATCH = 32
 _ADVICE = {
@@ -74,9 +74,8 @@ def _data(settings: Settings, encoder: Encoder, rows: int) -> int:
     if encoder.counters:
         kept += 28 * values + 90 * counters.pair_values_at_most(encoder.counters, rows)
     stored = rows * 4 * (sum(layout.slots) + layout.plain + len(layout.curves) + 3)
-    loading = min(stored, batches.WINDOW_BYTES) + min(
-        stored, 2 * store.BLOCK_BYTES + 4 * batches.PARCEL_BYTES
-    )
+    mapped = 3 * batches.WINDOW_BYTES  # the system maps the neighbours of a window's runs too
+    loading = min(stored, mapped) + min(stored, 2 * store.BLOCK_BYTES + 4 * batches.PARCEL_BYTES)
     columns = len(encoder.inputs)
     reading = 60 * columns * min(rows, chunk_rows(columns))
     return kept + loading + reading

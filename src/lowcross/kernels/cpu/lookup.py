@@ -33,6 +33,21 @@ def hash_text(offsets: ndarray, data: ndarray) -> ndarray:
 
 
 @serial
+def untidy_places(offsets: ndarray, data: ndarray, codes: ndarray) -> ndarray:
+    """Where a string has no code, unless it is ASCII letters and digits with a digit among them."""
+    places, count = np.empty(len(codes), np.int64), 0
+    for i in range(len(codes)):
+        digits = letters = 0
+        for byte in data[offsets[i] : offsets[i] if codes[i] else offsets[i + 1]]:
+            digits += ord("0") <= byte <= ord("9")
+            letters += ord("a") <= byte | 32 <= ord("z")
+        length = offsets[i + 1] - offsets[i]
+        places[count] = i
+        count += codes[i] == 0 and length > 0 and (digits == 0 or digits + letters < length)
+    return places[:count]
+
+
+@serial
 def _bucket(buckets: ndarray, key: int) -> np.int64:
     return np.int64(_mix(uint64(key)) & uint64(len(buckets) - 1))
 
