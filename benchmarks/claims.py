@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import tables
 from harness import arguments, heading, in_scratch, lowcross, mean, parts, row
+from peer_trees import categorical, read_set
 
 from lowcross import train
 
@@ -35,6 +36,7 @@ def real(options, folder):
         "patience": options.epochs,
         "device": options.device,
     }
+    fixed["categorical"] = categorical(read_set(options.set)[0])
     heading("claim", "change", "test AUC", "last training loss", "dense weights", "findings")
     for claim, changes in CHANGES:
         reports = [

@@ -20,6 +20,10 @@ def number(value: float | None, form: str = ".4f") -> str:
     return "-" if value is None else format(value, form)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def interval(bounds: Sequence[float] | None, form: str = ".4f") -> str:
     """An interval, or a dash for none."""
     return "-" if bounds is None else f"{bounds[0]:{form}} to {bounds[1]:{form}}"
@@ -102,7 +106,7 @@ def network(plan: Result) -> str:
     """The sizes of a run."""
     counters = plan["counters"]
     counted = (
-        f"counters on {counters['fields']} fields and {counters['pairs']} pairs"
+        f"counters on {_counted(counters['fields'], 'field')} and {_counted(counters['pairs'], 'pair')}"
         if counters
         else "no counters"
     )
@@ -161,6 +165,8 @@ def rank_advice(layers: list[Result]) -> str:
     """Whether the rank suits the data."""
     used, rank = ", ".join(str(layer["used"]) for layer in layers), layers[0]["rank"]
     verdicts = {layer["verdict"] for layer in layers}
+    if not any(layer["used"] for layer in layers):
+        return "No direction of the cross layers has outgrown its initial weights, so the rank is no limit."
     if "too small" in verdicts:
         advice = f"The rank may be too small: try --rank {2 * rank}."
     elif verdicts == {"wasted"}:
@@ -181,9 +187,13 @@ def comparison_verdict(comparison: Result) -> str:
         if comparison["counters"]
         else "off"
     )
+    loose = [model["name"] for model in comparison["models"] if model["settings"]]
     return (
-        f"{best['name']} is best on {comparison['rows']:,} {rows} rows over {comparison['seeds']} seed(s)"
+        f"{best['name']} is best on {comparison['rows']:,} {rows} rows over"
+        f" {_counted(comparison['seeds'], 'seed')}"
         f"{'; within noise of it: ' + ', '.join(level) if level else ''}. Counters were {counters}."
+        + f" Validation chose looser embeddings for {', '.join(loose)}."
+        * bool(loose)
     )
 
 

@@ -14,8 +14,10 @@ from lowcross.errors import InputError, suggestion
 from lowcross.model.architecture import count_parameters
 from lowcross.model.metrics import Scored
 from lowcross.model.scorer import corrected, score_store
-from lowcross.settings import MODELS
+from lowcross.settings import AUTO, MODELS, Settings
+from lowcross.training.defaults import LOOSE
 from lowcross.training.job import Job
+from lowcross.training.loop import merit
 from lowcross.training.plan import make_plan
 
 MOST_ROWS = 500_000  # that the models are measured on
@@ -29,6 +31,7 @@ class _Run(NamedTuple):
     parameters: int | None = None
     embedding_parameters: int | None = None
     seconds_per_epoch: float | None = None
+    merit: float = 0.0  # on the validation rows
 
 
 def check_models(names: Sequence[str] | None) -> list[str]:
@@ -51,17 +54,19 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     models: list[dict[str, Any]] = []
     influences = []
     for name in names:
-        runs = []
+        runs, tries = [], _tries(given, name)
         for seed in range(given.seed, given.seed + seeds):
             with job.progress.within(f"{name}, seed {seed}"):
-                if name in MODELS:
-                    runs.append(_network_run(job, dataset, name, seed))
+                if name in MODELS:  # the first seed decides between the tries
+                    tried = [(_network_run(job, dataset, seed, model=name, **t), t) for t in tries]
+                    run, *tries = max(tried, key=lambda pair: pair[0].merit)
                 else:
                     job.progress.start("Growing trees")
-                    runs.append(_Run(*trees.run(name, dataset, store, chosen, seed)))
+                    run = _Run(*trees.run(name, dataset, store, chosen, seed))
+            runs.append(run)
         scored = [corrected(replace(rows, logits=run.logits), given.negative_rate) for run in runs]
         summary, influence = _summarise(runs, scored)
-        models.append({"name": name} | summary)
+        models.append({"name": name, "settings": tries[0]} | summary)
         influences.append(influence)
     order = sorted(
         range(len(models)), key=lambda index: (-(models[index]["auc"] or 0), models[index]["logloss"])
@@ -81,9 +86,15 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     }
 
 
-def _network_run(job: Job, dataset: Dataset, name: str, seed: int) -> _Run:
+def _tries(given: Settings, name: str) -> list[dict[str, Any]]:
+    """No one regularisation suits every network, so each tries the default's and a looser one."""
+    open_to_choice = given.optimiser == "sparse" and all(getattr(given, key) == AUTO for key in LOOSE)
+    return [{}, LOOSE] if name in MODELS and name != "lr" and open_to_choice else [{}]
+
+
+def _network_run(job: Job, dataset: Dataset, seed: int, **changes: Any) -> _Run:
     settings, _ = make_plan(
-        replace(job.log.settings, model=name, seed=seed), dataset.encoder, len(dataset.train)
+        replace(job.log.settings, seed=seed, **changes), dataset.encoder, len(dataset.train)
     )
     started = time.perf_counter()
     trainer = job.trainer(dataset, settings, "run")
@@ -94,7 +105,10 @@ def _network_run(job: Job, dataset: Dataset, name: str, seed: int) -> _Run:
     logits = score_store(network, dataset.encoder, store, MOST_ROWS).logits
     total, embeddings = count_parameters(network)
     epoch_seconds = len(dataset.train) / (trainer.course.rows_per_second or 1)
-    return _Run(logits, seconds, total - embeddings, embeddings, epoch_seconds)
+    assert trainer.course.best is not None
+    return _Run(
+        logits, seconds, total - embeddings, embeddings, epoch_seconds, merit(trainer.course.best, settings)
+    )
 
 
 def _summarise(runs: list[_Run], scored: list[Scored]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -8,6 +8,8 @@ from lowcross.settings import AUTO, Settings
 from lowcross.training.hardware import choose_device, choose_precision
 
 LARGE = 50_000  # rows
+# Embeddings that learn fast and forget little. It suits a linear model, and logs with little noise.
+LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
 
 
 def adapt(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -> Settings:
@@ -36,6 +38,10 @@ def adapt(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -
         "patience": 1.5 if large else 6.0,
         "validations": 2 if large else 1,
     }
+    if settings.model == "lr":
+        chosen |= LOOSE | {"learning_rate": 0.01}
+    elif settings.model == "fm":  # its products of curves have no weight to tame them
+        chosen["curve_scale"] = 0.2
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}
     return replace(
         settings, **chosen, device=str(device), precision=choose_precision(settings.precision, device)
