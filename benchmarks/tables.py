@@ -63,6 +63,43 @@ def integer_ids(rows, random):
     return _labelled({f"f{i}": names[i][c] for i, c in enumerate(codes)}, logits, random)
 
 
+def rare_ids(rows, random):
+    """Requests by staff for resources, all as integers. Most values are rare, and one in 15 is refused."""
+    staff = rows // 3
+    team = random.integers(staff // 2, size=staff)
+    unit, role = zipf(random, 400, staff // 2)[team], zipf(random, 300, staff)
+    who = random.integers(staff, size=rows)
+    resource = np.where(
+        random.random(rows) < 0.5, zipf(random, 3000, rows), 3000 + 12 * unit[who] + zipf(random, 12, rows)
+    )
+    codes = [
+        resource,
+        team[who],
+        unit[who],
+        unit[who] % 90,
+        role[who],
+        role[who] % 60,
+        (role * 7 + team % 5)[who],
+    ]
+    logits = 4.2 + 1.2 * random.normal(size=staff)[who]
+    logits += sum(0.7 * random.normal(size=c.max() + 1)[c] for c in codes[:3])
+    logits += 0.9 * random.normal(size=(400, 300))[codes[2], codes[4]]
+    return _labelled({f"f{i}": random.permutation(120_000)[c] for i, c in enumerate(codes)}, logits, random)
+
+
+def panel(rows, random):
+    """Twenty small categories that interact: 14 describe one of 600 people, and six an offer."""
+    people = [zipf(random, size, 600) for size in (2, 8, 5, 2, 6, 25, 9, 5, 5, 5, 5, 5, 4, 3)]
+    who, offer = random.integers(600, size=rows), [random.integers(n, size=rows) for n in (5, 3, 4, 5, 2, 3)]
+    logits = 0.9 * random.normal(size=600)[who] + 0.7 * random.normal(size=(600, 5))[who, offer[0]]
+    for column in (*offer[1:], *(trait[who] for trait in people[7:11])):
+        logits += 0.4 * random.normal(size=(5, 5))[offer[0], column]
+    columns = [trait[who] for trait in people] + offer
+    return _labelled(
+        {f"q{index}": _words("a", column) for index, column in enumerate(columns)}, logits, random
+    )
+
+
 PLANTED = {("cat0", "cat1"), ("cat2", "num0"), ("num1", "num2")}
 
 

@@ -4,6 +4,7 @@ from support import QUICK, QUICK_FLAGS, clicks, quick
 
 import lowcross
 from lowcross.settings import MODELS
+from lowcross.training.defaults import LOOSE
 
 
 def test_compare_tabulates_every_network_as_train_would_measure_it(run, tmp_path):
@@ -22,7 +23,9 @@ def test_compare_tabulates_every_network_as_train_would_measure_it(run, tmp_path
     found = run(*command, "--report", "report.html", "--json").json
     models = {model["name"]: model for model in found["models"]}
     assert set(models) == set(MODELS) and found["counters"]
-    assert models["lowrank"]["auc"] == pytest.approx(quick("log.csv").report["test"]["auc"], abs=1e-6)
+    reports = [quick("log.csv", **settings).report for settings in ({}, LOOSE)]
+    preferred = min(reports, key=lambda report: report["valid"]["logloss"])
+    assert models["lowrank"]["auc"] == pytest.approx(preferred["test"]["auc"], abs=1e-6)
     assert models["lr"]["parameters"] < models["lowrank"]["parameters"] < models["full"]["parameters"]
     for model in found["models"]:
         low, high = model["auc_difference_interval"]

@@ -1,0 +1,47 @@
+"""What each released format stored must open whole, in every later version."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import lowcross
+from lowcross.model.folder import FORMAT
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, tmp_path):
+    return Path(shutil.copytree(Path(__file__).with_name(str(request.param)), tmp_path / "stored"))
+
+
+def assert_predicts_as_stored(model, stored, tolerance):
+    expected = json.loads((stored / "predictions.json").read_text())
+    np.testing.assert_allclose(model.predict(stored / "log.csv"), expected, atol=tolerance)
+
+
+def test_the_model_predicts_saves_exports_and_trains_on(stored):
+    model = lowcross.load(stored / "model")
+    assert_predicts_as_stored(model, stored, 1e-6)
+    assert len(model.report["history"]) == 3 and model.settings["norm"] == "both"
+    model.save(stored / "again")
+    assert_predicts_as_stored(lowcross.load(stored / "again"), stored, 1e-6)
+    assert model.export(stored / "model.onnx")["largest_difference"] < 1e-5
+    assert lowcross.train(stored / "log.csv", init=model).columns == model.columns
+
+
+def test_the_checkpoint_resumes_to_the_same_model(stored, caplog):
+    with caplog.at_level("INFO", "lowcross"):
+        model = lowcross.train(
+            stored / "log.csv", config=stored / "config.toml", out=stored / "stopped", resume=True
+        )
+    assert "Resuming after step 8" in caplog.text
+    assert_predicts_as_stored(model, stored, 1e-4)
+
+
+def test_the_config_gives_its_settings(stored):
+    written = tomllib.loads((stored / "config.toml").read_text())
+    settings = lowcross.plan(stored / "log.csv", config=stored / "config.toml")["settings"]
+    assert written.items() <= json.loads(json.dumps(settings)).items()
