@@ -39,6 +39,8 @@ def real(options, folder):
     fixed["categorical"] = categorical(read_set(options.set)[0])
     heading("claim", "change", "test AUC", "last training loss", "dense weights", "findings")
     for claim, changes in CHANGES:
+        if any(options.only) and claim not in options.only:
+            continue
         reports = [
             train(
                 data, valid=valid, test=test, label="label", cache=folder, seed=seed, **fixed | changes
@@ -87,7 +89,7 @@ def wide(options, folder):
 
 
 def main(folder):
-    options = arguments(__doc__, set=Path, seeds=3, epochs=5, tables=["real", "wide"])
+    options = arguments(__doc__, set=Path, seeds=3, epochs=5, only=[0], tables=["real", "wide"])
     for name in options.tables:
         {"real": real, "wide": wide}[name](options, folder)
 

@@ -46,7 +46,7 @@ def main(folder):
                 data, valid=valid, label="label", model=name, epochs=1, cache=folder / "rows"
             )
             model.export(exported)
-            scores = json.loads(output(python, "-c", SCORE, exported, cells))
+            scores = json.loads(output(python, "-I", "-c", SCORE, exported, cells))
             differences.append(np.abs(scores - model.predict(rows)).max())
         row(place.name, *(f"{difference:.0e}" for difference in differences))
 

@@ -6,6 +6,7 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import clicks
 
+import lowcross
 from lowcross.sklearn import DCNClassifier
 
 SMALL = {"epochs": 8, "tower": (16,), "learning_rate": 0.02, "batch_size": 64, "device": "cpu"}
@@ -37,3 +38,14 @@ def test_weights_move_the_scores():
         DCNClassifier(**SMALL).fit(X, y, weights).predict_proba(X) for weights in (None, 1 + 9 * y)
     )
     assert heavy[:, 1].mean() > plain[:, 1].mean() + 0.2
+
+
+def test_sampling_is_undone_for_the_class_that_is_named_positive():
+    X = clicks()
+    y = X.pop("click")
+
+    def scores(labels, **options):
+        estimator = lowcross.sklearn.DCNClassifier(epochs=2, options={"negative_rate": 0.3} | options)
+        return estimator.fit(X, labels).predict_proba(X)
+
+    assert (scores(y.map({1: "click", 0: "no"}), positive="click")[:, 0] == scores(y)[:, 1]).all()

@@ -3,20 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lowcross.errors import InputError
+from lowcross.errors import InputError, JobError
 
 if TYPE_CHECKING:
     from lowcross import nn
     from lowcross.api import Model, compare, load, plan, train, tune
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "compare", "load", "nn", "plan", "train", "tune"]
+__all__ = ["InputError", "JobError", "Model", "compare", "load", "nn", "plan", "train", "tune"]
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `lowcross --help` and `lowcross.nn` do not pay for the rest.
-    if name == "nn":
-        return import_module("lowcross.nn")
+    if name in ("nn", "sklearn"):
+        return import_module(f"lowcross.{name}")
     if name in __all__:
         return getattr(import_module("lowcross.api"), name)
     raise AttributeError(f"module 'lowcross' has no attribute {name!r}")

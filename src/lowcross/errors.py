@@ -36,7 +36,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 def megabytes(size: float) -> str:
     """A number of bytes, for people."""
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -1,5 +1,6 @@
 """Writing files and folders so that a reader, or a crash, finds either the old one or the whole new one."""
 
+import errno
 import hashlib
 import os
 import secrets
@@ -7,6 +8,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from safetensors import SafetensorError
 
 from lowcross.errors import InputError
 
@@ -17,6 +20,20 @@ def digest(path: Path) -> str:
     """A file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def as_path(name: AnyPath) -> Path:
+    """A path that the user gave, in which ~ is their home folder."""
+    return Path(name).expanduser()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failed write of safetensors, as on a full disk, like any other."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(errno.EIO, str(error), str(path)) from None
 
 
 def _beside(path: Path) -> Path:
@@ -70,7 +87,11 @@ def new_folder(path: Path, scratch: Path | None = None) -> Iterator[Path]:
             draft.rename(path)
             return
         former = path.rename(_beside(path))
-        draft.rename(path)
+        try:
+            draft.rename(path)
+        finally:
+            if not path.exists():  # interrupted between the two moves
+                former.rename(path)
         for entry in former.iterdir():
             if not (path / entry.name).exists():
                 entry.rename(path / entry.name)

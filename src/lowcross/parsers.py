@@ -88,21 +88,22 @@ def pairs(value: Any) -> tuple[str, ...]:
     return found
 
 
-def quantity(units: Mapping[str, int], example: str) -> Parser:
+def quantity(units: Mapping[str, int], example: str, least: float = 1e-9) -> Parser:
     """A positive number with an optional unit, as a multiple of the smallest unit."""
 
     def parse(value: Any) -> float:
         match = re.fullmatch(r"(\d+\.?\d*) *([a-z]*)", str(value).strip().lower())
-        if not match or float(match[1]) == 0 or (match[2] and match[2] not in units):
+        amount = float(match[1]) * (units.get(match[2], 0) if match[2] else 1) if match else 0
+        if amount < least:
             raise ValueError(f"an amount such as {example}")
-        return float(match[1]) * units.get(match[2], 1)
+        return amount
 
     return parse
 
 
 _BYTES = {letter + "ib": 1024**power for power, letter in enumerate("kmgt", 1)}
 _BYTES |= {letter + end: 1000**power for power, letter in enumerate("kmgt", 1) for end in ("", "b")}
-size = quantity(_BYTES, "2GB or 500MB")
+size = quantity(_BYTES, "2GB or 500MB", least=1e6)
 duration = quantity({"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}, "30s, 10m, 1h or 1d")
 
 

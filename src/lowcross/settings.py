@@ -115,7 +115,8 @@ class Settings:
     tower_norm: bool = _option(NETWORK, False, switch, "BatchNorm in the tower")
     cross_dropout: float = _option(NETWORK, 0.0, _share, "dropout on each cross term", "P")
     init_scale: float = _option(NETWORK, 1.0, _positive, "a factor on the initial cross weights", "X")
-    embedding_init: float = _option(NETWORK, 0.01, number(0), "the deviation of initial embeddings", "X")
+    embedding_init: float = _option(
+        NETWORK, 0.01, number(0), "the deviation of initial embeddings; at most 0.01 in lr, fm, deepfm", "X")
     curve_scale: float = _option(NETWORK, AUTO, _positive, "a factor on the curves that embed numbers", "X")
     whiten: float = _option(
         NETWORK, AUTO, number(0, 1), "decorrelate the scaled numbers, with a ridge of X; 0 for off", "X")
@@ -216,7 +217,7 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
 
 def chosen_options(options: Mapping[str, Any], config: str | PathLike[str] | None = None) -> dict[str, Any]:
     """What the user chose. Options beat the config file."""
-    return (_read_config(Path(config)) if config else {}) | parse_options(options)
+    return (_read_config(Path(config).expanduser()) if config else {}) | parse_options(options)
 
 
 def resolve(chosen: Mapping[str, Any]) -> Settings:
@@ -247,7 +248,11 @@ def _read_config(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def to_toml(settings: Settings) -> str:
-    """A config file that gives these settings again."""
-    values = {name: value for name, value in asdict(settings).items() if value is not None}
-    return "".join(f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
+def to_toml(given: Mapping[str, Any]) -> str:
+    """A config file of the settings that differ from their preset's, without those of the machine."""
+    preset = asdict(Settings(**PRESETS[given["preset"]])) | {"preset": "default"}
+    return "".join(
+        f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
+        for name, value in given.items()
+        if json.dumps(value) != json.dumps(preset[name]) and name not in ("device", "precision", "memory")
+    )

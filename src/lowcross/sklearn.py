@@ -32,7 +32,7 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         model_: The `lowcross.Model`, which can be saved, explained and exported.
-        classes_: The two labels. The second is the click.
+        classes_: The two labels. The second is the click, unless `options` names the other as `positive`.
         feature_importances_: How much each column moves the logit, as shares of the total.
     """
 
@@ -99,13 +99,20 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         settings.setdefault(
             "seed", state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         )
-        columns[_LABEL] = labels
+        positive = settings.pop("positive", self.classes_[1])
+        if positive not in list(self.classes_):
+            raise ValueError(f"positive is {positive!r}, and y has only {list(self.classes_)}.")
+        self._click = list(self.classes_).index(positive)
+        columns[_LABEL] = labels == self._click
         if sample_weight is not None:
             settings["weight"] = _WEIGHT
             columns[_WEIGHT] = np.broadcast_to(np.asarray(sample_weight, float), len(y))
             if not np.bincount(labels, columns[_WEIGHT]).all():
                 raise ValueError("Every sample weight of a class is zero.")
-        settings.setdefault(*(("valid", columns) if np.bincount(labels).min() < _FEW else ("split", "9:1")))
+        if np.bincount(labels).min() < _FEW:
+            settings.setdefault("valid", columns)
+        else:
+            settings.setdefault("split", "9:1")
         self.model_ = train(columns, label=_LABEL, **settings)
         scores = {field["name"]: field["score"] for field in (self.model_._explanation or {})["fields"]}
         importances = np.array([scores.get(name, 0.0) for name in self._names()])
@@ -116,7 +123,7 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         """The probability of each of `classes_`, (rows, 2)."""
         check_is_fitted(self, "model_")
         scores = self.model_.predict(self._columns(X, fitting=False))
-        return np.stack([1 - scores, scores], axis=1)
+        return np.stack([1 - scores, scores] if self._click else [scores, 1 - scores], axis=1)
 
     def predict(self, X: Any) -> np.ndarray:
         """The likelier class of each row."""

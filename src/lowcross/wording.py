@@ -74,13 +74,8 @@ def against_baseline(baseline: Result) -> str:
     for key, name, sign in (("auc", "AUC", 1), ("logloss", "log loss", -1)):
         if bounds := baseline[f"{key}_difference_interval"]:
             difference = baseline[f"{key}_difference"]
-            outcome = (
-                "within noise"
-                if bounds[0] <= 0 <= bounds[1]
-                else "better"
-                if sign * difference > 0
-                else "worse"
-            )
+            direction = "better" if sign * difference > 0 else "worse"
+            outcome = "within noise" if bounds[0] <= 0 <= bounds[1] else direction
             sentences.append(f"{name} {difference:+.4f} ({interval(bounds, '+.4f')}), {outcome}")
     return f"Against the baseline: {'; '.join(sentences)}."
 
@@ -187,14 +182,14 @@ def comparison_verdict(comparison: Result) -> str:
         if comparison["counters"]
         else "off"
     )
-    loose = [model["name"] for model in comparison["models"] if model["settings"]]
-    return (
-        f"{best['name']} is best on {comparison['rows']:,} {rows} rows over"
-        f" {_counted(comparison['seeds'], 'seed')}"
-        f"{'; within noise of it: ' + ', '.join(level) if level else ''}. Counters were {counters}."
-        + f" Validation chose looser embeddings for {', '.join(loose)}."
-        * bool(loose)
-    )
+    tied = f"; within noise of it: {', '.join(level)}" if level else ""
+    basis = f"{comparison['rows']:,} {rows} rows over {_counted(comparison['seeds'], 'seed')}"
+    sentences = [f"{best['name']} is best on {basis}{tied}.", f"Counters were {counters}."]
+    if loose := [model["name"] for model in comparison["models"] if model["overrides"]]:
+        sentences.append(f"Validation chose looser embeddings for {', '.join(loose)}.")
+    if comparison["failed"]:
+        sentences.append(f"These could not be trained: {', '.join(comparison['failed'])}.")
+    return " ".join(sentences)
 
 
 def comparison_table(comparison: Result) -> Table:

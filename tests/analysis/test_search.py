@@ -53,3 +53,9 @@ def test_tune_starts_from_the_default_resumes_and_leaves_its_best(tmp_path):
     assert lowcross.train(frame, config=out / "config.toml").settings.items() >= best["settings"].items()
     with pytest.raises(lowcross.InputError, match="data differs"):
         lowcross.tune(clicks(seed=1), minutes=1, resume=True, **options)
+
+
+def test_a_model_that_diverges_costs_only_its_own_row(caplog):
+    found = lowcross.compare(clicks(), label="click", models="lr,full", seeds=1, **QUICK, init_scale=1e12)
+    assert [model["name"] for model in found["models"]] == ["lr"] and found["failed"] == ["full"]
+    assert "diverged" in caplog.text

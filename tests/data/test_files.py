@@ -171,3 +171,9 @@ def test_kept_cells_cannot_run_in_a_spreadsheet(model, tmp_path, caplog):
     rows = list(csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text())))
     assert [row["note"] for row in rows] == ["'=1+1", "'@SUM(A1)", "-3.5", "plain"]
     assert "2 kept cells" in caplog.text
+
+
+def test_a_glob_that_matches_a_folder_and_its_files_reads_each_once(model, tmp_path):
+    (tmp_path / "logs/day").mkdir(parents=True)
+    rich_clicks(7).to_csv(tmp_path / "logs/day/part.csv", index=False)
+    assert len(model.predict(str(tmp_path / "logs/**"))) == 7

@@ -232,3 +232,49 @@ def test_written_times_agree_with_pandas(moment, zone):
         stamp.weekday(),
         stamp.month,
     ]
+
+
+def test_thousands_are_never_read_as_units(model, tmp_path):
+    frame = rich_clicks(3).assign(history=["3,17", "1,2,3", "4"], price=[250, "2,000", 7], visits=1)
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    for data in (frame, tmp_path / "log.csv"):
+        with pytest.raises(InputError, match="'2,000' is not a number"):
+            model.predict(data)
+
+
+def test_a_flag_that_is_set_or_blank_counts_as_a_scaled_number():
+    frame = clicks(1000)
+    frame["paid"] = frame["click"].where(frame["click"] == 1) * 2.5
+    assert quick(frame, numbers="scaled", epochs=8, learning_rate=0.02).report["test"]["auc"] > 0.99
+
+
+def test_true_and_false_may_come_back_as_one_and_zero():
+    frame = clicks().assign(new=clicks()["price"] > 0)
+    model = quick(frame)
+    assert np.array_equal(model.predict(frame), model.predict(frame.astype({"new": int})))
+
+
+def test_vectors_are_no_ids_and_chinese_commas_part_lists():
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(600, 3)).tolist()
+    tags = ["、".join(random.choice(list("美食书车游影"), size)) for size in random.integers(1, 5, 600)]
+    found = roles(clicks().assign(real=vectors, printed=list(map(str, vectors)), 兴趣=tags))
+    assert [found[name] for name in ("real", "printed", "兴趣")] == ["dropped", "dropped", "multi"]
+
+
+def test_a_time_column_may_stand_beside_one_named_like_its_part():
+    frame = rich_clicks().assign(**{"shown.hour": clicks()["colour"]})
+    assert np.isfinite(quick(frame).predict(frame)).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda row: row, "one row"),
+        (lambda row: [row | {"history": {"a": 1}}], "row 1, column 'history'"),
+        (lambda row: [row | {"history": ["New York, NY"]}, row], "mixes lists and text"),
+    ],
+)
+def test_rows_of_an_odd_shape_are_refused(model, change, message):
+    with pytest.raises(InputError, match=message):
+        model.predict(change(rich_clicks(1).to_dict("records")[0]))

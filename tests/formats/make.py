@@ -30,4 +30,4 @@ model = lowcross.train(log, label="click", out=folder / "model", **small, **opti
 (folder / "predictions.json").write_text(json.dumps(model.predict(log).round(7).tolist()))
 listener.set(Stopper())
 with suppress(KeyboardInterrupt):
-    lowcross.train(log, config=config, out=folder / "stopped")
+    lowcross.train(log, config=config, device="cpu", precision="fp32", out=folder / "stopped")

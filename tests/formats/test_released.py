@@ -35,7 +35,12 @@ def test_the_model_predicts_saves_exports_and_trains_on(stored):
 def test_the_checkpoint_resumes_to_the_same_model(stored, caplog):
     with caplog.at_level("INFO", "lowcross"):
         model = lowcross.train(
-            stored / "log.csv", config=stored / "config.toml", out=stored / "stopped", resume=True
+            stored / "log.csv",
+            config=stored / "config.toml",
+            device="cpu",
+            precision="fp32",
+            out=stored / "stopped",
+            resume=True,
         )
     assert "Resuming after step 8" in caplog.text
     assert_predicts_as_stored(model, stored, 1e-4)

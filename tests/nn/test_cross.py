@@ -167,3 +167,8 @@ def test_lean_path_equals_the_plain_twin_on_a_gpu(norm):
     )
     expected = everything(plain_twin(net), x, upstream)
     torch.testing.assert_close(everything(net, x, upstream), expected, atol=1e-9, rtol=1e-7)
+
+
+def test_symbolic_tracing_gives_the_same_function():
+    net, x = CrossNet(6, 2, 3, "layer"), torch.randn(4, 5, 6)
+    torch.testing.assert_close(torch.fx.symbolic_trace(net)(x), net(x))

@@ -71,3 +71,13 @@ def test_running_out_of_memory_ends_in_advice(monkeypatch):
     monkeypatch.setattr(Trainer, "step", lambda *_: np.empty(2**60, np.uint8))
     with pytest.raises(lowcross.InputError, match=r"out of memory.*--memory"):
         quick(clicks())
+
+
+def test_an_overflow_spoils_no_running_statistic(monkeypatch):
+    original = Trainer.step
+
+    def step(self, batch):
+        original(self, batch._replace(values=batch.values * (np.inf if self.optimiser.steps == 3 else 1)))
+
+    monkeypatch.setattr(Trainer, "step", step)
+    assert quick(FRAME, norm="batch", input_norm=True, numbers="scaled").report["test"]["auc"] > 0.6

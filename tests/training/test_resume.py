@@ -132,3 +132,22 @@ def test_cached_rows_serve_until_the_data_or_its_encoding_changes(tmp_path, monk
     quick(frame, cache=tmp_path, min_count=5)
     quick(clicks(seed=1), cache=tmp_path)
     assert len(calls) == 3
+
+
+def test_a_file_that_cannot_grow_is_a_plain_error(folder):
+    script = """if True:
+        import resource, signal, sys, lowcross
+        model = lowcross.load(sys.argv[1])
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        try:
+            model.save(sys.argv[1], overwrite=True)
+        except OSError:
+            print(lowcross.load(sys.argv[1]).columns == model.columns)
+    """
+    assert python("-c", script, folder) == "True\n"
+
+
+def test_refitting_keeps_the_settings_that_were_measured(monkeypatch):
+    monkeypatch.setattr("lowcross.training.defaults.LARGE", 550)
+    assert lowcross.train(clicks(600), label="click", epochs=1, refit=True).settings["tower"] == (128, 64)

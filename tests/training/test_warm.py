@@ -36,14 +36,24 @@ def test_new_ids_learn_and_absent_ones_remember(counters):
     assert max(a, d) < 0.3 and min(b, e) > 0.7
 
 
-def test_rows_that_were_counted_are_not_counted_twice(caplog):
-    frame = clicks()
-    first = quick(frame)
-    second = lowcross.train(frame, init=first)
-    assert "already counted" in caplog.text
-    assert second._scorer.encoder.counters.counts.sum() == first._scorer.encoder.counters.counts.sum()
-    third = lowcross.train(frame.assign(price=frame["price"] + 1), init=first)
-    assert third._scorer.encoder.counters.counts.sum() == 2 * first._scorer.encoder.counters.counts.sum()
+@pytest.mark.parametrize(
+    ("start", "stop", "overlaps"), [(0, 600, True), (0, 700, True), (400, 1000, True), (600, 1200, False)]
+)
+def test_rows_that_were_counted_are_not_counted_twice(start, stop, overlaps, caplog, tmp_path):
+    frame = clicks(1200)
+    frame[:600].to_csv(tmp_path / "yesterday.csv", index=False)
+    first = quick(tmp_path / "yesterday.csv")
+    second = lowcross.train(frame[start:stop], init=first)
+    assert ("already counted" in caplog.text) == overlaps
+    counters = second._scorer.encoder.counters
+    counted = counters.counts[1 : 1 + counters.sizes[0]].sum()
+    assert counted == second.report["training_rows"] + (0 if overlaps else first.report["training_rows"])
+
+
+def test_a_late_event_keeps_the_counts_and_a_new_column_is_pointed_out(caplog):
+    first = quick(clicks().assign(day=np.arange(600) // 60), time="day")
+    lowcross.train(clicks(seed=1).assign(day=[0, *range(20, 619)], extra=1), init=first)
+    assert "already counted" not in caplog.text and "no place for 'extra'" in caplog.text
 
 
 def test_the_shape_cannot_change(model):

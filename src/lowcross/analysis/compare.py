@@ -10,13 +10,17 @@ import numpy as np
 
 from lowcross.analysis import trees
 from lowcross.data.prepare import Dataset
+from lowcross.data.store import Store
 from lowcross.errors import InputError, suggestion
+from lowcross.findings import announce
 from lowcross.model.architecture import count_parameters
 from lowcross.model.metrics import Scored
 from lowcross.model.scorer import corrected, score_store
+from lowcross.progress import log
 from lowcross.settings import AUTO, MODELS, Settings
 from lowcross.training.defaults import LOOSE
 from lowcross.training.job import Job
+from lowcross.training.leaks import check_leaks
 from lowcross.training.loop import merit
 from lowcross.training.plan import make_plan
 
@@ -47,27 +51,23 @@ def check_models(names: Sequence[str] | None) -> list[str]:
 def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     """Train each model with each seed, and measure it on the test rows, or without any on validation rows."""
     dataset, given = job.prepare(), job.log.settings
-    store = dataset.test if len(dataset.test) else dataset.valid
+    store = _measured(dataset)
     chosen = store.spaced(MOST_ROWS)
     groups = store.take("groups", chosen) if "groups" in store.arrays else None
     rows = Scored(np.zeros(len(chosen)), store.take("labels", chosen), store.take("weights", chosen), groups)
     models: list[dict[str, Any]] = []
-    influences = []
+    influences, failed = [], []
     for name in names:
-        runs, tries = [], _tries(given, name)
-        for seed in range(given.seed, given.seed + seeds):
-            with job.progress.within(f"{name}, seed {seed}"):
-                if name in MODELS:  # the first seed decides between the tries
-                    tried = [(_network_run(job, dataset, seed, model=name, **t), t) for t in tries]
-                    run, *tries = max(tried, key=lambda pair: pair[0].merit)
-                else:
-                    job.progress.start("Growing trees")
-                    run = _Run(*trees.run(name, dataset, store, chosen, seed))
-            runs.append(run)
+        overrides, runs = _runs(job, dataset, name, range(given.seed, given.seed + seeds))
+        if not runs:
+            failed.append(name)
+            continue
         scored = [corrected(replace(rows, logits=run.logits), given.negative_rate) for run in runs]
         summary, influence = _summarise(runs, scored)
-        models.append({"name": name, "settings": tries[0]} | summary)
+        models.append({"name": name, "overrides": dict(overrides)} | summary)
         influences.append(influence)
+    if not models:
+        raise InputError("no model could be trained. The warnings above say why.")
     order = sorted(
         range(len(models)), key=lambda index: (-(models[index]["auc"] or 0), models[index]["logloss"])
     )
@@ -77,7 +77,9 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
             models[index][f"{metric}_difference"] = difference
             paired = pulls - influences[order[0]][metric]
             models[index][f"{metric}_difference_interval"] = rows.interval(difference, paired)
+    announce(list(check_leaks(dataset, models[order[0]]["auc"])))
     return {
+        "failed": failed,
         "models": [models[index] for index in order],
         "measured_on": "test" if store is dataset.test else "valid",
         "rows": len(chosen),
@@ -86,23 +88,48 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     }
 
 
+def _measured(dataset: Dataset) -> Store:
+    return dataset.test if len(dataset.test) else dataset.valid
+
+
+def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str, Any], list[_Run]]:
+    """The overrides that the first seed's validation prefers, and the runs with them that did not fail."""
+    tries, runs = _tries(job.log.settings, name), []
+    for seed in seeds:
+        done = []
+        for overrides in tries:
+            try:
+                with job.progress.within(f"{name}, seed {seed}"):
+                    done.append((_run(job, dataset, name, seed, overrides), overrides))
+            except InputError as error:
+                log.warning(f"a run of {name} with seed {seed} is left out: {error}")
+            finally:
+                shutil.rmtree(job.folder / "run", ignore_errors=True)
+        if done:
+            best, preferred = max(done, key=lambda pair: pair[0].merit)
+            tries = [preferred]
+            runs.append(best)
+    return tries[0], runs
+
+
 def _tries(given: Settings, name: str) -> list[dict[str, Any]]:
     """No one regularisation suits every network, so each tries the default's and a looser one."""
     open_to_choice = given.optimiser == "sparse" and all(getattr(given, key) == AUTO for key in LOOSE)
     return [{}, LOOSE] if name in MODELS and name != "lr" and open_to_choice else [{}]
 
 
-def _network_run(job: Job, dataset: Dataset, seed: int, **changes: Any) -> _Run:
-    settings, _ = make_plan(
-        replace(job.log.settings, seed=seed, **changes), dataset.encoder, len(dataset.train)
-    )
+def _run(job: Job, dataset: Dataset, name: str, seed: int, overrides: dict[str, Any]) -> _Run:
+    if name not in MODELS:
+        job.progress.start("Growing trees")
+        store = _measured(dataset)
+        return _Run(*trees.run(name, dataset, store, store.spaced(MOST_ROWS), seed))
+    given = replace(job.log.settings, model=name, seed=seed, **overrides)
+    settings, _ = make_plan(given, dataset.encoder, len(dataset.train))
     started = time.perf_counter()
     trainer = job.trainer(dataset, settings, "run")
     job.train(trainer)
     network, seconds = trainer.final_network(), time.perf_counter() - started
-    shutil.rmtree(trainer.folder)
-    store = dataset.test if len(dataset.test) else dataset.valid
-    logits = score_store(network, dataset.encoder, store, MOST_ROWS).logits
+    logits = score_store(network, dataset.encoder, _measured(dataset), MOST_ROWS).logits
     total, embeddings = count_parameters(network)
     epoch_seconds = len(dataset.train) / (trainer.course.rows_per_second or 1)
     assert trainer.course.best is not None

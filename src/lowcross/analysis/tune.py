@@ -91,6 +91,8 @@ def tune(
                 trial |= _run(trainer, asked, deadline)
             better = trial.get("merit", best) > best or not trials
             scorer = job.finish(trainer, plan) if better else None
+            if scorer:  # for its config file, and for --init
+                scorer.report["origin"]["given"] |= asked.params
         except InputError as error:  # the trial diverged, or does not fit in --memory
             if not trials:
                 raise

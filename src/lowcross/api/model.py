@@ -11,7 +11,7 @@ from lowcross.analysis.explain import explain, sample_source
 from lowcross.analysis.report import page
 from lowcross.data.source import Source
 from lowcross.errors import InputError, needs_extra
-from lowcross.files import AnyPath, write_text
+from lowcross.files import AnyPath, as_path, write_text
 from lowcross.model import folder
 from lowcross.model.evaluate import evaluate
 from lowcross.model.predict import plain_probabilities, probabilities, write_probabilities
@@ -66,8 +66,8 @@ class Model:
     ) -> dict[str, Any]:
         """Write the `keep` columns and the probabilities to a CSV or Parquet file, in bounded memory."""
         source = self._source(data, encoding)
-        source.protect(Path(out))
-        return write_probabilities(self._scorer, source, Path(out), items(text)(keep), current_progress())
+        source.protect(as_path(out))
+        return write_probabilities(self._scorer, source, as_path(out), items(text)(keep), current_progress())
 
     def evaluate(
         self,
@@ -93,8 +93,8 @@ class Model:
             report: Write an HTML report to this file.
         """
         source = self._source(data, encoding, skip_bad_rows)
-        source.protect(report and Path(report))
-        if isinstance(baseline, str | Path) and not source.has(str(baseline)) and Path(baseline).is_dir():
+        source.protect(report and as_path(report))
+        if isinstance(baseline, str | Path) and not source.has(str(baseline)) and as_path(baseline).is_dir():
             baseline = load(baseline)
         found = evaluate(
             self._scorer,
@@ -107,7 +107,7 @@ class Model:
             negative_rate=parse_options({"negative_rate": negative_rate}).get("negative_rate"),
         )
         if report:
-            write_text(Path(report), self._page(metrics=found))
+            write_text(as_path(report), self._page(metrics=found))
         return found
 
     def explain(
@@ -117,22 +117,22 @@ class Model:
         sample, progress = None, current_progress()
         if data is not None:
             source = self._source(data, encoding)
-            source.protect(report and Path(report))
+            source.protect(report and as_path(report))
             sample = sample_source(self._scorer, source, progress)
         found = explain(self._scorer, sample, progress)
         if report:
-            write_text(Path(report), self._page(explanation=found))
+            write_text(as_path(report), self._page(explanation=found))
         return found
 
     def export(self, out: AnyPath) -> dict[str, Any]:
         """Write one ONNX file that scores raw values, after checking it against this model."""
         with needs_extra("onnx"):
             from lowcross.deploy.export import export
-        return export(self._scorer, Path(out))
+        return export(self._scorer, as_path(out))
 
     def save(self, out: AnyPath, *, overwrite: bool = False) -> None:
         """Write the model folder, all at once or not at all."""
-        self._save(Path(out), overwrite)
+        self._save(as_path(out), overwrite)
 
     def _save(self, out: Path, overwrite: bool, scratch: Path | None = None) -> None:
         folder.save_model(self._scorer, out, self._page(explanation=self._explanation), overwrite, scratch)
@@ -145,4 +145,4 @@ def load(path: AnyPath) -> Model:
     """Open a model folder. Every file is checked first, and nothing in it can run code."""
     if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
-    return Model(folder.load_model(Path(path).expanduser()))
+    return Model(folder.load_model(as_path(path)))

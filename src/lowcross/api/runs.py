@@ -18,7 +18,8 @@ from lowcross.data.fit import fit_encoder
 from lowcross.data.prepare import Dataset
 from lowcross.data.split import Log
 from lowcross.errors import InputError, needs_extra
-from lowcross.files import AnyPath, write_text
+from lowcross.files import AnyPath, as_path, write_text
+from lowcross.findings import announce
 from lowcross.model import folder
 from lowcross.model.scorer import Scorer
 from lowcross.progress import current_progress
@@ -80,7 +81,7 @@ def train(
     settings = (
         inherit(earlier.settings, earlier.report["origin"]["given"], chosen) if earlier else resolve(chosen)
     )
-    store = None if cache is None else Path(cache)
+    store = None if cache is None else as_path(cache)
     if out is None:
         if resume:
             raise InputError("resume needs `out`, beside which the checkpoints are kept.")
@@ -90,7 +91,7 @@ def train(
             model = _finished(Job(log, scratch, Team(), asked, earlier, store))
         assert model is not None
         return model
-    place = Path(out).expanduser()
+    place = as_path(out)
     with joined_team() as team, ExitStack() as held:
         team.lead(lambda: folder.check_destination(place, overwrite or resume))
         team.lead(lambda: held.enter_context(workspace.claimed(place)))
@@ -159,13 +160,15 @@ def compare(
     """
     names = check_models(models and parse_value("models", models, parsers.items(parsers.text)))
     seeds = parse_value("seeds", seeds, parsers.count(1, 100))
+    if options.get("model"):
+        raise InputError("`compare` takes --models, with a list such as lr,mlp,lowrank, and not --model.")
     log = _log(data, valid, test, _single_stage(chosen_options(options, config)))
     for source in log.sources.values():
-        source.protect(report and Path(report))
+        source.protect(report and as_path(report))
     with _temporary() as scratch:
         found = compare_models(Job(log, scratch), names, seeds)
     if report:
-        write_text(Path(report), page(f"Models for {log.target.column}", comparison=found))
+        write_text(as_path(report), page(f"Models for {log.target.column}", comparison=found))
     return found
 
 
@@ -196,7 +199,7 @@ def tune(
     deadline = time.monotonic() + 60 * parse_value("minutes", minutes, parsers.number(0, strict="low"))
     with needs_extra("tune"):
         from lowcross.analysis.tune import tune as search
-    place, chosen = Path(out).expanduser(), chosen_options(options, config)
+    place, chosen = as_path(out), chosen_options(options, config)
     resuming = resume and (place / _TRIALS).exists()
     folder.check_destination(place, overwrite or resuming)
     with workspace.claimed(place) as scratch:
@@ -214,6 +217,7 @@ def tune(
         search(Job(log, scratch), chosen, deadline, trials, record)
     model = load(place)
     model._scorer.report["trials"] = trials
+    announce(model.report["findings"])
     return model
 
 

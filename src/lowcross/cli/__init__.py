@@ -24,8 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 result, lines = getattr(commands, name)(**arguments)
         finally:
             signal.signal(signal.SIGTERM, former)
-        if terminal.is_leader():
-            print(json.dumps(result, indent=1)) if as_json else terminal.show(lines)
+        if terminal.is_leader() and as_json:
+            print(json.dumps(result, indent=1))
+        elif terminal.is_leader():
+            terminal.show(lines)
         sys.stdout.flush()
     except InputError as error:
         return _fail(f"error: {error}", 2)

@@ -77,8 +77,7 @@ def evaluate(folder: str, **arguments: Any) -> Outcome:
     if result["negative_rate"] != 1:
         lines.append(
             f"These rows are taken to keep {result['negative_rate']:g} of the non-clicks."
-            " If they keep all, pass"
-            " --negative-rate 1."
+            " If they keep all, pass --negative-rate 1."
         )
     if "baseline" in result:
         lines.append(wording.against_baseline(result["baseline"]))

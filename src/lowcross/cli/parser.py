@@ -129,13 +129,7 @@ def shown_default(name: str) -> str:
     default = OPTIONS[name].default
     if isinstance(default, bool):
         return "on" if default else "off"
-    return (
-        ""
-        if default in (None, "", ())
-        else f"{default:,}".replace(",", "").removesuffix(".0")
-        if not isinstance(default, str)
-        else default
-    )
+    return "" if default in (None, ()) else str(default).removesuffix(".0")
 
 
 def _add_settings(parser: _Parser) -> None:

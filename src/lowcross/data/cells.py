@@ -44,7 +44,7 @@ def canonical(cells: pa.Array) -> pa.Array:
     lower = pc.ascii_lower(ids)
     ids = pc.if_else(pc.is_in(lower, _BLANKS), _NOTHING, pc.if_else(pc.is_in(lower, _TRUTHS), lower, ids))
     if pc.any(pc.or_(pc.match_substring(ids, ".0"), pc.match_substring(ids, ",0"))).as_py():
-        ids = pc.replace_substring_regex(ids, r"^(-?\d+)[.,]0+$", r"\1")
+        ids = pc.replace_substring_regex(ids, r"^(-?\d+)(\.0+|,00?|,0000+)$", r"\1")  # 2,000 is not 2
     return ids
 
 

@@ -9,7 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import IO
@@ -163,16 +163,14 @@ class DelimitedFile:
                     if in_body and len(row) != len(self.columns) and "".join(row).strip():
                         raise InputError(
                             f"{self.path}, line {line}: {len(row)} cells where {len(self.columns)} were"
-                            " expected. Mend the line, and put quotes round cells that hold the"
-                            " separator. To train or"
-                            " evaluate without such rows, pass --skip-bad-rows."
+                            " expected. Mend the line, and put quotes round cells that hold the separator."
+                            " To train or evaluate without such rows, pass --skip-bad-rows."
                         )
                     line = rows.line_num + 1
             except (EOFError, zlib.error, gzip.BadGzipFile):
                 raise InputError(
                     f"{self.path}, line {line}: the gzip data is cut off or damaged."
-                    " Copy the file again or, to train or"
-                    " evaluate on what is there, pass --skip-bad-rows."
+                    " Copy the file again or, to train or evaluate on what is there, pass --skip-bad-rows."
                 ) from None
             except csv.Error as error:
                 if check_width:
@@ -248,7 +246,8 @@ def _is_number(cell: str) -> bool:
 
 def _has_decimal_commas(rows: list[list[str]], delimiter: str) -> bool:
     """Whether 1,5 is one and a half here. Outside a semicolon file, 1,234 alone does not settle it."""
-    joined = "\n".join("\n".join(row[:200]) for row in rows)
-    if re.search(r"(?m)^-?\d+\.\d+$", joined):
+    columns = ["\n".join(cells) for cells in zip_longest(*(row[:200] for row in rows), fillvalue="")]
+    if any(re.search(r"(?m)^-?\d+\.\d+$", column) for column in columns):
         return False
-    return delimiter == ";" or bool(re.search(r"(?m)^-?(0,\d+|\d+,(\d\d?|\d{4,}))$", joined))
+    unlike_lists = (column for column in columns if not re.search(r",.*,", column))
+    return delimiter == ";" or any(re.search(r"(?m)^-?(0,\d+|\d+,(\d\d?|\d{4,}))$", c) for c in unlike_lists)

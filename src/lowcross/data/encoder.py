@@ -29,6 +29,13 @@ class Vocabulary:
     counts: np.ndarray
     embedded: int  # this many have an embedding of their own; the rest share the unknown one
 
+    def aliases(self) -> dict[str, int]:
+        """For a column of nothing but true and false, the codes of 1 and 0."""
+        values = self.values[:4].to_pylist()
+        if not set(values) <= {"true", "false", None}:
+            return {}
+        return {str(int(value == "true")): code for code, value in enumerate(values, 1) if value}
+
     def keys(self) -> np.ndarray:
         """What the values are looked up by."""
         if self.values.type == pa.string():
@@ -141,6 +148,10 @@ class Encoder:
         salts = np.random.default_rng(0).integers(2**63, size=len(self.vocabularies))
         keys = [item.keys() ^ salt for item, salt in zip(self.vocabularies, salts, strict=True)]
         codes = [np.arange(1, len(item) + 1) for item in keys]
+        for item, salt in zip(self.vocabularies, salts, strict=True):
+            if aliases := item.aliases():
+                keys.append(text_keys(pa.array(list(aliases))) ^ salt)
+                codes.append(np.array(list(aliases.values())))
         self._index = KeyIndex(*(np.concatenate([np.empty(0, np.int64), *parts]) for parts in (keys, codes)))
         owner = np.array([item.vocabulary for item in self.embedded for _ in range(item.slots)], int)
         sizes = np.array([1 + item.embedded for item in self.vocabularies], np.int32)
@@ -206,7 +217,7 @@ class Encoder:
         codes[self._text_slots] = found.reshape(len(self._text_slots), len(chunk))
         for item in self._lists:
             first, separator = self.first_slot[item.name], self.columns[item.column].form
-            values, rows, places = cells.tokens(chunk[item.column], separator, item.slots)
+            values, rows, places = cells.tokens(chunk.listed(item.column), separator, item.slots)
             codes[first] = self._blank_codes[first]  # an empty list is the blank
             codes[first + places, rows] = self._index.find(text_keys(values) ^ self._salts[first])
         return codes

@@ -7,6 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from lowcross.data import cells, times
 from lowcross.data.encoder import KNOTS, Encoder, Field, Vocabulary, read_numbers
@@ -135,7 +136,10 @@ def _fields(column: Column, sample: Chunk, settings: Settings) -> list[Field]:
     days = (np.nanmax(seconds) - np.nanmin(seconds)) / times.DAY
     # The date itself would only be out of range in serving if it is the time of the event.
     wanted = {"hour": True, "weekday": True, "month": days > 365, "day": name != settings.time}
-    return [Field(f"{name}.{part}", name, part) for part in times.PARTS if wanted[part]]
+    stem = f"{name}."
+    while any(other.startswith(stem) for other in sample.columns):  # no field may take a column's name
+        stem += "."
+    return [Field(stem + part, name, part) for part in times.PARTS if wanted[part]]
 
 
 class _Census:
@@ -178,7 +182,8 @@ class _Census:
 
     def _check_memory(self) -> None:
         budget, held = self.settings.memory, sum(tally.nbytes for tally in self.tallies.values())
-        if budget and self.settings.device != "cuda" and 3 * held > budget:
+        on_host = self.settings.device == "cpu" or not torch.cuda.is_available()
+        if budget and on_host and 3 * held > budget:
             raise InputError(
                 f"the columns' distinct values already take {megabytes(held)}, too much for a --memory of"
                 f" {megabytes(budget)}. Raise it, lower --max-values, or --drop a column with many values."
@@ -191,7 +196,7 @@ class _Census:
 
     def _count_lists(self, item: Field, chunk: Chunk) -> None:
         most = self.settings.max_length
-        ids, rows, places = cells.tokens(chunk[item.column], self.columns[item.column].form, most + 1)
+        ids, rows, places = cells.tokens(chunk.listed(item.column), self.columns[item.column].form, most + 1)
         lengths = np.bincount(rows, minlength=len(chunk))
         ids = ids.filter((lengths[rows] <= most) | (places > 0))
         self._count_ids(item, pa.concat_arrays([ids, pa.nulls(int((lengths == 0).sum()), pa.string())]))
@@ -216,6 +221,9 @@ class _Census:
             if item.kind in ("number", "day") and low < high:
                 _scale(item, values[np.isfinite(values)], low, high, self.settings.scaling)
                 item.curve = self.embed_numbers
+            elif low == high and self.blanks[item.name] and item.name not in self.counted:
+                below = low - max(abs(low), 1)  # a flag that is set or blank: the blank stands below it
+                item.knots, item.levels, item.median = [below, low], [0.0, 1.0], below
         kept: list[Field] = []
         vocabularies: dict[str, Vocabulary] = {}
         faults = {}

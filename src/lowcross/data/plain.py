@@ -45,7 +45,7 @@ def _read(gathered: Callable[[list[str]], list[Any]], rows: int, encoder: Encode
     with np.errstate(over="ignore"):
         numbers = numbers.astype(np.float32).reshape(len(plain), rows)
     rest = [name for name in encoder.inputs if encoder.columns[name].role in ("multi", "time")]
-    chunk = Chunk({name: to_arrow(gathered([name])) for name in rest}, "", np.arange(rows))
+    chunk = Chunk({name: to_arrow(gathered([name])) for name in rest}, "the rows", np.arange(rows) + 1)
     if times := [item for item in encoder.numbers if item.kind != "number"]:
         order = np.argsort([item.kind != "number" for item in encoder.numbers], kind="stable")
         numbers = np.vstack([numbers, read_numbers(chunk, times, encoder.columns)])[np.argsort(order)]

@@ -8,16 +8,18 @@ import numpy as np
 from safetensors import SafetensorError
 
 from lowcross.data import cells
-from lowcross.data.counters import FOLDS, count_clicks
+from lowcross.data.counters import FOLDS, count_clicks, empty_counters
 from lowcross.data.encoder import Encoder
 from lowcross.data.fit import read_allowing_words
 from lowcross.data.index import text_keys
+from lowcross.data.overlap import Overlap
 from lowcross.data.saving import load_encoder, save_encoder
 from lowcross.data.split import PART_NAMES, TEST, TRAIN, VALID, Log, Rows
 from lowcross.data.store import Store, StoreWriter
 from lowcross.data.target import Target
 from lowcross.errors import InputError
 from lowcross.files import new_folder
+from lowcross.progress import log as logger
 
 _SUMMARY = "dataset.json"
 
@@ -32,6 +34,7 @@ class Dataset:
     valid: Store
     test: Store
     base_rate: float  # the weighted share of clicks among the training rows
+    marks: list[int]  # of the rows in the counters; see `Overlap`
 
 
 def is_encoded(folder: Path) -> bool:
@@ -43,28 +46,28 @@ def open_dataset(folder: Path) -> Dataset:
     """What `encode_log` left in a folder."""
     try:
         train, valid, test = (Store(folder / name) for name in PART_NAMES)
-        base_rate = json.loads((folder / _SUMMARY).read_bytes())["base_rate"]
-        return Dataset(*load_encoder(folder), train, valid, test, base_rate)
+        summary = json.loads((folder / _SUMMARY).read_bytes())
+        return Dataset(*load_encoder(folder), train, valid, test, summary["base_rate"], summary["marks"])
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 
 
-def encode_log(log: Log, encoder: Encoder, folder: Path) -> Dataset:
+def encode_log(log: Log, encoder: Encoder, folder: Path, marks: list[int]) -> Dataset:
     """Encode every row once and fill the counters. The folder appears whole or not at all."""
     with new_folder(folder) as draft:
-        dataset = _encode(log, encoder, draft)
+        dataset = _encode(log, encoder, draft, Overlap(encoder.inputs, marks))
         save_encoder(encoder, log.target, draft)
-        (draft / _SUMMARY).write_text(json.dumps({"base_rate": dataset.base_rate}))
+        (draft / _SUMMARY).write_text(json.dumps({"base_rate": dataset.base_rate, "marks": dataset.marks}))
     return dataset
 
 
-def _encode(log: Log, encoder: Encoder, folder: Path) -> Dataset:
+def _encode(log: Log, encoder: Encoder, folder: Path, overlap: Overlap) -> Dataset:
     settings = log.settings
     writers = [StoreWriter(folder / name) for name in PART_NAMES]
     random = np.random.default_rng(settings.seed)
     names = [*encoder.inputs, *filter(None, [settings.weight, settings.group])]
     totals = np.zeros(2)
-    for rows in log.read(names, "Encoding"):
+    for rows in log.read(names, "Encoding", overlap=overlap if encoder.counters else None):
         try:
             codes, values = encoder.encode(rows.chunk, count=False)
         except InputError:  # held-out rows may have words for a blank that the training rows lack
@@ -89,7 +92,15 @@ def _encode(log: Log, encoder: Encoder, folder: Path) -> Dataset:
     ):
         raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
     base_rate = float(totals[1] / totals.sum())
-    dataset = Dataset(encoder, log.target, stores[TRAIN], stores[VALID], stores[TEST], base_rate)
+    dataset = Dataset(
+        encoder, log.target, stores[TRAIN], stores[VALID], stores[TEST], base_rate, overlap.marks
+    )
+    if overlap.found and (old := encoder.counters):
+        logger.warning(
+            "the --init model has already counted some of these rows, which would show them their own"
+            " labels. Its counters start again from this data alone. To keep them, give only new rows."
+        )
+        encoder.counters = empty_counters(old.slots, old.sizes, old.pairs, old.base_rate)
     if encoder.counters:
         _fill_counters(dataset, log)
     return dataset

@@ -14,7 +14,7 @@ from lowcross.settings import Settings
 
 FEATURES = ("categorical", "numeric", "multi", "time")
 MAX_WORDS = 20  # distinct words that a numeric column may hold in place of a blank
-_SEPARATORS = "|;,^ "
+_SEPARATORS = "|;,^\uff0c\u3001 "  # with the two commas of Chinese
 _ID_WORDS = frozenset(
     "id ids uid uuid guid key idx code user item customer product sku asin ad advertiser creative publisher"
     " site app device movie shop seller brand category cat cate type zip zipcode postcode city country region"
@@ -23,6 +23,8 @@ _ID_WORDS = frozenset(
 _COUNT_WORDS = frozenset("n num number count cnt total sum avg mean per is has since".split())
 _TIME_WORDS = frozenset("time timestamp ts date datetime dt ds day hour at epoch".split())
 _LIST_WORDS = frozenset("history hist seq sequence list ids items tags keywords genres".split())
+_FRACTIONS = r"^\[ *-?\d+\.\d*[1-9]"
+_VECTORS = "vectors of numbers; to use them, give each element a column"
 _DRESSED_NUMBER = r"^[(+-]?[$€£¥]? ?-?\d[\d,.' \x{a0}\x{202f}]* ?[%$€£¥)]?$"
 
 
@@ -91,13 +93,17 @@ def time_form(name: str, values: pa.Array, settings: Settings) -> str | None:
 def infer_role(name: str, sample: Chunk, chosen: str | None, settings: Settings) -> Column:
     """Decide from a sample of training rows. Whether a column is constant or unique is settled on all."""
     values = sample[name]
-    if chosen == "drop":
-        return Column(name, "dropped", "--drop")
     if cells.is_list(values) and not pa.types.is_nested(values.type.value_type):
         if chosen not in (None, "multi"):
             raise InputError(
                 f"column {name!r} holds lists, so --{chosen} cannot apply. Use --multi or --drop."
             )
+        if (
+            not chosen
+            and pa.types.is_floating(values.type.value_type)
+            and np.any(cells.numbers(values.flatten())[0] % 1 > 0)
+        ):
+            return Column(name, "dropped", _VECTORS)
         return Column(name, "multi", "lists", settings.separator or "|", forced=bool(chosen))
     try:
         filled = values.drop_null() if times.is_temporal(values) else cells.canonical(values).drop_null()
@@ -170,6 +176,8 @@ def _as_text(name: str, filled: pa.Array, settings: Settings) -> Column:
             f" or thousands marks; if they are not quantities, pass --categorical or --multi with {name!r}."
         )
     if pc.all(pc.and_(pc.starts_with(distinct, "["), pc.ends_with(distinct, "]"))).as_py():
+        if pc.mean(pc.match_substring_regex(distinct, _FRACTIONS)).as_py() > 0.9:
+            return Column(name, "dropped", _VECTORS)
         return Column(name, "multi", "printed lists", "|")
     separator = settings.separator or _likeliest_separator(distinct)
     values, rows, _ = cells.tokens(distinct, separator, settings.max_length)

@@ -16,6 +16,7 @@ from lowcross.data.counters import Counters
 from lowcross.data.encoder import KNOTS, Encoder, Field, Vocabulary
 from lowcross.data.roles import Column
 from lowcross.data.target import Target
+from lowcross.files import writing
 
 FILES = DESCRIPTION, ARRAYS = "encoder.json", "encoder.safetensors"
 _COUNTER_ARRAYS = ("slots", "sizes", "pairs", "pair_keys", "counts")
@@ -34,7 +35,8 @@ def save_encoder(encoder: Encoder, target: Target, folder: Path) -> None:
             arrays[f"{index}.numbers"] = vocabulary.values.to_numpy(zero_copy_only=False)
     if encoder.counters:
         arrays |= {f"counters.{name}": getattr(encoder.counters, name) for name in _COUNTER_ARRAYS}
-    save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / ARRAYS)
+    with writing(folder / ARRAYS):
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / ARRAYS)
     description = {
         "target": asdict(target),
         "columns": [asdict(column) for column in encoder.columns.values()],

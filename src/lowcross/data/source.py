@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -61,6 +61,13 @@ class Chunk:
             raise self.error(name, 0, "is not a single value. Give one value a cell, or --drop the column.")
         return values
 
+    def listed(self, name: str) -> pa.Array:
+        """A column that must hold lists of single values, or text."""
+        values = self[name]
+        if cells.is_list(values) and not pa.types.is_nested(values.type.value_type):
+            return values
+        return self.single(name)
+
     def numbers(self, name: str, remedy: str = "Mend it, or leave the cell blank.") -> np.ndarray:
         """A column as float64, with NaN for blanks."""
         values, bad = cells.numbers(self.single(name), self.decimal_comma)
@@ -98,10 +105,11 @@ def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
     if isinstance(frame, Sequence) and all(isinstance(row, Mapping) for row in frame):
         keys = dict.fromkeys(key for row in frame for key in row)
         return [(key, [row.get(key) for row in frame]) for key in keys]
-    if isinstance(frame, Mapping) or hasattr(
-        frame, "iloc"
-    ):  # pandas: only the columns asked for are converted
-        return list(frame.items())
+    if isinstance(frame, Mapping) or hasattr(frame, "iloc"):  # of pandas, only what is asked for is converted
+        columns = list(frame.items())
+        if any(isinstance(values, str | bytes) or not isinstance(values, Sized) for _, values in columns):
+            raise InputError("this is one row, and not a table. Put it in a list, as in [dict(row)].")
+        return columns
     if hasattr(frame, "__arrow_c_stream__"):
         table = pa.table(frame)
         return list(zip(table.column_names, table.columns, strict=True))
@@ -141,8 +149,6 @@ def to_arrow(values: Any) -> Any:
     """A frame's column, or a list of cells, as an Arrow array."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if isinstance(values, str | bytes):
-        raise TypeError("a column is a single string")
     try:
         array = pa.array(values, from_pandas=True)
         untyped = getattr(values, "dtype", "O") == "O"
@@ -150,8 +156,19 @@ def to_arrow(values: Any) -> Any:
             return array
     except (pa.ArrowException, OverflowError):
         pass
+    lists = [cell for cell in values if isinstance(cell, list)]
+    if lists and len(lists) == sum(cell is not None for cell in values):
+        return pa.array(
+            [cell and [_printed(item) for item in cell] for cell in values], pa.list_(pa.string())
+        )
+    if any("," in str(item) for cell in lists for item in cell):  # printed, the item would part in two
+        raise TypeError("a column mixes lists and text")
     # Mixed types: each cell is read as it would be printed in a file.
-    return pa.array([None if value is None else str(value) for value in values], pa.string())
+    return pa.array([_printed(cell) for cell in values], pa.string())
+
+
+def _printed(cell: Any) -> str | None:
+    return None if cell is None else str(cell)
 
 
 def chunk_rows(columns: int) -> int:
@@ -180,7 +197,7 @@ def expand_paths(data: Any) -> list[Path] | None:
     entries = [data] if isinstance(data, str | os.PathLike) else data
     if not isinstance(entries, list | tuple) or not all(isinstance(e, str | os.PathLike) for e in entries):
         return None
-    files = []
+    files: list[Path] = []
     for entry in entries:
         path = Path(entry).expanduser()
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -188,7 +205,7 @@ def expand_paths(data: Any) -> list[Path] | None:
         if not found:
             problem = "holds no CSV, TSV or Parquet files" if matches else "does not exist"
             raise InputError(f"{entry} {problem}. Check the path.")
-        files += found
+        files += dict.fromkeys(found)  # `**` matches a folder and its files too
     if not files:
         raise InputError("no data was given.")
     return files

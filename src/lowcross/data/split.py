@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.data import cells, times
+from lowcross.data.overlap import Overlap
 from lowcross.data.roles import time_form
 from lowcross.data.source import Chunk, Source
 from lowcross.data.target import Target, spellings
@@ -62,7 +63,6 @@ class Log:
         seen, sampled_times = self._survey()
         self.target = Target.infer(settings.label, seen, settings.positive, settings.weight)
         self.cuts, self.training_share = self._cuts(sampled_times)
-        self.last_training_time: float | None = None
         if settings.time:
             self._choose_period(sampled_times[np.searchsorted(self.cuts, sampled_times, "right") == TRAIN])
 
@@ -71,7 +71,6 @@ class Log:
         if not len(sampled_times):
             raise InputError(f"no rows are older than --split {self.settings.split}. Give a later time.")
         self.first_time, span = sampled_times.min(), np.ptp(sampled_times)
-        self.last_training_time = float(sampled_times.max())
         unit = self.settings.period or (1 if self.time_form == "number" else times.DAY)
         self.period = unit * max(1, np.ceil(span / unit / MAX_PERIODS))
         self.training_periods = len(np.unique(sampled_times // self.period))
@@ -79,8 +78,6 @@ class Log:
     def train_on_everything(self) -> None:
         """From now on, validation and test rows are training rows too."""
         self.everything_trains, self.training_share = True, 1.0
-        if self.settings.time:
-            self.last_training_time = float(max(rows.times.max() for rows in self.read([], "Reading times")))  # type: ignore[union-attr]
 
     def _survey(self) -> tuple[set[str], np.ndarray]:
         """Count the rows, and find the label's values and an even sample of the times."""
@@ -143,17 +140,21 @@ class Log:
             )
         return cuts
 
-    def read(self, names: Sequence[str], task: str, only_training: bool = False) -> Iterator[Rows]:
+    def read(
+        self, names: Sequence[str], task: str, only_training: bool = False, overlap: Overlap | None = None
+    ) -> Iterator[Rows]:
         """The named columns of the rows that have a label. A full reading reports those that have none."""
         for part, source in self.sources.items():
             if part == TRAIN or not only_training or self.everything_trains:
-                for rows in self._read(part, source, list(names), task, report=not only_training):
+                for rows in self._read(part, source, list(names), task, not only_training, overlap):
                     if self.everything_trains:
                         yield replace(rows, part=TRAIN)
                     elif rows.part == TRAIN or not only_training:
                         yield rows
 
-    def _read(self, part: int, source: Source, names: list[str], task: str, report: bool) -> Iterator[Rows]:
+    def _read(
+        self, part: int, source: Source, names: list[str], task: str, report: bool, overlap: Overlap | None
+    ) -> Iterator[Rows]:
         time = self.settings.time if part == TRAIN or self.everything_trains else None
         if part != TRAIN and self.target.weight in names and not source.has(self.target.weight):
             log.warning(f"{source.name} has no column {self.target.weight!r}, so its rows weigh 1 each.")
@@ -168,6 +169,8 @@ class Log:
             parts = np.full(len(chunk), part)
             if part == TRAIN:
                 parts = np.searchsorted(self.cuts, _draw(labels, drawn) if when is None else when, "right")
+            if overlap:
+                overlap.add(chunk, labels, (parts == TRAIN) | self.everything_trains)
             for found in np.unique(parts):
                 keep = parts == found
                 yield Rows(int(found), chunk.select(keep), labels[keep], None if when is None else when[keep])

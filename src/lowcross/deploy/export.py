@@ -30,9 +30,9 @@ _ONNX = Operations(
 )
 _CONTRACT = (
     "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank."
-    " All others"
-    " are strings, with '' for a blank: ids trimmed and written as 7 rather than 7.0; lists joined by the"
-    " separator under `lowcross.inputs`; dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
+    " All others are strings, with '' for a blank: ids trimmed and written as 7 rather than 7.0;"
+    " lists joined by the separator under `lowcross.inputs`;"
+    " dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
     " The output `probability` has shape (rows), and is NaN for a row with a date that cannot be read."
 )
 
@@ -42,8 +42,8 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
     encoder = scorer.encoder
     if OUTPUT in encoder.inputs:
         raise InputError(f"a column is named {OUTPUT!r}, as ONNX's output is. Rename it, and train again.")
-    if out.exists() and not out.is_file():
-        raise InputError(f"{out} is a folder or a device. Give the name of a file, such as model.onnx.")
+    if out.exists() and not (out.is_file() and out.suffix == ".onnx"):
+        raise InputError(f"{out} exists and is no .onnx file. Give a name such as model.onnx.")
     vocabularies = [
         encoder.vocabularies[item.vocabulary] for item in encoder.fields if item.vocabulary is not None
     ]

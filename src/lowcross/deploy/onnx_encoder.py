@@ -71,8 +71,9 @@ class InputGraph:
 
     def _vocabulary(self, item: Field) -> tuple[dict, int]:
         """Each value's code, and the blank's."""
-        values = self.encoder.vocabulary_at(self.encoder.first_slot[item.name]).values.to_pylist()
-        codes = {value: code for code, value in enumerate(values, 1)}
+        vocabulary = self.encoder.vocabulary_at(self.encoder.first_slot[item.name])
+        codes = {value: code for code, value in enumerate(vocabulary.values.to_pylist(), 1)}
+        codes |= vocabulary.aliases()
         codes |= {
             spelling(word): codes[word]
             for word in ("true", "false")

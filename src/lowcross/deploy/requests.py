@@ -7,7 +7,7 @@ import numpy as np
 
 from lowcross.data.plain import read_plain
 from lowcross.data.source import Source
-from lowcross.errors import InputError, listing
+from lowcross.errors import InputError, listing, suggestion
 from lowcross.model.metrics import sigmoid
 from lowcross.model.scorer import Scorer
 
@@ -77,6 +77,10 @@ def rank(scorer: Scorer, body: bytes) -> dict[str, Any]:
     content = _content(body, "candidates")
     if not isinstance(context := content.get("context", {}), dict):
         raise InputError('"context" must be an object of the columns that all candidates share.')
+    for number, candidate in enumerate(content["candidates"], 1):
+        if candidate and candidate.keys().isdisjoint(scorer.encoder.inputs):
+            hint = suggestion(next(iter(candidate))[:100], scorer.encoder.inputs)
+            raise InputError(f"candidates, row {number}: none of its columns is the model's. {hint}")
     context = {name: context[name] for name in scorer.encoder.inputs if name in context}
     if len(json.dumps(context)) * len(content["candidates"]) > 4 * MAX_BODY_BYTES:
         raise Refusal(

@@ -18,7 +18,13 @@ CROSS_MODELS = ("lowrank", "full", "vector")
 def build_network(settings: Settings, layout: Layout) -> Network:
     """A network with fresh weights."""
     size = 1 if settings.model == "lr" else settings.embedding_size
-    embeddings = Embeddings(layout, size, settings.embedding_init, settings.curve_scale, settings.whiten > 0)
+    direct = settings.model in (
+        "lr",
+        "fm",
+        "deepfm",
+    )  # no weight stands between their embeddings and the logit
+    deviation = min(settings.embedding_init, 0.01) if direct else settings.embedding_init
+    embeddings = Embeddings(layout, size, deviation, settings.curve_scale, settings.whiten > 0)
     branches, joined_width = _branches(settings, embeddings.width)
     network = Network(
         embeddings, branches, joined_width, settings.input_norm, settings.model in ("fm", "deepfm")

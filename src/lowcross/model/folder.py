@@ -13,7 +13,7 @@ from lowcross import __version__
 from lowcross.data import saving
 from lowcross.data.source import Source
 from lowcross.errors import InputError
-from lowcross.files import digest, new_folder
+from lowcross.files import digest, new_folder, writing
 from lowcross.model.architecture import outline_network
 from lowcross.model.scorer import Scorer
 from lowcross.nn.network import Network
@@ -57,7 +57,8 @@ def save_tensors(
     whole = {
         name: t if t.nbytes == t.untyped_storage().nbytes() else t.clone() for name, t in tensors.items()
     }
-    save_file(whole, path, notes)
+    with writing(path):
+        save_file(whole, path, notes)
 
 
 def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool, scratch: Path | None = None) -> None:
@@ -70,7 +71,7 @@ def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool, scratch
         _write_json(draft / HISTORY, scorer.report)
         checksums = {name: digest(draft / name) for name in FILES}
         _write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
-        (draft / CONFIG).write_text(to_toml(scorer.settings), encoding="utf-8")
+        (draft / CONFIG).write_text(to_toml(scorer.report["origin"]["given"]), encoding="utf-8")
         (draft / REPORT).write_text(page, encoding="utf-8")
         for name in FILES:  # safetensors makes files that only their owner can read
             (draft / name).chmod((draft / MANIFEST).stat().st_mode)

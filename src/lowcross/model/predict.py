@@ -84,8 +84,7 @@ def write_probabilities(
     if output.defused:
         log.warning(
             f"{output.defused:,} kept cells would run as formulas in a spreadsheet,"
-            " so each now starts with an"
-            " apostrophe. A .parquet file keeps them as they are."
+            " so each now starts with an apostrophe. A .parquet file keeps them as they are."
         )
     return {"rows": scoring.drift.rows, "out": str(out), "findings": scoring.findings}
 

@@ -24,7 +24,7 @@ FEW_ROWS = 4  # up to here, the frozen network in NumPy is quicker than PyTorch
 def network_logits(network: Network, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Run encoded rows through a network in evaluation mode, in float32."""
     device = network.head.weight.device
-    size = max(PASS_BYTES // (4 * network.embeddings.width), 256) if device.type == "cpu" else 8192
+    size = max(PASS_BYTES * (1 if device.type == "cpu" else 8) // (4 * network.embeddings.width), 256)
     logits = np.empty(len(ids), np.float32)
     with torch.inference_mode():
         for start in range(0, len(ids), size):

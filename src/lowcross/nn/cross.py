@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -21,8 +22,10 @@ def choose_rank(rank: Rank, width: int) -> int | None:
         return 16 if width <= 1000 else 32 if width <= 5000 else 64
     if rank == "sqrt":
         return max(1, round(math.sqrt(width) / 2))
-    if rank is None or (isinstance(rank, int) and rank > 0):
-        return rank
+    if rank is None:
+        return None
+    if isinstance(rank, Integral) and int(rank) > 0:
+        return int(rank)
     raise ValueError(f"rank must be a positive integer, 'auto', 'sqrt' or None, not {rank!r}")
 
 
@@ -111,11 +114,13 @@ class CrossNet(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != (self.width,):
+        symbolic = isinstance(x, torch.fx.Proxy)
+        if not symbolic and x.shape[-1:] != (self.width,):
             raise ValueError(f"expected a last dimension of {self.width}, got shape {tuple(x.shape)}")
         layers: list[CrossLayer] = list(self.layers)  # type: ignore[arg-type]
         x0 = out = x.reshape(-1, self.width)
-        if self.lean and not _being_traced() and len(x0) and all(layer.has_lean_path() for layer in layers):
+        lean = self.lean and not symbolic and not _being_traced()
+        if lean and len(x0) and all(layer.has_lean_path() for layer in layers):
             return lean_cross(x0, [layer.lean_weights() for layer in layers]).reshape(x.shape)
         for layer in layers:
             out = layer(x0, out)

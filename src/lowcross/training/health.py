@@ -43,10 +43,8 @@ def check_steps(trainer: Trainer) -> Iterator[Finding]:
     ):
         layers = [size for name, size in sizes.items() if name.endswith(suffixes) and _in_stack(name)]
         if layers and layers[0] < 1e-4 * sizes["head.weight"] and not course.diverged:
-            evidence = (
-                f"the {stack}'s first layer gets {layers[0] / sizes['head.weight']:.0e} of the"
-                " head's gradient."
-            )
+            share = layers[0] / sizes["head.weight"]
+            evidence = f"the {stack}'s first layer gets {share:.0e} of the head's gradient."
             yield _finding("no-gradient", evidence, advice)
     if course.waited > max(0.3 * course.seconds, LEAST_WAIT):
         yield _finding(
@@ -101,7 +99,8 @@ def check_learning(
                 "slow",
                 f"the validation log loss was still falling, from {before['logloss']:.4f} to"
                 f" {best['logloss']:.4f}, when the epochs ran out.",
-                f"Try --epochs {2 * epochs}, or a higher --learning-rate with --warmup 500.",
+                f"Try --epochs {2 * epochs}, or a higher --learning-rate with --warmup"
+                f" {min(best['step'] // 5, 500)}.",
             )
     fitted = score_store(network, dataset.encoder, dataset.train, _SAMPLE_ROWS).auc()[0] or 0.5
     remedy = "Try a higher --dropout, --id-dropout or --embedding-decay, or fewer --cross-layers"

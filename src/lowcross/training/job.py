@@ -12,8 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from lowcross import __version__
-from lowcross.data.counters import empty_counters
-from lowcross.data.encoder import Encoder
 from lowcross.data.fit import fit_encoder
 from lowcross.data.prepare import Dataset, encode_log, is_encoded, open_dataset
 from lowcross.data.split import Log
@@ -78,22 +76,14 @@ class Job:
 
     def _encode(self, place: Path) -> Dataset:
         with self._phase("fitting"):
-            encoder, rows = self._grow(self.init) if self.init else fit_encoder(self.log)
+            encoder, rows = (
+                warm.grow_encoder(self.init.encoder, self.log) if self.init else fit_encoder(self.log)
+            )
             make_plan(self.log.settings, encoder, rows)  # a model that cannot fit is refused before encoding
         with self._phase("encoding"):
-            return encode_log(self.log, encoder, place)
-
-    def _grow(self, init: Scorer) -> tuple[Encoder, int]:
-        encoder, rows = warm.grow_encoder(init.encoder, self.log)
-        old, until = encoder.counters, init.report["origin"]["counted_until"]
-        seen = set(init.report["origin"]["counted"]).intersection(self.log.source.digests())
-        if old and (seen or (self.log.settings.time and until is not None and self.log.first_time < until)):
-            logger.warning(
-                "the --init model has already counted some of these rows, which would show them their own"
-                " labels. Its counters start again from this data alone. To keep them, give only new rows."
+            return encode_log(
+                self.log, encoder, place, self.init.report["origin"]["marks"] if self.init else []
             )
-            encoder.counters = empty_counters(old.slots, old.sizes, old.pairs, old.base_rate)
-        return encoder, rows
 
     def trainer(
         self, dataset: Dataset, settings: Settings, stage: str, epochs: float | None = None
@@ -124,7 +114,7 @@ class Job:
             shutil.rmtree(trainer.folder)  # nothing worth resuming
 
     def run(self) -> Scorer | None:
-        """Train and measure. Afterwards `dataset` holds the rows, and `best` the best validation's record."""
+        """Train and measure. It leaves `dataset`, the chosen `settings` and the `best` validation."""
         dataset = self.dataset = self.prepare()
         settings, plan = make_plan(self.log.settings, dataset.encoder, len(dataset.train), bool(self.init))
         self.memory |= plan["memory"]
@@ -134,7 +124,7 @@ class Job:
         scorer = self.team.lead(lambda: self.finish(trainer, plan))
         if scorer:
             announce(scorer.report["findings"])
-        self.best = trainer.course.best
+        self.best, self.settings = trainer.course.best, trainer.settings
         return scorer
 
     def finish(self, trainer: Trainer, plan: dict[str, Any]) -> Scorer:
@@ -149,7 +139,6 @@ class Job:
             assert valid is not None
             findings += health.check_learning(scorer.network, dataset, course, valid, settings.epochs)
             findings += check_leaks(dataset, valid["auc"])
-        earlier = self.init.report["origin"]["counted"] if self.init else []
         scorer.report = {name: value for name, value in plan.items() if name != "settings"} | {
             "valid": valid,
             "test": test,
@@ -164,8 +153,7 @@ class Job:
             "origin": {  # for --resume and --init
                 "request": self.request,
                 "given": json.loads(json.dumps(asdict(self.log.settings))),
-                "counted": earlier + self.log.source.digests(),
-                "counted_until": self.log.last_training_time,
+                "marks": dataset.marks,
             },
         }
         return scorer
@@ -175,14 +163,12 @@ class Job:
         assert self.best is not None
         self.log.train_on_everything()
         dataset = self.prepare("refit")
-        settings, plan = make_plan(self.log.settings, dataset.encoder, len(dataset.train), bool(self.init))
+        settings, plan = make_plan(self.settings, dataset.encoder, len(dataset.train))
         trainer = self.trainer(dataset, settings, "refit", self.best["epoch"])
         self.train(trainer)
         if measured is None:
             return None
-        files = [digest for source in self.log.sources.values() for digest in source.digests()]
-        origin = measured.report["origin"]
-        origin |= {"counted": origin["counted"] + files, "counted_until": self.log.last_training_time}
+        measured.report["origin"]["marks"] = dataset.marks
         del plan["settings"]
         report = measured.report | plan | {"refitted": True, "seconds": dict(self.seconds)}
         return Scorer(

@@ -27,7 +27,7 @@ def check_leaks(dataset: Dataset, auc: float | None) -> Iterator[Finding]:
             check="leak",
             evidence=f"column {listing(telling)} alone gives a validation AUC of {max(alone.values()):.3f}.",
             advice="If it is not known before the click, it gives the label away:"
-            f" pass --drop {telling[0]!r}.",
+            f" pass --drop {','.join(telling)!r}.",
         )
     elif auc > 0.999:
         yield Finding(

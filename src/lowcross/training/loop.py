@@ -207,9 +207,8 @@ class Trainer:
         calibration = best or calibration
         if calibration is None or not all(p.sum().isfinite() for p in network.parameters()):
             raise InputError(
-                "training diverged: the loss became huge or NaN, and no model was saved."
-                " Try a --learning-rate"
-                f" below {self.settings.learning_rate:g}, --init-scale 0.5 or --norm layer."
+                "training diverged: the loss became huge or NaN, and no model was saved. Try a"
+                f" --learning-rate below {self.settings.learning_rate:g}, --init-scale 0.5 or --norm layer."
             )
         network.calibrate(calibration["slope"], calibration["shift"])
         return network.cpu()

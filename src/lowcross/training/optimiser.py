@@ -78,6 +78,9 @@ class Optimiser:
         shared = {key: torch.nn.Parameter(twin, requires_grad=False) for key, twin in twins.items()}
         self._averaged = copy.deepcopy(network, shared).eval()
         self._squares = dict(zip(names, _views(self.square, parameters), strict=True))
+        norms = (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm1d))
+        statistics = [b for norm in norms for b in norm.buffers() if b.is_floating_point()]
+        self._statistics = [(buffer, buffer.clone()) for buffer in statistics]  # and their last finite values
         self.loss_scaling = loss_scaling
         self.loss_scale = self.weights.new_tensor(1024.0 if loss_scaling else 1.0)
         self.skipped = self.weights.new_zeros(())
@@ -97,6 +100,8 @@ class Optimiser:
         settings = self.settings
         self.steps += 1
         grad_scale = self._grad_scale(row_grads.flatten())
+        for running, last in self._statistics:
+            running.copy_(torch.where(running.isfinite(), running, last, out=last))
         warmth = min(self.steps / settings.warmup, 1.0) if settings.warmup else 1.0
         # Early on, the average forgets quickly: the initial weights are nothing to remember.
         horizon = max(settings.average * self.epoch_steps, 2)
@@ -150,6 +155,8 @@ class Optimiser:
     def restore(self, steps: int, scale: float, fade: float, gain: float) -> None:
         """Take up saved scalars."""
         self.steps, self.network.embeddings.scale = steps, scale
+        for running, last in self._statistics:
+            last.copy_(running)
         if self.table:
             self.table.fade, self.table.gain = fade, gain
 

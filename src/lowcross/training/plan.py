@@ -12,10 +12,9 @@ from lowcross.training.memory import fit_memory, memory_plan, peak
 
 def describe_columns(encoder: Encoder) -> list[dict[str, Any]]:
     """Each raw column's role and the reason for it; for a feature also its blanks and values."""
-    columns = {
+    described: dict[str, dict[str, Any]] = {
         name: {"name": name, "role": c.role, "reason": c.reason} for name, c in encoder.columns.items()
     }
-    described: dict[str, dict[str, Any]] = {name: dict(column) for name, column in columns.items()}
     for item in encoder.fields:
         described[item.column]["blank_share"] = item.blank_share
         if item.kind in ("id", "list"):

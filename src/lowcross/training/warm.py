@@ -11,13 +11,18 @@ from lowcross.data.counters import Counters
 from lowcross.data.encoder import Encoder, Vocabulary
 from lowcross.data.fit import count_values, least_count
 from lowcross.data.split import Log
+from lowcross.errors import listing
 from lowcross.model.architecture import outline_network
 from lowcross.model.scorer import Scorer
 from lowcross.nn.network import Network
+from lowcross.progress import log as logger
 
 
 def grow_encoder(old: Encoder, log: Log) -> tuple[Encoder, int]:
     """The encoder with the log's values added and its counters as they were, and how many rows train."""
+    known = {name.strip().casefold() for name in old.columns}
+    if new := [name for name in log.source.columns if name.strip().casefold() not in known]:
+        logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
     counted, rows = count_values(old, log)
     owners = {item.vocabulary: item for item in old.fields}
     grown = [

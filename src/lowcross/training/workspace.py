@@ -51,9 +51,8 @@ def refuse_other_run(place: Path, found: list[str]) -> None:
     """Raise if a run to be resumed was asked for something else."""
     if found:
         raise InputError(
-            f"cannot resume the run in {place}: {'; '.join(found)}. Give what it was given or,"
-            " to start afresh,"
-            " pass --overwrite without --resume."
+            f"cannot resume the run in {place}: {'; '.join(found)}."
+            " Give what it was given or, to start afresh, pass --overwrite without --resume."
         )
 
 

@@ -1,8 +1,10 @@
 """How kernels are compiled and called, and the scalar operations that they share."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -16,6 +18,18 @@ BLOCK = 64
 
 # Numba's fallback thread pool aborts the process when two threads enter it at once.
 _pool = threading.Lock()
+_forked = False
+
+
+def _after_fork() -> None:
+    """OpenMP's threads do not survive a fork, so a child that uses them hangs or is aborted."""
+    global _forked
+    _forked = True
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _compile(function: Callable[..., Any], parallel: bool) -> Any:
@@ -37,11 +51,15 @@ def serial(function: Callable[..., Any]) -> Any:
 
 def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function with `prange` loops. It takes tensors too, and uses PyTorch's thread count."""
-    kernel = _compile(function, parallel=True)
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ += "_serial"  # Numba's cache tells functions apart by name
+    kernel, alone = _compile(function, parallel=True), serial(twin)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         arrays = [_array(item) if isinstance(item, torch.Tensor) else item for item in arguments]
+        if _forked:
+            return alone(*arrays)
         threads = torch.get_num_threads()
         with _pool:
             numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
