@@ -242,6 +242,14 @@ def test_thousands_are_never_read_as_units(model, tmp_path):
             model.predict(data)
 
 
+@pytest.mark.parametrize("form", ["\u2212{}", "{}-", "({})", "${}"])
+def test_dressed_numbers_are_not_taken_for_ids(form):
+    frame = clicks()
+    frame["price"] = [form.format(-price) if price < 0 else str(price) for price in frame["price"]]
+    with pytest.raises(InputError, match="Save them plainly"):
+        roles(frame)
+
+
 def test_a_flag_that_is_set_or_blank_counts_as_a_scaled_number():
     frame = clicks(1000)
     frame["paid"] = frame["click"].where(frame["click"] == 1) * 2.5

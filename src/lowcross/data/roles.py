@@ -25,7 +25,7 @@ _TIME_WORDS = frozenset("time timestamp ts date datetime dt ds day hour at epoch
 _LIST_WORDS = frozenset("history hist seq sequence list ids items tags keywords genres".split())
 _FRACTIONS = r"^\[ *-?\d+\.\d*[1-9]"
 _VECTORS = "vectors of numbers; to use them, give each element a column"
-_DRESSED_NUMBER = r"^[(+-]?[$€£¥]? ?-?\d[\d,.' \x{a0}\x{202f}]* ?[%$€£¥)]?$"
+_DRESSED_NUMBER = r"^[(+\x{2212}-]?[$€£¥]? ?-?\d[\d,.' \x{a0}\x{202f}]* ?[%$€£¥)-]?$"
 
 
 @dataclass
