@@ -45,6 +45,13 @@ def activate(dtype):
     return y, grad, grad_bias / 10
 
 
+def dots(dtype):
+    x, weight, logits = wide(dtype), torch.randn(WIDTH) / 5, torch.randn(ROWS)
+    dense.add_dots(x, weight, logits)
+    grad_x, grad_weight = dense.dots_backward(torch.randn(ROWS), x, weight)
+    return logits, grad_x, grad_weight / 10
+
+
 def adam(_dtype):
     state = [torch.rand(50) for _ in range(5)]
     for scale in (0.5, 0.0):
@@ -75,7 +82,7 @@ def update_rows(_dtype):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
 @pytest.mark.parametrize(
-    "operation", [gate, gate_backward, activate, adam, gather, embedding_gradients, update_rows]
+    "operation", [gate, gate_backward, activate, dots, adam, gather, embedding_gradients, update_rows]
 )
 def test_kernel_equals_its_twin(operation, dtype, tolerance):
     results = []

@@ -145,9 +145,8 @@ def test_a_model_can_be_pickled(model):
 
 def test_its_config_file_trains_the_same_model(tmp_path):
     first = quick(clicks(), out=tmp_path / "model", seed=3)
-    assert np.array_equal(
-        lowcross.train(clicks(), config=tmp_path / "model/config.toml").predict(ROWS), first.predict(ROWS)
-    )
+    again = lowcross.train(clicks(), config=tmp_path / "model/config.toml", device="cpu", precision="fp32")
+    assert np.array_equal(again.predict(ROWS), first.predict(ROWS))
 
 
 @pytest.fixture(scope="module")

@@ -91,6 +91,13 @@ def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, r
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
 
 
+def test_the_fused_kernel_rounds_bfloat16_only_on_the_way_out():
+    net, (x, upstream) = scrambled(70, 3, 8, None, torch.float32), torch.randn(2, 520, 70).bfloat16()
+    expected = everything(plain_twin(net).double(), x.double(), upstream.double())
+    for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
+        assert ((ours - theirs).abs() <= 2**-8 * theirs.abs() + 1e-5 * theirs.abs().max()).all()
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_autocast_stays_near_float32(norm):
     net, (x, upstream) = scrambled(40, 2, 4, norm, torch.float32), torch.randn(2, 200, 40) / 2

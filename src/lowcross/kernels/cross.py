@@ -1,4 +1,4 @@
-"""The lean cross stack as one kernel each way, for float32 on the CPU. This side packs the weights."""
+"""The lean cross stack as one kernel each way, on the CPU. This side packs the weights."""
 
 from collections.abc import Sequence
 
@@ -17,48 +17,46 @@ def fusable(x0: Tensor, layers: int, rank: int) -> bool:
     worthwhile = (
         torch.is_grad_enabled() and len(x0) >= 512 and 2 * layers * rank * x0.shape[1] <= MOST_WEIGHTS
     )
-    return worthwhile and compiled(x0) and x0.dtype == torch.float32
+    return worthwhile and compiled(x0)
 
 
 class FusedStack:
-    """One pass of x' = x0 * (x·down·up + bias) + x. The backward pass is given the forward one's `codes`."""
+    """x' = x0 * (x·down·up + bias) + x for each layer, in float32 inside whatever x0's dtype."""
 
-    def __init__(self, x0: Tensor, weights: Sequence[Sequence[Tensor]], codes: Tensor | None = None) -> None:
+    def __init__(self, weights: Sequence[Sequence[Tensor]]) -> None:
         from lowcross.kernels.cpu.jit import BLOCK
         from lowcross.kernels.cpu.product import LANES
 
-        downs, ups, biases = (torch.stack(tensors) for tensors in zip(*weights, strict=True))
-        self.x0, (self.depth, self.width, self.rank) = x0, downs.shape
-        wider, higher, panels = -self.width % BLOCK, -self.rank % LANES, (-1, BLOCK)
-        self.downs = pad(downs, (0, higher, 0, wider)).unflatten(1, panels)
-        self.ups = pad(ups, (0, wider, 0, higher)).unflatten(2, panels).transpose(1, 2).contiguous()
-        self.biases = pad(biases, (0, wider)).unflatten(1, panels)
-        shape = (-(-len(x0) // BLOCK), self.depth, BLOCK, self.rank + higher)
-        self.codes = x0.new_empty(shape) if codes is None else codes
-        self.workers = min(torch.get_num_threads(), len(self.codes))
+        downs, ups, biases = zip(*weights, strict=True)
+        self.depth, (self.width, self.rank) = len(downs), downs[0].shape
+        wider, higher = -self.width % BLOCK, -self.rank % LANES
+        factors = pad(torch.stack([*downs, *(up.T for up in ups)]), (0, higher, 0, wider))
+        self.tall = factors.view(2, self.depth, -1, BLOCK, self.rank + higher)
+        self.flat = self.tall.mT.contiguous()
+        self.biases = pad(torch.stack(biases), (0, wider)).view(self.depth, -1, BLOCK)
 
-    def _scratch(self, arrays: int) -> Tensor:
+    def _scratch(self, codes: Tensor, arrays: int) -> Tensor:
         _, panels, block = self.biases.shape
-        return self.x0.new_empty(self.workers, arrays, panels, block, block)
+        return codes.new_empty(min(torch.get_num_threads(), len(codes)), arrays, panels, block, block)
 
-    def forward(self) -> Tensor:
+    def forward(self, x0: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, and the codes that the backward pass needs."""
         from lowcross.kernels.cpu import cross
 
-        out = torch.empty_like(self.x0)
-        cross.forward(self.x0, self.downs, self.ups, self.biases, self.codes, out, self._scratch(3))
-        return out
+        block, rank = self.tall.shape[3:]
+        out, codes = torch.empty_like(x0), self.tall.new_empty(-(-len(x0) // block), self.depth, block, rank)
+        cross.forward(x0, self.tall, self.flat, self.biases, codes, out, self._scratch(codes, 3))
+        return out, codes
 
-    def backward(self, grad: Tensor) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
+    def backward(self, x0: Tensor, codes: Tensor, grad: Tensor) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
         """The gradients of x0, and of each layer's down, up and bias."""
         from lowcross.kernels.cpu import cross
 
-        grad_x0, scratch = torch.empty_like(self.x0), self._scratch(self.depth + 5)
-        scratch[:, 4] = 1
-        sums = [item.new_zeros(self.workers, *item.shape) for item in (self.downs, self.ups, self.biases)]
-        grad_codes = grad.new_empty(self.workers, *self.codes.shape[2:])
-        weights = (self.ups, self.biases, self.downs.mT.contiguous(), self.ups.mT.contiguous())
-        cross.backward(self.x0, grad.contiguous(), self.codes, *weights, grad_x0, *sums, grad_codes, scratch)
-        downs, ups, biases = (item.sum(dim=0) for item in sums)
-        downs = downs.flatten(1, 2)[:, : self.width, : self.rank]
-        ups = ups.transpose(1, 2).flatten(2)[:, : self.rank, : self.width]
-        return grad_x0, list(zip(downs, ups, biases.flatten(1)[:, : self.width], strict=True))
+        grad_x0, scratch = torch.empty_like(x0), self._scratch(codes, self.depth + 5)
+        sums = [item.new_empty(len(scratch), *item.shape) for item in (self.tall, self.biases, codes[0, 0])]
+        cross.backward(
+            x0, grad.contiguous(), codes, self.tall, self.flat, self.biases, grad_x0, *sums, scratch
+        )
+        downs, ups = sums[0].sum(dim=0).flatten(2, 3)[:, :, : self.width, : self.rank]
+        biases = sums[1].sum(dim=0).flatten(1)[:, : self.width]
+        return grad_x0, list(zip(downs, ups.mT, biases, strict=True))

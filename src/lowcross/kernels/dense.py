@@ -1,4 +1,4 @@
-"""Element-wise operations of the cross stack, the tower and the optimiser, on contiguous tensors."""
+"""Element-wise operations of the cross stack, tower, head and optimiser, on contiguous tensors."""
 
 from typing import NamedTuple
 
@@ -55,6 +55,28 @@ def activate_backward(grad: Tensor, y: Tensor, dropout: float) -> tuple[Tensor, 
     out, sums = torch.empty_like(y), _block_sums(y)
     dense.activate_backward(grad, y, float(dropout), out, sums)
     return out, sums.sum(dim=0)
+
+
+def add_dots(x: Tensor, weight: Tensor, logits: Tensor) -> None:
+    """logits += x·weight. The weight and the logits may be more precise than x."""
+    if not compiled(x):
+        logits += x @ weight.to(x.dtype)
+        return
+    from lowcross.kernels.cpu import dense
+
+    dense.add_dots(x, weight, logits)
+
+
+def dots_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of `add_dots`'s x and weight, from that of the logits."""
+    if not compiled(x):
+        grad = grad.to(x.dtype)
+        return grad.outer(weight.to(x.dtype)), (grad @ x).to(weight.dtype)
+    from lowcross.kernels.cpu import dense
+
+    grad_x, sums = torch.empty_like(x), _block_sums(x)
+    dense.dots_backward(grad, x, weight, grad_x, sums)
+    return grad_x, sums.sum(dim=0)
 
 
 def _block_sums(x: Tensor) -> Tensor:

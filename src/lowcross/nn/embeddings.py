@@ -75,7 +75,7 @@ class Embeddings(nn.Module):
             numbers, rest = values.tensor_split([len(self.whitening)], dim=1)
             with torch.autocast(device, enabled=False):  # small differences are the point
                 values = torch.cat([numbers @ self.whitening, rest], dim=1)
-        return _Embed.apply(self, ids, values, self.knots(), dtype)
+        return _Embed.apply(self, ids, values, self.knots() if len(self.steps) else self.steps, dtype)
 
 
 class _Embed(torch.autograd.Function):

@@ -68,25 +68,26 @@ def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
 class _LeanCross(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x0: Tensor, weights: Sequence[LayerWeights], fused: bool, *tensors: Any) -> Tensor:
-        ctx.weights, ctx.fused, layers = weights, fused, _layers(x0, tensors)
-        stack = FusedStack(x0, [layer[:3] for layer in layers]) if fused else _Stack(x0, weights, layers)
-        out = stack.forward()
-        ctx.save_for_backward(x0, stack.codes, *tensors)
+        layers = _layers(x0, tensors)
+        ctx.weights, ctx.fused = weights, FusedStack([layer[:3] for layer in layers]) if fused else None
+        out, codes = ctx.fused.forward(x0) if fused else _Stack(x0, weights, layers).forward()
+        ctx.save_for_backward(x0, codes, *tensors)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x0, codes, *tensors = ctx.saved_tensors
-        layers = _layers(x0, tensors)
         if torch.is_grad_enabled():  # a second derivative is wanted: let autograd record the first
             inputs: list[Any] = [x0, None, None, *tensors]
-            out = _Stack(x0, ctx.weights, layers).differentiable()
+            out = _Stack(x0, ctx.weights, _layers(x0, tensors)).differentiable()
             wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
             found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
             return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
-        fused = FusedStack(x0, [layer[:3] for layer in layers], codes) if ctx.fused else None
-        with torch.autocast("cuda" if x0.is_cuda else "cpu", enabled=False):
-            grad_x0, grads = (fused or _Stack(x0, ctx.weights, layers, codes)).backward(grad)
+        if ctx.fused:
+            grad_x0, grads = ctx.fused.backward(x0, codes, grad)
+        else:
+            with torch.autocast("cuda" if x0.is_cuda else "cpu", enabled=False):
+                grad_x0, grads = _Stack(x0, ctx.weights, _layers(x0, tensors), codes).backward(grad)
         return grad_x0, None, None, *(item for layer in grads for item in _Layer(*layer))
 
 
@@ -167,7 +168,8 @@ class _Stack:
             x = self.normalise(index, x)[0] if self.layer_norm else x
         return x
 
-    def forward(self) -> Tensor:
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The output, and the codes that the backward pass needs."""
         x0, out, scratch = self.x0, torch.empty_like(self.x0), self.scratch()
         torch.mm(x0, self.downs[0], out=self.codes[0])
         for index, layer in enumerate(self.layers):
@@ -181,7 +183,7 @@ class _Stack:
                     x.copy_(self.normalise(index, x)[0])
                 if index + 1 < self.depth:  # the next code, while the tile is still in cache
                     torch.mm(x, self.downs[index + 1], out=self.codes[index + 1, rows])
-        return out
+        return out, self.codes
 
     def track(self, module: LayerWeights, mean: Tensor, variance: Tensor) -> None:
         """Update BatchNorm's running statistics as its own forward pass would."""

@@ -1,10 +1,33 @@
 """The click network. The DCN and every baseline are arrangements of the same few parts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from lowcross.kernels.dense import add_dots, dots_backward
 from lowcross.nn.embeddings import Embeddings
 from lowcross.nn.norm import BatchNorm
+
+
+class _Head(torch.autograd.Function):
+    """A linear layer with one output. Each input meets its own part of the weight, so none is copied."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, bias: Tensor, *inputs: Tensor) -> Tensor:
+        logits = bias.repeat(len(inputs[0]))
+        parts = weight[0].split([x.shape[1] for x in inputs])
+        for x, part in zip(inputs, parts, strict=True):
+            add_dots(x, part, logits)
+        ctx.save_for_backward(*inputs)
+        ctx.parts = parts
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        grad, pairs = grad.contiguous(), zip(ctx.saved_tensors, ctx.parts, strict=True)
+        grad_inputs, grad_parts = zip(*(dots_backward(grad, x, part) for x, part in pairs), strict=True)
+        return torch.cat(grad_parts)[None], grad.sum(dim=0, keepdim=True), *grad_inputs
 
 
 class Network(nn.Module):
@@ -49,12 +72,8 @@ class Network(nn.Module):
     def logits(self, x0: Tensor) -> Tensor:
         """Everything after the embeddings."""
         x0 = self.input_norm(x0)
-        outputs = [branch(x0) for branch in self.branches.values()]
-        # Each output meets its own part of the head's weights, which saves copying them side by side.
-        weights = self.head.weight[0].split([output.shape[1] for output in outputs])
-        logits: Tensor = self.head.bias
-        for output, weight in zip(outputs, weights, strict=True):
-            logits = logits + torch.mv(output, weight.to(output.dtype))
+        outputs = (branch(x0).contiguous() for branch in self.branches.values())
+        logits: Tensor = _Head.apply(self.head.weight, self.head.bias, *outputs)
         if self.pairwise is not None:
             size = self.embeddings.size
             fields = x0[:, self.embeddings.plain :].unflatten(1, (-1, size)).to(logits.dtype)

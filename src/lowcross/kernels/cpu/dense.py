@@ -1,4 +1,4 @@
-"""Element-wise kernels of the cross stack, the tower and the optimiser. Twins: `lowcross.kernels.dense`."""
+"""Element-wise kernels of the cross stack, tower, head and optimiser. Twins: `lowcross.kernels.dense`."""
 
 import numpy as np
 from numba import prange
@@ -56,6 +56,28 @@ def activate_backward(grad: ndarray, y: ndarray, dropout: float, out: ndarray, s
                 value = load(grad[i, j]) * (scale if load(y[i, j]) > 0 else float32(0))
                 out[i, j] = store(out, value)
                 sums[block, j] += value
+
+
+@threaded
+def add_dots(x: ndarray, weight: ndarray, logits: ndarray) -> None:
+    """logits += x·weight."""
+    for i in prange(len(x)):
+        total = float32(0)
+        for j in range(len(weight)):
+            total += load(x[i, j]) * weight[j]
+        logits[i] += total
+
+
+@threaded
+def dots_backward(grad: ndarray, x: ndarray, weight: ndarray, grad_x: ndarray, sums: ndarray) -> None:
+    """Write x's gradient, and sum the weight's by block of rows."""
+    for block in prange(len(sums)):
+        for i in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
+            factor = grad[i]
+            for j in range(len(weight)):
+                grad_x[i, j] = store(grad_x, factor * weight[j])
+            for j in range(len(weight)):
+                sums[block, j] += factor * load(x[i, j])
 
 
 @threaded

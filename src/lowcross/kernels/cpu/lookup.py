@@ -91,6 +91,7 @@ def hide_ids(ids: ndarray, chances: ndarray, unknown_rows: ndarray, seed: int) -
     """Id dropout, in place: make each id its slot's unknown one, with its table row's chance."""
     for i in range(len(ids)):
         for slot in range(len(unknown_rows)):
+            prefetch(chances, max(ids[min(i + 2, len(ids) - 1), slot], 0))
             row = ids[i, slot]
             noise = _mix(uint64(seed + i * len(unknown_rows) + slot)) >> uint64(40)
             hidden = (row >= 0) & (np.int32(noise) < chances[max(row, 0)] * np.float32(2**24))

@@ -13,9 +13,8 @@ from numpy import ndarray
 
 from lowcross.kernels.cpu.jit import serial
 
-# A patch of the result is ROWS by LANES: eight registers, enough to keep two multiply-add units busy.
-LANES = 16
-ROWS = 8 if binding.get_host_cpu_features().get("avx512f") else 4
+# A patch of the result is ROWS by LANES: half of the vector registers, two for each row.
+ROWS, LANES = (8, 32) if binding.get_host_cpu_features().get("avx512f") else (4, 16)
 
 
 @intrinsic
