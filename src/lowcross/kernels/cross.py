@@ -30,8 +30,10 @@ class FusedStack:
         downs, ups, biases = zip(*weights, strict=True)
         self.depth, (self.width, self.rank) = len(downs), downs[0].shape
         wider, higher = -self.width % BLOCK, -self.rank % LANES
-        factors = pad(torch.stack([*downs, *(up.T for up in ups)]), (0, higher, 0, wider))
-        self.tall = factors.view(2, self.depth, -1, BLOCK, self.rank + higher)
+        factors = downs[0].new_zeros(2, self.depth, self.width + wider, self.rank + higher)
+        factors[0, :, : self.width, : self.rank] = torch.stack(downs)
+        factors[1, :, : self.width, : self.rank] = torch.stack(ups).mT
+        self.tall = factors.unflatten(2, (-1, BLOCK))
         self.flat = self.tall.mT.contiguous()
         self.biases = pad(torch.stack(biases), (0, wider)).view(self.depth, -1, BLOCK)
 
@@ -53,7 +55,7 @@ class FusedStack:
         from lowcross.kernels.cpu import cross
 
         grad_x0, scratch = torch.empty_like(x0), self._scratch(codes, self.depth + 5)
-        sums = [item.new_empty(len(scratch), *item.shape) for item in (self.tall, self.biases, codes[0, 0])]
+        sums = [item.new_empty(len(scratch), *item.shape) for item in (self.tall, self.biases, codes[0])]
         cross.backward(
             x0, grad.contiguous(), codes, self.tall, self.flat, self.biases, grad_x0, *sums, scratch
         )

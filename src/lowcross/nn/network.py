@@ -15,7 +15,7 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor, *inputs: Tensor) -> Tensor:
-        logits = bias.repeat(len(inputs[0]))
+        logits = bias.expand(len(inputs[0])).clone()
         parts = weight[0].split([x.shape[1] for x in inputs])
         for x, part in zip(inputs, parts, strict=True):
             add_dots(x, part, logits)

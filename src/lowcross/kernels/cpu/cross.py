@@ -89,31 +89,48 @@ def forward(
 
 
 @serial
-def _backward_block(weights: tuple, codes: ndarray, sums: tuple, own: ndarray, grad_code: ndarray) -> None:
-    """`own` holds x0 and the output's gradient, and gets x0's gradient next to them."""
+def _through_term(grad: ndarray, x0: ndarray, code: ndarray, sums: tuple, grad_term: ndarray) -> None:
+    """One panel: find the gradient of a layer's term, and add to those of its up and bias."""
+    grad_up_t, grad_bias = sums
+    for i in range(BLOCK):
+        for j in range(BLOCK):
+            grad_term[i, j] = grad[i, j] * x0[i, j]
+            grad_bias[j] += grad_term[i, j]
+    product(grad_term.T, code, grad_up_t, True)
+
+
+@serial
+def _through_input(grad_input: ndarray, gate: ndarray, grad: ndarray, grad_x0: ndarray) -> None:
+    """One panel: a layer's input, x0 * gate, passes its gradient to x0 and to the layers below."""
+    for i in range(BLOCK):
+        for j in range(BLOCK):
+            grad[i, j] += grad_input[i, j]
+            grad_x0[i, j] += grad_input[i, j] * gate[i, j]
+
+
+@serial
+def _backward_block(weights: tuple, codes: ndarray, sums: tuple, own: ndarray, grad_codes: ndarray) -> None:
+    """`own` holds x0 and the output's gradient, and gets x0's gradient next to them.
+
+    A sweep over the panels ends one layer and begins the one below, while a panel is in the nearest cache.
+    """
     (ups, biases, downs_t, ups_t), (grad_downs, grad_ups_t, grad_biases) = weights, sums
     x0, grad, grad_x0, tile, gates = own[0], own[1], own[2], own[3, 0], own[4:]
-    for p in range(len(x0)):
-        for layer in range(len(ups)):
-            _next_gate(gates[layer, p], codes[layer], ups[layer, p], biases[layer, p], gates[layer + 1, p])
-        _multiply(grad[p], gates[len(ups), p], grad_x0[p])
-    for layer in range(len(ups) - 1, -1, -1):
-        for p in range(len(x0)):  # through the term, to the code
-            _multiply(grad[p], x0[p], tile)
-            for i in range(BLOCK):
-                for j in range(BLOCK):
-                    grad_biases[layer, p, j] += tile[i, j]
-            product(tile.T, codes[layer], grad_ups_t[layer, p], True)
-            product(tile, ups_t[layer, p], grad_code, p > 0)
-        for p in range(len(x0)):  # through the code, to the layer's input
-            _multiply(x0[p], gates[layer, p], tile)
-            product(tile.T, grad_code, grad_downs[layer, p], True)
-            product(grad_code, downs_t[layer, p], tile, False)
-            for i in range(BLOCK):
-                for j in range(BLOCK):
-                    grad[p, i, j] += tile[i, j]
-                for j in range(BLOCK):
-                    grad_x0[p, i, j] += tile[i, j] * gates[layer, p, i, j]
+    for layer in range(len(ups), -1, -1):
+        for p in range(len(x0)):
+            if layer == len(ups):  # the output, for which the gates are replayed
+                for k in range(len(ups)):
+                    _next_gate(gates[k, p], codes[k], ups[k, p], biases[k, p], gates[k + 1, p])
+                _multiply(grad[p], gates[layer, p], grad_x0[p])
+            else:
+                _multiply(x0[p], gates[layer, p], tile)
+                product(tile.T, grad_codes[layer], grad_downs[layer, p], True)
+                product(grad_codes[layer], downs_t[layer, p], tile, False)
+                _through_input(tile, gates[layer, p], grad[p], grad_x0[p])
+            if layer:
+                k = layer - 1
+                _through_term(grad[p], x0[p], codes[k], (grad_ups_t[k, p], grad_biases[k, p]), tile)
+                product(tile, ups_t[k, p], grad_codes[k], p > 0)
 
 
 @threaded
