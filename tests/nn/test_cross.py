@@ -91,11 +91,13 @@ def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, r
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
 
 
-def test_the_fused_kernel_rounds_bfloat16_only_on_the_way_out():
-    net, (x, upstream) = scrambled(70, 3, 8, None, torch.float32), torch.randn(2, 520, 70).bfloat16()
+@pytest.mark.parametrize(("width", "rank"), [(70, 8), (130, 70)])
+def test_the_fused_kernel_in_bfloat16_is_off_by_rounding_alone(width, rank):
+    net, (x, upstream) = scrambled(width, 2, rank, None, torch.float32), torch.randn(2, 520, width).bfloat16()
+    assert fusable(x, 2, rank)
     expected = everything(plain_twin(net).double(), x.double(), upstream.double())
     for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
-        assert ((ours - theirs).abs() <= 2**-8 * theirs.abs() + 1e-5 * theirs.abs().max()).all()
+        assert (ours - theirs).norm() <= 2**-7 * theirs.norm()
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -21,7 +21,7 @@ def fusable(x0: Tensor, layers: int, rank: int) -> bool:
 
 
 class FusedStack:
-    """x' = x0 * (x·down·up + bias) + x for each layer, in float32 inside whatever x0's dtype."""
+    """x' = x0 * (x·down·up + bias) + x for each layer, with float32 sums whatever x0's dtype."""
 
     def __init__(self, weights: Sequence[Sequence[Tensor]]) -> None:
         from lowcross.kernels.cpu.jit import BLOCK
@@ -37,9 +37,13 @@ class FusedStack:
         self.flat = self.tall.mT.contiguous()
         self.biases = pad(torch.stack(biases), (0, wider)).view(self.depth, -1, BLOCK)
 
-    def _scratch(self, codes: Tensor, arrays: int) -> Tensor:
-        _, panels, block = self.biases.shape
-        return codes.new_empty(min(torch.get_num_threads(), len(codes)), arrays, panels, block, block)
+    def _scratch(self, x0: Tensor, arrays: int) -> tuple[Tensor, Tensor]:
+        """For each worker, so many arrays of panels, and for bfloat16 room to round factors in."""
+        panels, block, rank = self.tall.shape[2:]
+        workers = min(torch.get_num_threads(), -(-len(x0) // block))
+        room = block * max(block, rank) // 2 if x0.dtype == torch.bfloat16 else 0
+        rooms = x0.new_empty(workers, 2, room, dtype=torch.int32)
+        return self.tall.new_empty(workers, arrays, panels, block, block), rooms
 
     def forward(self, x0: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the codes that the backward pass needs."""
@@ -47,17 +51,17 @@ class FusedStack:
 
         block, rank = self.tall.shape[3:]
         out, codes = torch.empty_like(x0), self.tall.new_empty(-(-len(x0) // block), self.depth, block, rank)
-        cross.forward(x0, self.tall, self.flat, self.biases, codes, out, self._scratch(codes, 3))
+        cross.forward(x0, self.tall, self.flat, self.biases, codes, out, *self._scratch(x0, 3))
         return out, codes
 
     def backward(self, x0: Tensor, codes: Tensor, grad: Tensor) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
         """The gradients of x0, and of each layer's down, up and bias."""
         from lowcross.kernels.cpu import cross
 
-        grad_x0, scratch = torch.empty_like(x0), self._scratch(codes, self.depth + 5)
+        grad_x0, (scratch, rooms) = torch.empty_like(x0), self._scratch(x0, self.depth + 5)
         sums = [item.new_empty(len(scratch), *item.shape) for item in (self.tall, self.biases, codes[0])]
         cross.backward(
-            x0, grad.contiguous(), codes, self.tall, self.flat, self.biases, grad_x0, *sums, scratch
+            x0, grad.contiguous(), codes, self.tall, self.flat, self.biases, grad_x0, *sums, scratch, rooms
         )
         downs, ups = sums[0].sum(dim=0).flatten(2, 3)[:, :, : self.width, : self.rank]
         biases = sums[1].sum(dim=0).flatten(1)[:, : self.width]

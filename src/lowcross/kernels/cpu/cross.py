@@ -7,14 +7,14 @@ The shapes, with L layers, P panels, rank R and B = BLOCK:
     tall (2, L, P, B, R)    flat (2, L, P, R, B)    biases (L, P, B)    codes (blocks, L, B, R)
 
 `tall` holds each down and then each up transposed, and `flat` is `tall` with every panel transposed.
-`scratch` holds a few (P, B, B) arrays for each worker, and workers take the blocks in turn.
+`scratch` holds a few (P, B, B) arrays for each worker, and `rooms` its room for `product`.
 """
 
 from numba import prange
 from numpy import ndarray, uint64
 
 from lowcross.kernels.cpu.jit import BLOCK, load, serial, store, threaded
-from lowcross.kernels.cpu.product import product
+from lowcross.kernels.cpu.product import add_transposed_product, product
 
 
 @serial
@@ -51,52 +51,69 @@ def _multiply(left: ndarray, right: ndarray, out: ndarray) -> None:
 
 
 @serial
-def _next_gate(before: ndarray, code: ndarray, up: ndarray, bias: ndarray, gate: ndarray) -> None:
+def _next_gate(
+    before: ndarray, code: ndarray, up: ndarray, bias: ndarray, gate: ndarray, room: ndarray
+) -> None:
     for i in range(BLOCK):
         for j in range(BLOCK):
             gate[i, j] = before[i, j] + bias[j]
-    product(code, up, gate, True)
+    product(code, up, gate, True, room)
+
+
+@serial
+def _add_gated(x0: ndarray, term: ndarray, bias: ndarray, x: ndarray) -> None:
+    for i in range(BLOCK):
+        for j in range(BLOCK):
+            x[i, j] += x0[i, j] * (term[i, j] + bias[j])
 
 
 @serial
 def _forward_block(
-    downs: ndarray, ups: ndarray, biases: ndarray, codes: ndarray, x0: ndarray, x: ndarray, term: ndarray
+    downs: ndarray, ups: ndarray, biases: ndarray, codes: ndarray, own: ndarray, room: ndarray
 ) -> None:
+    x0, x, term = own[0], own[1], own[2, 0]
     for p in range(len(x0)):
-        product(x0[p], downs[0, p], codes[0], p > 0)
+        product(x0[p], downs[0, p], codes[0], p > 0, room)
     for layer in range(len(downs)):
         for p in range(len(x0)):
-            product(codes[layer], ups[layer, p], term, False)
-            for i in range(BLOCK):
-                for j in range(BLOCK):
-                    before = x[p, i, j] if layer else x0[p, i, j]
-                    x[p, i, j] = x0[p, i, j] * (term[i, j] + biases[layer, p, j]) + before
+            product(codes[layer], ups[layer, p], term, False, room)
+            _add_gated(x0[p], term, biases[layer, p], x[p])
             if layer + 1 < len(downs):
-                product(x[p], downs[layer + 1, p], codes[layer + 1], p > 0)
+                product(x[p], downs[layer + 1, p], codes[layer + 1], p > 0, room)
 
 
 @threaded
 def forward(
-    x0: ndarray, tall: ndarray, flat: ndarray, biases: ndarray, codes: ndarray, out: ndarray, scratch: ndarray
+    x0: ndarray,
+    tall: ndarray,
+    flat: ndarray,
+    biases: ndarray,
+    codes: ndarray,
+    out: ndarray,
+    scratch: ndarray,
+    rooms: ndarray,
 ) -> None:
     """Fill `codes` and `out`. Each worker needs three arrays of scratch."""
     for worker in prange(len(scratch)):
         own = scratch[worker]
         for block in range(len(codes) * worker // len(scratch), len(codes) * (worker + 1) // len(scratch)):
             _cut(x0[block * BLOCK : (block + 1) * BLOCK], own[0])
-            _forward_block(tall[0], flat[1], biases, codes[block], own[0], own[1], own[2, 0])
+            _cut(x0[block * BLOCK : (block + 1) * BLOCK], own[1])
+            _forward_block(tall[0], flat[1], biases, codes[block], own, rooms[worker])
             _join(own[1], out[block * BLOCK : (block + 1) * BLOCK])
 
 
 @serial
-def _through_term(grad: ndarray, x0: ndarray, code: ndarray, sums: tuple, grad_term: ndarray) -> None:
+def _through_term(
+    grad: ndarray, x0: ndarray, code: ndarray, sums: tuple, grad_term: ndarray, room: ndarray
+) -> None:
     """One panel: find the gradient of a layer's term, and add to those of its up and bias."""
     grad_up_t, grad_bias = sums
     for i in range(BLOCK):
         for j in range(BLOCK):
             grad_term[i, j] = grad[i, j] * x0[i, j]
             grad_bias[j] += grad_term[i, j]
-    product(grad_term.T, code, grad_up_t, True)
+    add_transposed_product(grad_term, code, grad_up_t, room)
 
 
 @serial
@@ -109,7 +126,9 @@ def _through_input(grad_input: ndarray, gate: ndarray, grad: ndarray, grad_x0: n
 
 
 @serial
-def _backward_block(weights: tuple, codes: ndarray, sums: tuple, own: ndarray, grad_codes: ndarray) -> None:
+def _backward_block(
+    weights: tuple, codes: ndarray, sums: tuple, own: ndarray, grad_codes: ndarray, room: ndarray
+) -> None:
     """`own` holds x0 and the output's gradient, and gets x0's gradient next to them.
 
     A sweep over the panels ends one layer and begins the one below, while a panel is in the nearest cache.
@@ -120,17 +139,17 @@ def _backward_block(weights: tuple, codes: ndarray, sums: tuple, own: ndarray, g
         for p in range(len(x0)):
             if layer == len(ups):  # the output, for which the gates are replayed
                 for k in range(len(ups)):
-                    _next_gate(gates[k, p], codes[k], ups[k, p], biases[k, p], gates[k + 1, p])
+                    _next_gate(gates[k, p], codes[k], ups[k, p], biases[k, p], gates[k + 1, p], room)
                 _multiply(grad[p], gates[layer, p], grad_x0[p])
             else:
                 _multiply(x0[p], gates[layer, p], tile)
-                product(tile.T, grad_codes[layer], grad_downs[layer, p], True)
-                product(grad_codes[layer], downs_t[layer, p], tile, False)
+                add_transposed_product(tile, grad_codes[layer], grad_downs[layer, p], room)
+                product(grad_codes[layer], downs_t[layer, p], tile, False, room)
                 _through_input(tile, gates[layer, p], grad[p], grad_x0[p])
             if layer:
                 k = layer - 1
-                _through_term(grad[p], x0[p], codes[k], (grad_ups_t[k, p], grad_biases[k, p]), tile)
-                product(tile, ups_t[k, p], grad_codes[k], p > 0)
+                _through_term(grad[p], x0[p], codes[k], (grad_ups_t[k, p], grad_biases[k, p]), tile, room)
+                product(tile, ups_t[k, p], grad_codes[k], p > 0, room)
 
 
 @threaded
@@ -146,6 +165,7 @@ def backward(
     grad_biases: ndarray,
     grad_codes: ndarray,
     scratch: ndarray,
+    rooms: ndarray,
 ) -> None:
     """Fill `grad_x0`, and each worker's own sums of the weights' gradients. Scratch is L + 5 arrays."""
     for worker in prange(len(scratch)):
@@ -156,5 +176,12 @@ def backward(
         for block in range(len(codes) * worker // len(scratch), len(codes) * (worker + 1) // len(scratch)):
             _cut(x0[block * BLOCK : (block + 1) * BLOCK], own[0])
             _cut(grad[block * BLOCK : (block + 1) * BLOCK], own[1])
-            _backward_block((flat[1], biases, flat[0], tall[1]), codes[block], sums, own, grad_codes[worker])
+            _backward_block(
+                (flat[1], biases, flat[0], tall[1]),
+                codes[block],
+                sums,
+                own,
+                grad_codes[worker],
+                rooms[worker],
+            )
             _join(own[2], grad_x0[block * BLOCK : (block + 1) * BLOCK])

@@ -13,35 +13,50 @@ from numpy import ndarray
 
 from lowcross.kernels.cpu.jit import serial
 
-# A patch of the result is ROWS by LANES: half of the vector registers, two for each row.
-ROWS, LANES = (8, 32) if binding.get_host_cpu_features().get("avx512f") else (4, 16)
+_FEATURES = binding.get_host_cpu_features()
+# A patch of the result is ROWS by two vectors, which takes half of the registers.
+ROWS, VECTOR = (8, 16) if _FEATURES.get("avx512f") else (4, 8)
+LANES = 2 * VECTOR
+# AMD's cores multiply pairs of bfloat16 as fast as single float32. Intel's leave that to their AMX units.
+PAIRS_ARE_FASTER = bool(_FEATURES.get("avx512bf16") and not _FEATURES.get("amx-bf16"))
+
+
+def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """total + left * right on vectors. An integer lane is a pair of bfloat16, and both products are added."""
+    if left.type == total.type:
+        return builder.fadd(total, builder.fmul(left, right, flags=["contract"]), flags=["contract"])
+    signature = ir.FunctionType(total.type, [total.type, left.type, right.type])
+    dot = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
+    return builder.call(dot, [total, left, right])
 
 
 @intrinsic
 def _patch(_context: Any, left: Any, right: Any, out: Any, _row: Any, _column: Any, _add: Any) -> Any:
-    """The patch of `product` whose corner is out[row, column], summed in registers."""
+    """The patch of a product whose corner is out[row, column], summed in registers."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, index = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
-        (row, column, add), zeros = arguments[3:], vector(None)
+        (row, column, add), index = arguments[3:], ir.IntType(64)
         arrays = [context.make_array(signature.args[n])(context, builder, arguments[n]) for n in range(3)]
 
-        def address(n: int, i: Any, j: Any, kind: Any = vector) -> Any:
-            pointer = cgutils.get_item_pointer(context, builder, signature.args[n], arrays[n], [i, j])
-            return builder.bitcast(pointer, kind.as_pointer())
+        def element(n: int, i: Any, j: Any) -> Any:
+            return cgutils.get_item_pointer(context, builder, signature.args[n], arrays[n], [i, j])
+
+        def vector(n: int, i: Any, j: Any) -> Any:
+            kind = ir.VectorType(context.get_data_type(signature.args[n].dtype), VECTOR)
+            return builder.bitcast(element(n, i, j), kind.as_pointer())
 
         rows = [builder.add(row, index(offset)) for offset in range(ROWS)]
-        sums = [cgutils.alloca_once_value(builder, zeros) for _ in rows]
+        columns = [column, builder.add(column, index(VECTOR))]
+        zeros, first = (ir.VectorType(kind, VECTOR)(None) for kind in (ir.FloatType(), ir.IntType(32)))
+        sums = {(i, j): cgutils.alloca_once_value(builder, zeros) for i in rows for j in columns}
         with cgutils.for_range(builder, builder.extract_value(arrays[1].shape, 0)) as loop:
-            lanes = builder.load(address(1, loop.index, column), align=4)
-            for i, total in zip(rows, sums, strict=True):
-                factor = builder.load(address(0, i, loop.index, ir.FloatType()))
-                first = builder.insert_element(zeros, factor, index(0))
-                repeated = builder.shuffle_vector(first, zeros, ir.VectorType(ir.IntType(32), LANES)(None))
-                term = builder.fmul(repeated, lanes, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-        for i, total in zip(rows, sums, strict=True):
-            place, value = address(2, i, column), builder.load(total)
+            for (i, j), total in sums.items():
+                lanes = builder.load(vector(1, loop.index, j), align=4)
+                factor = builder.insert_element(lanes, builder.load(element(0, i, loop.index)), index(0))
+                repeated = builder.shuffle_vector(factor, factor, first)
+                builder.store(_multiply_add(builder, builder.load(total), repeated, lanes), total)
+        for (i, j), total in sums.items():
+            place, value = vector(2, i, j), builder.load(total)
             added = builder.fadd(builder.load(place, align=4), value)
             builder.store(builder.select(add, added, value), place, align=4)
 
@@ -49,11 +64,59 @@ def _patch(_context: Any, left: Any, right: Any, out: Any, _row: Any, _column: A
 
 
 @serial
-def product(left: ndarray, right: ndarray, out: ndarray, add: bool) -> None:
-    """out = left·right, or with `add` out += left·right.
-
-    All are float32, `right` and `out` are contiguous, and `out`'s sides are multiples of LANES.
-    """
+def _patches(left: ndarray, right: ndarray, out: ndarray, add: bool) -> None:
     for row in range(0, out.shape[0], ROWS):
         for column in range(0, out.shape[1], LANES):
             _patch(left, right, out, row, column, add)
+
+
+@intrinsic
+def _pair(_context: Any, matrix: Any, _low: Any, _high: Any, room: Any, _to: Any) -> Any:
+    """Round two vectors of the matrix to bfloat16, and store them as one of pairs. Offsets are flat."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        words = ir.VectorType(ir.IntType(32), VECTOR)
+
+        def vector(kind: Any, array: Any, offset: Any) -> Any:
+            data = context.make_array(kind)(context, builder, array).data
+            return builder.bitcast(builder.gep(data, [offset]), words.as_pointer())
+
+        low, high = (builder.load(vector(matrix, arguments[0], at), align=4) for at in arguments[1:3])
+        low, high = (builder.add(bits, words(0x8000)) for bits in (low, high))
+        pairs = builder.or_(builder.lshr(low, words(16)), builder.and_(high, words(0xFFFF0000)))
+        builder.store(pairs, vector(room, *arguments[3:]), align=4)
+
+    return numba.void(matrix, numba.int64, numba.int64, room, numba.int64), generate
+
+
+@serial
+def _paired(matrix: ndarray, room: ndarray, axis: int) -> ndarray:
+    """The matrix at half its length along an axis: each element is paired with the one VECTOR further on."""
+    rows, columns = matrix.shape
+    step = VECTOR if axis else VECTOR * columns
+    for start in range(0, matrix.size // 2, step):
+        for at in range(start, start + step, VECTOR):
+            _pair(matrix, start + at, start + at + step, room, at)
+    return room[: matrix.size // 2].reshape((rows, columns // 2) if axis else (rows // 2, columns))
+
+
+@serial
+def product(left: ndarray, right: ndarray, out: ndarray, add: bool, room: ndarray) -> None:
+    """out = left·right, or with `add` out += left·right.
+
+    All are float32 and contiguous, with sides that are multiples of LANES. Unless `room` is empty, the
+    factors are rounded to pairs of bfloat16 first, one into each of its two rows of int32.
+    """
+    if PAIRS_ARE_FASTER and room.size:
+        _patches(_paired(left, room[0], 1), _paired(right, room[1], 0), out, add)
+    else:
+        _patches(left, right, out, add)
+
+
+@serial
+def add_transposed_product(left: ndarray, right: ndarray, out: ndarray, room: ndarray) -> None:
+    """out += left.T·right, on the terms of `product`."""
+    if PAIRS_ARE_FASTER and room.size:
+        _patches(_paired(left, room[0], 0).T, _paired(right, room[1], 0), out, True)
+    else:
+        _patches(left.T, right, out, True)
