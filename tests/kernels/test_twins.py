@@ -45,6 +45,11 @@ def activate(dtype):
     return y, grad, grad_bias / 10
 
 
+@torch.inference_mode()
+def linear(dtype):
+    return dense.linear(torch.randn(600, WIDTH).to(dtype), (torch.randn(7, WIDTH) / 5).to(dtype))
+
+
 def dots(dtype):
     x, weight, logits = wide(dtype), torch.randn(WIDTH) / 5, torch.randn(ROWS)
     dense.add_dots(x, weight, logits)
@@ -82,7 +87,7 @@ def update_rows(_dtype):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
 @pytest.mark.parametrize(
-    "operation", [gate, gate_backward, activate, dots, adam, gather, embedding_gradients, update_rows]
+    "operation", [gate, gate_backward, linear, activate, dots, adam, gather, embedding_gradients, update_rows]
 )
 def test_kernel_equals_its_twin(operation, dtype, tolerance):
     results = []

@@ -1,6 +1,8 @@
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -147,6 +149,12 @@ def test_its_config_file_trains_the_same_model(tmp_path):
     first = quick(clicks(), out=tmp_path / "model", seed=3)
     again = lowcross.train(clicks(), config=tmp_path / "model/config.toml", device="cpu", precision="fp32")
     assert np.array_equal(again.predict(ROWS), first.predict(ROWS))
+
+
+def test_loading_does_not_import_pytorchs_compiler(model, tmp_path):
+    model.save(tmp_path / "model")
+    code = "import sys, lowcross; lowcross.load(sys.argv[1]); sys.exit('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code, tmp_path / "model"]).returncode == 0
 
 
 @pytest.fixture(scope="module")

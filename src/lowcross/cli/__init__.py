@@ -1,5 +1,6 @@
 """The `lowcross` command: it parses, calls the library and prints."""
 
+import gc
 import json
 import os
 import signal
@@ -15,8 +16,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status: 2 for a mistake of the user's, 1 for any other failure."""
     try:
         arguments = parse(argv)
+        gc.disable()  # the libraries' objects live to the end, and searching them takes half a second
         from lowcross.cli import commands, terminal  # after parsing, so that --help answers at once
 
+        gc.freeze()
+        gc.enable()
         name, as_json = arguments.pop("command"), arguments.pop("json", False)
         former = signal.signal(signal.SIGTERM, _terminate)
         try:

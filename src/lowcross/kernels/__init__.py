@@ -11,6 +11,8 @@ import torch
 
 # Below this many elements, PyTorch's own operations finish before a kernel's threads have started.
 _smallest_compiled: float = 4096
+# From this many rows on, a batch repays the kernels that are slow to set up.
+MANY_ROWS = 512
 
 
 def compiled(tensor: torch.Tensor) -> bool:

@@ -6,18 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowcross.kernels import compiled
+from lowcross.kernels import MANY_ROWS, compiled
 
 # Each thread keeps its own copy of the weights' gradients. Past this size, memory counts for more.
 MOST_WEIGHTS = 1 << 19
 
 
 def fusable(x0: Tensor, layers: int, rank: int) -> bool:
-    """Whether `FusedStack` serves a stack without norms. Only large training batches repay compiling it."""
-    worthwhile = (
-        torch.is_grad_enabled() and len(x0) >= 512 and 2 * layers * rank * x0.shape[1] <= MOST_WEIGHTS
-    )
-    return worthwhile and compiled(x0)
+    """Whether `FusedStack` serves a stack without norms."""
+    return compiled(x0) and len(x0) >= MANY_ROWS and 2 * layers * rank * x0.shape[1] <= MOST_WEIGHTS
 
 
 class FusedStack:

@@ -1,4 +1,4 @@
-"""Element-wise operations of the cross stack, tower, head and optimiser, on contiguous tensors."""
+"""Operations of the cross stack, tower, head and optimiser, on contiguous tensors."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowcross.kernels import compiled
+from lowcross.kernels import MANY_ROWS, compiled
 
 
 def gate(x0: Tensor, term: Tensor, bias: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -33,6 +33,14 @@ def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0:
     sums = _block_sums(x0)
     dense.gate_backward(grad, x0, term, bias, grad_x0, add, sums)
     return sums.sum(dim=0)
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x·weight.T. Scoring takes oneDNN for it, since PyTorch's usual MKL leaves AMD's AVX-512 unused."""
+    scoring = torch.is_inference_mode_enabled() and len(x) >= MANY_ROWS
+    if scoring and compiled(x) and torch.backends.mkldnn.is_available():
+        return torch.nn.functional.linear(x.to_mkldnn(), weight).to_dense()
+    return x @ weight.T
 
 
 def activate(x: Tensor, bias: Tensor, dropout: float) -> Tensor:

@@ -76,7 +76,10 @@ def _cross(settings: Settings, width: int) -> nn.Module:
 
 
 def outline_network(settings: Settings, layout: Layout) -> Network:
-    """The network with shapes and no memory behind them."""
+    """The network with shapes and no memory behind them.
+
+    On this device `randn`, `normal_` and `eye` spend a second on imports, so the modules avoid them.
+    """
     with torch.device("meta"):
         return build_network(settings, layout)
 

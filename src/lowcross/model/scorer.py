@@ -12,19 +12,20 @@ from lowcross.data.encoder import Cells, Encoder
 from lowcross.data.source import Chunk
 from lowcross.data.store import Store
 from lowcross.data.target import Target
+from lowcross.kernels import MANY_ROWS
 from lowcross.model.frozen import NUMPY, Step, frozen_embeddings, frozen_logits
 from lowcross.model.metrics import Scored, undo_sampling
 from lowcross.nn.network import Network
 from lowcross.settings import Settings
 
-PASS_BYTES = 2 << 20  # of x0 in one forward pass on a CPU, which keeps the pass in cache
+PASS_BYTES = 4 << 20  # of x0 in one forward pass on a CPU, which keeps the pass in cache
 FEW_ROWS = 4  # up to here, the frozen network in NumPy is quicker than PyTorch
 
 
 def network_logits(network: Network, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Run encoded rows through a network in evaluation mode, in float32."""
     device = network.head.weight.device
-    size = max(PASS_BYTES * (1 if device.type == "cpu" else 8) // (4 * network.embeddings.width), 256)
+    size = max(PASS_BYTES * (1 if device.type == "cpu" else 8) // (4 * network.embeddings.width), MANY_ROWS)
     logits = np.empty(len(ids), np.float32)
     with torch.inference_mode():
         for start in range(0, len(ids), size):

@@ -38,7 +38,9 @@ class CrossLayer(nn.Module):
         super().__init__()
 
         def xavier(rows: int, columns: int) -> nn.Parameter:
-            return nn.Parameter(nn.init.xavier_normal_(torch.empty(rows, columns), gain=scale))
+            return nn.Parameter(
+                torch.normal(0, scale * math.sqrt(2 / (rows + columns)), (rows, columns))
+            )  # Xavier
 
         self.low_rank = rank is not None
         if rank is None:
@@ -52,7 +54,8 @@ class CrossLayer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x0: Tensor, x: Tensor) -> Tensor:
-        term = (x @ self.down @ self.up if self.low_rank else x @ self.weight) + self.bias
+        term = x @ self.down @ self.up if self.low_rank else x @ self.weight
+        term = term + self.bias.to(term.dtype)  # under autocast, the bias must not widen it again
         if self.batch_norm and not self.norm_after:
             term = self.batch_norm(term)
         x = x0 * self.dropout(term) + x
@@ -189,11 +192,11 @@ class VectorCrossNet(nn.Module):
 
     def __init__(self, width: int, layers: int, init_scale: float = 1.0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(layers, width) * init_scale * math.sqrt(2 / (width + 1)))
+        self.weight = nn.Parameter(torch.normal(0, init_scale * math.sqrt(2 / (width + 1)), (layers, width)))
         self.bias = nn.Parameter(torch.zeros(layers, width))
 
     def forward(self, x0: Tensor) -> Tensor:
         x = x0
         for weight, bias in zip(self.weight, self.bias, strict=True):
-            x = x0 * (x @ weight)[:, None] + bias + x
+            x = x0 * (x @ weight)[:, None] + bias.to(x.dtype) + x
         return x

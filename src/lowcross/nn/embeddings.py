@@ -42,11 +42,13 @@ class Embeddings(nn.Module):
     def __init__(self, layout: Layout, size: int, deviation: float, curve_scale: float, whiten: bool) -> None:
         super().__init__()
         self.curve_scale = curve_scale
-        self.register_buffer("whitening", torch.eye(layout.numbers) if whiten and layout.numbers else None)
+        whitened = layout.numbers if whiten else 0
+        identity = torch.zeros(whitened, whitened).fill_diagonal_(1) if whitened else None
+        self.register_buffer("whitening", identity)
         self.plain, self.size, self.width = layout.plain, size, layout.width(size)
-        self.table = nn.Parameter(torch.empty(layout.table_rows, size).normal_(std=deviation))
+        self.table = nn.Parameter(torch.normal(0, deviation, (layout.table_rows, size)))
         # A curve is stored as the steps between its knots, so a gradient moves all later knots together.
-        self.steps = nn.Parameter(torch.randn(len(layout.curves), layout.knots, size) * deviation)
+        self.steps = nn.Parameter(torch.normal(0, deviation, (len(layout.curves), layout.knots, size)))
         self.scale = 1.0  # a factor on the table, through which the optimiser decays every row at once
         self.touched: list[tuple[Tensor, Tensor]] = []
         starts = [0, *accumulate(layout.slots)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowcross.kernels.dense import activate, activate_backward
+from lowcross.kernels.dense import activate, activate_backward, linear
 from lowcross.nn.norm import BatchNorm
 
 
@@ -37,7 +37,7 @@ class Tower(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for index, layer in enumerate(self.layers):
-            x = x @ layer.weight.T  # type: ignore[operator]
+            x = linear(x, layer.weight)  # type: ignore[arg-type]
             if self.norms:
                 x = self.norms[index](x)
             dropping = self.training and index + 1 < len(self.layers)
