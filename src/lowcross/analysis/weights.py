@@ -12,6 +12,7 @@ from lowcross.model.scorer import Scorer
 from lowcross.nn.cross import CrossNet, VectorCrossNet
 
 MOST_COLUMNS = 128
+MOST_RANK = 2048  # past this, a layer's singular values take minutes
 
 
 def _owners(encoder: Encoder, size: int) -> list[str | None]:
@@ -83,7 +84,7 @@ def spectra(scorer: Scorer) -> list[dict[str, Any]]:
     from the largest that they would give.
     """
     stack, found = _stack(scorer), []
-    if not isinstance(stack, CrossNet):
+    if not isinstance(stack, CrossNet) or (stack.rank or stack.width) > MOST_RANK:
         return []
     rank, scale = stack.rank or stack.width, scorer.settings.init_scale
     ratio = min(rank / stack.width, 1)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from lowcross.kernels import MANY_ROWS, compiled
 
 # Each thread keeps its own copy of the weights' gradients. Past this size, memory counts for more.
-MOST_WEIGHTS = 1 << 19
+MOST_WEIGHTS = 1 << 21
 
 
 def fusable(x0: Tensor, layers: int, rank: int) -> bool:
