@@ -68,3 +68,10 @@ def test_the_rank_gets_a_verdict(rank, verdict):
     options = {"rank": rank, "arrangement": "cross-only", "cross_layers": 1, "counters": False}
     model = lowcross.train(frame, label="click", learning_rate=0.01, **options)
     assert [layer["verdict"] for layer in model.explain()["layers"]] == [verdict]
+
+
+def test_a_matrix_too_wide_to_decompose_quickly_has_no_spectrum(monkeypatch):
+    model = quick(clicks(), model="full")
+    rank = model.explain()["layers"][0]["rank"]
+    monkeypatch.setattr("lowcross.analysis.weights.MOST_RANK", rank - 1)
+    assert model.explain()["layers"] == []
