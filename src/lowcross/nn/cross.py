@@ -38,9 +38,8 @@ class CrossLayer(nn.Module):
         super().__init__()
 
         def xavier(rows: int, columns: int) -> nn.Parameter:
-            return nn.Parameter(
-                torch.normal(0, scale * math.sqrt(2 / (rows + columns)), (rows, columns))
-            )  # Xavier
+            xavier = math.sqrt(2 / (rows + columns))
+            return nn.Parameter(torch.normal(0, scale * xavier, (rows, columns)))
 
         self.low_rank = rank is not None
         if rank is None:

@@ -176,12 +176,6 @@ def backward(
         for block in range(len(codes) * worker // len(scratch), len(codes) * (worker + 1) // len(scratch)):
             _cut(x0[block * BLOCK : (block + 1) * BLOCK], own[0])
             _cut(grad[block * BLOCK : (block + 1) * BLOCK], own[1])
-            _backward_block(
-                (flat[1], biases, flat[0], tall[1]),
-                codes[block],
-                sums,
-                own,
-                grad_codes[worker],
-                rooms[worker],
-            )
+            weights = (flat[1], biases, flat[0], tall[1])
+            _backward_block(weights, codes[block], sums, own, grad_codes[worker], rooms[worker])
             _join(own[2], grad_x0[block * BLOCK : (block + 1) * BLOCK])
