@@ -1,8 +1,6 @@
 import json
 import pickle
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -153,8 +151,8 @@ def test_its_config_file_trains_the_same_model(tmp_path):
 
 def test_loading_does_not_import_pytorchs_compiler(model, tmp_path):
     model.save(tmp_path / "model")
-    code = "import sys, lowcross; lowcross.load(sys.argv[1]); sys.exit('torch._dynamo' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code, tmp_path / "model"]).returncode == 0
+    code = "import sys, lowcross; lowcross.load(sys.argv[1]); print('torch._dynamo' in sys.modules)"
+    assert python("-c", code, tmp_path / "model") == "False\n"
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from lowcross.data import cells
 from lowcross.data.delimited import DelimitedFile, positional_names
 from lowcross.errors import InputError, listing, suggestion
-from lowcross.files import digest
+from lowcross.files import as_path, digest
 from lowcross.progress import log
 
 MAX_COLUMNS = 20_000
@@ -199,7 +199,7 @@ def expand_paths(data: Any) -> list[Path] | None:
         return None
     files: list[Path] = []
     for entry in entries:
-        path = Path(entry).expanduser()
+        path = as_path(entry)
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         found = [file for match in matches for file in (_folder_files(match) if match.is_dir() else [match])]
         if not found:

@@ -18,11 +18,8 @@ CROSS_MODELS = ("lowrank", "full", "vector")
 def build_network(settings: Settings, layout: Layout) -> Network:
     """A network with fresh weights."""
     size = 1 if settings.model == "lr" else settings.embedding_size
-    direct = settings.model in (
-        "lr",
-        "fm",
-        "deepfm",
-    )  # no weight stands between their embeddings and the logit
+    # In these, no weight stands between the embeddings and the logit.
+    direct = settings.model in ("lr", "fm", "deepfm")
     deviation = min(settings.embedding_init, 0.01) if direct else settings.embedding_init
     embeddings = Embeddings(layout, size, deviation, settings.curve_scale, settings.whiten > 0)
     branches, joined_width = _branches(settings, embeddings.width)

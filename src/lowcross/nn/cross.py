@@ -38,8 +38,8 @@ class CrossLayer(nn.Module):
         super().__init__()
 
         def xavier(rows: int, columns: int) -> nn.Parameter:
-            xavier = math.sqrt(2 / (rows + columns))
-            return nn.Parameter(torch.normal(0, scale * xavier, (rows, columns)))
+            deviation = scale * math.sqrt(2 / (rows + columns))
+            return nn.Parameter(torch.normal(0, deviation, (rows, columns)))
 
         self.low_rank = rank is not None
         if rank is None:

@@ -60,7 +60,7 @@ class Embeddings(nn.Module):
 
     def knots(self) -> Tensor:
         """Each curve's points, (curves, knots, size)."""
-        return self.steps.cumsum(dim=1) * self.curve_scale
+        return self.steps.cumsum(dim=1) * self.curve_scale if len(self.steps) else self.steps
 
     def fit_whitening(self, values: Tensor, ridge: float) -> None:
         """ZCA on a sample: of all ways to decorrelate the numbers, it leaves each most like itself."""
@@ -77,7 +77,7 @@ class Embeddings(nn.Module):
             numbers, rest = values.tensor_split([len(self.whitening)], dim=1)
             with torch.autocast(device, enabled=False):  # small differences are the point
                 values = torch.cat([numbers @ self.whitening, rest], dim=1)
-        return _Embed.apply(self, ids, values, self.knots() if len(self.steps) else self.steps, dtype)
+        return _Embed.apply(self, ids, values, self.knots(), dtype)
 
 
 class _Embed(torch.autograd.Function):
