@@ -1,4 +1,7 @@
-"""Writes a new format's samples from generated rows: `PYTHONPATH=tests python tests/formats/make.py`."""
+"""Writes the samples of the current format that are missing: `PYTHONPATH=tests python tests/formats/make.py`.
+
+A sample that exists is never rewritten, because it stands for what users have stored.
+"""
 
 import json
 import signal
@@ -6,10 +9,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from support import rich_clicks
+from surface import public_surface
 
 import lowcross
 from lowcross.model.folder import CONFIG, FORMAT, REPORT
 from lowcross.progress import Progress, listener
+
+MACHINE = {"device": "cpu", "precision": "fp32"}
+SMALL = {"label": "click", "tower": [4], "embedding_size": 2, "epochs": 3, "batch_size": 32} | MACHINE
+MODELS = {
+    "default": {"time": "shown", "period": "30d", "pairs": 3},
+    "dcn42": {"preset": "dcn42", "negative_rate": 0.5},
+    "deepfm": {"model": "deepfm", "pairs": 1, "tower_norm": True},
+    "full-rank": {"model": "full", "norm": "both", "input_norm": True, "counters": False},
+    "vector": {"model": "vector", "arrangement": "cross-first", "counters": False},
+    "tower-first": {"arrangement": "tower-first", "norm": "batch", "batch_norm_after": True, "pairs": 0},
+}
 
 
 class Stopper(Progress):
@@ -18,16 +33,30 @@ class Stopper(Progress):
             signal.raise_signal(signal.SIGTERM)
 
 
-folder = Path(__file__).with_name(str(FORMAT))
-folder.mkdir()  # a released format's samples are never rewritten
-log, config = folder / "log.csv", folder / CONFIG
-rich_clicks(150).to_csv(log, index=False)
-small = {"tower": [4], "embedding_size": 2, "rank": 2, "epochs": 3, "batch_size": 32, "pairs": 2}
-options = {"norm": "both", "whiten": 0.01, "share": "history=item", "device": "cpu", "precision": "fp32"}
-model = lowcross.train(log, label="click", out=folder / "model", **small, **options)
-(folder / "model" / REPORT).unlink()
-(folder / "model" / CONFIG).rename(config)
-(folder / "predictions.json").write_text(json.dumps(model.predict(log).round(7).tolist()))
-listener.set(Stopper())
-with suppress(KeyboardInterrupt):
-    lowcross.train(log, config=config, device="cpu", precision="fp32", out=folder / "stopped")
+def write_model(log, place, scores, **options):
+    model = lowcross.train(log, out=place, **SMALL | options)
+    (place / REPORT).unlink()
+    scores.write_text(json.dumps(model.predict(log).round(7).tolist()))
+
+
+def main(folder):
+    log, config = folder / "log.csv", folder / CONFIG
+    if not folder.exists():
+        folder.mkdir()
+        rich_clicks(150).to_csv(log, index=False)
+        options = {"rank": 2, "pairs": 2, "norm": "both", "whiten": 0.01, "share": "history=item"}
+        write_model(log, folder / "model", folder / "predictions.json", **options)
+        (folder / "model" / CONFIG).rename(config)
+        stopping = listener.set(Stopper())
+        with suppress(KeyboardInterrupt):
+            lowcross.train(log, config=config, out=folder / "stopped", **MACHINE)
+        listener.reset(stopping)
+    for name, options in MODELS.items():
+        if not (place := folder / "models" / name).exists():
+            write_model(log, place, place.with_suffix(".json"), **options)
+    if not (surface := folder / "surface.txt").exists():
+        surface.write_text("".join(f"{line}\n" for line in sorted(public_surface())), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(Path(__file__).with_name(str(FORMAT)))

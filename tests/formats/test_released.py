@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from surface import public_surface
 
 import lowcross
 from lowcross.model.folder import FORMAT
+
+HERE = Path(__file__).parent
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -50,3 +53,19 @@ def test_the_config_gives_its_settings(stored):
     written = tomllib.loads((stored / "config.toml").read_text())
     settings = lowcross.plan(stored / "log.csv", config=stored / "config.toml")["settings"]
     assert written.items() <= json.loads(json.dumps(settings)).items()
+
+
+@pytest.mark.parametrize(
+    "scores", sorted(HERE.glob("*/models/*.json")), ids=lambda path: f"{path.parts[-3]}-{path.stem}"
+)
+def test_every_kind_of_stored_model_scores_exports_and_trains_on(scores, tmp_path):
+    model, log = lowcross.load(scores.with_suffix("")), scores.parents[1] / "log.csv"
+    np.testing.assert_allclose(model.predict(log), json.loads(scores.read_text()), atol=1e-5)
+    assert model.export(tmp_path / "model.onnx")["largest_difference"] < 1e-5
+    assert lowcross.train(log, init=model, epochs=1).columns == model.columns
+
+
+def test_every_released_name_flag_key_and_route_is_still_there():
+    files = list(HERE.glob("*/surface.txt"))
+    released = {line for path in files for line in path.read_text(encoding="utf-8").splitlines()}
+    assert files and released - public_surface() == set()
