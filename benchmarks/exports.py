@@ -12,7 +12,7 @@ import pandas as pd
 from harness import arguments, data_sets, heading, in_scratch, output, parts, row
 
 import lowcross
-from lowcross.settings import MODELS
+from lowcross.schema.settings import MODELS
 
 SCORE = """
 import importlib.util, json, sys, numpy, onnxruntime

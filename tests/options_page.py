@@ -1,7 +1,7 @@
 """Prints docs/options.md."""
 
 from lowcross.cli.parser import shown_default
-from lowcross.settings import OPTIONS, SECTIONS, flag
+from lowcross.schema.settings import OPTIONS, SECTIONS, flag
 
 HEAD = """# Options
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 import lowcross
-from lowcross.data.split import Log
+from lowcross.dataset.click_log import ClickLog
 from lowcross.progress import Progress
-from lowcross.settings import parse_options, resolve
-from lowcross.training.defaults import adapt
+from lowcross.schema.config import parse_options, with_preset
+from lowcross.training.defaults import resolve
 from lowcross.training.job import Job
 from lowcross.training.loop import Trainer
 
@@ -80,11 +80,13 @@ def python(*arguments, **options):
 
 def prepared(data, folder, valid=None, **options):
     """The encoded rows of a job, and its settings."""
-    log = Log(data, valid, None, resolve(parse_options({"label": "click"} | QUICK | options)), Progress())
+    log = ClickLog(
+        data, valid, None, with_preset(parse_options({"label": "click"} | QUICK | options)), Progress()
+    )
     return Job(log, folder / "job").prepare(), log.settings
 
 
 def trainer(data, folder, **options):
     """A trainer that has taken no step. It validates on its training rows."""
     dataset, settings = prepared(data, folder, valid=data, **options)
-    return Trainer(dataset, adapt(settings, dataset.encoder, len(dataset.train)), folder, Progress())
+    return Trainer(dataset, resolve(settings, dataset.encoder, len(dataset.train)), folder, Progress())

@@ -51,6 +51,7 @@ def test_a_flag_beats_the_config_which_beats_the_preset(run, log, tmp_path):
         ("train log.csv --label click --out model --device cuda:99", "--device cpu"),
         ("train log.csv --label click --out log.csv", "log.csv"),
         ("train log.csv --out model", "--label"),
+        ("predict nowhere log.csv --out scores.csv --device cuda:99", "--device cpu"),
         ("predict nowhere log.csv --out scores.csv", "nowhere"),
     ],
 )
@@ -70,6 +71,10 @@ def test_help_loads_no_heavy_library():
     code = "import atexit, sys; from lowcross.cli import main; atexit.register(lambda: print(*sys.modules))"
     words = python("-c", f"{code}; main(['train', '--help'])").split()
     assert "--rank" in words and not {"torch", "numpy", "pyarrow"} & set(words)
+
+
+def test_the_help_does_not_depend_on_docstrings():
+    assert python("-OO", "-m", "lowcross", "train", "--help") == python("-m", "lowcross", "train", "--help")
 
 
 def test_the_demo_finds_its_planted_crosses_and_warns_of_nothing(run, tmp_path):

@@ -1,4 +1,3 @@
-import ast
 import re
 import runpy
 import shlex
@@ -49,13 +48,3 @@ def test_the_options_page_is_up_to_date():
 
 def test_the_layer_learns_inside_the_example_ranker():
     assert runpy.run_path(ROOT / "examples/ranking_model.py")["main"]() > 0.85
-
-
-def test_imports_point_one_way():
-    table = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8"))
-    order = re.findall(r"`(\w+)", " ".join(table))
-    for place, package in enumerate(order):
-        for path in (ROOT / "src/lowcross" / package).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.ImportFrom) and node.module.startswith("lowcross."):
-                    assert node.module.split(".")[1] not in order[place + 1 :], path

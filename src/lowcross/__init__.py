@@ -7,18 +7,21 @@ from lowcross.errors import InputError, JobError
 
 if TYPE_CHECKING:
     from lowcross import nn
-    from lowcross.api import Model, compare, load, plan, train, tune
+    from lowcross.api.model import Model, load
+    from lowcross.api.runs import compare, plan, train, tune
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "JobError", "Model", "compare", "load", "nn", "plan", "train", "tune"]
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `lowcross --help` and `lowcross.nn` do not pay for the rest.
+    # Each part is loaded on first use, so that scoring does not wait for PyTorch, nor the layer for Arrow.
     if name in ("nn", "sklearn"):
         return import_module(f"lowcross.{name}")
     if name in __all__:
-        return getattr(import_module("lowcross.api"), name)
+        return getattr(
+            import_module("lowcross.api.model" if name in ("Model", "load") else "lowcross.api.runs"), name
+        )
     raise AttributeError(f"module 'lowcross' has no attribute {name!r}")
 
 

@@ -1,6 +1,5 @@
 """Writing files and folders so that a reader, or a crash, finds either the old one or the whole new one."""
 
-import errno
 import hashlib
 import os
 import secrets
@@ -8,8 +7,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from safetensors import SafetensorError
 
 from lowcross.errors import InputError
 
@@ -25,15 +22,6 @@ def digest(path: Path) -> str:
 def as_path(name: AnyPath) -> Path:
     """A path that the user gave, in which ~ is their home folder."""
     return Path(name).expanduser()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Report a failed write of safetensors, as on a full disk, like any other."""
-    try:
-        yield
-    except SafetensorError as error:
-        raise OSError(errno.EIO, str(error), str(path)) from None
 
 
 def _beside(path: Path) -> Path:

@@ -1,4 +1,4 @@
-"""How the library tells its caller what is going on. It never prints; the command line does."""
+"""Tells the caller what is going on. The library never prints; the command line does."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sized
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-log = logging.getLogger("lowcross")
+logger = logging.getLogger("lowcross")
 
 Item = TypeVar("Item", bound=Sized)
 

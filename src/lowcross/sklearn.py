@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.api import train
-from lowcross.data.delimited import positional_names
-from lowcross.data.source import frame_columns
+from lowcross.api.runs import train
 from lowcross.errors import needs_extra
+from lowcross.tables.chunk import positional_names
+from lowcross.tables.frames import frame_columns
 
 with needs_extra("sklearn"):
     from sklearn.base import BaseEstimator, ClassifierMixin

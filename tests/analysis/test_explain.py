@@ -49,17 +49,18 @@ def test_the_weight_view_equals_blocks_of_the_whole_matrix(kind):
     model = quick(clicks(), model=kind, numbers="scaled", counters=False, norm="batch")
     found = {tuple(cross["fields"]): cross["weights"] for cross in model.explain()["crosses"]}
     user, colour = slice(1, 5), slice(5, 9)  # after the price
-    for index, layer in enumerate(model._scorer.network.branches["cross"].layers):
-        norm = layer.batch_norm
-        matrix = layer.down @ layer.up if kind == "lowrank" else layer.weight
-        matrix = (matrix * norm.weight / (norm.running_var + norm.eps).sqrt()).detach()
+    for index in range(2):
+        prefix, weights = f"branches.cross.layers.{index}.", model._scorer.weights
+        layer = {name.removeprefix(prefix): torch.tensor(array) for name, array in weights.items()}
+        matrix = layer["down"] @ layer["up"] if kind == "lowrank" else layer["weight"]
+        matrix = matrix * layer["batch_norm.weight"] / (layer["batch_norm.running_var"] + 1e-5).sqrt()
         expected = torch.cat([matrix[user, colour], matrix[colour, user]]).norm()
         assert found["colour", "user_id"][index] == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_singular_values_equal_those_of_the_product():
     down, up = torch.randn(30, 4, dtype=torch.float64), torch.randn(4, 30, dtype=torch.float64)
-    torch.testing.assert_close(singular_values(down, up), torch.linalg.svdvals(down @ up)[:4])
+    np.testing.assert_allclose(singular_values(down.numpy(), up.numpy()), torch.linalg.svdvals(down @ up)[:4])
 
 
 @pytest.mark.parametrize(("rank", "verdict"), [(1, "too small"), (64, "wasted")])

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 from support import QUICK, QUICK_FLAGS, clicks, quick
 
 import lowcross
-from lowcross.settings import MODELS
+from lowcross.schema.settings import MODELS
 from lowcross.training.defaults import LOOSE
 
 
@@ -27,10 +28,21 @@ def test_compare_tabulates_every_network_as_train_would_measure_it(run, tmp_path
     preferred = min(reports, key=lambda report: report["valid"]["logloss"])
     assert models["lowrank"]["auc"] == pytest.approx(preferred["test"]["auc"], abs=1e-6)
     assert models["lr"]["parameters"] < models["lowrank"]["parameters"] < models["full"]["parameters"]
-    for model in found["models"]:
-        low, high = model["auc_difference_interval"]
-        assert low <= model["auc"] - found["models"][0]["auc"] <= high and model["seconds_per_epoch"] > 0
+    best, *others = found["models"]
+    assert best["auc_difference_interval"] == [0, 0] and all(model["auc"] <= best["auc"] for model in others)
     assert "deepfm" in (tmp_path / "report.html").read_text()
+
+
+def test_the_interval_of_a_difference_equals_a_paired_bootstrap():
+    frame, test, options = clicks(1000), clicks(1000, seed=1), {"counters": False, "id_dropout": 0}
+    found = lowcross.compare(frame, test=test, label="click", models="lr,mlp", seeds=1, **QUICK, **options)
+    best, other = (quick(frame, test=test, model=m["name"], **options).predict(test) for m in found["models"])
+    samples, labels = np.random.default_rng(0).integers(1000, size=(400, 1000)), test["click"].to_numpy()
+    differences = [
+        roc_auc_score(labels[rows], other[rows]) - roc_auc_score(labels[rows], best[rows]) for rows in samples
+    ]
+    low, high = found["models"][1]["auc_difference_interval"]
+    assert (low, high) == pytest.approx(np.quantile(differences, [0.025, 0.975]), abs=0.1 * (high - low))
 
 
 def test_compare_shows_that_a_linear_model_cannot_cross():

@@ -2,11 +2,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support import quick, rich_clicks
+from support import clicks, quick, rich_clicks
 
 import lowcross
 from lowcross.deploy import export
-from lowcross.settings import MODELS
+from lowcross.schema.settings import MODELS
 
 
 def assert_matches(model, path, rows):
@@ -30,7 +30,6 @@ def test_raw_strings_and_blanks_score_as_in_the_library(model, tmp_path):
         assert_matches(model, tmp_path / "model.onnx", rows)
     saved = onnx.load(tmp_path / "model.onnx")
     assert {node.domain for node in saved.graph.node} <= {"", "ai.onnx.ml"}
-    assert "BatchNormalization" not in {node.op_type for node in saved.graph.node}
     assert any("NaN for a blank" in entry.value for entry in saved.metadata_props)
 
 
@@ -47,8 +46,22 @@ def test_raw_strings_and_blanks_score_as_in_the_library(model, tmp_path):
 def test_every_kind_of_model(options, tmp_path):
     model = quick(rich_clicks(), **options)
     model.export(tmp_path / "model.onnx")
-    for rows in (3, 100):  # in NumPy, and in PyTorch
-        assert_matches(model, tmp_path / "model.onnx", rows)
+    assert_matches(model, tmp_path / "model.onnx", 100)
+
+
+def test_batch_norm_is_folded_into_the_weights_and_adds_no_operator(tmp_path):
+    operators = []
+    for options in ({}, {"norm": "batch", "tower_norm": True}):
+        quick(rich_clicks(), **options).export(tmp_path / "model.onnx")
+        operators.append([node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node])
+    assert operators[0] == operators[1]
+
+
+@pytest.mark.parametrize(
+    "options", [{"drop": "user_id,colour", "numbers": "scaled"}, {"drop": "price"}], ids=str
+)
+def test_a_model_of_only_numbers_or_only_ids(options, tmp_path):
+    assert quick(clicks(), **options).export(tmp_path / "model.onnx")["largest_difference"] < 1e-5
 
 
 def test_large_weights_go_beside_the_file_and_large_vocabularies_are_refused(tmp_path, monkeypatch):

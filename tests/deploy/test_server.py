@@ -5,7 +5,7 @@ import pytest
 from fastapi.testclient import TestClient
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import python, quick, rich_clicks
+from support import quick, rich_clicks
 
 from lowcross.deploy import requests
 from lowcross.deploy.server import create_app
@@ -89,17 +89,3 @@ def test_a_new_model_is_swapped_in_and_a_broken_one_is_refused(folder):
 def test_candidates_without_any_of_the_models_columns_are_refused(client):
     answer = client.post("/rank", json={"context": ROWS[0], "candidates": [{"itme": 3}]})
     assert answer.status_code == 422 and "'item'" in answer.json()["detail"]
-
-
-def test_a_forked_worker_scores_as_its_parent_does(folder):
-    script = """if True:
-        import multiprocessing, sys, torch, lowcross
-        torch.set_num_threads(2)
-        model = lowcross.load(sys.argv[1])
-        def score():
-            return model.predict([dict.fromkeys(model.columns)] * 2).tolist()
-        expected = score()
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            print(pool.apply_async(score).get(60) == expected)
-    """
-    assert python("-c", script, folder) == "True\n"

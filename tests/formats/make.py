@@ -12,8 +12,8 @@ from support import rich_clicks
 from surface import public_surface
 
 import lowcross
-from lowcross.model.folder import CONFIG, FORMAT, REPORT
 from lowcross.progress import Progress, listener
+from lowcross.scoring.folder import CONFIG, FORMAT, REPORT
 
 MACHINE = {"device": "cpu", "precision": "fp32"}
 SMALL = {"label": "click", "tower": [4], "embedding_size": 2, "epochs": 3, "batch_size": 32} | MACHINE

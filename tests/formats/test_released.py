@@ -10,14 +10,13 @@ import pytest
 from surface import public_surface
 
 import lowcross
-from lowcross.model.folder import FORMAT
 
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/log.csv")))
 def stored(request, tmp_path):
-    return Path(shutil.copytree(Path(__file__).with_name(str(request.param)), tmp_path / "stored"))
+    return Path(shutil.copytree(HERE / request.param, tmp_path / "stored"))
 
 
 def assert_predicts_as_stored(model, stored, tolerance):

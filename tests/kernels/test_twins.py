@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowcross.data.index import KeyIndex, text_keys
-from lowcross.kernels import dense, sparse, use_kernels
-from lowcross.kernels.cpu import lookup
+from lowcross.features.index import KeyIndex, text_keys
+from lowcross.jit import linear, lookup
+from lowcross.kernels import cpu, reference
 
 ROWS, SIZE, PLAIN = 70, 5, 3
 STARTS, OFFSETS = torch.tensor([0, 1, 1, 4]), torch.tensor([PLAIN, PLAIN + SIZE])
@@ -24,83 +24,82 @@ def ids():
     return torch.randint(-1, 9, (ROWS, 4), dtype=torch.int32)
 
 
-def gate(dtype):
-    return dense.gate(wide(dtype), wide(dtype), torch.randn(WIDTH), wide(dtype), wide(dtype))
+def gate(backend, dtype):
+    return backend.gate(wide(dtype), wide(dtype), torch.randn(WIDTH), wide(dtype), wide(dtype))
 
 
-def gate_backward(dtype):
+def gate_backward(backend, dtype):
     grad, x0, term, grad_x0, other = (wide(dtype) for _ in range(5))
-    dense.gate_backward(grad, x0, term.clone(), torch.randn(WIDTH), other, add=False)
+    backend.gate_backward(grad, x0, term.clone(), torch.randn(WIDTH), other, add=False)
     return (
-        dense.gate_backward(grad, x0, term, torch.randn(WIDTH), grad_x0, add=True) / 10,
+        backend.gate_backward(grad, x0, term, torch.randn(WIDTH), grad_x0, add=True) / 10,
         term,
         grad_x0,
         other,
     )
 
 
-def activate(dtype):
-    y = dense.activate(wide(dtype), torch.randn(WIDTH), 0.0)
-    grad, grad_bias = dense.activate_backward(wide(dtype), wide(dtype).relu(), 0.25)
+def activate(backend, dtype):
+    y = backend.activate(wide(dtype), torch.randn(WIDTH), 0.0)
+    grad, grad_bias = backend.activate_backward(wide(dtype), wide(dtype).relu(), 0.25)
     return y, grad, grad_bias / 10
 
 
-@torch.inference_mode()
-def linear(dtype):
-    return dense.linear(torch.randn(600, WIDTH).to(dtype), (torch.randn(7, WIDTH) / 5).to(dtype))
-
-
-def dots(dtype):
+def dots(backend, dtype):
     x, weight, logits = wide(dtype), torch.randn(WIDTH) / 5, torch.randn(ROWS)
-    dense.add_dots(x, weight, logits)
-    grad_x, grad_weight = dense.dots_backward(torch.randn(ROWS), x, weight)
+    backend.add_dots(x, weight, logits)
+    grad_x, grad_weight = backend.dots_backward(torch.randn(ROWS), x, weight)
     return logits, grad_x, grad_weight / 10
 
 
-def adam(_dtype):
+def adam(backend, _dtype):
     state = [torch.rand(50) for _ in range(5)]
     for scale in (0.5, 0.0):
-        dense.adam(*state, torch.tensor(scale), dense.AdamStep(0.1, 0.9, 0.99, 1e-8, 0.01, 0.98, 0.2))
+        backend.adam(
+            state[:4],
+            state[4],
+            torch.tensor(scale),
+            reference.AdamStep(0.1, 0.9, 0.99, 1e-8, 0.01, 0.98, 0.2),
+        )
     return state
 
 
-def gather(dtype):
+def gather(backend, dtype):
     x0 = wide(dtype)
-    sparse.gather(torch.randn(9, SIZE), 0.7, ids(), STARTS, torch.randn(ROWS, PLAIN), x0)
-    sparse.add_curves(torch.randn(2, 4, SIZE), (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, x0)
+    backend.gather(torch.randn(9, SIZE), 0.7, ids(), STARTS, torch.randn(ROWS, PLAIN), x0)
+    backend.add_curves(torch.randn(2, 4, SIZE), (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, x0)
     return x0
 
 
-def embedding_gradients(dtype):
+def embedding_gradients(backend, dtype):
     grad, knots = wide(dtype), torch.zeros(2, 4, SIZE)
-    sparse.curves_backward(grad, (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, knots)
-    return knots, sparse.spread(grad, ids(), STARTS, SIZE)
+    backend.curves_backward(grad, (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, knots)
+    return knots, backend.spread(grad, ids(), STARTS, SIZE)
 
 
-def update_rows(_dtype):
+def update_rows(backend, _dtype):
     state = torch.randn(12, SIZE), torch.randn(12, SIZE), torch.rand(12)
-    merged = sparse.merge_repeats(ids().flatten(), torch.randn(4 * ROWS, SIZE))
+    merged = backend.merge_repeats(ids().flatten(), torch.randn(4 * ROWS, SIZE))
     for scale in (0.5, 0.0):
-        sparse.update_rows(*state, *merged, torch.tensor(scale), sparse.RowStep(0.1, 0.9, 1e-8, 0.3))
+        backend.update_rows(state, *merged, torch.tensor(scale), reference.RowStep(0.1, 0.9, 1e-8, 0.3))
     return state
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
 @pytest.mark.parametrize(
-    "operation", [gate, gate_backward, linear, activate, dots, adam, gather, embedding_gradients, update_rows]
+    "operation", [gate, gate_backward, activate, dots, adam, gather, embedding_gradients, update_rows]
 )
 def test_kernel_equals_its_twin(operation, dtype, tolerance):
     results = []
-    for enabled in (True, False):
+    for backend in (cpu, reference):
         torch.manual_seed(0)
-        with use_kernels(enabled):
-            results.append(operation(dtype))
+        results.append(operation(backend, dtype))
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
 def test_dropout_keeps_the_mean_and_draws_a_new_mask_without_patterns():
     torch.manual_seed(0)
-    first, second = (dense.activate(torch.ones(512, 256), torch.zeros(256), 0.3) for _ in range(2))
+    first, second = (cpu.activate(torch.ones(512, 256), torch.zeros(256), 0.3) for _ in range(2))
     assert float((first == 0).float().mean()) == pytest.approx(0.3, abs=0.005)
     assert float(first.mean()) == pytest.approx(1, abs=0.01)
     for other in (second, first.roll(1, 0), first.roll(1, 1)):
@@ -122,3 +121,14 @@ def test_interpolation_equals_numpy():
     np.testing.assert_allclose(
         found[0], [*np.interp(numbers[0, :-1], knots[0, :3], levels[0, :3]), 9], rtol=1e-6
     )
+
+
+@given(st.integers(0, 20), st.integers(1, 70), st.integers(1, 70), st.booleans())
+def test_the_linear_kernel_equals_the_product_in_float64(rows, inputs, outputs, relu):
+    random = np.random.default_rng(rows)
+    x, weight, bias = (
+        random.normal(size=size).astype(np.float32) for size in ((rows, inputs), (inputs, outputs), outputs)
+    )
+    floor = np.float32(0 if relu else -np.inf)
+    expected = np.maximum(x.astype(np.float64) @ weight + bias, floor)
+    np.testing.assert_allclose(linear.linear(x, linear.pack(weight), bias, floor), expected, atol=1e-4)

@@ -6,9 +6,10 @@ import torch
 from support import python
 
 from lowcross.kernels import use_kernels
-from lowcross.kernels.cross import fusable
-from lowcross.nn import CrossNet, lean
+from lowcross.nn import CrossNet, tiled
 from lowcross.nn.cross import VectorCrossNet
+from lowcross.nn.lean import fusable
+from lowcross.nn.tracing import being_traced
 
 NORMS = [None, "batch", "layer", "both"]
 
@@ -64,7 +65,7 @@ def test_vector_cross_equals_the_formula_of_2017():
 @pytest.mark.parametrize(("rows", "layers"), [(1, 2), (9, 1), (100, 4)])
 @pytest.mark.parametrize("norm", NORMS)
 def test_lean_path_equals_the_plain_twin(norm, rows, layers, training, monkeypatch):
-    monkeypatch.setattr(lean, "CPU_TILE_BYTES", 1)  # several tiles, the last one shorter
+    monkeypatch.setattr(tiled, "CPU_TILE_BYTES", 1)  # several tiles, the last one shorter
     net = scrambled(7, layers, 3, norm).train(training)
     x, upstream = torch.randn(2, rows, 7, dtype=torch.float64)
     expected = everything(plain_twin(net), x, upstream)
@@ -181,3 +182,9 @@ def test_lean_path_equals_the_plain_twin_on_a_gpu(norm):
 def test_symbolic_tracing_gives_the_same_function():
     net, x = CrossNet(6, 2, 3, "layer"), torch.randn(4, 5, 6)
     torch.testing.assert_close(torch.fx.symbolic_trace(net)(x), net(x))
+
+
+def test_pytorch_still_tells_when_it_is_tracing():
+    seen = []
+    torch.func.vmap(lambda x: seen.append(being_traced()) or x)(torch.ones(2))
+    assert seen == [True] and not being_traced()

@@ -6,8 +6,8 @@ import pytest
 from support import checks, clicks, quick
 
 import lowcross
-from lowcross.data.batches import Batches
 from lowcross.training import health
+from lowcross.training.batches import Batches
 from lowcross.training.loop import Trainer
 
 FRAME = clicks(3000)

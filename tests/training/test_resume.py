@@ -102,7 +102,7 @@ def test_another_request_is_refused_and_the_checkpoint_is_kept(stop_at, tmp_path
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
-    original = checkpoint.save_tensors
+    original = checkpoint.save_arrays
 
     def filling(tensors, path, metadata):
         if workspace.has_checkpoint(tmp_path / "broken.partial"):
@@ -111,7 +111,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
         original(tensors, path, metadata)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(checkpoint, "save_tensors", filling)
+        patch.setattr(checkpoint, "save_arrays", filling)
         quick(clicks(), out=tmp_path / "broken", **OPTIONS)
     for name in ("broken", "whole"):
         quick(clicks(), out=tmp_path / name, resume=True, **OPTIONS)

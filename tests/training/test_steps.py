@@ -9,8 +9,8 @@ from support import clicks, quick, rich_clicks, trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowcross
-from lowcross.data.batches import Batch
 from lowcross.kernels import use_kernels
+from lowcross.training.batches import Batch
 
 PLAIN = {"dropout": 0, "id_dropout": 0, "counters": False}
 
@@ -28,7 +28,7 @@ def dense_gradients(network, batch):
     network = copy.deepcopy(network).double()
     table = network.embeddings.table
     x0 = torch.cat([batch.values.double(), table[batch.ids.long()].flatten(1)], dim=1)
-    loss = torch.nn.functional.binary_cross_entropy_with_logits(network.logits(x0), batch.labels.double())
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(network(x0), batch.labels.double())
     named = {name: p for name, p in network.named_parameters() if p.numel()}
     return dict(zip(named, torch.autograd.grad(loss, list(named.values())), strict=True))
 
@@ -85,7 +85,9 @@ def test_lazy_decay_and_averaging_equal_doing_them_to_every_row(kernels, tmp_pat
         average.lerp_(table, max(1 / 8, 4 / (step + 4)))
         with use_kernels(kernels):
             run.step(batch)
-    torch.testing.assert_close(run.optimiser.averaged().embeddings.table, average.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        torch.tensor(run.optimiser.averaged()["embeddings.table"]), average.float(), atol=1e-4, rtol=0
+    )
     torch.testing.assert_close(embeddings.table, table.float(), atol=1e-4, rtol=0)
 
 
@@ -97,7 +99,7 @@ def test_a_step_leaves_the_rows_outside_its_batch_unwritten(tmp_path):
     for name in ("table", "energy"):
         changed = (state(run)[name] != before[name]).reshape(len(before[name]), -1).any(dim=1)
         assert changed.nonzero().flatten().tolist() == batch.ids.unique().tolist()
-    assert run.network.embeddings.scale < 1 and run.network.embeddings.table.grad is None
+    assert run.optimiser.table_scale < 1 and run.network.embeddings.table.grad is None
 
 
 def test_accumulation_equals_one_large_batch(tmp_path):
@@ -191,5 +193,5 @@ def test_whitening_decorrelates_a_table_of_measurements(tmp_path):
     size = random.normal(size=1000)
     table = {name: size + random.normal(size=1000) / 2 for name in ("length", "width", "mass")}
     run = trainer(table | {"click": table["length"] > table["width"]}, tmp_path, batch_size=1000)
-    x0 = run.network.embeddings(*first_batch(run)[:2]).detach()
+    x0 = run.network.embeddings(*first_batch(run)[:2], torch.float32)
     np.testing.assert_allclose(np.cov(x0[:, :3].T), np.eye(3), atol=0.05)

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowcross.data.encoder import Encoder, Field
-from lowcross.model.metrics import Scored, sigmoid
+from lowcross.features.encoder import Encoder
+from lowcross.schema.layout import Field
+from lowcross.scoring.metrics import Scored, sigmoid
 
 LEAST_ROWS, SHOWN = 20, 3
 _MOST_VALUES, _BINS, _LIST_SLOTS = 300, 5, 6
-_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 
 class _Levels(NamedTuple):
@@ -20,38 +20,27 @@ class _Levels(NamedTuple):
     names: list[str]
 
 
-def _name(item: Field, value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or "(blank)"
-    if item.kind == "weekday":
-        return _WEEKDAYS[int(value)]
-    if item.kind == "day":
-        return str(np.datetime64(int(value), "D"))
-    number = np.format_float_positional(np.float32(value), trim="-")
-    return number if item.kind == "number" else f"{item.kind} {number}"
-
-
 def _levels(item: Field, encoder: Encoder, codes: np.ndarray, values: np.ndarray) -> _Levels:
+    def name(value: Any) -> str:
+        return "(blank)" if value is None else encoder.features[item.column].value_name(item, value)
+
     if not item.knots:
-        first = encoder.first_slot[item.name]
-        ours = codes[:, first : first + min(item.slots, _LIST_SLOTS)]
-        common = encoder.vocabulary_at(first).values[:_MOST_VALUES].to_pylist()
-        return _Levels(
-            np.where((ours > 0) & (ours <= len(common)), ours - 1, -1), [_name(item, v) for v in common]
-        )
+        ours = codes[:, encoder.layout.slots(item)[:_LIST_SLOTS]]
+        common = encoder.vocabulary(item).values[:_MOST_VALUES].to_pylist()
+        return _Levels(np.where((ours > 0) & (ours <= len(common)), ours - 1, -1), [name(v) for v in common])
     levels = np.array(item.levels, np.float32)
-    scaled = values[:, encoder.scaled.index(item)]
+    scaled = values[:, encoder.layout.value_columns(item)[0]]
     if len(levels) <= 2 * _BINS and np.isin(scaled, levels).all():  # a few distinct numbers
-        index, names = np.searchsorted(levels, scaled), [_name(item, knot) for knot in item.knots]
+        index, names = np.searchsorted(levels, scaled), [name(knot) for knot in item.knots]
     else:
         cuts = np.unique(
             np.searchsorted(levels, np.quantile(scaled, np.arange(1, _BINS) / _BINS)).clip(0, len(levels) - 2)
         )
-        edges = [_name(item, item.knots[cut]) for cut in cuts]
+        edges = [name(item.knots[cut]) for cut in cuts]
         index = np.searchsorted(levels[cuts], scaled)
         names = [f"≤ {edges[0]}", *(f"({low}, {high}]" for low, high in pairwise(edges)), f"> {edges[-1]}"]
     if item.slots:
-        index = np.where(encoder.is_blank(codes, encoder.first_slot[item.name]), len(names), index)
+        index = np.where(encoder.is_blank(codes, item), len(names), index)
     return _Levels(index[:, None], [*names, "(blank)"])
 
 
@@ -88,8 +77,7 @@ def top_combinations(
 ) -> dict[str, list[dict[str, Any]]]:
     """The combinations that raise the logit most, and those that lower it most. Labels may be NaN."""
     sides = [
-        [_levels(item, encoder, codes, values) for item in encoder.fields if item.column == name]
-        for name in pair
+        [_levels(item, encoder, codes, values) for item in encoder.features[name].fields] for name in pair
     ]
     cells = sorted(
         (cell for first, second in product(*sides) for cell in _cells(first, second, rows)),

@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.analysis import trees
-from lowcross.data.prepare import Dataset
-from lowcross.data.store import Store
+from lowcross.dataset.prepare import Dataset
+from lowcross.dataset.store import Store
 from lowcross.errors import InputError, suggestion
-from lowcross.findings import announce
-from lowcross.model.architecture import count_parameters
-from lowcross.model.metrics import Scored
-from lowcross.model.scorer import corrected, score_store
-from lowcross.progress import log
-from lowcross.settings import AUTO, MODELS, Settings
+from lowcross.progress import logger
+from lowcross.schema.findings import announce
+from lowcross.schema.settings import AUTO, MODELS, Settings
+from lowcross.scoring.metrics import Scored
 from lowcross.training.defaults import LOOSE
+from lowcross.training.history import selection_score
 from lowcross.training.job import Job
 from lowcross.training.leaks import check_leaks
-from lowcross.training.loop import merit
 from lowcross.training.plan import make_plan
+from lowcross.training.validation import score_store
 
 MOST_ROWS = 500_000  # that the models are measured on
 
@@ -35,7 +34,7 @@ class _Run(NamedTuple):
     parameters: int | None = None
     embedding_parameters: int | None = None
     seconds_per_epoch: float | None = None
-    merit: float = 0.0  # on the validation rows
+    selection_score: float = 0.0  # on the validation rows
 
 
 def check_models(names: Sequence[str] | None) -> list[str]:
@@ -62,7 +61,7 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
         if not runs:
             failed.append(name)
             continue
-        scored = [corrected(replace(rows, logits=run.logits), given.negative_rate) for run in runs]
+        scored = [replace(rows, logits=run.logits).unsampled(given.negative_rate) for run in runs]
         summary, influence = _summarise(runs, scored)
         models.append({"name": name, "overrides": dict(overrides)} | summary)
         influences.append(influence)
@@ -72,10 +71,10 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
         range(len(models)), key=lambda index: (-(models[index]["auc"] or 0), models[index]["logloss"])
     )
     for index in order:
-        for metric, pulls in influences[index].items():
+        for metric, row_influences in influences[index].items():
             difference = models[index][metric] - models[order[0]][metric]
             models[index][f"{metric}_difference"] = difference
-            paired = pulls - influences[order[0]][metric]
+            paired = row_influences - influences[order[0]][metric]
             models[index][f"{metric}_difference_interval"] = rows.interval(difference, paired)
     announce(list(check_leaks(dataset, models[order[0]]["auc"])))
     return {
@@ -102,11 +101,11 @@ def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str
                 with job.progress.within(f"{name}, seed {seed}"):
                     done.append((_run(job, dataset, name, seed, overrides), overrides))
             except InputError as error:
-                log.warning(f"a run of {name} with seed {seed} is left out: {error}")
+                logger.warning(f"a run of {name} with seed {seed} is left out: {error}")
             finally:
                 shutil.rmtree(job.folder / "run", ignore_errors=True)
         if done:
-            best, preferred = max(done, key=lambda pair: pair[0].merit)
+            best, preferred = max(done, key=lambda pair: pair[0].selection_score)
             tries = [preferred]
             runs.append(best)
     return tries[0], runs
@@ -128,13 +127,18 @@ def _run(job: Job, dataset: Dataset, name: str, seed: int, overrides: dict[str, 
     started = time.perf_counter()
     trainer = job.trainer(dataset, settings, "run")
     job.train(trainer)
-    network, seconds = trainer.final_network(), time.perf_counter() - started
-    logits = score_store(network, dataset.encoder, _measured(dataset), MOST_ROWS).logits
-    total, embeddings = count_parameters(network)
-    epoch_seconds = len(dataset.train) / (trainer.course.rows_per_second or 1)
-    assert trainer.course.best is not None
+    scorer, seconds = trainer.finish(), time.perf_counter() - started
+    logits = score_store(scorer, _measured(dataset), MOST_ROWS).logits
+    total, embeddings = scorer.spec.count_parameters()
+    epoch_seconds = len(dataset.train) / (trainer.history.rows_per_second or 1)
+    assert trainer.history.best is not None
     return _Run(
-        logits, seconds, total - embeddings, embeddings, epoch_seconds, merit(trainer.course.best, settings)
+        logits,
+        seconds,
+        total - embeddings,
+        embeddings,
+        epoch_seconds,
+        selection_score(trainer.history.best, settings),
     )
 
 
@@ -149,9 +153,9 @@ def _summarise(runs: list[_Run], scored: list[Scored]) -> tuple[dict[str, Any], 
         summary[name] = None if None in times else float(np.median(times))
     influences = {}
     for metric in ("auc", "logloss"):
-        values, pulls = zip(*(getattr(rows, metric)() for rows in scored), strict=True)
+        values, row_influences = zip(*(getattr(rows, metric)() for rows in scored), strict=True)
         summary[metric] = summary[f"{metric}_spread"] = None
         if None not in values:
             summary[metric], summary[f"{metric}_spread"] = float(np.mean(values)), float(np.ptp(values))
-            influences[metric] = np.mean(pulls, axis=0)
+            influences[metric] = np.mean(row_influences, axis=0)
     return summary, influences

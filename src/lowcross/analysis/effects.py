@@ -11,9 +11,9 @@ from itertools import combinations, islice
 
 import numpy as np
 
-from lowcross.data.encoder import Encoder
-from lowcross.model.scorer import Scorer
+from lowcross.features.encoder import Encoder
 from lowcross.progress import Progress
+from lowcross.scoring.scorer import Scorer
 
 MOST_COLUMNS = 48  # whose pairs are measured. A pair can score no more than its weaker column
 FINALISTS = 24  # pairs that are measured again, on more rows
@@ -22,14 +22,13 @@ _PASS_ROWS = 4096
 
 def _places(encoder: Encoder) -> dict[str, tuple[list[int], list[int]]]:
     """Each raw column's places among the codes, and among the values."""
-    places: dict[str, tuple[list[int], list[int]]] = {name: ([], []) for name in encoder.inputs}
-    for item in encoder.embedded:
-        first = encoder.first_slot[item.name]
-        places[item.column][0].extend(range(first, first + item.slots))
-    for first, items in ((0, encoder.scaled), (encoder.counter_columns.stop, encoder.curves)):
-        for index, item in enumerate(items, first):
-            places[item.column][1].append(index)
-    return places
+    return {
+        name: (
+            [slot for item in feature.fields for slot in encoder.layout.slots(item)],
+            [column for item in feature.fields for column in encoder.layout.value_columns(item)],
+        )
+        for name, feature in encoder.features.items()
+    }
 
 
 class Swaps:
@@ -54,7 +53,7 @@ class Swaps:
                     values[index][:, columns] = given[1][:, columns]
             codes, values = (array.reshape(len(group) * len(ours), -1) for array in (codes, values))
             if encoder.counters:
-                values[:, encoder.counter_columns] = encoder.counters.features(codes)
+                values[:, encoder.layout.counter_columns] = encoder.counters.features(codes)
             found.append(self.scorer.logits(codes, values).reshape(len(group), -1))
             self.progress.advance(len(codes))
         return np.concatenate(found)

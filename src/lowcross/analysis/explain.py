@@ -8,12 +8,12 @@ import numpy as np
 from lowcross.analysis import weights
 from lowcross.analysis.combinations import top_combinations
 from lowcross.analysis.effects import Swaps, effects
-from lowcross.data.source import Source
-from lowcross.data.store import Store
+from lowcross.dataset.store import Store
 from lowcross.errors import InputError
-from lowcross.model.metrics import Scored, undo_sampling
-from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress
+from lowcross.scoring.metrics import Scored, undo_sampling
+from lowcross.scoring.scorer import Scorer
+from lowcross.tables.source import Source
 
 DESCRIBED = 10  # pairs whose combinations of values are listed
 LEAST_STRONG = 0.15  # in logits; see `_is_strong`
@@ -30,10 +30,7 @@ class Sample(NamedTuple):
 
 
 def _sample_size(scorer: Scorer) -> int:
-    layout = scorer.encoder.layout
-    return min(
-        max(_SAMPLE_BYTES // (4 * (sum(layout.slots) + layout.plain + len(layout.curves))), 500), _SAMPLE_ROWS
-    )
+    return min(max(_SAMPLE_BYTES // scorer.encoder.layout.row_bytes, 500), _SAMPLE_ROWS)
 
 
 def sample_store(scorer: Scorer, store: Store) -> Sample:
@@ -43,16 +40,16 @@ def sample_store(scorer: Scorer, store: Store) -> Sample:
 
 
 def sample_source(scorer: Scorer, source: Source, progress: Progress) -> Sample:
-    """Rows taken at random from all of a source, in one pass: those that draw the lowest lots."""
-    target, size, random = scorer.target, _sample_size(scorer), np.random.default_rng(0)
-    extras = [name for name in (target.column, target.weight) if name and source.has(name)]
+    """Rows taken at random from all of a source, in one pass: those with the lowest random draws."""
+    label, size, random = scorer.label, _sample_size(scorer), np.random.default_rng(0)
+    extras = [name for name in (label.column, label.weight) if name and source.has(name)]
     kept: list[np.ndarray] = []
     highest = 1.0
     for chunk in progress.track("Sampling rows", source.chunks([*scorer.encoder.inputs, *extras])):
-        lots = random.random(len(chunk))
-        chunk = chunk.select(lots < highest)
-        labels = target.labels(chunk) if target.column in extras else np.full(len(chunk), np.nan)
-        new = [lots[lots < highest], *scorer.encoder.encode(chunk), labels, target.weights(chunk)]
+        draws = random.random(len(chunk))
+        chunk = chunk.select(draws < highest)
+        labels = label.labels(chunk) if label.column in extras else np.full(len(chunk), np.nan)
+        new = [draws[draws < highest], *scorer.encoder.encode(chunk)[:2], labels, label.weights(chunk)]
         kept = [np.concatenate(pair) for pair in zip(kept, new, strict=True)] if kept else new
         if len(kept[0]) > 1.25 * size:
             highest = np.partition(kept[0], size)[size]

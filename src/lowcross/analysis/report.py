@@ -4,7 +4,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from lowcross import __version__, wording
+from lowcross import __version__
+from lowcross.analysis import wording
 from lowcross.analysis.charts import heat_map, line_chart
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.data.encoder import Encoder
-from lowcross.data.prepare import Dataset
-from lowcross.data.store import Store
+from lowcross.dataset.prepare import Dataset
+from lowcross.dataset.store import Store
+from lowcross.features.encoder import Encoder
 
 LIBRARIES = ("lightgbm", "catboost")
 _LIST_SLOTS = 3  # a list's last values, each as a categorical column
@@ -23,14 +23,14 @@ def installed() -> list[str]:
 def _table(encoder: Encoder, store: Store, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Codes and numbers. Scaling keeps a number's order, which is all that a tree reads."""
     codes = store.take("codes", rows)
-    numbers = store.take("values", rows)[:, : len(encoder.scaled)].copy()
+    layout = encoder.layout
+    numbers = store.take("values", rows)[:, layout.scaled_columns].copy()
     slots: list[int] = []
-    for item in encoder.embedded:
-        first = encoder.first_slot[item.name]
+    for item in encoder.fields:
         if not item.knots:
-            slots += range(first, first + min(item.slots, _LIST_SLOTS))
+            slots += layout.slots(item)[:_LIST_SLOTS]
         elif item.slots:
-            numbers[encoder.is_blank(codes, first), encoder.scaled.index(item)] = np.nan
+            numbers[encoder.is_blank(codes, item), layout.value_columns(item)[0]] = np.nan
     return codes[:, slots] + 1, numbers
 
 

@@ -10,20 +10,23 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from lowcross.data.prepare import Dataset
+from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
-from lowcross.model.architecture import CROSS_MODELS
-from lowcross.model.scorer import Scorer
-from lowcross.progress import log
-from lowcross.settings import Settings
+from lowcross.progress import logger
+from lowcross.schema.network import CROSS_MODELS
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.scoring.scorer import Scorer
+from lowcross.training.history import selection_score
 from lowcross.training.job import Job
-from lowcross.training.loop import Trainer, merit
+from lowcross.training.loop import Trainer
 from lowcross.training.plan import make_plan
 
-Trial = dict[str, Any]  # number, state, settings, and if it validated: auc, logloss, merit, curve
+Trial = dict[
+    str, Any
+]  # number, state, settings, and if it validated: auc, logloss, merit (the selection score), curve
 
 
-def _space(default: Settings, fixed: Collection[str]) -> dict[str, Any]:
+def _space(default: ResolvedSettings, fixed: Collection[str]) -> dict[str, Any]:
     """What is searched. Each range holds the default, and a setting that the user gave stays as it is."""
     space: dict[str, Any] = {
         "embedding_size": CategoricalDistribution(sorted({4, 8, 16, 32, default.embedding_size})),
@@ -41,7 +44,7 @@ def _space(default: Settings, fixed: Collection[str]) -> dict[str, Any]:
     return {name: distribution for name, distribution in space.items() if name not in fixed}
 
 
-def _study(space: dict[str, Any], default: Settings, trials: list[Trial]) -> optuna.Study:
+def _study(space: dict[str, Any], default: ResolvedSettings, trials: list[Trial]) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(
         direction="maximize",
@@ -92,7 +95,7 @@ def tune(
             better = trial.get("merit", best) > best or not trials
             scorer = job.finish(trainer, plan) if better else None
             if scorer:  # for its config file, and for --init
-                scorer.report["origin"]["given"] |= asked.params
+                scorer.provenance.given.update(asked.params)
         except InputError as error:  # the trial diverged, or does not fit in --memory
             if not trials:
                 raise
@@ -104,30 +107,30 @@ def tune(
             study.tell(asked, state=TrialState.PRUNED if trial["state"] == "pruned" else TrialState.FAIL)
         trials.append(trial)
         outcome = f", validation log loss {trial['logloss']:.4f}" if "logloss" in trial else ""
-        log.info(f"Trial {trial['number']}: {trial['state']}{outcome}{', the best so far' * bool(scorer)}")
+        logger.info(f"Trial {trial['number']}: {trial['state']}{outcome}{', the best so far' * bool(scorer)}")
         record(scorer, dataset)
 
 
 def _run(trainer: Trainer, asked: optuna.Trial, deadline: float) -> Trial:
-    course, state = trainer.course, "complete"
+    history, state = trainer.history, "complete"
     curve: list[float] = []
     for _ in trainer.run():
         late = time.monotonic() > deadline
-        if late and not course.history:
+        if late and not history.records:
             trainer.validate()
-        if len(course.history) > len(curve):
-            curve.append(merit(course.history[-1], trainer.settings))
+        if len(history.records) > len(curve):
+            curve.append(selection_score(history.records[-1], trainer.settings))
             asked.report(curve[-1], len(curve))
             state = "pruned" if asked.should_prune() else state
         if late or state == "pruned":
             state = "out of time" if late else state
             break
-    if course.best is None:
+    if history.best is None:
         return {"state": "failed"}
     return {
         "state": state,
-        "auc": course.best["auc"],
-        "logloss": course.best["logloss"],
+        "auc": history.best["auc"],
+        "logloss": history.best["logloss"],
         "merit": max(curve),
         "curve": curve,
     }

@@ -3,47 +3,47 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
 
-from lowcross.data.counters import FEATURES
-from lowcross.data.encoder import Encoder
-from lowcross.model.scorer import Scorer
-from lowcross.nn.cross import CrossNet, VectorCrossNet
+from lowcross.features.counters import FEATURES
+from lowcross.schema.network import CrossSpec
+from lowcross.scoring.forward import batch_norm
+from lowcross.scoring.scorer import Scorer
 
 MOST_COLUMNS = 128
-MOST_RANK = 2048  # past this, a layer's singular values take minutes
+MOST_RANK = 2048  # Past this, a layer's singular values take minutes.
+
+Factors = tuple[np.ndarray, np.ndarray | None]  # a layer's `down` and `up`; at full rank, its matrix and None
 
 
-def _owners(encoder: Encoder, size: int) -> list[str | None]:
-    """The raw column behind each element of x0. A pair's counter has none."""
-    owners: list[str | None] = [item.column for item in encoder.scaled]
-    if encoder.counters:
-        by_slot = [item.column for item in encoder.embedded for _ in range(item.slots)]
-        owners += [by_slot[slot] for slot in encoder.counters.slots for _ in range(FEATURES)]
-        owners += [None] * (FEATURES * len(encoder.counters.pairs))
-    return owners + [item.column for item in encoder.embedded for _ in range(size)]
+def _x0_columns(scorer: Scorer) -> dict[str, list[int]]:
+    """The elements of x0 that come from each raw column. A pair's counter belongs to neither."""
+    encoder, layout = scorer.encoder, scorer.encoder.layout
+    columns: dict[str, list[int]] = {name: [] for name in encoder.inputs}
+    for item in encoder.fields:
+        columns[item.column] += layout.x0_columns(item, scorer.spec.embedding_size)
+    for index, slot in enumerate(encoder.counters.slots if encoder.counters else ()):
+        first = layout.counter_columns.start + FEATURES * index
+        columns[layout.slot_fields[slot].column] += range(first, first + FEATURES)
+    return columns
 
 
-def _factors(stack: nn.Module) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Each layer's `down` and `up` with the norms' scales folded in; at full rank, its matrix and None."""
-    if isinstance(stack, VectorCrossNet):
-        yield from ((weight[:, None], torch.ones(1, len(weight))) for weight in stack.weight.detach())
+def _factors(scorer: Scorer, with_norms: bool = True) -> Iterator[Factors]:
+    """The factors of each cross layer, by default with the scales of the norms folded in."""
+    weights, (prefix, stack) = scorer.weights, scorer.spec.cross_stack()
+    if not isinstance(stack, CrossSpec):
+        vectors = weights[f"{prefix}.weight"] if stack else ()
+        yield from ((vector[:, None], np.ones((1, len(vector)), np.float32)) for vector in vectors)
         return
-    assert isinstance(stack, CrossNet)
-    gain = torch.ones(stack.width)  # of the LayerNorm that the layer reads from
-    for module in stack.layers:
-        layer: Any = module
-        scale = layer.batch_norm.scale().detach() if layer.batch_norm else 1
-        if layer.low_rank:
-            yield gain[:, None] * layer.down.detach(), layer.up.detach() * scale
+    gain = np.ones((stack.width, 1), np.float32)  # of the LayerNorm that the layer reads from
+    for layer in (f"{prefix}.layers.{index}" for index in range(stack.layers)):
+        scale = batch_norm(weights, f"{layer}.batch_norm")[0] if with_norms and stack.batch_norm else 1
+        if stack.rank:
+            yield gain * weights[f"{layer}.down"], weights[f"{layer}.up"] * scale
         else:
-            yield gain[:, None] * layer.weight.detach() * scale, None
-        gain = layer.layer_norm.weight.detach() if layer.layer_norm else gain
-
-
-def _stack(scorer: Scorer) -> nn.Module | None:
-    return next((m for m in scorer.network.modules() if isinstance(m, CrossNet | VectorCrossNet)), None)
+            yield gain * weights[f"{layer}.weight"] * scale, None
+        if with_norms and stack.layer_norm:
+            gain = weights[f"{layer}.layer_norm.weight"][:, None]
 
 
 def block_norms(scorer: Scorer, names: list[str] | None = None) -> dict[tuple[str, str], list[float]]:
@@ -51,29 +51,27 @@ def block_norms(scorer: Scorer, names: list[str] | None = None) -> dict[tuple[st
 
     Without `names`, the columns with the largest weights are taken. A stack behind the tower has no blocks.
     """
-    stack = _stack(scorer)
-    if stack is None or (scorer.settings.arrangement == "tower-first" and scorer.settings.tower):
+    layers, places = list(_factors(scorer)), _x0_columns(scorer)
+    if not layers or (scorer.settings.arrangement == "tower-first" and scorer.settings.tower):
         return {}
-    layers, places = list(_factors(stack)), {name: [] for name in scorer.encoder.inputs}  # type: ignore[var-annotated]
-    for index, owner in enumerate(_owners(scorer.encoder, scorer.network.embeddings.size)):
-        places.get(owner or "", []).append(index)
     if names is None:
-        sizes = sum(
-            down.square().sum(dim=1) + (down if up is None else up).square().sum(dim=0) for down, up in layers
+        sizes = np.sum(
+            [(down**2).sum(axis=1) + ((down if up is None else up) ** 2).sum(axis=0) for down, up in layers],
+            axis=0,
         )
-        names = sorted(places, key=lambda name: -float(sizes[places[name]].sum()))[:MOST_COLUMNS]  # type: ignore[index]
+        names = sorted(places, key=lambda name: -sizes[places[name]].sum())[:MOST_COLUMNS]
     names = sorted(names)
     blocks, found = [places[name] for name in names], []
     for down, up in layers:
         if up is None:
-            by_row = torch.stack([down[block].square().sum(dim=0) for block in blocks])
-            squares = torch.stack([by_row[:, block].sum(dim=1) for block in blocks], dim=1)
-        else:  # |down[a]·up[:, b]|² is the dot product of two rank × rank Gram matrices
-            left = torch.stack([(down[block].T @ down[block]).flatten() for block in blocks])
-            right = torch.stack([(up[:, block] @ up[:, block].T).flatten() for block in blocks])
+            by_row = np.stack([(down[block] ** 2).sum(axis=0) for block in blocks])
+            squares = np.stack([by_row[:, block].sum(axis=1) for block in blocks], axis=1)
+        else:  # |down[a]·up[:, b]|² is the dot product of two rank × rank Gram matrices.
+            left = np.stack([(down[block].T @ down[block]).ravel() for block in blocks])
+            right = np.stack([(up[:, block] @ up[:, block].T).ravel() for block in blocks])
             squares = left @ right.T
-        found.append((squares + squares.T).clamp(min=0).sqrt())
-    norms = torch.stack(found, dim=-1).tolist()
+        found.append(np.sqrt((squares + squares.T).clip(min=0)))
+    norms = np.stack(found, axis=-1).tolist()
     return {(a, b): norms[i][j] for i, a in enumerate(names) for j, b in enumerate(names) if i < j}
 
 
@@ -83,24 +81,21 @@ def spectra(scorer: Scorer) -> list[dict[str, Any]]:
     Random initial weights have singular values too. A direction counts as used when it stands out
     from the largest that they would give.
     """
-    stack, found = _stack(scorer), []
-    if not isinstance(stack, CrossNet) or (stack.rank or stack.width) > MOST_RANK:
+    stack, found = scorer.spec.cross_stack()[1], []
+    if not isinstance(stack, CrossSpec) or (stack.rank or stack.width) > MOST_RANK:
         return []
-    rank, scale = stack.rank or stack.width, scorer.settings.init_scale
+    rank, scale = stack.rank or stack.width, stack.init_scale
     ratio = min(rank / stack.width, 1)
     initial = 2 * scale if stack.rank is None else 2 * scale**2 / (1 + ratio) * (1 + 1.5 * ratio**0.5)
-    for module, (down, up) in zip(stack.layers, _factors(stack), strict=True):
-        layer: Any = module
-        values = singular_values(down, up)
-        learned = singular_values(*((layer.down, layer.up) if layer.low_rank else (layer.weight, None)))
-        used = int((learned > max(1.1 * initial, 0.05 * float(learned[0]))).sum())
+    for normed, bare in zip(_factors(scorer), _factors(scorer, with_norms=False), strict=True):
+        values, learned = singular_values(*normed), singular_values(*bare)
+        used = int((learned > max(1.1 * initial, 0.05 * learned[0])).sum())
         verdict = "too small" if used >= 0.9 * rank else "wasted" if used <= rank / 4 else "fits"
         found.append({"rank": rank, "singular_values": values.tolist(), "used": used, "verdict": verdict})
     return found
 
 
-@torch.no_grad()
-def singular_values(down: Tensor, up: Tensor | None) -> Tensor:
-    """Those of down·up, from the triangular factors of the two."""
-    core = down if up is None else torch.linalg.qr(down).R @ torch.linalg.qr(up.T).R.T
-    return torch.as_tensor(torch.linalg.svdvals(core))
+def singular_values(down: np.ndarray, up: np.ndarray | None) -> np.ndarray:
+    """The singular values of down·up, found from the triangular factors of the two."""
+    core = down if up is None else np.linalg.qr(down).R @ np.linalg.qr(up.T).R.T
+    return np.asarray(np.linalg.svdvals(core))

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from lowcross.analysis.explain import explain, sample_source
-from lowcross.analysis.report import page
-from lowcross.data.source import Source
 from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, as_path, write_text
-from lowcross.model import folder
-from lowcross.model.evaluate import evaluate
-from lowcross.model.predict import plain_probabilities, probabilities, write_probabilities
-from lowcross.model.scorer import Scorer
-from lowcross.parsers import items, text
 from lowcross.progress import current_progress
-from lowcross.settings import parse_options
+from lowcross.schema.config import parse_options
+from lowcross.schema.parsers import items, text
+from lowcross.scoring import folder
+from lowcross.scoring.cpu import CpuBackend
+from lowcross.scoring.evaluate import evaluate
+from lowcross.scoring.predict import chunk_probabilities, probabilities, write_probabilities
+from lowcross.scoring.scorer import Backend, Scorer
+from lowcross.tables.records import small_chunk
+from lowcross.tables.source import Source
 
 
 class Model:
@@ -48,17 +49,17 @@ class Model:
     @property
     def report(self) -> dict[str, Any]:
         """What `lowcross train --json` prints: metrics, history, columns, findings and speed."""
-        return {key: value for key, value in self._scorer.report.items() if key != "origin"}
+        return dict(self._scorer.report)
 
     def _source(self, data: Any, encoding: str, skip_bad: bool = False) -> Source:
-        label = self._scorer.target.column
+        label = self._scorer.label.column
         source = Source(data, encoding, [*self.columns[:50], label], skip_bad=skip_bad)
         return source.without_label(label, len(self._scorer.encoder.columns))
 
     def predict(self, data: Any, *, encoding: str = "utf-8") -> np.ndarray:
         """The probability of a click for each row, in order."""
-        if (found := plain_probabilities(self._scorer, data)) is not None:
-            return found
+        if chunk := small_chunk(data, self._scorer.encoder.inputs):
+            return chunk_probabilities(self._scorer, chunk)
         return probabilities(self._scorer, self._source(data, encoding), current_progress())
 
     def predict_to(
@@ -138,11 +139,26 @@ class Model:
         folder.save_model(self._scorer, out, self._page(explanation=self._explanation), overwrite, scratch)
 
     def _page(self, **parts: Any) -> str:
-        return page(f"Predicting {self._scorer.target.column}", self._scorer.report, **parts)
+        from lowcross.analysis.report import page  # Its template engine would slow the start of scoring.
+
+        return page(f"Predicting {self._scorer.label.column}", self._scorer.report, **parts)
 
 
-def load(path: AnyPath) -> Model:
-    """Open a model folder. Every file is checked first, and nothing in it can run code."""
+def load(path: AnyPath, *, device: str = "cpu") -> Model:
+    """Open a model folder. Every file is checked first, and nothing in it can run code.
+
+    Args:
+        device: Where to score: cpu, cuda or cuda:1. Only a GPU needs PyTorch.
+    """
     if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
-    return Model(folder.load_model(as_path(path)))
+    return Model(folder.load_model(as_path(path), backend_on(device)))
+
+
+def backend_on(device: str) -> Backend:
+    """What scores on the named device."""
+    if device == "cpu":
+        return CpuBackend()
+    from lowcross.training.hardware import scoring_backend
+
+    return scoring_backend(str(device))

@@ -4,40 +4,43 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lowcross import parsers
 from lowcross.analysis.compare import check_models
 from lowcross.analysis.compare import compare as compare_models
 from lowcross.analysis.explain import explain, sample_store
 from lowcross.analysis.report import page
 from lowcross.api.model import Model, load
-from lowcross.data.fit import fit_encoder
-from lowcross.data.prepare import Dataset
-from lowcross.data.split import Log
+from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.fit import fit_encoder
+from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, as_path, write_text
-from lowcross.findings import announce
-from lowcross.model import folder
-from lowcross.model.scorer import Scorer
-from lowcross.progress import current_progress
-from lowcross.progress import log as logger
-from lowcross.settings import Settings, chosen_options, inherit, parse_value, resolve
+from lowcross.progress import current_progress, logger
+from lowcross.schema import parsers
+from lowcross.schema.config import chosen_options, inherit, parse_value, with_preset
+from lowcross.schema.findings import announce
+from lowcross.schema.provenance import Request
+from lowcross.schema.settings import Settings
+from lowcross.scoring import folder
+from lowcross.scoring.cpu import CpuBackend
+from lowcross.scoring.scorer import Scorer
 from lowcross.training import workspace
+from lowcross.training.distributed import ProcessGroup, joined_group
 from lowcross.training.hardware import choose_device
 from lowcross.training.job import Job
 from lowcross.training.plan import make_plan
-from lowcross.training.team import Team, joined_team
 
 _TRIALS = "trials.json"
 _REPORT_BUDGET = 50_000  # rows through the network for the crosses in training's report
 
 
-def _log(data: Any, valid: Any, test: Any, settings: Settings) -> Log:
-    choose_device(settings.device)
-    return Log(data, valid, test, settings, current_progress())
+def _log(data: Any, valid: Any, test: Any, settings: Settings) -> ClickLog:
+    settings = replace(settings, device=str(choose_device(settings.device)))
+    return ClickLog(data, valid, test, settings, current_progress())
 
 
 @contextmanager
@@ -69,7 +72,7 @@ def train(
         data: Paths, globs, folders or a table. Without `valid` it is split 8:1:1.
         valid: The rows that decide when to stop.
         test: Rows that are only measured.
-        out: Save the model in this folder, keep checkpoints beside it, and under `torchrun` train as a team.
+        out: Save the model in this folder, keep checkpoints beside it, and under `torchrun` train as a group.
         config: A TOML file of settings. `options` beat it, and it beats the preset.
         init: Go on from this model, or model folder, with its settings.
         resume: Go on from the last checkpoint of this same call, if there is one.
@@ -78,9 +81,7 @@ def train(
     """
     earlier = None if init is None else (init if isinstance(init, Model) else load(init))._scorer
     chosen = chosen_options(options, config)
-    settings = (
-        inherit(earlier.settings, earlier.report["origin"]["given"], chosen) if earlier else resolve(chosen)
-    )
+    settings = inherit(earlier.settings, earlier.provenance.given, chosen) if earlier else with_preset(chosen)
     store = None if cache is None else as_path(cache)
     if out is None:
         if resume:
@@ -88,21 +89,21 @@ def train(
         log = _log(data, valid, test, settings)
         asked = workspace.request(log, earlier) if store else None
         with _temporary() as scratch:
-            model = _finished(Job(log, scratch, Team(), asked, earlier, store))
+            model = _finished(Job(log, scratch, ProcessGroup(), asked, earlier, store))
         assert model is not None
         return model
     place = as_path(out)
-    with joined_team() as team, ExitStack() as held:
-        team.lead(lambda: folder.check_destination(place, overwrite or resume))
-        team.lead(lambda: held.enter_context(workspace.claimed(place)))
+    with joined_group() as group, ExitStack() as held:
+        group.lead(lambda: folder.check_destination(place, overwrite or resume))
+        group.lead(lambda: held.enter_context(workspace.claimed(place)))
         log, scratch = _log(data, valid, test, settings), workspace.scratch_folder(place)
-        job = Job(log, scratch, team, workspace.request(log, earlier), earlier, store)
-        done = team.lead(lambda: _begin(job, place, resume, overwrite))
-        if team.any(bool(done))[0]:
+        job = Job(log, scratch, group, workspace.request(log, earlier), earlier, store)
+        done = group.lead(lambda: _begin(job, place, resume, overwrite))
+        if group.any(bool(done))[0]:
             logger.info(f"The run in {place} is already finished.")
             return load(place)
         model = _finished(job)
-        team.lead(lambda: model._save(place, overwrite, scratch) if model else None)
+        group.lead(lambda: model._save(place, overwrite, scratch) if model else None)
         return model or load(place)
 
 
@@ -110,10 +111,10 @@ def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
     """Make the scratch folder ready. True if there is nothing to do."""
     assert job.request is not None
     if resume and folder.holds_model(place):
-        origin = load(place)._scorer.report["origin"]
+        origin = load(place)._scorer.provenance
         # A run that replaced its own --init model finds itself in that place.
-        former, asked = origin["request"], job.request
-        if former and former["init"] and job.init and job.init.report["origin"] == origin:
+        former, asked = origin.request, job.request
+        if former and former["init"] and job.init and job.init.provenance == origin:
             asked = asked | {"init": former["init"]}
         found = workspace.differences(former, asked) if former else ["it was saved from Python"]
         if not found:
@@ -126,17 +127,17 @@ def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
 
 def _finished(job: Job) -> Model | None:
     """The leader's model."""
-    measured = job.run()
-    explanation = job.team.lead(lambda: _explanation(measured, job.dataset) if measured else None)
-    scorer = job.refit(measured) if job.log.settings.refit else measured
-    return Model(scorer, explanation) if scorer else None
+    run = job.run()
+    explanation = job.group.lead(lambda: _explanation(run.scorer, run.dataset) if run.scorer else None)
+    scorer = job.refit(run) if job.log.settings.refit else run.scorer
+    return Model(replace(scorer, backend=CpuBackend()), explanation) if scorer else None
 
 
 def plan(
     data: Any, *, valid: Any = None, test: Any = None, config: AnyPath | None = None, **options: Any
 ) -> dict[str, Any]:
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
-    log = _log(data, valid, test, resolve(chosen_options(options, config)))
+    log = _log(data, valid, test, with_preset(chosen_options(options, config)))
     return make_plan(log.settings, *fit_encoder(log))[1]
 
 
@@ -168,7 +169,7 @@ def compare(
     with _temporary() as scratch:
         found = compare_models(Job(log, scratch), names, seeds)
     if report:
-        write_text(as_path(report), page(f"Models for {log.target.column}", comparison=found))
+        write_text(as_path(report), page(f"Models for {log.label.column}", comparison=found))
     return found
 
 
@@ -177,7 +178,7 @@ def _single_stage(chosen: dict[str, Any]) -> Settings:
         raise InputError(
             "--refit belongs to `train`. Leave it out here, then train the chosen settings with it."
         )
-    return resolve(chosen)
+    return with_preset(chosen)
 
 
 def tune(
@@ -221,7 +222,7 @@ def tune(
     return model
 
 
-def _earlier_trials(place: Path, asked: dict[str, Any]) -> list[dict[str, Any]]:
+def _earlier_trials(place: Path, asked: Request) -> list[dict[str, Any]]:
     try:
         saved = json.loads((place / _TRIALS).read_bytes())
         found, trials = workspace.differences(saved["request"], asked), list(saved["trials"])

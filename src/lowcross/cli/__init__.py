@@ -16,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status: 2 for a mistake of the user's, 1 for any other failure."""
     try:
         arguments = parse(argv)
+        if argv is None and arguments["command"] in ("predict", "evaluate", "serve"):
+            sys.meta_path.insert(0, _WithoutOptionalImports())
         gc.disable()  # the libraries' objects live to the end, and searching them takes half a second
         from lowcross.cli import commands, terminal  # after parsing, so that --help answers at once
 
@@ -49,6 +51,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("stopped. A training run goes on with --resume.", 128 + signal.SIGINT)
     return 0
+
+
+class _WithoutOptionalImports:
+    """Arrow imports pandas and Numba imports SciPy if they are installed, which slows the start by half.
+
+    Scoring files needs neither. Only the command hides them, because it has the process to itself.
+    """
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name in ("pandas", "scipy"):
+            raise ModuleNotFoundError(f"the lowcross command does not load {name}", name=name)
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import lowcross
-from lowcross import parsers, synthetic, wording
+from lowcross import synthetic
+from lowcross.analysis import wording
+from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
 from lowcross.errors import InputError, megabytes, needs_extra
-from lowcross.settings import parse_value
+from lowcross.schema import parsers
+from lowcross.schema.config import parse_value
 
 Outcome = tuple[dict[str, Any], Lines]
 _DEMO_ROWS, _DEMO_NEW_ROWS = 40_000, 10_000
@@ -55,8 +58,8 @@ def tune(out: str, **arguments: Any) -> Outcome:
     return model.report | {"settings": model.settings}, lines
 
 
-def predict(folder: str, **arguments: Any) -> Outcome:
-    result = lowcross.load(folder).predict_to(**arguments)
+def predict(folder: str, device: str = "cpu", **arguments: Any) -> Outcome:
+    result = lowcross.load(folder, device=device).predict_to(**arguments)
     return result, [f"Wrote {result['rows']:,} probabilities to {result['out']}"]
 
 
@@ -64,8 +67,8 @@ def _report_line(arguments: dict[str, Any]) -> Lines:
     return [f"The report is in {arguments['report']}"] if "report" in arguments else []
 
 
-def evaluate(folder: str, **arguments: Any) -> Outcome:
-    result = lowcross.load(folder).evaluate(**arguments)
+def evaluate(folder: str, device: str = "cpu", **arguments: Any) -> Outcome:
+    result = lowcross.load(folder, device=device).evaluate(**arguments)
     parts = {"model": result} | ({"baseline": result["baseline"]} if "baseline" in result else {})
     lines = [wording.metrics_table(parts), "", wording.deciles_table(result), ""]
     if "slices" in result:
@@ -140,10 +143,10 @@ def export(folder: str, out: str) -> Outcome:
     ]
 
 
-def serve(folder: str, host: str = "127.0.0.1", port: str = "8000") -> Outcome:
+def serve(folder: str, host: str = "127.0.0.1", port: str = "8000", device: str = "cpu") -> Outcome:
     with needs_extra("serve"):
         from lowcross.deploy.server import serve as run
-    run(Path(folder), host, parse_value("port", port, parsers.count(0, 65535)))
+    run(Path(folder), host, parse_value("port", port, parsers.count(0, 65535)), backend_on(device))
     return {}, []
 
 

@@ -1,13 +1,14 @@
 """The command line's grammar. The settings' flags are generated from `Settings`."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from lowcross import __version__
 from lowcross.errors import InputError, suggestion
-from lowcross.parsers import switch
-from lowcross.settings import OPTIONS, SECTIONS, flag
+from lowcross.schema.parsers import switch
+from lowcross.schema.settings import OPTIONS, SECTIONS, flag
 
 _DATA = "files, folders or globs: delimited text, gzip or Parquet"
 # Each argument that is not a setting: its placeholder (None for a switch) and its help.
@@ -32,6 +33,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "seeds": ("N", "how often each model is trained (default: 3)"),
     "host": ("HOST", "the address to listen on (default: 127.0.0.1)"),
     "port": ("N", "the port (default: 8000)"),
+    "device": ("NAME", "where to score: cpu, cuda or cuda:1 (default: cpu)"),
     "json": (None, "print one JSON object"),
     "quiet": (None, "show warnings, but no progress"),
 }
@@ -90,13 +92,13 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "predict DIR DATA --out FILE",
         "write each row's probability",
-        "keep encoding",
+        "keep encoding device",
         out="a .csv or .parquet file",
     )
     command(
         "evaluate DIR DATA",
         "measure a model on labelled rows",
-        "group by baseline weight negative_rate encoding skip_bad_rows report",
+        "group by baseline weight negative_rate encoding skip_bad_rows report device",
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
     command("explain DIR [DATA]", "rank the columns and their crosses", "encoding report")
@@ -118,7 +120,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "",
         out="the file to write",
     )
-    command("serve DIR", "score and rank over HTTP; a new model in DIR is swapped in", "host port")
+    command("serve DIR", "score and rank over HTTP; a new model in DIR is swapped in", "host port device")
     demo = command("demo", "make a click log with planted crosses, then train, evaluate and explain", "")
     demo.add_argument("--out", metavar="DIR", help="where its files go (default: lowcross-demo)")
     return root, commands.choices
@@ -155,7 +157,7 @@ def parse(argv: Sequence[str] | None) -> dict[str, Any]:
     arguments = vars(namespace)
     for word in unknown:
         if word.startswith("-") or "data" not in arguments:
-            known = commands[namespace.command]._option_string_actions
+            known = re.findall(r"--[\w-]+", commands[namespace.command].format_help())
             raise InputError(
                 f"`{namespace.command}` does not take {word}. {suggestion(word.split('=')[0], known)}"
             )

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from lowcross import wording
-from lowcross.progress import Progress, listener, log
+from lowcross.analysis import wording
+from lowcross.progress import Progress, listener, logger
 
 Lines = Sequence[str | wording.Table]
 MOST_COLUMN_ROWS = 60
@@ -116,17 +116,17 @@ class _Messages(logging.Handler):
 @contextmanager
 def reporting(quiet: bool) -> Iterator[None]:
     """Show the library's progress and messages while the block runs."""
-    console, quiet, level = _console(stderr=True), quiet or not is_leader(), log.level
+    console, quiet, level = _console(stderr=True), quiet or not is_leader(), logger.level
     bar, handler = _Bar(console), _Messages(console)
     token = listener.set(Progress() if quiet else bar)
-    log.addHandler(handler)
-    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    logger.addHandler(handler)
+    logger.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
         if not quiet:
             bar.bar.start()
         yield
     finally:
         bar.bar.live.stop()
-        log.removeHandler(handler)
-        log.setLevel(level)
+        logger.removeHandler(handler)
+        logger.setLevel(level)
         listener.reset(token)

@@ -12,22 +12,20 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from lowcross import __version__
-from lowcross.data.encoder import Encoder
-from lowcross.data.source import Source
-from lowcross.deploy.graph import OPSETS, Graph
-from lowcross.deploy.onnx_encoder import InputGraph
+from lowcross.deploy.onnx_ops import OnnxOps
 from lowcross.errors import InputError, JobError, megabytes
-from lowcross.model.frozen import Operations, frozen_logits
-from lowcross.model.metrics import sigmoid
-from lowcross.model.predict import OUTPUT
-from lowcross.model.scorer import Scorer
+from lowcross.features.encoder import Encoder
+from lowcross.features.graph import Graph, Node
+from lowcross.scoring.forward import forward
+from lowcross.scoring.metrics import sigmoid
+from lowcross.scoring.predict import OUTPUT
+from lowcross.scoring.scorer import Scorer
+from lowcross.tables.source import Source
 
+OPSETS = {"": 20, "ai.onnx.ml": 4}
 MOST_BYTES = 2_000_000_000  # in one protobuf message, with room below its limit of 2 GiB
 TOLERANCE = 1e-4
 _CHECKED_ROWS = 256
-_ONNX = Operations(
-    lambda x: x.op("Relu"), lambda x, gain, bias, eps: x.op("LayerNormalization", gain, bias, epsilon=eps)
-)
 _CONTRACT = (
     "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank."
     " All others are strings, with '' for a blank: ids trimmed and written as 7 rather than 7.0;"
@@ -44,9 +42,7 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
         raise InputError(f"a column is named {OUTPUT!r}, as ONNX's output is. Rename it, and train again.")
     if out.exists() and not (out.is_file() and out.suffix == ".onnx"):
         raise InputError(f"{out} exists and is no .onnx file. Give a name such as model.onnx.")
-    vocabularies = [
-        encoder.vocabularies[item.vocabulary] for item in encoder.fields if item.vocabulary is not None
-    ]
+    vocabularies = [encoder.vocabulary(item) for item in encoder.fields if item.slots]
     keys = sum(vocabulary.values.nbytes + 8 * len(vocabulary.values) for vocabulary in vocabularies)
     keys += 16 * len(encoder.counters.pair_keys) if encoder.counters else 0
     if keys > MOST_BYTES:
@@ -77,24 +73,37 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
 
 
 def _described_inputs(encoder: Encoder) -> dict[str, str]:
-    kinds = {"numeric": "float32", "categorical": "string", "time": "string, an ISO date"}
-    columns = (encoder.columns[name] for name in encoder.inputs)
-    return {
-        column.name: kinds.get(column.role, f"string, values joined by {column.form!r}") for column in columns
-    }
+    return {name: feature.onnx_form() for name, feature in encoder.features.items()}
+
+
+def _onnx_type(dtype: Any) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(object if dtype is str else dtype)))
+
+
+def _onnx_node(node: Node) -> onnx.NodeProto:
+    attributes = dict(node.attributes)
+    for name, value in node.attributes.items():
+        if isinstance(value, np.ndarray | np.dtype):
+            attributes[name] = (
+                numpy_helper.from_array(value) if isinstance(value, np.ndarray) else _onnx_type(value)
+            )
+    domain = "ai.onnx.ml" if node.kind == "LabelEncoder" else ""
+    return helper.make_node(node.kind, node.inputs, node.outputs, domain=domain, **attributes)
 
 
 def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
+    """The model. If its weights need more than `room` bytes, they are written beside `path`."""
     graph = Graph()
-    inputs = InputGraph(graph, scorer.encoder, scorer.network.embeddings)
-    logits = frozen_logits(scorer.network, _ONNX)(inputs.x0).columns(0) + math.log(
-        scorer.settings.negative_rate
-    )
+    network = forward(scorer.spec, scorer.weights, OnnxOps(graph))
+    logits = network(*scorer.encoder.export(graph)).columns(0) + math.log(scorer.settings.negative_rate)
     # ONNX Runtime's Sigmoid is an approximation that is coarse near 0, where click rates live.
     scores = ((logits * -1).op("Exp") + 1).op("Reciprocal")
-    for rows in inputs.unreadable:
+    for rows in graph.unreadable:
         scores = scores.unless(rows, np.nan)
-    graph.nodes.append(helper.make_node("Identity", [scores.name], [OUTPUT]))
+    nodes = [_onnx_node(node) for node in (*graph.nodes, Node("Identity", [scores.name], [OUTPUT], {}))]
+    inputs = [
+        helper.make_tensor_value_info(item.name, _onnx_type(item.dtype), ["rows"]) for item in graph.inputs
+    ]
     output = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["rows"])
     external = sum(array.nbytes for array in graph.constants.values()) > room
     constants = [
@@ -104,7 +113,7 @@ def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
         for name, array in graph.constants.items()
     ]
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "lowcross", graph.inputs, [output], constants),
+        helper.make_graph(nodes, "lowcross", inputs, [output], constants),
         opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
         ir_version=9,
         producer_name="lowcross",
@@ -130,35 +139,14 @@ def _external(array: np.ndarray, name: str, path: Path) -> onnx.TensorProto:
 def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
     """Raw rows made of known values, mostly common ones, and of unseen values and blanks."""
     random, rows = np.random.default_rng(0), {}
-    for item in encoder.fields:
-        column = encoder.columns[item.column]
-        known: list[Any] = []
-        if item.slots and column.role != "time":
-            values = encoder.vocabulary_at(encoder.first_slot[item.name]).values.drop_null()
-            known = values.take(
-                (len(values) * random.random(200 * bool(len(values))) ** 4).astype(int)
-            ).to_pylist()
-        if column.role == "time":
-            stamps = random.integers(2 * 10**9, size=100).astype("datetime64[s]")
-            choices: list[Any] = [*map(str, stamps), "2024-02-29", "2023-12-31 23:30:00-05:00", ""]
-        elif column.role == "numeric":
-            between = np.interp(
-                random.random(50) * len(item.knots), range(len(item.knots) or 1), item.knots or [0]
-            )
-            choices = [*known, *item.knots, *between, np.nan, np.nan, np.inf, -1e30]
-        else:
-            choices = [*known, *["", "never seen 未见"] * 10]
-            if column.role == "multi":
-                plain = [
-                    value for value in choices if column.form not in value and value == value.strip("[]'\" ")
-                ]
-                choices = [
-                    column.form.join(random.choice(plain or [""], size))
-                    for size in random.integers(item.slots + 3, size=50)
-                ]
-        rows[item.column] = random.choice(
-            np.array(choices, np.float32 if column.role == "numeric" else object), _CHECKED_ROWS
-        )
+    for name, feature in encoder.features.items():
+        known = []
+        if feature.fields[0].slots and len(
+            values := encoder.vocabulary(feature.fields[0]).values.drop_null()
+        ):
+            known = values.take((len(values) * random.random(200) ** 4).astype(int)).to_pylist()
+        dtype = object if feature.ONNX_TYPE is str else feature.ONNX_TYPE
+        rows[name] = random.choice(np.array(feature.examples(known, random), dtype), _CHECKED_ROWS)
     return rows
 
 

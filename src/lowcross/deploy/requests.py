@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.data.plain import read_plain
-from lowcross.data.source import Source
 from lowcross.errors import InputError, listing, suggestion
-from lowcross.model.metrics import sigmoid
-from lowcross.model.scorer import Scorer
+from lowcross.scoring.metrics import sigmoid
+from lowcross.scoring.scorer import Scorer
+from lowcross.tables.records import RecordChunk
 
 MAX_BODY_BYTES, MAX_ROWS = 16 << 20, 10_000
 _SCALARS = frozenset((str, int, float, bool, type(None)))
@@ -54,17 +53,14 @@ def _probabilities(scorer: Scorer, rows: list[dict[str, Any]], origin: str) -> n
                 f"{origin}, row {number}: column {missing} is missing. Send null for a blank."
             ) from None
         if not _SCALARS.issuperset(map(type, cells)):
-            lists = scorer.encoder.columns[name].role == "multi"
+            lists = scorer.encoder.features[name].POOLED
             for number, cell in enumerate(cells, 1):
                 if not _SCALARS.issuperset(map(type, cell if lists and isinstance(cell, list) else [cell])):
                     raise InputError(
                         f"{origin}, row {number}, column {name!r}: send a string,"
                         f" a number or null{', or a list of them' * lists}."
                     )
-    if read := read_plain(rows, scorer.encoder):
-        return sigmoid(scorer.score(read))
-    chunks = Source(columns, name=origin).chunks(scorer.encoder.inputs)
-    return sigmoid(np.concatenate([np.empty(0), *map(scorer.score, chunks)]))
+    return sigmoid(scorer.score(RecordChunk(columns, origin, np.arange(1, len(rows) + 1))))
 
 
 def predict(scorer: Scorer, body: bytes) -> dict[str, Any]:
@@ -96,16 +92,10 @@ def rank(scorer: Scorer, body: bytes) -> dict[str, Any]:
 
 def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
     """The JSON schema of each route's body, with the model's own columns."""
-    kinds: dict[str, dict[str, Any]] = {
-        "numeric": {"type": ["number", "null"]},
-        "categorical": {"type": ["string", "integer", "null"]},
-        "multi": {"type": ["array", "string", "null"], "items": {"type": ["string", "integer"]}},
-        "time": {"type": ["string", "null"], "examples": ["2024-03-01T14:30:00Z"]},
-    }
     encoder = scorer.encoder
     row = {
         "type": "object",
-        "properties": {name: kinds[encoder.columns[name].role] for name in encoder.inputs},
+        "properties": {name: feature.JSON_SCHEMA for name, feature in encoder.features.items()},
     }
     rows = {"type": "array", "maxItems": MAX_ROWS}
     return {

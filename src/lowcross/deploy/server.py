@@ -20,8 +20,8 @@ from lowcross import __version__
 from lowcross.deploy import requests
 from lowcross.deploy.watch import Watcher
 from lowcross.errors import InputError
-from lowcross.model.scorer import Scorer
-from lowcross.progress import log
+from lowcross.progress import logger
+from lowcross.scoring.scorer import Backend, Scorer
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
@@ -71,24 +71,23 @@ def create_app(watcher: Watcher) -> FastAPI:
         latency.labels(route).observe(time.perf_counter() - started)
         return Response(json.dumps(content | {"model": served.id}), status, media_type="application/json")
 
-    @app.post("/predict")
+    @app.post("/predict", description="Returns `probabilities`, one for each row, and the `model`'s id.")
     async def predict(request: Request) -> Response:
-        """Returns `probabilities`, one for each row, and the `model`'s id."""
         return await answer(request, "/predict", requests.predict)
 
-    @app.post("/rank")
+    @app.post(
+        "/rank",
+        description="Returns the candidates' `ranking`: `index` and `probability`, best first.",
+    )
     async def rank(request: Request) -> Response:
-        """Scores candidates in one context. Returns the `ranking`: `index` and `probability`, best first."""
         return await answer(request, "/rank", requests.rank)
 
-    @app.get("/health")
+    @app.get("/health", description="The model being served and, if a newer one was refused, why.")
     async def health() -> dict[str, Any]:
-        """The model being served and, if a newer one was refused, why."""
         return {"status": "ok", "model": watcher.current.id, "refused": watcher.refused or None}
 
-    @app.get("/metrics")
+    @app.get("/metrics", description="Prometheus metrics.")
     async def metrics() -> Response:
-        """Prometheus metrics."""
         model.info({"id": watcher.current.id})
         return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
@@ -103,9 +102,9 @@ def create_app(watcher: Watcher) -> FastAPI:
     return app
 
 
-def serve(folder: Path, host: str, port: int) -> None:
+def serve(folder: Path, host: str, port: int, backend: Backend) -> None:
     """Answer requests until Ctrl-C or SIGTERM."""
-    watcher = Watcher(folder)
+    watcher = Watcher(folder, backend)
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
@@ -115,7 +114,9 @@ def serve(folder: Path, host: str, port: int) -> None:
             f"cannot listen on {host}:{port}: {error.strerror}. Give another --port or --host."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    log.info(f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs).")
+    logger.info(
+        f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."
+    )
     with listener, suppress(KeyboardInterrupt):
         uvicorn.Server(uvicorn.Config(create_app(watcher), log_level="warning", access_log=False)).run(
             [listener]

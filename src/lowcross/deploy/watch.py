@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowcross.errors import InputError
-from lowcross.model.folder import FILES, MANIFEST, load_model, model_id
-from lowcross.model.scorer import Scorer
-from lowcross.progress import log
+from lowcross.progress import logger
+from lowcross.scoring.cpu import CpuBackend
+from lowcross.scoring.folder import FILES, MANIFEST, load_model, model_id
+from lowcross.scoring.scorer import Backend, Scorer
 
 POLL_SECONDS = 1.0
 
@@ -24,8 +25,8 @@ class Served(NamedTuple):
 class Watcher:
     """Holds the `current` model. `refused` says why the folder's present content is not served, if so."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.refused = folder, ""
+    def __init__(self, folder: Path, backend: Backend | None = None) -> None:
+        self.folder, self.backend, self.refused = folder, backend or CpuBackend(), ""
         self._seen = self._stamps()
         self.current = self._load()
 
@@ -39,7 +40,7 @@ class Watcher:
             return []
 
     def _load(self) -> Served:
-        served = Served(load_model(self.folder), model_id(self.folder))
+        served = Served(load_model(self.folder, self.backend), model_id(self.folder))
         if self._stamps() != self._seen:
             raise InputError(f"{self.folder} changed while it was read. Try again.")
         return served
@@ -51,10 +52,10 @@ class Watcher:
         self._seen = stamps
         try:
             self.current, self.refused = self._load(), ""
-            log.info(f"Now serving model {self.current.id}.")
+            logger.info(f"Now serving model {self.current.id}.")
         except (InputError, OSError) as error:
             self.refused = str(error)
-            log.warning(f"model {self.current.id} is still served, because {error}")
+            logger.warning(f"model {self.current.id} is still served, because {error}")
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -1,35 +1,36 @@
-"""The operations that a step spends its time in, other than matrix products.
+"""The operations that a training step spends its time in, other than matrix products.
 
-Each public function here holds its plain twin, a few lines of PyTorch that run on any device and dtype,
-and hands large float32 and bfloat16 tensors on the CPU to a Numba kernel in `lowcross.kernels.cpu`.
+`reference` writes each as a few lines of PyTorch that run on any device and dtype. `cpu` has a function
+of the same name and arguments for each, which calls a Numba kernel. `backend_for` picks between them.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from types import ModuleType
 
 import torch
 
+from lowcross.kernels import reference
+
 # Below this many elements, PyTorch's own operations finish before a kernel's threads have started.
-_smallest_compiled: float = 4096
-# From this many rows on, a batch repays the kernels that are slow to set up.
-MANY_ROWS = 512
+_smallest_compiled: ContextVar[float] = ContextVar("lowcross.smallest_compiled", default=4096)
 
 
-def compiled(tensor: torch.Tensor) -> bool:
-    """Whether a kernel serves this tensor."""
-    return (
-        tensor.is_cpu
-        and tensor.dtype in (torch.float32, torch.bfloat16)
-        and tensor.numel() >= _smallest_compiled
-    )
+def backend_for(tensor: torch.Tensor) -> ModuleType:
+    """The module whose operations suit this tensor."""
+    large = tensor.numel() >= _smallest_compiled.get()
+    if large and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16):
+        return import_module("lowcross.kernels.cpu")  # It loads Numba, which a GPU never needs.
+    return reference
 
 
 @contextmanager
 def use_kernels(enabled: bool) -> Iterator[None]:
-    """Take the kernels for tensors of every size, or of none: how tests hold them to their twins."""
-    global _smallest_compiled
-    before, _smallest_compiled = _smallest_compiled, 1 if enabled else float("inf")
+    """Take the kernels for tensors of every size, or of none. Tests hold them to their twins this way."""
+    token = _smallest_compiled.set(1 if enabled else float("inf"))
     try:
         yield
     finally:
-        _smallest_compiled = before
+        _smallest_compiled.reset(token)

@@ -3,30 +3,17 @@
 import copy
 import math
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from lowcross.nn.layouts import own_layout
-from lowcross.nn.lean import LayerWeights, lean_cross
+from lowcross.nn.lean import lean_cross
 from lowcross.nn.norm import BatchNorm
-
-Rank = int | Literal["auto", "sqrt"] | None
-
-
-def choose_rank(rank: Rank, width: int) -> int | None:
-    """Apply a rank rule to a width."""
-    if rank == "auto":
-        return 16 if width <= 1000 else 32 if width <= 5000 else 64
-    if rank == "sqrt":
-        return max(1, round(math.sqrt(width) / 2))
-    if rank is None:
-        return None
-    if isinstance(rank, Integral) and int(rank) > 0:
-        return int(rank)
-    raise ValueError(f"rank must be a positive integer, 'auto', 'sqrt' or None, not {rank!r}")
+from lowcross.nn.tiled import LayerWeights
+from lowcross.nn.tracing import being_traced
+from lowcross.schema.network import Rank, choose_rank
 
 
 class CrossLayer(nn.Module):
@@ -89,7 +76,7 @@ class CrossNet(nn.Module):
         batch_norm_after: Move BatchNorm from the term to the sum.
         dropout: The chance of dropping an element of the term.
         init_scale: A factor on the Xavier-normal initial weights.
-        lean: Keep only x0 and the rank-wide codes for the backward pass, wherever the other arguments
+        lean: Keep only x0 and the rank-wide projections for the backward pass, wherever the other arguments
             allow it. False always runs `CrossLayer.forward`, which gives the same values and gradients.
     """
 
@@ -121,7 +108,7 @@ class CrossNet(nn.Module):
             raise ValueError(f"expected a last dimension of {self.width}, got shape {tuple(x.shape)}")
         layers: list[CrossLayer] = list(self.layers)  # type: ignore[arg-type]
         x0 = out = x.reshape(-1, self.width)
-        lean = self.lean and not symbolic and not _being_traced()
+        lean = self.lean and not symbolic and not being_traced()
         if lean and len(x0) and all(layer.has_lean_path() for layer in layers):
             return lean_cross(x0, [layer.lean_weights() for layer in layers]).reshape(x.shape)
         for layer in layers:
@@ -177,13 +164,6 @@ class CrossNet(nn.Module):
 
     def extra_repr(self) -> str:
         return f"width={self.width}, rank={self.rank}, norm={self.norm!r}, lean={self.lean}"
-
-
-def _being_traced() -> bool:
-    """Compilers and `torch.func` need operations that they can see into."""
-    return (
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-    )
 
 
 class VectorCrossNet(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowcross.kernels.dense import activate, activate_backward, linear
+from lowcross.kernels import backend_for
 from lowcross.nn.norm import BatchNorm
 
 
@@ -16,14 +16,16 @@ class _Activate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor, dropout: float) -> Tensor:
-        ctx.mark_dirty(activate(x, bias, dropout))
+        ctx.mark_dirty(backend_for(x).activate(x, bias, dropout))
         ctx.save_for_backward(x)
         ctx.dropout = dropout
         return x
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return *activate_backward(grad.contiguous(), ctx.saved_tensors[0], ctx.dropout), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *backend_for(grad).activate_backward(
+            grad.contiguous(), ctx.saved_tensors[0], ctx.dropout
+        ), None
 
 
 class Tower(nn.Module):
@@ -37,7 +39,7 @@ class Tower(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for index, layer in enumerate(self.layers):
-            x = linear(x, layer.weight)  # type: ignore[arg-type]
+            x = x @ layer.weight.T  # type: ignore[operator]
             if self.norms:
                 x = self.norms[index](x)
             dropping = self.training and index + 1 < len(self.layers)

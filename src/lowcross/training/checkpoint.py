@@ -1,4 +1,4 @@
-"""Checkpoints: a trainer's whole state in one safetensors file, from which it goes on bit for bit."""
+"""Saves a trainer's whole state in one file, from which it goes on bit for bit."""
 
 import json
 import signal
@@ -14,14 +14,16 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from lowcross.arrays import save_arrays
 from lowcross.errors import InputError, Interrupted
-from lowcross.files import digest, new_file
-from lowcross.model.folder import save_tensors
-from lowcross.settings import Settings, parse_options
-from lowcross.training.loop import Course, Trainer
+from lowcross.files import digest, flush, new_file
+from lowcross.schema.config import parse_options
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.training.history import History
+from lowcross.training.loop import Trainer
 
 NAME = "checkpoint.safetensors"
-_TEAM_CHECK = 16  # ranks ask each other whether to save or stop once in this many steps
+_ASKING_STEPS = 16  # ranks ask each other whether to save or stop once in this many steps
 
 
 def _tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
@@ -38,12 +40,14 @@ def _checksum(tensors: dict[str, torch.Tensor], state: str) -> str:
 
 def save_checkpoint(trainer: Trainer) -> None:
     """Replace the checkpoint, and only then delete the weights that the last one called best."""
-    tensors, best = _tensors(trainer), trainer.course.best and digest(trainer.best_path)
-    state = {"settings": asdict(trainer.settings), "course": asdict(trainer.course), "best_sha256": best}
+    tensors, best = _tensors(trainer), trainer.history.best and digest(trainer.best_path)
+    state = {"settings": asdict(trainer.settings), "history": asdict(trainer.history), "best_sha256": best}
     text = json.dumps(state | {"optimiser": trainer.optimiser.scalars()})
-    trainer.secure_best()
+    if best:
+        flush(trainer.best_path)
+    arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     with new_file(trainer.folder / NAME) as draft:
-        save_tensors(tensors, draft, {"state": text, "crc32": _checksum(tensors, text)})
+        save_arrays(arrays, draft, {"state": text, "crc32": _checksum(tensors, text)})
     for path in trainer.folder.glob("*.safetensors"):
         if path.name not in (NAME, trainer.best_path.name):
             path.unlink()
@@ -61,12 +65,12 @@ def _opened(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
         ) from None
 
 
-def saved_settings(folder: Path) -> Settings | None:
+def saved_settings(folder: Path) -> ResolvedSettings | None:
     """The settings, with every choice made, of the checkpoint in this folder, if there is one."""
     if not (folder / NAME).exists():
         return None
     with _opened(folder) as (_, state):
-        return Settings(**parse_options(state["settings"]))
+        return ResolvedSettings(**parse_options(state["settings"]))
 
 
 def restore(trainer: Trainer) -> None:
@@ -77,26 +81,28 @@ def restore(trainer: Trainer) -> None:
             tensor.copy_(file.get_tensor(name))
         if _checksum(tensors, file.metadata()["state"]) != file.metadata()["crc32"]:
             raise ValueError("its checksum differs")
-        trainer.course = Course(**state["course"])
+        if "course" in state:  # its name in format 1
+            state["history"] = {"records": state["course"].pop("history"), **state["course"]}
+        trainer.history = History(**state["history"])
         trainer.optimiser.restore(**state["optimiser"])
-        if trainer.course.best and digest(trainer.best_path) != state["best_sha256"]:
+        if trainer.history.best and digest(trainer.best_path) != state["best_sha256"]:
             raise ValueError("the best weights' checksum differs")
 
 
 def run_with_checkpoints(trainer: Trainer) -> None:
     """Train, and save after each epoch, by the clock, at the end, and before yielding to a signal."""
-    saved, team = time.monotonic(), trainer.team
+    saved, group = time.monotonic(), trainer.group
     with _deferred_signals() as received:
         for _ in trainer.run():
             steps = trainer.optimiser.steps
             stop = late = False
-            if team.size == 1 or steps % _TEAM_CHECK == 0:
-                stop, late = team.any(
+            if group.size == 1 or steps % _ASKING_STEPS == 0:
+                stop, late = group.any(
                     bool(received), time.monotonic() - saved > trainer.settings.checkpoint_every
                 )
             if stop or late or steps % trainer.batches.steps == 0 or trainer.finished():
-                trainer.agree()
-                team.lead(lambda: save_checkpoint(trainer))
+                trainer.synchronise_ranks()
+                group.lead(lambda: save_checkpoint(trainer))
                 saved = time.monotonic()
             if stop:
                 raise Interrupted(

@@ -1,10 +1,11 @@
 """The rules that fill in settings left at auto. They see only the shape of the training rows."""
 
-from dataclasses import replace
+from dataclasses import asdict
 from typing import Any
 
-from lowcross.data.encoder import KNOTS, Encoder
-from lowcross.settings import AUTO, Settings
+from lowcross.features.encoder import Encoder
+from lowcross.schema.layout import KNOTS
+from lowcross.schema.settings import AUTO, ResolvedSettings, Settings
 from lowcross.training.hardware import choose_device, choose_precision
 
 LARGE = 50_000  # rows
@@ -12,11 +13,11 @@ LARGE = 50_000  # rows
 LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
 
 
-def adapt(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -> Settings:
+def resolve(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -> ResolvedSettings:
     """Settings with every choice of training made."""
     large = rows >= LARGE
     # A small table of measurements: its signal often lies in fine differences between correlated numbers.
-    continuous = sum(len(item.knots) > KNOTS // 2 for item in encoder.scaled)
+    continuous = sum(len(item.knots) > KNOTS // 2 for item in encoder.layout.scaled)
     measured = not large and 0.8 * len(encoder.fields) <= continuous <= 256
     tiny = rows < LARGE // 2
     device = choose_device(settings.device)
@@ -43,6 +44,5 @@ def adapt(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -
     elif settings.model == "fm":  # its products of curves have no weight to tame them
         chosen["curve_scale"] = 0.2
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}
-    return replace(
-        settings, **chosen, device=str(device), precision=choose_precision(settings.precision, device)
-    )
+    chosen |= {"device": str(device), "precision": choose_precision(settings.precision, device)}
+    return ResolvedSettings(**asdict(settings) | chosen)

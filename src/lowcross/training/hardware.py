@@ -1,9 +1,16 @@
-"""Which device and precision a run uses."""
+"""Chooses the device, the precision and the threads of a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from lowcross.errors import InputError
-from lowcross.settings import AUTO
+from lowcross.jit.compiler import CPU_FEATURES, is_forked
+from lowcross.nn.backend import TorchBackend
+from lowcross.schema.settings import AUTO
+from lowcross.scoring.cpu import CpuBackend
+from lowcross.scoring.scorer import Backend
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -22,11 +29,28 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu" if kind == "cpu" else name.lower())
 
 
+def scoring_backend(name: str) -> Backend:
+    """What scores on the named device."""
+    device = choose_device(name)
+    return CpuBackend() if device.type == "cpu" else TorchBackend(device)
+
+
+@contextmanager
+def usable_threads() -> Iterator[None]:
+    """Keep PyTorch to one thread while a forked child trains, since its parent's threads are gone."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1 if is_forked() else before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Where it is emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return bool(CPU_FEATURES.get("avx512bf16") or CPU_FEATURES.get("amx-bf16"))
 
 
 def choose_precision(name: str, device: torch.device) -> str:

@@ -4,52 +4,52 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from lowcross.data.prepare import Dataset
-from lowcross.findings import Finding
-from lowcross.model.metrics import entropy
-from lowcross.model.scorer import score_store
-from lowcross.nn.network import Network
-from lowcross.training.loop import Course, Trainer
+import numpy as np
+
+from lowcross.dataset.prepare import Dataset
+from lowcross.schema.findings import Finding, finding
+from lowcross.schema.network import TABLE
+from lowcross.scoring.metrics import entropy
+from lowcross.scoring.scorer import Scorer
+from lowcross.training.history import History
+from lowcross.training.loop import Trainer
+from lowcross.training.validation import score_store
 
 LEAST_WAIT = 3.0  # seconds; a shorter wait for the loader is not worth a warning
 _SAMPLE_ROWS = 20_000
 
 
-def _finding(check: str, evidence: str, advice: str) -> Finding:
-    return Finding(check=check, evidence=evidence, advice=advice)
-
-
 def check_steps(trainer: Trainer) -> Iterator[Finding]:
-    """What the steps themselves show. Needs the optimiser, so it comes before `final_network`."""
-    settings, course, optimiser = trainer.settings, trainer.course, trainer.optimiser
+    """What the steps themselves show. Needs the optimiser, so it comes before `Trainer.finish`."""
+    settings, history, optimiser = trainer.settings, trainer.history, trainer.optimiser
     gentler = f"Try --learning-rate {settings.learning_rate / 4:.2g}, --init-scale 0.5"
     skipped = int(optimiser.skipped)
     expected = 10 + optimiser.steps / 100 if settings.precision == "fp16" else 0  # the loss scale's search
-    if course.diverged or skipped > expected:
+    if history.diverged or skipped > expected:
         evidence = (
             f"{skipped:,} of {optimiser.steps:,} steps had a NaN or infinite gradient and were skipped."
         )
-        if course.diverged:
+        if history.diverged:
             evidence = (
                 f"the loss blew up by step {optimiser.steps:,}; the best weights before that were kept."
             )
-        yield _finding("non-finite", evidence, f"{gentler} or --norm layer.")
+        yield finding("non-finite", evidence, f"{gentler} or --norm layer.")
     elif swing := _swing(trainer):
-        yield _finding("swings", swing, f"{gentler} or a higher --weight-decay.")
+        yield finding("swings", swing, f"{gentler} or a higher --weight-decay.")
     sizes = optimiser.gradient_sizes()
     for stack, suffixes, advice in (
         ("cross stack", (".down", ".up"), "Try --norm layer, or fewer --cross-layers."),
         ("tower", (".weight",), "Try --tower-norm, or a --tower of fewer, wider layers."),
     ):
         layers = [size for name, size in sizes.items() if name.endswith(suffixes) and _in_stack(name)]
-        if layers and layers[0] < 1e-4 * sizes["head.weight"] and not course.diverged:
+        if layers and layers[0] < 1e-4 * sizes["head.weight"] and not history.diverged:
             share = layers[0] / sizes["head.weight"]
             evidence = f"the {stack}'s first layer gets {share:.0e} of the head's gradient."
-            yield _finding("no-gradient", evidence, advice)
-    if course.waited > max(0.3 * course.seconds, LEAST_WAIT):
-        yield _finding(
+            yield finding("no-gradient", evidence, advice)
+    if history.waited > max(0.3 * history.seconds, LEAST_WAIT):
+        yield finding(
             "slow-loader",
-            f"training waited for rows {course.waited / course.seconds:.0%} of the time.",
+            f"training waited for rows {history.waited / history.seconds:.0%} of the time.",
             "Put --out, or --cache, on a fast local disk, and leave a core free for loading.",
         )
 
@@ -59,7 +59,7 @@ def _in_stack(name: str) -> bool:
 
 
 def _swing(trainer: Trainer) -> str | None:
-    dataset, losses = trainer.dataset, [record["train_logloss"] for record in trainer.course.history]
+    dataset, losses = trainer.dataset, [record["train_logloss"] for record in trainer.history.records]
     rarer = min(dataset.base_rate, 1 - dataset.base_rate) * len(dataset.train) / trainer.settings.validations
     margin, base = 1.1 + 5 / math.sqrt(rarer), entropy(dataset.base_rate)
     if losses and min(losses) > margin * base:
@@ -73,44 +73,44 @@ def _swing(trainer: Trainer) -> str | None:
 
 
 def check_learning(
-    network: Network, dataset: Dataset, course: Course, valid: dict[str, Any], epochs: int
+    scorer: Scorer, dataset: Dataset, history: History, valid: dict[str, Any]
 ) -> Iterator[Finding]:
     """Whether the model learned too little, too slowly, or the training rows by heart."""
     if valid["auc"] is None:
         evidence = "the validation rows hold one class only, so they cannot tell a good model from a bad one."
-        yield _finding("one-class", evidence, "Give more rows to validation, with --split or --valid.")
+        yield finding("one-class", evidence, "Give more rows to validation, with --split or --valid.")
         return
-    assert course.best is not None
-    history, best = course.history, course.best
+    assert history.best is not None
+    records, best = history.records, history.best
     if valid["normalised_entropy"] > 0.995 and valid["auc_interval"][0] < 0.55:
-        typical = float(network.embeddings.table.norm()) / math.sqrt(network.embeddings.table.numel())
-        yield _finding(
+        typical = np.linalg.norm(scorer.weights[TABLE]) / math.sqrt(scorer.weights[TABLE].size)
+        yield finding(
             "base-rate",
             f"the validation log loss, {valid['logloss']:.4f}, is no better than a constant score's,"
             f" {valid['base_logloss']:.4f}, and a typical embedding weight is {typical:.2g}.",
             "Check the columns' roles with `lowcross plan` and that labels belong to their rows; then try"
             " --input-norm, --embedding-decay 0 or another --learning-rate.",
         )
-    elif best == history[-1] and len(history) > 1 and not course.diverged:
-        before = history[min(len(history) * 3 // 4, len(history) - 1) - 1]
+    elif best == records[-1] and len(records) > 1 and not history.diverged:
+        before = records[min(len(records) * 3 // 4, len(records) - 1) - 1]
         learned = valid["base_logloss"] - valid["logloss"]
         if before["logloss"] - best["logloss"] > min(0.01 * before["logloss"], 0.1 * learned):
-            yield _finding(
+            yield finding(
                 "slow",
                 f"the validation log loss was still falling, from {before['logloss']:.4f} to"
                 f" {best['logloss']:.4f}, when the epochs ran out.",
-                f"Try --epochs {2 * epochs}, or a higher --learning-rate with --warmup"
+                f"Try --epochs {2 * scorer.settings.epochs}, or a higher --learning-rate with --warmup"
                 f" {min(best['step'] // 5, 500)}.",
             )
-    fitted = score_store(network, dataset.encoder, dataset.train, _SAMPLE_ROWS).auc()[0] or 0.5
+    fitted = score_store(scorer, dataset.train, _SAMPLE_ROWS).auc()[0] or 0.5
     remedy = "Try a higher --dropout, --id-dropout or --embedding-decay, or fewer --cross-layers"
-    last = history[-1]
+    last = records[-1]
     if fitted > valid["auc_interval"][1] + 0.1:
         evidence = f"AUC is {fitted:.3f} on training rows and only {valid['auc']:.3f} on validation rows."
-        yield _finding("overfitting", evidence, f"{remedy}; and check that the two kinds of rows are alike.")
+        yield finding("overfitting", evidence, f"{remedy}; and check that the two kinds of rows are alike.")
     elif last["auc"] < valid["auc_interval"][0] - 0.02 and last["train_logloss"] < best["train_logloss"]:
         evidence = (
             f"after epoch {best['epoch']:g} the training loss kept falling, while validation AUC fell from"
             f" {best['auc']:.3f} to {last['auc']:.3f}. The best weights were kept."
         )
-        yield _finding("overfitting", evidence, f"{remedy}.")
+        yield finding("overfitting", evidence, f"{remedy}.")

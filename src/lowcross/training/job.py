@@ -9,28 +9,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowcross import __version__
-from lowcross.data.fit import fit_encoder
-from lowcross.data.prepare import Dataset, encode_log, is_encoded, open_dataset
-from lowcross.data.split import Log
+from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.fit import fit_encoder
+from lowcross.dataset.grow import grow_encoder, grow_weights
+from lowcross.dataset.prepare import Dataset, encode_log, is_encoded, open_dataset
 from lowcross.errors import InputError
-from lowcross.findings import announce
-from lowcross.model.evaluate import evaluate_store
-from lowcross.model.scorer import Scorer
-from lowcross.progress import log as logger
-from lowcross.settings import DATA_SETTINGS, Settings
-from lowcross.training import checkpoint, health, warm
+from lowcross.progress import logger
+from lowcross.schema.findings import announce
+from lowcross.schema.provenance import Provenance, Request
+from lowcross.schema.settings import DATA_SETTINGS, ResolvedSettings, Settings
+from lowcross.scoring.scorer import Scorer
+from lowcross.training import checkpoint, health
+from lowcross.training.distributed import ProcessGroup
+from lowcross.training.history import Record
 from lowcross.training.leaks import check_leaks
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
 from lowcross.training.plan import make_plan
-from lowcross.training.team import Team
+from lowcross.training.validation import evaluate_store
+
+
+class Run(NamedTuple):
+    """The outcome of training with validation."""
+
+    dataset: Dataset
+    settings: ResolvedSettings
+    best: Record | None
+    scorer: Scorer | None  # Only the leader has the model.
 
 
 class Job:
-    """Every process of a team runs the same job. The leader alone ends up with the model.
+    """Every process of a group runs the same job. The leader alone ends up with the model.
 
     Args:
         folder: For encoded rows and checkpoints. Whatever an earlier run left there is used.
@@ -41,14 +53,14 @@ class Job:
 
     def __init__(
         self,
-        log: Log,
+        log: ClickLog,
         folder: Path,
-        team: Team | None = None,
-        request: dict[str, Any] | None = None,
+        group: ProcessGroup | None = None,
+        request: Request | None = None,
         init: Scorer | None = None,
         cache: Path | None = None,
     ) -> None:
-        self.log, self.folder, self.team, self.progress = log, folder, team or Team(), log.progress
+        self.log, self.folder, self.group, self.progress = log, folder, group or ProcessGroup(), log.progress
         self.request, self.init, self.cache = request, init, cache
         self.seconds: dict[str, float] = defaultdict(float)
         self.memory: dict[str, int] = {}
@@ -65,28 +77,25 @@ class Job:
         place = self.folder / stage / "rows"
         if self.cache and self.request:
             settings = {name: self.request["settings"][name] for name in DATA_SETTINGS}
-            key = json.dumps([__version__, stage, self.request | {"settings": settings}])
+            key = json.dumps([__version__, stage, {**self.request} | {"settings": settings}])
             place = self.cache / hashlib.sha256(key.encode()).hexdigest()[:16]
-        made = self.team.lead(lambda: None if is_encoded(place) else self._encode(place))
+        made = self.group.lead(lambda: None if is_encoded(place) else self._encode(place, stage))
         if not is_encoded(place):
             raise InputError(
-                f"rank {self.team.rank} cannot see {place}. Put it on a disk that all ranks share."
+                f"rank {self.group.rank} cannot see {place}. Put it on a disk that all ranks share."
             )
         return made or open_dataset(place)
 
-    def _encode(self, place: Path) -> Dataset:
+    def _encode(self, place: Path, stage: str) -> Dataset:
+        log = self.log.for_refit() if stage == "refit" else self.log
         with self._phase("fitting"):
-            encoder, rows = (
-                warm.grow_encoder(self.init.encoder, self.log) if self.init else fit_encoder(self.log)
-            )
-            make_plan(self.log.settings, encoder, rows)  # a model that cannot fit is refused before encoding
+            encoder, rows = grow_encoder(self.init.encoder, log) if self.init else fit_encoder(log)
+            make_plan(log.settings, encoder, rows)  # A model that cannot fit is refused before encoding.
         with self._phase("encoding"):
-            return encode_log(
-                self.log, encoder, place, self.init.report["origin"]["marks"] if self.init else []
-            )
+            return encode_log(log, encoder, place, self.init.provenance.fingerprints if self.init else [])
 
     def trainer(
-        self, dataset: Dataset, settings: Settings, stage: str, epochs: float | None = None
+        self, dataset: Dataset, settings: ResolvedSettings, stage: str, epochs: float | None = None
     ) -> Trainer:
         """A trainer in a stage's folder, at its checkpoint if there is one."""
         folder = self.folder / stage
@@ -94,9 +103,9 @@ class Job:
         saved = checkpoint.saved_settings(folder)
         if saved:  # a newer lowcross, or another machine, might choose otherwise
             settings = replace(saved, device=settings.device, checkpoint_every=settings.checkpoint_every)
-        start = warm.grow_network(self.init, dataset.encoder) if self.init else None
+        start = grow_weights(self.init.weights, self.init.encoder, dataset.encoder) if self.init else None
         with advising(self.memory):
-            trainer = Trainer(dataset, settings, folder, self.progress, self.team, start, epochs)
+            trainer = Trainer(dataset, settings, folder, self.progress, self.group, start, epochs)
         if saved:
             checkpoint.restore(trainer)
             logger.info(f"Resuming after step {trainer.optimiser.steps:,}.")
@@ -110,67 +119,59 @@ class Job:
             else:
                 for _ in trainer.run():
                     pass
-        if trainer.course.diverged and not trainer.course.best and self.team.leader:
+        if trainer.history.diverged and not trainer.history.best and self.group.leader:
             shutil.rmtree(trainer.folder)  # nothing worth resuming
 
-    def run(self) -> Scorer | None:
-        """Train and measure. It leaves `dataset`, the chosen `settings` and the `best` validation."""
-        dataset = self.dataset = self.prepare()
+    def run(self) -> Run:
+        """Prepare the rows, train, and measure the best model."""
+        dataset = self.prepare()
         settings, plan = make_plan(self.log.settings, dataset.encoder, len(dataset.train), bool(self.init))
         self.memory |= plan["memory"]
         self.progress.planned(plan)
         trainer = self.trainer(dataset, settings, "measured")
         self.train(trainer)
-        scorer = self.team.lead(lambda: self.finish(trainer, plan))
+        scorer = self.group.lead(lambda: self.finish(trainer, plan))
         if scorer:
             announce(scorer.report["findings"])
-        self.best, self.settings = trainer.course.best, trainer.settings
-        return scorer
+        return Run(dataset, trainer.settings, trainer.history.best, scorer)
 
     def finish(self, trainer: Trainer, plan: dict[str, Any]) -> Scorer:
         """Take the trainer's best network, measure it and check its health."""
-        dataset, course, settings = trainer.dataset, trainer.course, trainer.settings
+        dataset, history = trainer.dataset, trainer.history
         with self._phase("measuring"):
             findings, steps = list(health.check_steps(trainer)), trainer.optimiser.steps
-            scorer = Scorer(settings, dataset.target, dataset.encoder, trainer.final_network(), {})
+            scorer = trainer.finish()
             valid, test = (
                 evaluate_store(scorer, store, self.progress) for store in (dataset.valid, dataset.test)
             )
             assert valid is not None
-            findings += health.check_learning(scorer.network, dataset, course, valid, settings.epochs)
+            findings += health.check_learning(scorer, dataset, history, valid)
             findings += check_leaks(dataset, valid["auc"])
         scorer.report = {name: value for name, value in plan.items() if name != "settings"} | {
             "valid": valid,
             "test": test,
             "findings": findings,
-            "rows_per_second": course.rows_per_second,
+            "rows_per_second": history.rows_per_second,
             "seconds": dict(self.seconds),
-            "processes": self.team.size,
-            "bytes_sent_a_step": self.team.bytes_sent // steps,
-            "best": course.best,
-            "history": course.history,
+            "processes": self.group.size,
+            "bytes_sent_a_step": self.group.bytes_sent // steps,
+            "best": history.best,
+            "history": history.records,
             "refitted": False,
-            "origin": {  # for --resume and --init
-                "request": self.request,
-                "given": json.loads(json.dumps(asdict(self.log.settings))),
-                "marks": dataset.marks,
-            },
         }
+        scorer.provenance = Provenance(self.request, self.log.settings.as_json(), dataset.fingerprints)
         return scorer
 
-    def refit(self, measured: Scorer | None) -> Scorer | None:
+    def refit(self, run: Run) -> Scorer | None:
         """Train again on every row, for as many epochs as were best. The metrics stay those measured."""
-        assert self.best is not None
-        self.log.train_on_everything()
+        assert run.best is not None
         dataset = self.prepare("refit")
-        settings, plan = make_plan(self.settings, dataset.encoder, len(dataset.train))
-        trainer = self.trainer(dataset, settings, "refit", self.best["epoch"])
+        settings, plan = make_plan(Settings(**asdict(run.settings)), dataset.encoder, len(dataset.train))
+        trainer = self.trainer(dataset, settings, "refit", run.best["epoch"])
         self.train(trainer)
-        if measured is None:
+        if run.scorer is None:
             return None
-        measured.report["origin"]["marks"] = dataset.marks
         del plan["settings"]
-        report = measured.report | plan | {"refitted": True, "seconds": dict(self.seconds)}
-        return Scorer(
-            trainer.settings, dataset.target, dataset.encoder, trainer.final_network(self.best), report
-        )
+        report = run.scorer.report | plan | {"refitted": True, "seconds": dict(self.seconds)}
+        provenance = replace(run.scorer.provenance, fingerprints=dataset.fingerprints)
+        return replace(trainer.finish(run.best), report=report, provenance=provenance)

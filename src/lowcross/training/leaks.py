@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lowcross.data.encoder import Encoder, Field
-from lowcross.data.prepare import Dataset
-from lowcross.data.store import Store
+from lowcross.dataset.prepare import Dataset
+from lowcross.dataset.store import Store
 from lowcross.errors import listing
-from lowcross.findings import Finding
-from lowcross.model.metrics import Scored
+from lowcross.features.encoder import Encoder
+from lowcross.schema.findings import Finding
+from lowcross.schema.layout import Field
+from lowcross.scoring.metrics import Scored
 
 _SAMPLE_BYTES = 16 << 20
 
@@ -56,9 +57,9 @@ def _auc_alone(
     """The validation AUC of the field's number, or of its values' click rates in training."""
     scores = []
     if item.knots:
-        scores.append(valid["values"][:, encoder.scaled.index(item)])
+        scores.append(valid["values"][:, encoder.layout.value_columns(item)[0]])
     if item.slots:
-        ours, theirs = (rows["codes"][:, encoder.first_slot[item.name]] for rows in (train, valid))
+        ours, theirs = (rows["codes"][:, encoder.layout.slots(item)[0]] for rows in (train, valid))
         size = max(ours.max(), theirs.max()) + 1
         rates = (np.bincount(ours, train["labels"], size) + train["labels"].mean()) / (
             np.bincount(ours, None, size) + 1
@@ -73,12 +74,11 @@ def _repeated_share(dataset: Dataset, valid: dict[str, np.ndarray]) -> float:
 
     Where few columns make rows repeat by chance, their twins have both labels.
     """
-    encoder, train, rarer = dataset.encoder, dataset.train, float(dataset.base_rate < 0.5)
-    scaled = len(encoder.scaled)
-    factors = np.random.default_rng(0).integers(2**63, size=sum(encoder.layout.slots) + scaled) | 1
+    layout, train, rarer = dataset.encoder.layout, dataset.train, float(dataset.base_rate < 0.5)
+    factors = np.random.default_rng(0).integers(2**63, size=len(layout.slot_fields) + len(layout.scaled)) | 1
 
     def keys(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return np.asarray(np.hstack([codes, values[:, :scaled].view(np.int32)]) @ factors)
+        return np.asarray(np.hstack([codes, values[:, layout.scaled_columns].view(np.int32)]) @ factors)
 
     ours, places = np.unique(
         keys(valid["codes"], valid["values"])[valid["labels"] == rarer], return_inverse=True

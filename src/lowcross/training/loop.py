@@ -4,86 +4,81 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
+from safetensors.numpy import load_file
 
-from lowcross.data.batches import Batch, Batches
-from lowcross.data.prepare import Dataset
+from lowcross.arrays import Arrays, save_arrays
+from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
-from lowcross.files import flush
-from lowcross.model.architecture import build_network
-from lowcross.model.folder import save_weights
-from lowcross.model.metrics import Scored, fit_calibration
-from lowcross.model.scorer import corrected, score_store
+from lowcross.kernels import backend_for
 from lowcross.nn.network import Network
 from lowcross.progress import Progress
-from lowcross.settings import Settings
-from lowcross.training.hardware import DTYPES, synchronise
+from lowcross.schema.network import NetworkSpec
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.scoring.metrics import fit_calibration
+from lowcross.scoring.scorer import Scorer
+from lowcross.training.batches import Batch, Batches
+from lowcross.training.distributed import ProcessGroup
+from lowcross.training.hardware import DTYPES, scoring_backend, synchronise, usable_threads
+from lowcross.training.history import History, Record, selection_score
 from lowcross.training.optimiser import Optimiser
-from lowcross.training.team import Team
+from lowcross.training.validation import score_store
 
 DIVERGED_LOSS = 20.0  # a mean log loss that no working model has
 _WHITENING_ROWS = 20_000
 MOST_VALIDATION_ROWS = 1_000_000  # that choose the best weights; the final metrics use all
 
 
-@dataclass
-class Course:
-    """How training has gone so far."""
-
-    history: list[dict[str, Any]] = field(default_factory=list)  # a record of each validation
-    best: dict[str, Any] | None = None
-    diverged: bool = False
-    rows: int = 0  # that were timed: a process's first step, which loads or compiles kernels, is not
-    seconds: float = 0.0  # in training passes alone
-    waited: float = 0.0  # of those, for the loader
-
-    @property
-    def rows_per_second(self) -> float:
-        return self.rows / (self.seconds or 1)
-
-
 class Trainer:
     """Trains one network. The best weights so far wait in `folder`, not in memory.
 
     Args:
-        start: A network to go on from, in place of a fresh one.
+        start: Weights to go on from, in place of fresh ones.
         epochs: Train exactly this long and never validate, as `--refit` does.
     """
 
     def __init__(
         self,
         dataset: Dataset,
-        settings: Settings,
+        settings: ResolvedSettings,
         folder: Path,
         progress: Progress,
-        team: Team | None = None,
-        start: Network | None = None,
+        group: ProcessGroup | None = None,
+        start: Arrays | None = None,
         epochs: float | None = None,
     ) -> None:
         self.dataset, self.settings, self.folder, self.progress = dataset, settings, folder, progress
-        self.team, self.course = team or Team(), Course()
+        self.group, self.history = group or ProcessGroup(), History()
         self.device, self.dtype = torch.device(settings.device), DTYPES[settings.precision]
-        self.batches = Batches(dataset.train, dataset.encoder, settings, self.team.rank, self.team.size)
+        self.batches = Batches(dataset.train, dataset.encoder, settings, self.group.rank, self.group.size)
         steps, count = self.batches.steps, 0 if epochs else settings.validations
         self.last_step = math.ceil((epochs or settings.epochs) * steps)
-        self.marks = {math.ceil(steps * (index + 1) / count) for index in range(count)}
-        self.network = (start or self._fresh_network()).to(self.device).train()
+        self.validation_steps = {math.ceil(steps * (index + 1) / count) for index in range(count)}
+        self.network = self._initial_network(start).to(self.device).train()
         self.optimiser = Optimiser(self.network, settings, steps, self.dtype == torch.float16)
         self.totals = torch.zeros(2, device=self.device)  # loss and weight since the last validation
         self._timing = self.last_step == 1
         # After freeing a large block, glibc keeps freed memory for reuse instead of faulting it in anew.
         torch.empty(30 << 20, dtype=torch.uint8)
 
-    def _fresh_network(self) -> Network:
+    def _initial_network(self, start: Arrays | None) -> Network:
+        settings = self.settings
+        spec = NetworkSpec(settings, self.dataset.encoder.layout)
+        # Where no weight stands between the embeddings and the logit, they must start small.
+        deviation = (
+            min(settings.embedding_init, 0.01) if "linear" in spec.branches else settings.embedding_init
+        )
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.settings.seed)
-            network = build_network(self.settings, self.dataset.encoder.layout)
+            torch.default_generator.manual_seed(settings.seed)
+            network = Network(spec, deviation)
+        if start:
+            network.load_state_dict({name: torch.from_numpy(array) for name, array in start.items()})
+            return network
+        if settings.model == "lr":  # Each embedding is a coefficient, so the head starts by adding them up.
+            network.head.weight.data[:, spec.layout.dense :] = 1
         network.head.bias.data.fill_(math.log(self.dataset.base_rate / (1 - self.dataset.base_rate)))
         if self.settings.whiten:
             sample = self.dataset.train.take("values", self.dataset.train.spaced(_WHITENING_ROWS))
@@ -92,55 +87,63 @@ class Trainer:
 
     def step(self, batch: Batch) -> None:
         """One update, from the weighted mean loss of all ranks' rows."""
-        team, optimiser, where = self.team, self.optimiser, batch.ids.device
+        group, optimiser, where = self.group, self.optimiser, batch.ids.device
         generator = (
             torch.cuda.default_generators[where.index] if batch.ids.is_cuda else torch.default_generator
         )
         generator.manual_seed(
-            (self.settings.seed * 0x9E3779B1 + optimiser.steps * team.size + team.rank) % 2**63
+            (self.settings.seed * 0x9E3779B1 + optimiser.steps * group.size + group.rank) % 2**63
         )
-        weight = team.sum(batch.weights.sum())
+        weight = group.sum(batch.weights.sum())
         factor = optimiser.loss_scale / weight.clamp(min=1e-30)
-        size = -(-self.settings.batch_size // team.size)
+        size, embeddings = -(-self.settings.batch_size // group.size), self.network.embeddings
+        touched = []  # the table rows of each batch, with their gradients
         for start in range(0, len(batch.labels), size):
             part = batch.rows(start, start + size)
+            x0 = embeddings(part.ids, part.values, self.dtype, optimiser.table_scale).requires_grad_()
             with torch.autocast(where.type, self.dtype, enabled=self.dtype != torch.float32):
-                logits = self.network(part.ids, part.values)
+                logits = self.network(x0)
             loss = torch.nn.functional.binary_cross_entropy_with_logits(
                 logits, part.labels, part.weights, reduction="sum"
             )
             loss.backward(factor)
-            self.totals[0] += loss.detach().nan_to_num(0, 0)  # such a step is skipped, and counted
-        self.totals[1] += weight / team.size
-        optimiser.step(*team.join_gradients(optimiser.grads, *optimiser.take_touched()))
+            touched.append(embeddings.backward(part.ids, part.values, x0.grad))
+            self.totals[0] += loss.detach().nan_to_num(0, 0)  # Such a step is skipped, and counted.
+        self.totals[1] += weight / group.size
+        if touched:
+            rows, grads = touched[0] if len(touched) == 1 else map(torch.cat, zip(*touched, strict=True))
+            rows, grads = backend_for(grads).merge_repeats(rows, grads)
+        else:  # This rank's share of the step was empty.
+            rows, grads = batch.ids.new_empty(0), batch.values.new_empty(0, embeddings.size)
+        optimiser.step(*group.join_gradients(optimiser.grads, rows, grads))
 
     def finished(self) -> bool:
         """Whether the epochs or the patience have run out, or training has diverged."""
-        history, best = self.course.history, self.course.best
-        stale = best is not None and history[-1]["epoch"] - best["epoch"] >= self.settings.patience - 1e-9
-        return stale or self.course.diverged or self.optimiser.steps >= self.last_step
+        records, best = self.history.records, self.history.best
+        stale = best is not None and records[-1]["epoch"] - best["epoch"] >= self.settings.patience - 1e-9
+        return stale or self.history.diverged or self.optimiser.steps >= self.last_step
 
     def run(self) -> Iterator[None]:
         """Train until `finished`. Yields between steps, where the caller may save or stop."""
         devices = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices=devices), torch.enable_grad():
+        with torch.random.fork_rng(devices=devices), torch.enable_grad(), usable_threads():
             while not self.finished():
                 yield from self._epoch(*divmod(self.optimiser.steps, self.batches.steps))
 
     def _epoch(self, epoch: int, first_step: int) -> Iterator[None]:
-        course, total, size = self.course, len(self.dataset.train), self.batches.step_rows
+        history, total, size = self.history, len(self.dataset.train), self.batches.step_rows
         self.progress.start(f"Epoch {epoch + 1}", total - first_step * size)
         with closing(self.batches.epoch(epoch, first_step)) as batches:
             asked = time.perf_counter()
             for step, batch in enumerate(batches, first_step):
                 waited = time.perf_counter() - asked
                 self.step(batch)
-                if due := step + 1 in self.marks:
+                if due := step + 1 in self.validation_steps:
                     synchronise(self.device)
                 rows = min(size, total - step * size)
                 if self._timing:
-                    course.rows, course.waited = course.rows + rows, course.waited + waited
-                    course.seconds += time.perf_counter() - asked
+                    history.rows, history.waited = history.rows + rows, history.waited + waited
+                    history.seconds += time.perf_counter() - asked
                 self._timing = True
                 self.progress.advance(rows)
                 if due:
@@ -150,28 +153,28 @@ class Trainer:
                     return
                 asked = time.perf_counter()
 
-    def agree(self) -> None:
+    def synchronise_ranks(self) -> None:
         """Make the ranks' states equal: each has kept BatchNorm statistics and a loss of its own."""
-        if self.team.size > 1:
+        if self.group.size > 1:
             for tensor in (self.totals, *self.network.buffers()):
                 if tensor.is_floating_point():
-                    self.team.sum(tensor).div_(self.team.size)
+                    self.group.sum(tensor).div_(self.group.size)
 
     def validate(self) -> None:
         """Measure the averaged network, and keep it if it is the best so far."""
-        self.agree()
+        self.synchronise_ranks()
         loss, weight = self.totals.tolist()
         self.totals.zero_()
-        network, team, course = self.optimiser.averaged(), self.team, self.course
-        share = (team.rank, team.size)
-        rows = score_store(network, self.dataset.encoder, self.dataset.valid, MOST_VALIDATION_ROWS, share)
-        team.sum(torch.from_numpy(rows.logits))
+        weights, group, history = self.optimiser.averaged(), self.group, self.history
+        rows = score_store(
+            self._scorer(weights), self.dataset.valid, MOST_VALIDATION_ROWS, group.rank, group.size
+        )
+        group.sum(torch.from_numpy(rows.logits))
         if not (loss <= DIVERGED_LOSS * weight and np.abs(rows.logits).max() < 1e20):
-            course.diverged = True
+            history.diverged = True
             return
         slope, shift = fit_calibration(rows)
-        rows = Scored(rows.logits * np.float32(slope) + np.float32(shift), rows.labels, rows.weights)
-        rows = corrected(rows, self.settings.negative_rate)
+        rows = rows.calibrated(slope, shift).unsampled(self.settings.negative_rate)
         record = {
             "step": self.optimiser.steps,
             "epoch": self.optimiser.steps / self.batches.steps,
@@ -180,41 +183,37 @@ class Trainer:
             "logloss": rows.logloss()[0],
             "slope": slope,
             "shift": shift,
-            "seconds": course.seconds,
+            "seconds": history.seconds,
         }
-        course.history.append(record)
-        if course.best is None or merit(record, self.settings) > merit(course.best, self.settings):
-            course.best = record
-            team.lead(lambda: save_weights(network, self.best_path))
-        self.progress.validated(record | {"best": record is course.best})
+        history.records.append(record)
+        if history.best is None or selection_score(record, self.settings) > selection_score(
+            history.best, self.settings
+        ):
+            history.best = record
+            group.lead(lambda: save_arrays(weights, self.best_path))
+        self.progress.validated(record | {"best": record is history.best})
 
     @property
     def best_path(self) -> Path:
         """Named after its step, so that an earlier checkpoint still finds the weights that were best then."""
-        return self.folder / f"best-{self.course.best and self.course.best['step']}.safetensors"
+        return self.folder / f"best-{self.history.best and self.history.best['step']}.safetensors"
 
-    def secure_best(self) -> None:
-        """Make sure that the best weights are on the disk."""
-        if self.course.best:
-            flush(self.best_path)
+    def _scorer(self, weights: Arrays) -> Scorer:
+        backend = scoring_backend(self.settings.device)
+        return Scorer(self.settings, self.dataset.label, self.dataset.encoder, weights, backend=backend)
 
-    def final_network(self, calibration: dict[str, Any] | None = None) -> Network:
-        """The best network seen, or without validation the last, calibrated and on the CPU. Ends training."""
-        network, best = self.optimiser.averaged(), self.course.best
+    def finish(self, calibration: Record | None = None) -> Scorer:
+        """End training with the best model seen or, without validation, the last with this calibration."""
+        best = self.history.best
+        weights = load_file(self.best_path) if best else self.optimiser.averaged()
         del self.optimiser, self.network
-        if best:
-            network.load_state_dict(load_file(self.best_path))
         calibration = best or calibration
-        if calibration is None or not all(p.sum().isfinite() for p in network.parameters()):
+        if calibration is None or not all(np.isfinite(array).all() for array in weights.values()):
             raise InputError(
                 "training diverged: the loss became huge or NaN, and no model was saved. Try a"
                 f" --learning-rate below {self.settings.learning_rate:g}, --init-scale 0.5 or --norm layer."
             )
-        network.calibrate(calibration["slope"], calibration["shift"])
-        return network.cpu()
-
-
-def merit(metrics: dict[str, Any], settings: Settings) -> float:
-    """The number by which models are chosen: the higher, the better."""
-    use_auc = settings.monitor == "auc" and metrics["auc"] is not None
-    return float(metrics["auc"] if use_auc else -metrics["logloss"])
+        for name in weights.keys() & {"head.weight", "head.bias", "pairwise"}:
+            weights[name] *= np.float32(calibration["slope"])
+        weights["head.bias"] += np.float32(calibration["shift"])
+        return self._scorer(weights)

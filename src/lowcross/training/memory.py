@@ -1,4 +1,4 @@
-"""Predicting a run's peak memory, and fitting the run into a budget. `benchmarks/plan.py` checks the sums."""
+"""Predicts a run's peak memory, and fits the run into a budget. `benchmarks/plan.py` checks the sums."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from lowcross.data import batches, counters, store
-from lowcross.data.encoder import Encoder
-from lowcross.data.source import chunk_rows
+from lowcross.dataset import counting, store
 from lowcross.errors import InputError, megabytes
-from lowcross.model.architecture import count_parameters, cross_stack, outline_network
-from lowcross.nn import lean
-from lowcross.nn.network import Network
-from lowcross.settings import Settings
+from lowcross.features.encoder import Encoder
+from lowcross.nn import tiled
+from lowcross.schema.network import CrossSpec, NetworkSpec
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.tables.chunk import chunk_rows
+from lowcross.training import batches
 
 RUNTIME = 540 << 20  # Python with PyTorch's CPU build, Numba and Arrow loaded and used
 MAX_PARAMETERS = 20_000_000_000
@@ -28,10 +28,10 @@ _ADVICE = {
 }
 
 
-def memory_plan(settings: Settings, encoder: Encoder, rows: int) -> dict[str, int]:
+def memory_plan(settings: ResolvedSettings, encoder: Encoder, rows: int) -> dict[str, int]:
     """Bytes by part, at the peak of training on this many rows."""
-    network = outline_network(settings, encoder.layout)
-    total, table = count_parameters(network)[0], network.embeddings.table.numel()
+    spec = NetworkSpec(settings, encoder.layout)
+    total, table = spec.count_parameters()[0], spec.layout.table_rows * spec.embedding_size
     if total > MAX_PARAMETERS:
         raise InputError(
             f"the model would have {total:,} parameters; the limit is {MAX_PARAMETERS:,}. Try"
@@ -39,55 +39,60 @@ def memory_plan(settings: Settings, encoder: Encoder, rows: int) -> dict[str, in
         )
     averaging = settings.average > 0
     if settings.optimiser == "sparse":  # Adam's two moments and the gradient; the table has a number a row
-        state = (4 + averaging) * (total - table) + averaging * table + encoder.table_rows
+        state = (4 + averaging) * (total - table) + averaging * table + spec.layout.table_rows
     else:
         state = (3 + averaging) * total
     return {
         "runtime": RUNTIME,
         "tables": 4 * total,
         "optimiser": 4 * state,
-        "activations": _activations(settings, encoder, network, rows),
-        "data": _data(settings, encoder, rows),
+        "activations": _activations(settings, spec, rows),
+        "data": _data(encoder, rows),
     }
 
 
-def _activations(settings: Settings, encoder: Encoder, network: Network, rows: int) -> int:
+def _activations(settings: ResolvedSettings, spec: NetworkSpec, rows: int) -> int:
     batch, step = min(settings.batch_size, rows), min(settings.batch_size * settings.accumulate, rows)
     element = 4 if settings.precision == "fp32" else 2
-    wide = batch * network.embeddings.width * element
-    cross, layers = cross_stack(network), settings.cross_layers
+    wide = batch * spec.width * element
+    cross, layers = spec.cross_stack()[1], settings.cross_layers
     total = (3 + 2 * settings.input_norm) * wide  # x0, its gradient, and a branch's share of that
-    if cross and all(layer.has_lean_path() for layer in cross.layers):  # type: ignore[operator]
-        tiles = lean.CPU_TILE_BYTES if settings.device == "cpu" else lean.GPU_TILE_BYTES
+    if (
+        isinstance(cross, CrossSpec)
+        and cross.rank
+        and not (cross.dropout or (cross.batch_norm and cross.batch_norm_after))
+    ):
+        tiles = tiled.CPU_TILE_BYTES if settings.device == "cpu" else tiled.GPU_TILE_BYTES
         total += 2 * wide + min(tiles, 2 * layers * wide)
-    elif cross or settings.model == "vector":
+    elif cross:
         total += (2 + layers * (2 + {"none": 0, "both": 2}.get(settings.norm, 1))) * wide
     total += (2 + settings.tower_norm) * batch * sum(settings.tower) * element
-    slots = sum(encoder.layout.slots)
-    return total + step * slots * (network.embeddings.size + 3) * 4 * (1 + (settings.accumulate > 1))
+    slots = len(spec.layout.slot_fields)
+    return total + step * slots * (spec.embedding_size + 3) * 4 * (1 + (settings.accumulate > 1))
 
 
-def _data(settings: Settings, encoder: Encoder, rows: int) -> int:
-    layout = encoder.layout
+def _data(encoder: Encoder, rows: int) -> int:
     values = sum(len(vocabulary.values) for vocabulary in encoder.vocabularies)
     kept = sum(vocabulary.values.nbytes for vocabulary in encoder.vocabularies) + 60 * values
     if encoder.counters:
-        kept += 28 * values + 90 * counters.pair_values_at_most(encoder.counters, rows)
-    stored = rows * 4 * (sum(layout.slots) + layout.plain + len(layout.curves) + 3)
+        kept += 28 * values + 90 * counting.pair_values_at_most(encoder.counters, rows)
+    stored = rows * (encoder.layout.row_bytes + 12)  # with the label, the weight and the period
     mapped = 3 * batches.WINDOW_BYTES  # the system maps the neighbours of a window's runs too
-    loading = min(stored, mapped) + min(stored, 2 * store.BLOCK_BYTES + 4 * batches.PARCEL_BYTES)
+    loading = min(stored, mapped) + min(stored, 2 * store.BLOCK_BYTES + 4 * batches.PREFETCH_BYTES)
     columns = len(encoder.inputs)
     reading = 60 * columns * min(rows, chunk_rows(columns))
     return kept + loading + reading
 
 
-def peak(parts: dict[str, int], settings: Settings) -> int:
+def peak(parts: dict[str, int], settings: ResolvedSettings) -> int:
     """The peak where the network runs. A GPU holds neither the data nor the libraries."""
     on_host = () if settings.device == "cpu" else ("data", "runtime")
     return sum(size for part, size in parts.items() if part not in on_host)
 
 
-def fit_memory(settings: Settings, encoder: Encoder, rows: int) -> tuple[Settings, str | None]:
+def fit_memory(
+    settings: ResolvedSettings, encoder: Encoder, rows: int
+) -> tuple[ResolvedSettings, str | None]:
     """The settings nearest to these that keep within `settings.memory`, and a sentence on the change."""
     if settings.memory is None:
         return settings, None
@@ -109,7 +114,7 @@ def fit_memory(settings: Settings, encoder: Encoder, rows: int) -> tuple[Setting
     return option, f"To fit in {megabytes(settings.memory)}: {' '.join(changes)}." if changes else None
 
 
-def _leaner(settings: Settings) -> Iterator[Settings]:
+def _leaner(settings: ResolvedSettings) -> Iterator[ResolvedSettings]:
     """Ever leaner settings. Accumulation keeps each step's rows, so it comes before a lower precision."""
     step = settings.batch_size * settings.accumulate
     for precision in dict.fromkeys([settings.precision, "bf16" if settings.precision == "fp32" else None]):

@@ -1,15 +1,16 @@
 """The optimisers. A step never asks the device for a value, and a non-finite one changes nothing."""
 
-import copy
 import math
 
 import torch
 from torch import Tensor
 
-from lowcross.kernels import dense, sparse
-from lowcross.nn.embeddings import Embeddings
+from lowcross.arrays import Arrays
+from lowcross.kernels import backend_for
+from lowcross.kernels.reference import AdamStep, RowStep
 from lowcross.nn.network import Network
-from lowcross.settings import Settings
+from lowcross.schema.network import TABLE
+from lowcross.schema.settings import ResolvedSettings
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -27,19 +28,19 @@ class TableOptimiser:
     a step changes the two scalars, and corrects `lag` in the rows that moved.
     """
 
-    def __init__(self, embeddings: Embeddings, averaging: bool) -> None:
-        self.embeddings, self.table, self.averaging = embeddings, embeddings.table.data, averaging
-        self.energy = self.table.new_zeros(len(self.table))
+    def __init__(self, table: Tensor, averaging: bool) -> None:
+        self.table, self.averaging = table, averaging
+        self.squares = self.table.new_zeros(len(self.table))
         self.lag = self.table.clone() if averaging else self.table.new_empty(len(self.table), 0)
-        self.fade, self.gain = 1.0, 0.0
+        self.scale, self.fade, self.gain = 1.0, 1.0, 0.0
 
     def step(
         self, rows: Tensor, grads: Tensor, grad_scale: Tensor, rate: float, decay: float, blend: float
     ) -> None:
         """Shrink the table e-fold `decay` times, step the rows, and blend the result into the average."""
-        scale = self.embeddings.scale = self.embeddings.scale * math.exp(-decay)
-        step = sparse.RowStep(rate / scale, BETA2, EPSILON, self.gain)
-        sparse.update_rows(self.table, self.lag, self.energy, rows, grads, grad_scale, step)
+        scale = self.scale = self.scale * math.exp(-decay)
+        step = RowStep(rate / scale, BETA2, EPSILON, self.gain)
+        backend_for(grads).update_rows((self.table, self.lag, self.squares), rows, grads, grad_scale, step)
         if self.averaging:
             self.fade *= 1 - blend
             self.gain += blend * scale / self.fade
@@ -50,17 +51,21 @@ class TableOptimiser:
         """Apply the scalars, so that `table` is the true table and `lag` its average."""
         if self.averaging:
             self.lag.mul_(self.fade).add_(self.table, alpha=self.fade * self.gain)
-        self.table.mul_(self.embeddings.scale)
-        self.embeddings.scale, self.fade, self.gain = 1.0, 1.0, 0.0
+        self.table.mul_(self.scale)
+        self.scale, self.fade, self.gain = 1.0, 1.0, 0.0
 
 
 class Optimiser:
-    """Adam on one flat vector of all dense weights, the table's optimiser, and the averaged network."""
+    """Adam on one flat vector of all dense weights, the table's optimiser, and their moving average."""
 
-    def __init__(self, network: Network, settings: Settings, epoch_steps: int, loss_scaling: bool) -> None:
+    def __init__(
+        self, network: Network, settings: ResolvedSettings, epoch_steps: int, loss_scaling: bool
+    ) -> None:
         self.network, self.settings, self.epoch_steps, self.steps = network, settings, epoch_steps, 0
         embeddings, averaging = network.embeddings, settings.average > 0
-        self.table = TableOptimiser(embeddings, averaging) if settings.optimiser == "sparse" else None
+        self.table = (
+            TableOptimiser(embeddings.table.data, averaging) if settings.optimiser == "sparse" else None
+        )
         names = [
             name for name, p in network.named_parameters() if p is not embeddings.table or not self.table
         ]
@@ -71,12 +76,7 @@ class Optimiser:
         views = (_views(flat, parameters) for flat in (self.weights, self.grads))
         for parameter, weight, grad in zip(parameters, *views, strict=True):
             parameter.data, parameter.grad = weight, grad
-        # The averaged network shares its weights with the optimiser, so it costs no memory of its own.
-        twins = dict(zip(map(id, parameters), _views(self.average, parameters), strict=True))
-        if self.table:
-            twins[id(embeddings.table)] = self.table.lag if averaging else self.table.table
-        shared = {key: torch.nn.Parameter(twin, requires_grad=False) for key, twin in twins.items()}
-        self._averaged = copy.deepcopy(network, shared).eval()
+        self._averages = dict(zip(names, _views(self.average, parameters), strict=True))
         self._squares = dict(zip(names, _views(self.square, parameters), strict=True))
         norms = (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm1d))
         statistics = [b for norm in norms for b in norm.buffers() if b.is_floating_point()]
@@ -85,15 +85,10 @@ class Optimiser:
         self.loss_scale = self.weights.new_tensor(1024.0 if loss_scaling else 1.0)
         self.skipped = self.weights.new_zeros(())
 
-    def take_touched(self) -> tuple[Tensor, Tensor]:
-        """The table rows that the backward passes since the last step touched, and their gradients."""
-        touched, self.network.embeddings.touched = self.network.embeddings.touched, []
-        if not touched:  # this rank's share of the step was empty
-            table = self.network.embeddings.table.data
-            return table.new_empty(0, dtype=torch.int32), table.new_empty(0, table.shape[1])
-        return sparse.merge_repeats(
-            *(touched[0] if len(touched) == 1 else map(torch.cat, zip(*touched, strict=True)))
-        )
+    @property
+    def table_scale(self) -> float:
+        """The factor by which the stored embedding table differs from the true one."""
+        return self.table.scale if self.table else 1.0
 
     def step(self, rows: Tensor, row_grads: Tensor) -> None:
         """Update every weight from the gradients of the scaled loss, and clear them."""
@@ -117,10 +112,11 @@ class Optimiser:
             table_grad.index_add_(0, rows.clamp(min=0), row_grads)
             l2, shrink = settings.weight_decay, 1.0
         root = math.sqrt(1 - BETA2**self.steps)
-        step = dense.AdamStep(
+        step = AdamStep(
             rate * root / (1 - BETA1**self.steps), BETA1, BETA2, EPSILON * root, l2, shrink, blend
         )
-        dense.adam(self.weights, self.grads, self.mean, self.square, self.average, grad_scale, step)
+        state = (self.weights, self.mean, self.square, self.average)
+        backend_for(self.weights).adam(state, self.grads, grad_scale, step)
         self.grads.zero_()
 
     def _grad_scale(self, row_grads: Tensor) -> Tensor:
@@ -142,7 +138,7 @@ class Optimiser:
         """With `scalars`, the whole state. Decay that is still pending stays so: applying it would round."""
         state = {name: getattr(self, name) for name in ("weights", "mean", "square", "loss_scale", "skipped")}
         if self.table:
-            state |= {"table": self.table.table, "energy": self.table.energy}
+            state |= {"table": self.table.table, "energy": self.table.squares}
         if self.settings.average:
             state |= {"average": self.average} | ({"lag": self.table.lag} if self.table else {})
         return state
@@ -150,20 +146,20 @@ class Optimiser:
     def scalars(self) -> dict[str, float]:
         """The arguments of `restore`."""
         fade, gain = (self.table.fade, self.table.gain) if self.table else (1.0, 0.0)
-        return {"steps": self.steps, "scale": self.network.embeddings.scale, "fade": fade, "gain": gain}
+        return {"steps": self.steps, "scale": self.table_scale, "fade": fade, "gain": gain}
 
     def restore(self, steps: int, scale: float, fade: float, gain: float) -> None:
         """Take up saved scalars."""
-        self.steps, self.network.embeddings.scale = steps, scale
+        self.steps = steps
         for running, last in self._statistics:
             last.copy_(running)
         if self.table:
-            self.table.fade, self.table.gain = fade, gain
+            self.table.scale, self.table.fade, self.table.gain = scale, fade, gain
 
-    def averaged(self) -> Network:
-        """The network with averaged weights, to be used before the next step."""
+    def averaged(self) -> Arrays:
+        """The averaged weights. On the CPU they share the optimiser's memory, until the next step."""
+        weights = self.network.state_dict() | self._averages
         if self.table:
             self.table.settle()
-        for ours, theirs in zip(self._averaged.buffers(), self.network.buffers(), strict=True):
-            ours.copy_(theirs)
-        return self._averaged
+            weights[TABLE] = self.table.lag if self.table.averaging else self.table.table
+        return {name: tensor.cpu().numpy() for name, tensor in weights.items()}

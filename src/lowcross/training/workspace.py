@@ -5,39 +5,41 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lowcross.data.split import PART_NAMES, Log
+from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.split import PART_NAMES
 from lowcross.errors import InputError
 from lowcross.files import write_text
-from lowcross.model.folder import FORMAT
-from lowcross.model.scorer import Scorer
-from lowcross.settings import Settings, flag
+from lowcross.schema.provenance import Request
+from lowcross.schema.settings import Settings, flag
+from lowcross.scoring.folder import FORMAT
+from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint
 
 _LOCK, _REQUEST = "lowcross.lock", "request.json"
 _MAY_CHANGE = ("device", "checkpoint_every")  # on resuming
 
 
-def request(log: Log, init: Scorer | None) -> dict[str, Any]:
+def request(log: ClickLog, init: Scorer | None) -> Request:
     """What a run was asked to do: its settings as given, and the checksums of its data."""
     data = {PART_NAMES[part]: source.digests() for part, source in log.sources.items()}
-    settings = json.loads(json.dumps(asdict(log.settings)))
-    init_id = init and hashlib.sha256(json.dumps(init.report["history"]).encode()).hexdigest()
-    return {"format": FORMAT, "settings": settings, "data": data, "init": init_id}
+    init_id = (
+        None if init is None else hashlib.sha256(json.dumps(init.report["history"]).encode()).hexdigest()
+    )
+    return {"format": FORMAT, "settings": log.settings.as_json(), "data": data, "init": init_id}
 
 
-def differences(former: dict[str, Any], asked: dict[str, Any]) -> list[str]:
+def differences(former: Request, asked: Request) -> list[str]:
     """How two requests differ, in words."""
 
     def shown(value: Any) -> str:
         return (",".join(map(str, value)) if isinstance(value, list) else str(value or "")) or repr(value)
 
-    before = json.loads(json.dumps(asdict(Settings()))) | former["settings"]  # it may predate a setting
+    before = Settings().as_json() | former["settings"]  # it may predate a setting
     found = [
         f"{flag(name)} was {shown(before[name])} and is now {shown(value)}"
         for name, value in asked["settings"].items()
@@ -97,7 +99,7 @@ def clear(folder: Path) -> None:
             shutil.rmtree(entry)
 
 
-def begin(folder: Path, asked: dict[str, Any], resume: bool, overwrite: bool) -> None:
+def begin(folder: Path, asked: Request, resume: bool, overwrite: bool) -> None:
     """Keep what an earlier run of the same request left, if that is wanted, and otherwise start empty."""
     path = folder / _REQUEST
     try:

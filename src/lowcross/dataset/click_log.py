@@ -1,0 +1,162 @@
+"""Reads the labelled rows of a job, and tells of each whether it trains, validates or tests."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lowcross.dataset.overlap import Overlap
+from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_rows
+from lowcross.errors import InputError, listing
+from lowcross.features.kinds.time import time_form
+from lowcross.features.label import Label, spellings
+from lowcross.features.sample import ColumnSample
+from lowcross.progress import Progress, logger
+from lowcross.schema.settings import Settings
+from lowcross.tables import cells, times
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.source import Source
+
+MAX_PERIODS = 1000
+_TIME_SAMPLE = 1_000_000
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Labelled rows of one part."""
+
+    part: int
+    chunk: Chunk
+    labels: np.ndarray
+    times: np.ndarray | None
+
+
+class ClickLog:
+    """The labelled rows of a job: the data, and any validation and test data, each row with its part."""
+
+    def __init__(self, data: Any, valid: Any, test: Any, settings: Settings, progress: Progress) -> None:
+        given = {TRAIN: data, VALID: valid, TEST: test}
+        self.sources = {
+            part: Source(rows, settings.encoding, [settings.label], skip_bad=settings.skip_bad_rows)
+            for part, rows in given.items()
+            if rows is not None
+        }
+        self.source, self.progress = self.sources[TRAIN], progress
+        known = {name.strip().casefold() for name in self.source.columns}
+        for part in self.source.parts:
+            if extra := [name for name in part.columns if name.strip().casefold() not in known]:
+                logger.warning(
+                    f"{part.name} has {listing(extra)}, which {self.source.name} lacks. They are not used."
+                )
+        special = {option: getattr(settings, option) for option in ("label", "weight", "group", "time")}
+        found = {
+            option: self.source.find(name, f" for --{option}") for option, name in special.items() if name
+        }
+        if list(found.values()).count(found["label"]) > 1:
+            raise InputError(f"the label {found['label']!r} cannot also be --weight, --group or --time.")
+        self.settings = settings = replace(settings, **found)  # type: ignore[arg-type]
+        self.time_form: str | None = None
+        self.everything_trains = False
+        seen, sampled_times = self._survey()
+        self.label = Label.infer(settings.label, seen, settings.positive, settings.weight)
+        self.cuts, self.training_share = self._cuts(sampled_times)
+        if settings.time:
+            self._choose_period(sampled_times[np.searchsorted(self.cuts, sampled_times, "right") == TRAIN])
+
+    def _choose_period(self, sampled_times: np.ndarray) -> None:
+        """A day, or one unit of a plain number; longer where that would make too many periods."""
+        if not len(sampled_times):
+            raise InputError(f"no rows are older than --split {self.settings.split}. Give a later time.")
+        self.first_time, span = sampled_times.min(), np.ptp(sampled_times)
+        unit = self.settings.period or (1 if self.time_form == "number" else times.DAY)
+        self.period = unit * max(1, np.ceil(span / unit / MAX_PERIODS))
+        self.training_periods = len(np.unique(sampled_times // self.period))
+
+    def for_refit(self) -> "ClickLog":
+        """The same log, in which the validation and test rows are training rows too."""
+        whole = copy(self)
+        whole.everything_trains, whole.training_share = True, 1.0
+        return whole
+
+    def _survey(self) -> tuple[set[str], np.ndarray]:
+        """Count the rows, and find the label's values and an even sample of the times."""
+        label, time = self.settings.label, self.settings.time
+        seen: set[str] = set()
+        sample, stride, self.rows, blank = np.empty(0), 1, 0, 0
+        chunks = self.source.chunks([label, time] if time else [label])
+        for chunk in self.progress.track("Reading labels", chunks):
+            written = spellings(chunk.single(label))
+            seen.update(written.unique().drop_null()[:100].to_pylist())
+            if len(seen) > 2:
+                break
+            chunk = chunk.select(cells.mask(written.is_valid()))
+            if time and len(chunk):
+                sample = np.concatenate([sample, self._times(chunk)[-self.rows % stride :: stride]])
+                if len(sample) > _TIME_SAMPLE:
+                    sample, stride = sample[::2], stride * 2
+            self.rows, blank = self.rows + len(chunk), blank + written.null_count
+        if not seen and not blank:
+            raise InputError(f"{self.source.name} has no rows.")
+        return seen, sample
+
+    def _times(self, chunk: Chunk) -> np.ndarray:
+        name = self.settings.time
+        assert name is not None
+        if self.time_form is None:
+            chunk.single(name)  # refuses lists
+            self.time_form = time_form(ColumnSample(name, chunk, self.settings)) or "number"
+        found, _ = times.seconds(chunk.single(name), self.time_form)
+        if len(bad := np.flatnonzero(~np.isfinite(found))):
+            raise chunk.error(name, bad[0], "is not a time. --time needs a date or a number in every row.")
+        return found
+
+    def _cuts(self, sampled_times: np.ndarray) -> tuple[np.ndarray, float]:
+        if VALID not in self.sources:
+            parts, by_time = 2 if TEST in self.sources else 3, bool(self.settings.time)
+            return choose_cuts(
+                self.settings.split, parts, sampled_times if by_time else None, self.time_form or "ymd"
+            )
+        if self.settings.split:
+            raise InputError("--valid already says which rows validate. Leave out --split.")
+        return np.empty(0), 1.0
+
+    def read(
+        self, names: Sequence[str], task: str, only_training: bool = False, overlap: Overlap | None = None
+    ) -> Iterator[Rows]:
+        """The named columns of the rows that have a label. A full reading reports those that have none."""
+        for part, source in self.sources.items():
+            if part == TRAIN or not only_training or self.everything_trains:
+                for rows in self._read(part, source, list(names), task, not only_training, overlap):
+                    if self.everything_trains:
+                        yield replace(rows, part=TRAIN)
+                    elif rows.part == TRAIN or not only_training:
+                        yield rows
+
+    def _read(
+        self, part: int, source: Source, names: list[str], task: str, report: bool, overlap: Overlap | None
+    ) -> Iterator[Rows]:
+        time = self.settings.time if part == TRAIN or self.everything_trains else None
+        if part != TRAIN and self.label.weight in names and not source.has(self.label.weight):
+            logger.warning(f"{source.name} has no column {self.label.weight!r}, so its rows weigh 1 each.")
+            names.remove(self.label.weight)
+        chunks = source.chunks([*names, self.label.column, *([time] if time else [])])
+        drawn, blank = np.random.default_rng(self.settings.seed).random(2), 0
+        for chunk in self.progress.track(task, chunks, self.rows if part == TRAIN else None):
+            labels = self.label.labels(chunk)
+            labelled = ~np.isnan(labels)
+            chunk, labels, blank = chunk.select(labelled), labels[labelled], blank + (~labelled).sum()
+            when = self._times(chunk) if time and len(chunk) else None
+            parts = np.full(len(chunk), part)
+            if part == TRAIN:
+                parts = np.searchsorted(
+                    self.cuts, draw_rows(labels, drawn) if when is None else when, "right"
+                )
+            if overlap:
+                overlap.add(chunk, labels, (parts == TRAIN) | self.everything_trains)
+            for found in np.unique(parts):
+                keep = parts == found
+                yield Rows(int(found), chunk.select(keep), labels[keep], None if when is None else when[keep])
+        if report:
+            source.report_omissions(blank)

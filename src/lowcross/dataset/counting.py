@@ -1,0 +1,95 @@
+"""Fills the counters, and gives each training row the counts that it is allowed to see.
+
+A training row must never see its own label, so rows are dealt into periods. Without a time column these
+are random folds, and a row sees every other fold. With one, a row sees only earlier periods.
+Rows that are scored see the counts of all training rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lowcross.dataset.store import Store
+from lowcross.features.counters import Counters, pair_keys
+from lowcross.progress import Progress
+
+FOLDS = 20
+MAX_PAIR_VALUES = 4_000_000  # over all pairs; past it, the largest keep only their most frequent
+
+
+def pair_values_at_most(counters: Counters, rows: int) -> int:
+    """How many values of pairs will have been counted after this many more rows, at the most."""
+    possible = counters.sizes[counters.pairs].prod(axis=1)
+    return min(int(np.minimum(possible, rows).sum()), MAX_PAIR_VALUES)
+
+
+def count_clicks(
+    start: Counters, store: Store, columns: slice, by_time: bool, progress: Progress
+) -> Counters:
+    """Add the training rows to the counts, and write into each row's `columns` what it is allowed to see."""
+    progress.start("Counting clicks", 2 * len(store))
+    keys, singles = _frequent_pair_keys(start, store), 1 + start.sizes.sum()
+    counts = np.zeros((singles + len(keys), 2))
+    counts[:singles] = start.counts[:singles]
+    counts[singles:] = start.counts[start.pair_entries(keys)]
+    counters = replace(start, pair_keys=keys, counts=counts)
+    periods = np.unique(np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()]))
+
+    def add(rows: np.ndarray | slice, sign: int) -> None:
+        cells = 2 * counters.entries(store["codes"][rows]) + (store["labels"][rows, None] == 0)
+        weights = np.repeat(sign * store["weights"][rows].astype(np.float64), cells.shape[1])
+        np.add.at(counts.reshape(-1), cells.ravel(), weights)
+        counts[0] = 0
+
+    if not by_time:
+        for block in store.blocks():
+            add(block, 1)
+    for period in periods:
+        if not by_time:
+            for rows in _rows_of(store, period):
+                add(rows, -1)
+        for rows in _rows_of(store, period):
+            seen = counts.take(counters.entries(store["codes"][rows]), axis=0).clip(min=0)
+            store["values"][rows, columns] = counters.describe(seen).reshape(len(rows), -1)
+            progress.advance(len(rows))
+        for rows in _rows_of(store, period):
+            add(rows, 1)
+            progress.advance(len(rows))
+    counters.counts = counts.clip(min=0).astype(np.float32)
+    return counters
+
+
+def _rows_of(store: Store, period: int) -> Iterator[np.ndarray]:
+    for block in store.blocks():
+        if len(rows := np.flatnonzero(store["periods"][block] == period)):
+            yield rows + block.start
+
+
+def _frequent_pair_keys(start: Counters, store: Store) -> np.ndarray:
+    weights = start.counts[1 + start.sizes.sum() :].sum(axis=1)
+    owners = np.searchsorted(np.cumsum(start.sizes), [start.pair_keys >> 32, start.pair_keys & 0xFFFFFFFF])
+    earlier = ((owners == pair[:, None]).all(axis=0) for pair in start.pairs)
+    kept = [(start.pair_keys[ours], weights[ours]) for ours in earlier]
+    for block in store.blocks() if len(start.pairs) else ():
+        singles = start.single_entries(store["codes"][block])
+        for index, pair in enumerate(start.pairs):
+            known = singles[(singles[:, pair] > 0).all(axis=1)]
+            new, counts = np.unique(pair_keys(known, pair[None]), return_counts=True)
+            keys, places = np.unique(np.concatenate([kept[index][0], new]), return_inverse=True)
+            kept[index] = keys, np.bincount(places, np.concatenate([kept[index][1], counts]))
+        most = _fair_share([len(keys) for keys, _ in kept], MAX_PAIR_VALUES)
+        for index, (keys, totals) in enumerate(kept):
+            if len(keys) > most:
+                best = np.sort(np.argsort(-totals, kind="stable")[:most])
+                kept[index] = keys[best], totals[best]
+    return np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in kept)])
+
+
+def _fair_share(sizes: list[int], budget: int) -> int:
+    """The highest cap under which the sizes add up to at most the budget."""
+    for index, size in enumerate(sorted(sizes)):
+        if size > (share := budget // (len(sizes) - index)):
+            return share
+        budget -= size
+    return max(sizes)

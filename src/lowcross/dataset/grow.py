@@ -1,0 +1,91 @@
+"""Grows an earlier model for a new log: its vocabularies gain values, and old ones keep what they learned."""
+
+from copy import deepcopy
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lowcross.arrays import Arrays
+from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.fit import least_count
+from lowcross.dataset.statistics import Statistics
+from lowcross.errors import listing
+from lowcross.features.counters import Counters
+from lowcross.features.encoder import Encoder
+from lowcross.features.kinds.base import Feature
+from lowcross.features.vocabulary import Vocabulary
+from lowcross.progress import logger
+from lowcross.schema.network import TABLE
+
+
+def grow_encoder(old: Encoder, log: ClickLog) -> tuple[Encoder, int]:
+    """The encoder with the log's values added and its counters as they were, and how many rows train."""
+    known = {name.strip().casefold() for name in old.columns}
+    if new := [name for name in log.source.columns if name.strip().casefold() not in known]:
+        logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
+    columns = deepcopy(list(old.columns.values()))
+    features = [column for column in columns if isinstance(column, Feature)]
+    counted = [item for feature in features for item in feature.fields if item.slots]
+    statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log)
+    owners, settings = {item.vocabulary: item for item in counted}, log.settings
+    grown = [
+        _grown(
+            vocabulary,
+            *statistics.values(owners[index]),
+            least_count(owners[index], settings),
+            settings.max_values,
+        )
+        for index, vocabulary in enumerate(old.vocabularies)
+    ]
+    encoder = Encoder(columns, [vocabulary for vocabulary, _ in grown])
+    if old.counters:
+        fields = {item.name: item for item in counted}
+        singles = [fields[old.layout.slot_fields[slot].name] for slot in old.counters.slots]
+        counters = _moved(old.counters, [grown[item.vocabulary or 0] for item in singles])
+        slots = np.array(
+            [encoder.layout.slots(item)[0] for item in singles], np.int64
+        )  # Lists may have grown.
+        encoder = encoder.with_counters(replace(counters, slots=slots))
+    return encoder, statistics.rows
+
+
+def _grown(
+    old: Vocabulary, values: pa.Array, counts: np.ndarray, least: int, most: int
+) -> tuple[Vocabulary, np.ndarray]:
+    """The merged vocabulary, and each old value's place in it. Old embedded values keep their places."""
+    known = pc.index_in(values, old.values).fill_null(-1).to_numpy()
+    new = np.flatnonzero(known < 0)[: max(most - len(old.values), 0)]
+    merged = np.concatenate([old.counts, counts[new]])
+    merged[known[known >= 0]] += counts[known >= 0]
+    order = np.concatenate(
+        [np.arange(old.embedded), old.embedded + np.argsort(-merged[old.embedded :], kind="stable")]
+    )
+    embedded = old.embedded + int((merged[old.embedded :] >= least).sum())
+    vocabulary = Vocabulary(
+        pa.concat_arrays([old.values, values.take(new)]).take(order), merged[order], embedded
+    )
+    return vocabulary, np.argsort(order)[: len(old.values)]
+
+
+def _moved(old: Counters, grown: list[tuple[Vocabulary, np.ndarray]]) -> Counters:
+    """The same counts, at the entries of the grown vocabularies."""
+    sizes = np.array([len(vocabulary.values) for vocabulary, _ in grown], np.int64)
+    starts = np.cumsum(sizes) - sizes
+    entry = np.concatenate(
+        [[0], *(1 + start + places for start, (_, places) in zip(starts, grown, strict=True))]
+    )
+    counts = np.zeros((1 + sizes.sum() + len(old.pair_keys), 2), np.float32)
+    counts[entry], counts[1 + sizes.sum() :] = old.counts[: len(entry)], old.counts[len(entry) :]
+    keys = entry[old.pair_keys >> 32] << 32 | entry[old.pair_keys & 0xFFFFFFFF]
+    return replace(old, sizes=sizes, pair_keys=keys, counts=counts)
+
+
+def grow_weights(weights: Arrays, old: Encoder, grown: Encoder) -> Arrays:
+    """The old weights for a grown encoder. A new value starts as a copy of its field's unknown row."""
+    sources = [np.zeros(0 if grown.vocabularies else 1, np.int64)]
+    for first, before, after in zip(old.first_rows, old.vocabularies, grown.vocabularies, strict=True):
+        codes = np.arange(1 + after.embedded)
+        sources.append(first + codes * (codes <= before.embedded))
+    return weights | {TABLE: weights[TABLE][np.concatenate(sources)]}

@@ -1,0 +1,129 @@
+"""Encodes every row of a log once, and keeps the result on disk for training to read."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+
+from lowcross.dataset.click_log import ClickLog, Rows
+from lowcross.dataset.counting import FOLDS, count_clicks
+from lowcross.dataset.overlap import Overlap
+from lowcross.dataset.split import PART_NAMES, TEST, TRAIN, VALID
+from lowcross.dataset.store import Store, StoreWriter
+from lowcross.errors import InputError
+from lowcross.features.counters import empty_counters
+from lowcross.features.encoder import Encoder
+from lowcross.features.index import text_keys
+from lowcross.features.label import Label
+from lowcross.features.storage import load_encoder, save_encoder
+from lowcross.files import new_folder
+from lowcross.progress import logger
+from lowcross.tables import cells
+
+_SUMMARY = "dataset.json"
+
+
+@dataclass
+class Dataset:
+    """Everything that training reads."""
+
+    encoder: Encoder
+    label: Label
+    train: Store
+    valid: Store
+    test: Store
+    base_rate: float  # the weighted share of clicks among the training rows
+    fingerprints: list[int]  # of the rows in the counters; see `Overlap`
+
+
+def is_encoded(folder: Path) -> bool:
+    """Whether `encode_log` finished here."""
+    return (folder / _SUMMARY).exists()
+
+
+def open_dataset(folder: Path) -> Dataset:
+    """What `encode_log` left in a folder."""
+    try:
+        train, valid, test = (Store(folder / name) for name in PART_NAMES)
+        summary = json.loads((folder / _SUMMARY).read_bytes())
+        return Dataset(*load_encoder(folder), train, valid, test, summary["base_rate"], summary["marks"])
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
+
+
+def encode_log(log: ClickLog, encoder: Encoder, folder: Path, fingerprints: list[int]) -> Dataset:
+    """Encode every row once and fill the counters. The folder appears whole or not at all."""
+    with new_folder(folder) as draft:
+        dataset = _encode(log, encoder, draft, Overlap(encoder.inputs, fingerprints))
+        save_encoder(encoder, log.label, draft)
+        (draft / _SUMMARY).write_text(
+            json.dumps({"base_rate": dataset.base_rate, "marks": dataset.fingerprints})
+        )
+    return dataset
+
+
+def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> Dataset:
+    settings = log.settings
+    writers = [StoreWriter(folder / name) for name in PART_NAMES]
+    random = np.random.default_rng(settings.seed)
+    names = [*encoder.inputs, *filter(None, [settings.weight, settings.group])]
+    totals = np.zeros(2)
+    for rows in log.read(names, "Encoding", overlap=overlap if encoder.counters else None):
+        try:
+            codes, values, _ = encoder.encode(rows.chunk, count=False)
+        except InputError:  # Held-out rows may have words for a blank that the training rows lack.
+            for feature in encoder.features.values():
+                if feature.NUMERIC:
+                    feature.adapt(rows.chunk, settings)
+            codes, values, _ = encoder.encode(rows.chunk, count=False)
+        arrays = {"codes": codes, "values": values, "labels": rows.labels}
+        arrays["weights"] = log.label.weights(rows.chunk)
+        if rows.part == TRAIN:
+            totals += np.bincount(rows.labels.astype(int), arrays["weights"], minlength=2)
+            arrays["periods"] = _periods(rows, log, random)
+        elif settings.group:
+            arrays["groups"] = text_keys(cells.canonical(rows.chunk.single(settings.group)))
+        writers[rows.part].append(**arrays)
+    stores = [writer.finish() for writer in writers]
+    if not totals.all():
+        raise InputError(
+            f"the training rows have no {'clicks' if totals[0] else 'non-clicks'} with any weight."
+            " Give more rows, or check --split and --weight."
+        )
+    if not log.everything_trains and not any(
+        stores[VALID]["weights"][b].any() for b in stores[VALID].blocks()
+    ):
+        raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
+    base_rate = float(totals[1] / totals.sum())
+    dataset = Dataset(
+        encoder, log.label, stores[TRAIN], stores[VALID], stores[TEST], base_rate, overlap.fingerprints
+    )
+    if overlap.found and (old := encoder.counters):
+        logger.warning(
+            "the --init model has already counted some of these rows, which would show them their own"
+            " labels. Its counters start again from this data alone. To keep them, give only new rows."
+        )
+        encoder.counters = empty_counters(old.slots, old.sizes, old.pairs, old.base_rate)
+    if encoder.counters:
+        _fill_counters(dataset, log)
+    return dataset
+
+
+def _periods(rows: Rows, log: ClickLog, random: np.random.Generator) -> np.ndarray:
+    if rows.times is None:
+        return (random.random(len(rows.labels)) * FOLDS).astype(np.int32)
+    return np.asarray((rows.times // log.period - log.first_time // log.period).astype(np.int32))
+
+
+def _fill_counters(dataset: Dataset, log: ClickLog) -> None:
+    encoder, by_time = dataset.encoder, bool(log.settings.time)
+    assert encoder.counters is not None
+    if not encoder.counters.counts.any():  # counts carried over keep the scale that the network knows
+        encoder.counters.base_rate = dataset.base_rate
+    columns = encoder.layout.counter_columns
+    encoder.counters = count_clicks(encoder.counters, dataset.train, columns, by_time, log.progress)
+    for store in (dataset.valid, dataset.test):
+        for block in store.blocks():
+            store["values"][block, columns] = encoder.counters.features(store["codes"][block])

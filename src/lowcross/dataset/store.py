@@ -1,0 +1,82 @@
+"""Keeps encoded rows on disk, and maps them into memory a block at a time."""
+
+import json
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+BLOCK_BYTES = 16 << 20  # a pass in order holds this much at a time
+
+
+class StoreWriter:
+    """Appends rows to a new store: one flat file for each named array."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        self.folder, self.rows = folder, 0
+        self.arrays: dict[str, tuple[str, tuple[int, ...]]] = {}
+
+    def append(self, **arrays: np.ndarray) -> None:
+        """Add the same number of rows to each array."""
+        for name, array in arrays.items():
+            self.arrays[name] = (array.dtype.str, array.shape[1:])
+            with (self.folder / name).open("ab") as file:
+                file.write(np.ascontiguousarray(array).reshape(-1).data)
+        self.rows += len(array)
+
+    def finish(self) -> "Store":
+        """Open what was written."""
+        (self.folder / "store.json").write_text(json.dumps({"rows": self.rows, "arrays": self.arrays}))
+        return Store(self.folder)
+
+
+class Store:
+    """The arrays of one part: codes, values, labels, weights, and perhaps periods and groups."""
+
+    def __init__(self, folder: Path) -> None:
+        description = json.loads((folder / "store.json").read_text())
+        self.rows: int = description["rows"]
+        self.arrays: dict[str, np.ndarray] = {}
+        self._maps = []
+        for name, (dtype, shape) in description["arrays"].items():
+            if 0 in shape:
+                self.arrays[name] = np.empty((self.rows, *shape), dtype)
+                continue
+            with (folder / name).open("r+b") as file:
+                self._maps.append(mmap.mmap(file.fileno(), 0))
+            self.arrays[name] = np.frombuffer(self._maps[-1], dtype).reshape(self.rows, *shape)
+        self.row_bytes = max(sum(array[:1].nbytes for array in self.arrays.values()), 1)
+        self.block_rows = max(BLOCK_BYTES // self.row_bytes, 1)
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.arrays[name]
+
+    def blocks(self) -> Iterator[slice]:
+        """All rows in order, a block at a time."""
+        for start in range(0, self.rows, self.block_rows):
+            yield slice(start, min(start + self.block_rows, self.rows))
+            self.release()
+
+    def spaced(self, most: int) -> np.ndarray:
+        """The numbers of at most so many rows: one at random from each of as many equal stretches."""
+        edges = np.linspace(0, self.rows, min(most, self.rows) + 1).astype(np.int64)
+        return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """A copy of some rows, given in order, that never maps more than a block of the array."""
+        pieces = []
+        for piece in np.split(rows, np.flatnonzero(np.diff(rows // self.block_rows)) + 1):
+            pieces.append(self.arrays[name].take(piece, axis=0))
+            self.release()
+        return np.concatenate(pieces)
+
+    def release(self) -> None:
+        """Hand the pages read so far back to the system's file cache, out of this process's memory."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for mapped in self._maps:
+                mapped.madvise(mmap.MADV_DONTNEED)

@@ -1,0 +1,57 @@
+"""Runs `scoring.forward` on the tensors of a graph, which records the network as ONNX operators."""
+
+import numpy as np
+
+from lowcross.features.graph import Graph, Value, join
+from lowcross.schema.layout import KNOTS, RowLayout
+from lowcross.scoring.forward import NORM_EPSILON, Step
+
+
+class OnnxOps:
+    """The `Ops` of one graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def constant(self, array: np.ndarray) -> Value:
+        return self.graph.constant(array, np.float32)
+
+    def embedding(self, layout: RowLayout, table: np.ndarray, knots: np.ndarray) -> Step:
+        def embed(ids: Value, positions: Value) -> Value:
+            terms: dict[str, list[Value]] = {item.name: [] for item in layout.embedded}
+            if layout.slot_fields:
+                rows = self.constant(table)
+                for item in dict.fromkeys(layout.slot_fields):
+                    terms[item.name].append(_mean_row(ids.columns(list(layout.slots(item))), rows))
+            if layout.curves:
+                points = _curve_points(
+                    positions, self.constant(knots.reshape(-1, knots.shape[2])), len(knots)
+                )
+                for index, item in enumerate(layout.curves):
+                    terms[item.name].append(points.columns(index))
+            return join([sum(rest, first) for first, *rest in terms.values()])
+
+        return embed
+
+    def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
+        return lambda x: x.op("Gemm", weight, bias).op("Relu") if relu else x.op("Gemm", weight, bias)
+
+    def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
+        return lambda x: x.op("LayerNormalization", gain, bias, epsilon=NORM_EPSILON)
+
+    def concat(self, parts: list[Value]) -> Value:
+        return join(parts)
+
+
+def _mean_row(ids: Value, table: Value) -> Value:
+    """(rows, slots) -> (rows, size). Every row has an id in its first slot."""
+    filled = (~(ids < 0)).cast(np.float32).expand()
+    return (ids.pick(table) * filled).sum(1) / filled.sum(1)
+
+
+def _curve_points(positions: Value, knots: Value, curves: int) -> Value:
+    """(rows, curves) -> (rows, curves, size). `knots` holds the points of one curve after another."""
+    low = positions.op("Floor").op("Min", KNOTS - 2)
+    row = low.cast(np.int64) + KNOTS * np.arange(curves)
+    left = row.pick(knots)
+    return left + (positions - low).expand() * ((row + 1).pick(knots) - left)

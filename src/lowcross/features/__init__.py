@@ -1,0 +1,1 @@
+"""The fitted encoder, which turns raw columns into the ids and values that a network reads."""

@@ -1,0 +1,138 @@
+"""The fitted encoder turns raw cells into the codes and values that the network reads."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lowcross.errors import InputError
+from lowcross.features.counters import Counters
+from lowcross.features.graph import Graph, Value, join
+from lowcross.features.kinds import KINDS
+from lowcross.features.kinds.base import Column, Feature
+from lowcross.features.scaling import Scaler
+from lowcross.features.vocabulary import Vocabulary, VocabularyIndex
+from lowcross.jit import lookup
+from lowcross.schema.layout import EMPTY, UNKNOWN, Field, RowLayout
+from lowcross.tables.chunk import Chunk
+
+MAX_SLOTS = 50_000
+
+
+class Encoded(NamedTuple):
+    """Encoded rows. `RowLayout` says what the columns of `codes` and `values` hold."""
+
+    codes: np.ndarray  # (rows, slots)
+    values: np.ndarray  # (rows, values)
+    numbers: np.ndarray  # (fields, rows): the encoder's `numeric_fields` before scaling, NaN for a blank
+
+
+class Encoder:
+    """Holds everything that was fitted to the training rows, apart from the network."""
+
+    def __init__(
+        self, columns: Iterable[Column], vocabularies: Sequence[Vocabulary], counters: Counters | None = None
+    ) -> None:
+        self.columns = {column.name: column for column in columns}
+        self.vocabularies, self.counters = list(vocabularies), counters
+        self.features = {name: c for name, c in self.columns.items() if isinstance(c, Feature)}
+        self.inputs = list(self.features)
+        self.fields = [item for feature in self.features.values() for item in feature.fields]
+        if (slots := sum(item.slots for item in self.fields)) > MAX_SLOTS:
+            raise InputError(
+                f"a row would hold {slots:,} ids; the limit is {MAX_SLOTS:,}. Lower --max-length."
+            )
+        # Each vocabulary's part of the embedding table begins with its row for unknown values.
+        sizes = np.array([1 + vocabulary.embedded for vocabulary in vocabularies], np.int32)
+        self.first_rows = np.cumsum(sizes, dtype=np.int32) - sizes
+        self.layout = RowLayout(self.fields, counters.width if counters else 0, max(int(sizes.sum()), 1))
+        self._index, self._scaler = (
+            VocabularyIndex(vocabularies),
+            Scaler(self.layout.scaled, self.layout.curves),
+        )
+        owners = np.array([item.vocabulary for item in self.layout.slot_fields], int)
+        self._salts, self._limits = self._index.salts[owners], sizes[owners]
+        self.unknown_rows, self.blank_codes = self.first_rows[owners], self._index.blank_codes[owners]
+        self._group_by_kind()
+
+    def _group_by_kind(self) -> None:
+        """Work out once where each kind's fields go, so that a chunk of any width takes few calls."""
+        groups = [[f for f in self.features.values() if f.role == role] for role in KINDS]
+        self._number_groups = [group for group in groups if group and group[0].NUMERIC]
+        self._id_groups = [
+            (group, self._slots(item for feature in group for item in feature.fields))
+            for group in groups
+            if group and not group[0].NUMERIC
+        ]
+        self.numeric_fields = [item for group in self._number_groups for f in group for item in f.fields]
+        place = {item: index for index, item in enumerate(self.numeric_fields)}
+        self._scaled = np.array([place[item] for item in self._scaler.fields], int)
+        self._looked_up = np.array([place[item] for item in self.numeric_fields if item.slots], int)
+        self._number_slots = self._slots(self.numeric_fields)
+
+    def _slots(self, fields: Iterable[Field]) -> np.ndarray:
+        return np.array([slot for item in fields for slot in self.layout.slots(item)], int)
+
+    def with_counters(self, counters: Counters | None) -> "Encoder":
+        """The same encoder with other counters."""
+        return Encoder(self.columns.values(), self.vocabularies, counters)
+
+    def vocabulary(self, item: Field) -> Vocabulary:
+        """The vocabulary of a field that has one."""
+        assert item.vocabulary is not None
+        return self.vocabularies[item.vocabulary]
+
+    def encode(self, chunk: Chunk, count: bool = True) -> Encoded:
+        """Encode some rows. Without `count`, the counters' features are left at zero."""
+        layout, rows = self.layout, len(chunk)
+        parts = [group[0].read(group, chunk) for group in self._number_groups]
+        numbers = np.concatenate(parts or [np.empty((0, rows), np.float32)])
+        by_slot = np.empty((len(self._salts), rows), np.int32)
+        number_salts = self._salts[self._number_slots, None]
+        by_slot[self._number_slots] = self._index.number_codes(numbers[self._looked_up], number_salts)
+        for group, slots in self._id_groups:
+            text, places = group[0].read(group, chunk)
+            found = np.full(len(slots) * rows, EMPTY, np.int32)
+            found[places] = self._index.text_codes(text, self._salts[slots].repeat(rows)[places])
+            by_slot[slots] = found.reshape(len(slots), rows)
+        codes, scaled = np.ascontiguousarray(by_slot.T), self._scaler(numbers[self._scaled]).T
+        values = np.zeros((rows, layout.value_count), np.float32)
+        values[:, layout.scaled_columns] = scaled[:, : len(layout.scaled)]
+        values[:, layout.curve_columns] = scaled[:, len(layout.scaled) :]
+        if self.counters and count:
+            values[:, layout.counter_columns] = self.counters.features(codes)
+        return Encoded(codes, values, numbers)
+
+    def ids(self, codes: np.ndarray) -> np.ndarray:
+        """The row of the embedding table for each code. An empty slot stays EMPTY."""
+        return np.asarray(lookup.table_rows(codes, self._limits, self.unknown_rows))
+
+    def export(self, graph: Graph) -> tuple[Value, Value]:
+        """The twin of `encode` and `ids` in ONNX. Returns the ids and the values."""
+        read: dict[Field, Value] = {}
+        for name, feature in self.features.items():
+            read.update(
+                zip(feature.fields, feature.export(graph.input(name, feature.ONNX_TYPE)), strict=True)
+            )
+        ids = nothing = graph.constant(np.empty((1, 0)), np.float32)  # A model may lack ids or values.
+        dense, positions = [], []
+        if self._scaler.fields:
+            scaled = self._scaler.export(join([read[item] for item in self._scaler.fields]))
+            dense, positions = [scaled[:, : len(self.layout.scaled)]], [scaled[:, len(self.layout.scaled) :]]
+        if looked_up := [item for item in self.fields if item.slots]:
+            codes = join([self.vocabulary(item).export(read[item], item.slots) for item in looked_up])
+            ids = (codes.unless(~(codes < self._limits), UNKNOWN) + self.unknown_rows).unless(
+                codes < 0, EMPTY
+            )
+            dense += [self.counters.export(codes)] if self.counters else []
+        return ids, join(dense + positions) if dense else nothing
+
+    def is_blank(self, codes: np.ndarray, item: Field) -> np.ndarray:
+        """The rows in which a looked-up field is known to be blank."""
+        slot = self.layout.slots(item)[0]
+        return np.asarray((codes[:, slot] == self.blank_codes[slot]) & (codes[:, slot] != UNKNOWN))
+
+    def row_counts(self) -> np.ndarray:
+        """How often training saw the value of each table row. An unknown value counts as infinite."""
+        parts = [[np.inf, *item.counts[: item.embedded].tolist()] for item in self.vocabularies]
+        return np.concatenate(parts or [[np.inf]], dtype=np.float32)

@@ -1,0 +1,125 @@
+"""A column with a list of ids in each cell, either as a real list or as text with a separator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lowcross.features.graph import Value
+from lowcross.features.kinds.base import Column, Feature, Ids
+from lowcross.features.kinds.categorical import UNSEEN_EXAMPLES, why_numbers_are_ids
+from lowcross.features.sample import ColumnSample
+from lowcross.schema.layout import Field
+from lowcross.schema.settings import Settings
+from lowcross.tables import cells
+from lowcross.tables.cells import BLANK_PATTERN
+from lowcross.tables.chunk import Chunk
+
+_SEPARATORS = "|;,^\uff0c\u3001 "  # with the two commas of Chinese
+_PRINTED_FRACTIONS = r"^\[ *-?\d+\.\d*[1-9]"
+_VECTORS = "vectors of numbers; to use them, give each element a column"
+
+
+@dataclass
+class ListFeature(Feature):
+    """A cell keeps its last values, and an empty list is the blank."""
+
+    ROLE, POOLED = "multi", True
+    JSON_SCHEMA: ClassVar = {"type": ["array", "string", "null"], "items": {"type": ["string", "integer"]}}
+
+    separator: str = "|"
+    long_cells: int = 0  # how many cells of the log had more values than are kept
+
+    @classmethod
+    def detect(cls, sample: ColumnSample) -> Column | None:
+        name, settings = sample.name, sample.settings
+        if sample.holds_lists:
+            values = sample.values.flatten()
+            if pa.types.is_floating(values.type) and np.any(cells.numbers(values)[0] % 1 > 0):
+                return Column(name, _VECTORS)
+            return cls(name, "lists", settings.separator or "|")
+        distinct = sample.distinct[:20_000]
+        if not len(distinct) or why_numbers_are_ids(sample):
+            return None
+        if pc.all(pc.and_(pc.starts_with(distinct, "["), pc.ends_with(distinct, "]"))).as_py():
+            vectors = pc.mean(pc.match_substring_regex(distinct, _PRINTED_FRACTIONS)).as_py() > 0.9
+            return Column(name, _VECTORS) if vectors else cls(name, "printed lists")
+        separator = settings.separator or _likeliest_separator(distinct)
+        values, rows, _ = cells.tokens(distinct, separator, settings.max_length)
+        lengths, kinds = np.bincount(rows, minlength=1), len(values.unique())
+        if lengths.max() > 1 and (separator == settings.separator or sample.named_like_list):
+            is_list = True
+        elif separator == "|":
+            is_list = (lengths > 1).mean() > 0.05 and kinds < 0.9 * len(values)
+        else:  # Names and phrases hold these marks too, but they do not recombine a few words in many ways.
+            is_list = len(distinct) >= 20 and lengths.std() > 0.5 and len(values) > 4 * kinds
+        return cls(name, f"values joined by {separator!r}", separator) if is_list else None
+
+    @classmethod
+    def force(cls, sample: ColumnSample, reason: str) -> Self:
+        separator = sample.settings.separator or _likeliest_separator(sample.filled)
+        return cls(sample.name, reason, separator, forced=True)
+
+    def make_fields(self, sample: ColumnSample) -> list[Field]:
+        return [Field(self.name, self.name, "list", slots=1)]
+
+    @property
+    def slots(self) -> int:
+        """How many values a cell keeps."""
+        return self.fields[0].slots
+
+    def adapt(self, chunk: Chunk, settings: Settings) -> None:
+        _, rows, _ = cells.tokens(chunk.listed(self.name), self.separator, settings.max_length + 1)
+        lengths = np.bincount(rows, minlength=1)
+        self.long_cells += int((lengths > settings.max_length).sum())
+        self.fields[0].slots = max(self.slots, min(int(lengths.max()), settings.max_length))
+
+    def remark(self) -> str:
+        cut = f"{self.long_cells:,} long cells keep their last {self.slots} (--max-length)"
+        return cut if self.long_cells else ""
+
+    def training_values(self, chunk: Chunk) -> list[pa.Array]:
+        return [self.read([self], chunk).text]
+
+    @classmethod
+    def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:
+        texts, places, first_slot = [], [], 0
+        for feature in features:
+            values, rows, slots = cells.tokens(chunk.listed(feature.name), feature.separator, feature.slots)
+            empty = np.flatnonzero(np.bincount(rows, minlength=len(chunk)) == 0)
+            texts += [values, pa.nulls(len(empty), pa.string())]
+            places += [(first_slot + slots) * len(chunk) + rows, first_slot * len(chunk) + empty]
+            first_slot += feature.slots
+        return Ids(pa.concat_arrays(texts), np.concatenate(places))
+
+    def export(self, cells: Value) -> list[Value]:
+        padded = cells.unless(cells.matches(BLANK_PATTERN), "") + self.separator * self.slots
+        tokens = padded.op("StringSplit", delimiter=self.separator)
+        filled = (~tokens.matches(BLANK_PATTERN)).cast(np.int64)
+        # A value's place counts from 1 and a blank's is 0, so the largest places are the last values.
+        last = (filled.along("CumSum", 1) * filled).along("TopK", [self.slots], output=1)
+        kept = tokens.op("GatherElements", last, axis=1)
+        # Splitting at white space no times at all is the one way to trim in ONNX.
+        return [
+            kept.unless(kept.matches(BLANK_PATTERN), "?")
+            .op("StringSplit", maxsplit=0)
+            .along("Gather", 0, axis=2)
+        ]
+
+    def onnx_form(self) -> str:
+        return f"string, values joined by {self.separator!r}"
+
+    def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
+        plain = [v for v in known + UNSEEN_EXAMPLES if self.separator not in v and v == v.strip("[]'\" ")]
+        sizes = random.integers(self.slots + 3, size=50)
+        return [self.separator.join(random.choice(plain, size)) for size in sizes]
+
+
+def _likeliest_separator(written: pa.Array) -> str:
+    if pc.any(pc.starts_with(written, "[")).as_py():
+        return "|"
+    found = {mark: pc.sum(pc.match_substring(written, mark)).as_py() or 0 for mark in _SEPARATORS}
+    return next((mark for mark in _SEPARATORS if found[mark] > 0.2 * max(found.values())), "|")

@@ -1,0 +1,106 @@
+"""A column of quantities."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow.compute as pc
+
+from lowcross.errors import InputError, listing
+from lowcross.features.graph import Value
+from lowcross.features.kinds.base import Column, Feature
+from lowcross.features.kinds.categorical import why_numbers_are_ids
+from lowcross.features.sample import ColumnSample
+from lowcross.progress import logger
+from lowcross.schema.layout import Field
+from lowcross.schema.settings import Settings
+from lowcross.tables import cells
+from lowcross.tables.chunk import Chunk
+
+MAX_WORDS = 20  # distinct words that a numeric column may hold in place of a blank
+# A number with a currency, a percent sign, thousands marks or an accountant's minus.
+_FORMATTED_NUMBER = r"^[(+\x{2212}-]?[$€£¥]? ?-?\d[\d,.' \x{a0}\x{202f}]* ?[%$€£¥)-]?$"
+
+
+@dataclass
+class NumericFeature(Feature):
+    """A few words among the numbers, such as "unknown", are read as blanks."""
+
+    ROLE, NUMERIC, ONNX_TYPE = "numeric", True, np.float32
+    JSON_SCHEMA: ClassVar = {"type": ["number", "null"]}
+
+    words: list[str] = field(default_factory=list)  # the text that stands for a blank
+
+    @classmethod
+    def detect(cls, sample: ColumnSample) -> Column | None:
+        if not len(sample.filled) or why_numbers_are_ids(sample):
+            return None
+        numbers, words = sample.numbers
+        if len(words):
+            if _words_stand_for_blanks(sample):
+                return cls(sample.name, "numbers, and a few words")
+            _refuse_formatted_numbers(sample)
+            return None
+        if not sample.whole or not len(numbers):
+            return cls(sample.name, "fractional numbers")
+        unique = len(sample.distinct) == len(sample.filled) >= 20
+        if unique and ((np.diff(numbers) > 0).all() or np.ptp(numbers) < 1.5 * len(numbers)):
+            return Column(sample.name, "a row number")
+        return cls(sample.name, "integers")
+
+    def make_fields(self, sample: ColumnSample) -> list[Field]:
+        return [Field(self.name, self.name, "number")]
+
+    def adapt(self, chunk: Chunk, settings: Settings) -> None:
+        _, bad = cells.numbers(chunk.single(self.name), chunk.decimal_comma)
+        for index, word in zip(bad, cells.canonical(chunk[self.name].take(bad)).to_pylist(), strict=True):
+            if word in self.words:
+                continue
+            if len(self.words) == MAX_WORDS or self.forced or any(map(str.isdigit, word)):
+                remedy = "Mend it, leave the cell blank, or take the column as --categorical."
+                raise chunk.error(self.name, index, f"is not a number. {remedy}")
+            self.words.append(word)
+            logger.warning(str(chunk.error(self.name, index, "is not a number, and is read as a blank.")))
+
+    @classmethod
+    def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
+        numbers = chunk.stacked_numbers({feature.name: feature.words for feature in features})
+        with np.errstate(over="ignore"):
+            return numbers.astype(np.float32)
+
+    def value_name(self, item: Field, value: Any) -> str:
+        return np.format_float_positional(np.float32(value), trim="-")
+
+    def export(self, cells: Value) -> list[Value]:
+        return [cells.expand()]
+
+    def onnx_form(self) -> str:
+        return "float32"
+
+    def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
+        knots = self.fields[0].knots or [0.0]
+        between = np.interp(random.random(50) * len(knots), range(len(knots)), knots)
+        return [*known, *knots, *between, np.nan, np.nan, np.inf, -1e30]
+
+
+def _words_stand_for_blanks(sample: ColumnSample) -> bool:
+    words = sample.numbers[1]
+    if len(words) > min(MAX_WORDS, len(sample.distinct) // 20) or (sample.whole and sample.named_like_id):
+        return False
+    return not pc.any(pc.match_substring_regex(words, r"\d" if sample.whole else _FORMATTED_NUMBER)).as_py()
+
+
+def _refuse_formatted_numbers(sample: ColumnSample) -> None:
+    """Amounts such as $1,200 must not pass for ids, and their marks differ too much by country to guess."""
+    distinct = sample.distinct[:20_000]
+    if len(distinct) <= 50 or sample.named_like_list or sample.named_like_id:
+        return
+    grouped = pc.mean(pc.match_substring_regex(distinct, r"^\D*\d{1,3}(\D\d{3})*([.,]\d+)?\D*$")).as_py()
+    amounts = grouped > 0.99 or pc.max(pc.count_substring_regex(distinct, r"\d+")).as_py() <= 2
+    if amounts and pc.all(pc.match_substring_regex(distinct, _FORMATTED_NUMBER)).as_py():
+        raise InputError(
+            f"column {sample.name!r} has numbers written like {listing(sample.numbers[1][:1].to_pylist())}."
+            " Save them plainly, as 1234.5, without units or thousands marks; if they are not quantities,"
+            f" pass --categorical or --multi with {sample.name!r}."
+        )

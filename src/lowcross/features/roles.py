@@ -1,0 +1,46 @@
+"""Decides what each column is taken for, from the user's flags or else from a sample of its cells."""
+
+import re
+
+import pyarrow as pa
+
+from lowcross.errors import InputError
+from lowcross.features.kinds import KINDS
+from lowcross.features.kinds.base import Column
+from lowcross.features.sample import ColumnSample
+from lowcross.schema.settings import Settings
+from lowcross.tables.source import Source
+
+
+def chosen_roles(source: Source, settings: Settings) -> dict[str, str]:
+    """The option that the user gave each column. A column's own name wins over a glob."""
+    by_glob: dict[str, str] = {}
+    by_name: dict[str, str] = {}
+    for option in ("categorical", "numeric", "multi", "drop"):
+        for pattern in getattr(settings, option):
+            roles = by_name if source.has(pattern) else by_glob
+            for name in source.matching(pattern, f" for --{option}"):
+                if roles.setdefault(name, option) != option:
+                    raise InputError(f"column {name!r} is in both --{roles[name]} and --{option}. Keep one.")
+    for name, option in ((settings.label or "", "label"), (settings.weight or "", "weight")):
+        if name in by_name and (by_name[name] != "drop" or option == "label"):
+            raise InputError(f"column {name!r} is in both --{option} and --{by_name[name]}. Keep one.")
+    return by_glob | by_name
+
+
+def infer_role(sample: ColumnSample, chosen: str | None) -> Column:
+    """Decide from the sample. Whether a column is constant or unique is settled later, on all rows."""
+    name = sample.name
+    try:
+        _ = sample.filled
+    except pa.ArrowException:
+        return Column(name, f"cells of type {sample.values.type} cannot be read")
+    if chosen:
+        if sample.holds_lists and not KINDS[chosen].POOLED:
+            raise InputError(
+                f"column {name!r} holds lists, so --{chosen} cannot apply. Use --multi or --drop."
+            )
+        return KINDS[chosen].force(sample, f"--{chosen}")
+    if re.fullmatch(r"Unnamed: 0|__index_level_\d+__", name):
+        return Column(name, "a saved index")
+    return next(column for kind in KINDS.values() if (column := kind.detect(sample)))

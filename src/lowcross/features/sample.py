@@ -1,0 +1,89 @@
+"""What is known about a column while its role is decided: its name, and a sample of its cells."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from lowcross.schema.settings import Settings
+from lowcross.tables import cells, times
+from lowcross.tables.chunk import Chunk
+
+_ID_WORDS = frozenset(
+    "id ids uid uuid guid key idx code user item customer product sku asin ad advertiser creative publisher"
+    " site app device movie shop seller brand category cat cate type zip zipcode postcode city country region"
+    " ip hash".split()
+)
+_COUNT_WORDS = frozenset("n num number count cnt total sum avg mean per is has since".split())
+_TIME_WORDS = frozenset("time timestamp ts date datetime dt ds day hour at epoch".split())
+_LIST_WORDS = frozenset("history hist seq sequence list ids items tags keywords genres".split())
+
+
+def _words(name: str) -> list[str]:
+    """Split a name, so that userID, user_id and "User Id" all give user and id."""
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+
+
+@dataclass(frozen=True)
+class ColumnSample:
+    """One column of some training rows."""
+
+    name: str
+    chunk: Chunk
+    settings: Settings
+
+    @property
+    def values(self) -> pa.Array:
+        """The cells, as their file typed them."""
+        return self.chunk[self.name]
+
+    @property
+    def holds_lists(self) -> bool:
+        """Whether the cells are real lists of single values."""
+        return cells.is_list(self.values) and not pa.types.is_nested(self.values.type.value_type)
+
+    @cached_property
+    def filled(self) -> pa.Array:
+        """The single values that are not blank, as canonical text unless they are typed as times."""
+        if self.holds_lists:
+            return pa.array([], pa.string())
+        return (self.values if times.is_temporal(self.values) else cells.canonical(self.values)).drop_null()
+
+    @cached_property
+    def distinct(self) -> pa.Array:
+        """The distinct values of `filled`, in the order in which they first come."""
+        return self.filled.unique()
+
+    @cached_property
+    def numbers(self) -> tuple[np.ndarray, pa.Array]:
+        """The distinct values that are finite numbers, and those that are no numbers at all."""
+        numbers, bad = cells.numbers(self.distinct, self.chunk.decimal_comma and not self.named_like_list)
+        return numbers[np.isfinite(numbers)], self.distinct.take(bad)
+
+    @property
+    def whole(self) -> bool:
+        """Whether none of the numbers has a fraction."""
+        return not (self.numbers[0] % 1).any()
+
+    @property
+    def named_like_id(self) -> bool:
+        """Whether the name follows a convention for ids, such as user_id, item, adid, C14 or cat_3."""
+        words = [word for word in _words(re.sub(r"\d+$", "", self.name)) if not word.isdigit()] or [""]
+        if re.fullmatch(r"(?i)(c|sparse)_?\d+", self.name):
+            return True
+        joined = words[-1].endswith("id") and words[-1][:-2] in _ID_WORDS
+        chinese = self.name.endswith(("编号", "编码", "ID", "类目"))
+        named = words[-1] in _ID_WORDS or words[0] == "id" or joined or chinese
+        return named and not _COUNT_WORDS.intersection(words)
+
+    @property
+    def named_like_time(self) -> bool:
+        """Whether the name follows a convention for times, such as ts or created_at."""
+        return bool(_TIME_WORDS.intersection(_words(self.name))) or self.name.endswith(("时间", "日期"))
+
+    @property
+    def named_like_list(self) -> bool:
+        """Whether the name follows a convention for lists, such as history or tags."""
+        return bool(_LIST_WORDS.intersection(_words(self.name)))

@@ -1,0 +1,131 @@
+"""Saves an encoder as two files: a description in JSON, and its vocabularies and counts as flat arrays.
+
+Nothing is compressed, so a file cannot ask for more memory than its own size suggests.
+"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from safetensors.numpy import load_file
+
+from lowcross.arrays import Arrays, save_arrays
+from lowcross.features.counters import Counters
+from lowcross.features.encoder import Encoder
+from lowcross.features.kinds import KINDS
+from lowcross.features.kinds.base import Column, Feature
+from lowcross.features.label import Label
+from lowcross.features.vocabulary import Vocabulary
+from lowcross.schema.layout import KNOTS, Field
+
+FILES = DESCRIPTION, ARRAYS = "encoder.json", "encoder.safetensors"
+_COUNTER_ARRAYS = ("slots", "sizes", "pairs", "pair_keys", "counts")
+
+
+def save_encoder(encoder: Encoder, label: Label, folder: Path) -> None:
+    """Write the two files."""
+    arrays: Arrays = {}
+    for index, vocabulary in enumerate(encoder.vocabularies):
+        arrays |= {f"{index}.{name}": array for name, array in _vocabulary_arrays(vocabulary).items()}
+    if encoder.counters:
+        arrays |= {f"counters.{name}": getattr(encoder.counters, name) for name in _COUNTER_ARRAYS}
+    save_arrays(arrays, folder / ARRAYS)
+    description = {
+        "label": asdict(label),
+        "columns": [asdict(column) for column in encoder.columns.values()],
+        "embedded": [vocabulary.embedded for vocabulary in encoder.vocabularies],
+        "counter_base_rate": encoder.counters and encoder.counters.base_rate,
+    }
+    (folder / DESCRIPTION).write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
+
+
+def _vocabulary_arrays(vocabulary: Vocabulary) -> Arrays:
+    if vocabulary.numeric:
+        return {"counts": vocabulary.counts, "numbers": vocabulary.values.to_numpy(zero_copy_only=False)}
+    _, ends, text = vocabulary.values.fill_null("").cast(pa.large_string()).buffers()  # "" is the blank
+    offsets = np.frombuffer(ends, np.int64, len(vocabulary.values) + 1)
+    text = np.frombuffer(text or b"", np.uint8, offsets[-1])
+    return {"counts": vocabulary.counts, "offsets": offsets, "text": text}
+
+
+def load_encoder(folder: Path) -> tuple[Encoder, Label]:
+    """Read the two files. Kernels check no bounds, so whatever they will index by is checked here."""
+    description, arrays = json.loads((folder / DESCRIPTION).read_bytes()), load_file(folder / ARRAYS)
+    if "target" in description:
+        description = _from_format_1(description)
+    vocabularies = [_vocabulary(arrays, *entry) for entry in enumerate(description["embedded"])]
+    columns = [_column(saved, len(vocabularies)) for saved in description["columns"]]
+    base_rate = description["counter_base_rate"]
+    encoder = Encoder(columns, vocabularies, None if base_rate is None else _counters(arrays, base_rate))
+    if counters := encoder.counters:
+        sizes = [len(encoder.vocabulary(encoder.layout.slot_fields[slot]).values) for slot in counters.slots]
+        if sizes != counters.sizes.tolist():
+            raise ValueError("the counters do not fit the vocabularies")
+    return encoder, Label(**description["label"])
+
+
+def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 gave every column the attributes of every kind, and listed the fields apart from them."""
+    renamed = {"numeric": {"words": "words"}, "multi": {"separator": "form"}, "time": {"form": "form"}}
+    columns = {}
+    for old in description["columns"]:
+        column = columns[old["name"]] = {key: old[key] for key in ("name", "role", "reason")}
+        if old["role"] in KINDS:
+            column |= {key: old[old_key] for key, old_key in renamed.get(old["role"], {}).items()}
+            column |= {"forced": old["forced"], "fields": []}
+    for item in description["fields"]:
+        columns[item["column"]]["fields"].append(item)
+    return description | {"label": description["target"], "columns": list(columns.values())}
+
+
+def _column(saved: dict[str, Any], vocabularies: int) -> Column:
+    if saved["role"] not in KINDS:
+        return Column(**saved)
+    saved["fields"] = [Field(**item) for item in saved["fields"]]
+    feature = KINDS[saved["role"]](**saved)
+    for item in feature.fields:
+        if not _is_possible(item, feature, vocabularies):
+            raise ValueError(f"field {item.name!r} is impossible")
+    return feature
+
+
+def _is_possible(item: Field, feature: Feature, vocabularies: int) -> bool:
+    with np.errstate(over="ignore"):
+        numbers = np.array(
+            [*item.knots, *item.levels, item.median, item.blank_share, item.unknown_share], np.float32
+        )
+    scaled = len(item.knots) == len(item.levels) <= KNOTS and sorted(set(item.knots)) == item.knots
+    looked_up = item.vocabulary in range(vocabularies) and item.slots >= 1
+    return bool(
+        item.column == feature.name
+        and (scaled and np.isfinite(numbers).all())
+        and (looked_up or (feature.NUMERIC and item.slots == 0))
+        and (item.slots <= 1 or feature.POOLED)
+    )
+
+
+def _vocabulary(arrays: Arrays, index: int, embedded: int) -> Vocabulary:
+    counts = arrays[f"{index}.counts"]
+    if f"{index}.numbers" in arrays:
+        values = pa.array(arrays[f"{index}.numbers"], pa.float32(), from_pandas=True)
+    else:
+        offsets = arrays[f"{index}.offsets"]
+        filled = np.packbits(np.diff(offsets) > 0, bitorder="little")
+        buffers = [pa.py_buffer(array) for array in (filled, offsets, arrays[f"{index}.text"])]
+        values = pa.Array.from_buffers(pa.large_string(), len(counts), buffers)
+        values.validate(full=True)
+        values = values.cast(pa.string())
+    if not (isinstance(embedded, int) and 0 <= embedded <= len(values) == len(counts)):
+        raise ValueError(f"vocabulary {index} is incomplete")
+    return Vocabulary(values, counts, embedded)
+
+
+def _counters(arrays: Arrays, base_rate: float) -> Counters:
+    slots, sizes, pairs, keys, counts = (arrays[f"counters.{name}"] for name in _COUNTER_ARRAYS)
+    whole = counts.shape == (1 + sizes.sum() + len(keys), 2) and np.isfinite(counts).all()
+    if not (whole and counts.min() >= 0 and 0 < base_rate < 1):
+        raise ValueError("the counters are incomplete")
+    return Counters(slots, sizes, pairs, keys, counts, base_rate)

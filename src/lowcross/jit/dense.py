@@ -1,0 +1,94 @@
+"""Element-wise kernels of the network and the optimiser. Their twins are in `kernels.reference`."""
+
+import numpy as np
+from numba import prange
+from numpy import float32, ndarray, uint32
+
+from lowcross.jit.compiler import BLOCK, Threaded, load, store
+
+
+@Threaded
+def gate(x0: ndarray, term: ndarray, bias: ndarray, x: ndarray | None, out: ndarray) -> None:
+    """out = x0 * (term + bias) + x. An x of None means `out`: given twice, it would not be vectorised."""
+    for i in prange(len(x0)):
+        for j in range(len(bias)):
+            before = out[i, j] if x is None else x[i, j]
+            out[i, j] = store(out, load(x0[i, j]) * (load(term[i, j]) + bias[j]) + load(before))
+
+
+@Threaded
+def gate_backward(
+    grad: ndarray, x0: ndarray, term: ndarray, bias: ndarray, grad_x0: ndarray, add: bool, sums: ndarray
+) -> None:
+    """Write or add x0's gradient, replace the term by its gradient, and sum that by block of rows."""
+    for block in prange(len(sums)):
+        for i in range(block * BLOCK, min(len(x0), (block + 1) * BLOCK)):
+            for j in range(len(bias)):
+                earlier = load(grad_x0[i, j]) if add else float32(0)
+                grad_x0[i, j] = store(grad_x0, earlier + load(grad[i, j]) * (load(term[i, j]) + bias[j]))
+            for j in range(len(bias)):
+                value = load(grad[i, j]) * load(x0[i, j])
+                term[i, j] = store(term, value)
+                sums[block, j] += value
+
+
+@Threaded
+def activate(x: ndarray, bias: ndarray, dropout: float, seed: int) -> None:
+    """x = dropout(relu(x + bias)). The mask is a hash of the seed and the element's place."""
+    threshold, scale = uint32(dropout * 2**32), float32(1 / (1 - dropout))
+    for i in prange(len(x)):
+        start = uint32(seed + i * len(bias))
+        for j in range(len(bias)):
+            noise = uint32(uint32(start + uint32(j)) * uint32(0x9E3779B1))
+            noise = uint32(uint32(noise ^ (noise >> uint32(15))) * uint32(0x85EBCA6B))
+            noise = uint32(uint32(noise ^ (noise >> uint32(13))) * uint32(0xC2B2AE35))
+            value = load(x[i, j]) + bias[j]
+            x[i, j] = store(x, float32(0) if (value < 0) | (noise < threshold) else value * scale)
+
+
+@Threaded
+def activate_backward(grad: ndarray, y: ndarray, dropout: float, out: ndarray, sums: ndarray) -> None:
+    """The gradient passes where the output `y` is positive. Also sums it by block of rows."""
+    scale = float32(1 / (1 - dropout))
+    for block in prange(len(sums)):
+        for i in range(block * BLOCK, min(len(y), (block + 1) * BLOCK)):
+            for j in range(y.shape[1]):
+                value = load(grad[i, j]) * (scale if load(y[i, j]) > 0 else float32(0))
+                out[i, j] = store(out, value)
+                sums[block, j] += value
+
+
+@Threaded
+def add_dots(x: ndarray, weight: ndarray, logits: ndarray) -> None:
+    """logits += x·weight."""
+    for i in prange(len(x)):
+        total = float32(0)
+        for j in range(len(weight)):
+            total += load(x[i, j]) * weight[j]
+        logits[i] += total
+
+
+@Threaded
+def dots_backward(grad: ndarray, x: ndarray, weight: ndarray, grad_x: ndarray, sums: ndarray) -> None:
+    """Write x's gradient, and sum the weight's by block of rows."""
+    for block in prange(len(sums)):
+        for i in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
+            factor = grad[i]
+            for j in range(len(weight)):
+                grad_x[i, j] = store(grad_x, factor * weight[j])
+            for j in range(len(weight)):
+                sums[block, j] += factor * load(x[i, j])
+
+
+@Threaded
+def adam(
+    weight: ndarray, mean: ndarray, square: ndarray, average: ndarray, grad: ndarray, factors: tuple
+) -> None:
+    """One step of Adam and of the weights' moving average. `factors` is an `AdamStep` in float32."""
+    grad_scale, rate, beta1, beta2, epsilon, l2, shrink, blend = factors
+    for i in prange(len(weight)):
+        g = grad[i] * grad_scale + l2 * weight[i]
+        mean[i] = g + beta1 * (mean[i] - g)
+        square[i] = g * g + beta2 * (square[i] - g * g)
+        weight[i] = weight[i] * shrink - rate * mean[i] / (np.sqrt(square[i]) + epsilon)
+        average[i] += blend * (weight[i] - average[i])

@@ -1,0 +1,118 @@
+"""Kernels that turn raw values into codes and positions. They are serial: loader threads call them."""
+
+import numpy as np
+from numpy import ndarray, uint64
+
+from lowcross.jit.compiler import prefetch, serial
+
+AHEAD = 16  # how many keys ahead of its use a bucket is prefetched
+
+
+@serial
+def _mix(value: uint64) -> uint64:
+    """The finaliser of SplitMix64: a bijection in which every bit moves every other."""
+    value = (value ^ (value >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return value ^ (value >> uint64(31))
+
+
+@serial
+def hash_text(offsets: ndarray, data: ndarray) -> ndarray:
+    """A 64-bit key for each string of an Arrow array, and 0 for an empty one."""
+    keys = np.empty(len(offsets) - 1, np.int64)
+    for i in range(len(keys)):
+        start, end = offsets[i], offsets[i + 1]
+        key = _mix(uint64(end - start))
+        for at in range(start, end, 8):
+            word = uint64(0)
+            for byte in range(at, min(at + 8, end)):
+                word = (word << uint64(8)) | uint64(data[uint64(byte)])
+            key = _mix(key ^ word)
+        keys[i] = key
+    return keys
+
+
+@serial
+def untidy_places(offsets: ndarray, data: ndarray, codes: ndarray) -> ndarray:
+    """Where a string has no code, unless it is ASCII letters and digits with a digit among them."""
+    places, count = np.empty(len(codes), np.int64), 0
+    for i in range(len(codes)):
+        digits = letters = 0
+        for byte in data[offsets[i] : offsets[i] if codes[i] else offsets[i + 1]]:
+            digits += ord("0") <= byte <= ord("9")
+            letters += ord("a") <= byte | 32 <= ord("z")
+        length = offsets[i + 1] - offsets[i]
+        places[count] = i
+        count += codes[i] == 0 and length > 0 and (digits == 0 or digits + letters < length)
+    return places[:count]
+
+
+@serial
+def _bucket(buckets: ndarray, key: int) -> np.int64:
+    return np.int64(_mix(uint64(key)) & uint64(len(buckets) - 1))
+
+
+@serial
+def fill_buckets(buckets: ndarray, keys: ndarray, values: ndarray) -> None:
+    """Enter distinct keys into a hash table of (key, value) rows, in which a value of 0 marks a free one."""
+    for i in range(len(keys)):
+        at = _bucket(buckets, keys[i])
+        while buckets[at, 1] != 0:
+            at = (at + 1) & (len(buckets) - 1)
+        buckets[at, 0], buckets[at, 1] = keys[i], values[i]
+
+
+@serial
+def find_keys(buckets: ndarray, keys: ndarray) -> ndarray:
+    """The value of each key, or 0."""
+    found = np.empty(len(keys), np.int32)
+    for i in range(len(keys)):
+        prefetch(buckets, _bucket(buckets, keys[min(i + AHEAD, len(keys) - 1)]))
+        at = _bucket(buckets, keys[i])
+        while buckets[at, 1] != 0 and buckets[at, 0] != keys[i]:
+            at = (at + 1) & (len(buckets) - 1)
+        found[i] = buckets[at, 1]
+    return found
+
+
+@serial
+def table_rows(codes: ndarray, limits: ndarray, unknown_rows: ndarray) -> ndarray:
+    """Each code's row in the embedding table. One past its slot's limit is unknown; an empty slot stays."""
+    ids = np.empty_like(codes)
+    for i in range(len(codes)):
+        for slot in range(len(limits)):
+            code = codes[i, slot]
+            ids[i, slot] = code if code < 0 else unknown_rows[slot] + code * (code < limits[slot])
+    return ids
+
+
+@serial
+def hide_ids(ids: ndarray, chances: ndarray, unknown_rows: ndarray, seed: int) -> None:
+    """Id dropout, in place: make each id its slot's unknown one, with its table row's chance."""
+    for i in range(len(ids)):
+        for slot in range(len(unknown_rows)):
+            prefetch(chances, max(ids[min(i + 2, len(ids) - 1), slot], 0))
+            row = ids[i, slot]
+            noise = _mix(uint64(seed + i * len(unknown_rows) + slot)) >> uint64(40)
+            hidden = (row >= 0) & (np.int32(noise) < chances[max(row, 0)] * np.float32(2**24))
+            ids[i, slot] = row + hidden * (unknown_rows[slot] - row)
+
+
+@serial
+def interpolate(numbers: ndarray, knots: ndarray, levels: ndarray, blanks: ndarray) -> ndarray:
+    """For each column, `np.interp` on its own knots and levels; NaN gives its entry of `blanks`.
+
+    `numbers` is (columns, rows). Each column's knots rise, and are padded by repeating the last.
+    """
+    out = np.empty(numbers.shape, np.float32)
+    for column in range(len(numbers)):
+        for i in range(numbers.shape[1]):
+            value = min(max(numbers[column, i], knots[column, 0]), knots[column, -1])
+            low = 0
+            for knot in range(1, knots.shape[1] - 1):  # counting has no branches, and beats a search
+                low += knots[column, knot] < value
+            left, right = np.float64(knots[column, low]), np.float64(knots[column, low + 1])
+            part = (value - left) / (right - left) if right > left else 0.0
+            level = levels[column, low] + part * (levels[column, low + 1] - levels[column, low])
+            out[column, i] = blanks[column] if np.isnan(numbers[column, i]) else level
+    return out

@@ -1,0 +1,121 @@
+"""A matrix product for tiles so small that they stay in the first-level cache, callable from a kernel.
+
+BLAS cannot be told to fuse anything around a product, and on thin ones it spends half its time on memory.
+"""
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy import ndarray
+
+from lowcross.jit.compiler import CPU_FEATURES, serial
+
+# A patch of the result is ROWS by two vectors, which takes half of the registers.
+ROWS, VECTOR = (8, 16) if CPU_FEATURES.get("avx512f") else (4, 8)
+LANES = 2 * VECTOR
+# AMD's cores multiply pairs of bfloat16 as fast as single float32. Intel's leave that to their AMX units.
+PAIRS_ARE_FASTER = bool(CPU_FEATURES.get("avx512bf16") and not CPU_FEATURES.get("amx-bf16"))
+
+
+def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
+    """total + left * right on vectors. An integer lane is a pair of bfloat16, and both products are added."""
+    if left.type == total.type:
+        return builder.fadd(total, builder.fmul(left, right, flags=["contract"]), flags=["contract"])
+    signature = ir.FunctionType(total.type, [total.type, left.type, right.type])
+    dot = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
+    return builder.call(dot, [total, left, right])
+
+
+@intrinsic
+def multiply_patch(_context: Any, left: Any, right: Any, out: Any, _row: Any, _column: Any, _add: Any) -> Any:
+    """The patch of a product whose corner is out[row, column], summed in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (row, column, add), index = arguments[3:], ir.IntType(64)
+        arrays = [context.make_array(signature.args[n])(context, builder, arguments[n]) for n in range(3)]
+
+        def element(n: int, i: Any, j: Any) -> Any:
+            return cgutils.get_item_pointer(context, builder, signature.args[n], arrays[n], [i, j])
+
+        def vector(n: int, i: Any, j: Any) -> Any:
+            kind = ir.VectorType(context.get_data_type(signature.args[n].dtype), VECTOR)
+            return builder.bitcast(element(n, i, j), kind.as_pointer())
+
+        rows = [builder.add(row, index(offset)) for offset in range(ROWS)]
+        columns = [column, builder.add(column, index(VECTOR))]
+        zeros, first = (ir.VectorType(kind, VECTOR)(None) for kind in (ir.FloatType(), ir.IntType(32)))
+        sums = {(i, j): cgutils.alloca_once_value(builder, zeros) for i in rows for j in columns}
+        with cgutils.for_range(builder, builder.extract_value(arrays[1].shape, 0)) as loop:
+            for (i, j), total in sums.items():
+                lanes = builder.load(vector(1, loop.index, j), align=4)
+                factor = builder.insert_element(lanes, builder.load(element(0, i, loop.index)), index(0))
+                repeated = builder.shuffle_vector(factor, factor, first)
+                builder.store(_multiply_add(builder, builder.load(total), repeated, lanes), total)
+        for (i, j), total in sums.items():
+            place, value = vector(2, i, j), builder.load(total)
+            added = builder.fadd(builder.load(place, align=4), value)
+            builder.store(builder.select(add, added, value), place, align=4)
+
+    return numba.void(left, right, out, numba.int64, numba.int64, numba.boolean), generate
+
+
+@serial
+def _patches(left: ndarray, right: ndarray, out: ndarray, add: bool) -> None:
+    for row in range(0, out.shape[0], ROWS):
+        for column in range(0, out.shape[1], LANES):
+            multiply_patch(left, right, out, row, column, add)
+
+
+@intrinsic
+def _pair(_context: Any, matrix: Any, _low: Any, _high: Any, buffer: Any, _to: Any) -> Any:
+    """Round two vectors of the matrix to bfloat16, and store them as one of pairs. Offsets are flat."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        words = ir.VectorType(ir.IntType(32), VECTOR)
+
+        def vector(kind: Any, array: Any, offset: Any) -> Any:
+            data = context.make_array(kind)(context, builder, array).data
+            return builder.bitcast(builder.gep(data, [offset]), words.as_pointer())
+
+        low, high = (builder.load(vector(matrix, arguments[0], at), align=4) for at in arguments[1:3])
+        low, high = (builder.add(bits, words(0x8000)) for bits in (low, high))
+        pairs = builder.or_(builder.lshr(low, words(16)), builder.and_(high, words(0xFFFF0000)))
+        builder.store(pairs, vector(buffer, *arguments[3:]), align=4)
+
+    return numba.void(matrix, numba.int64, numba.int64, buffer, numba.int64), generate
+
+
+@serial
+def _paired(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
+    """The matrix at half its length along an axis: each element is paired with the one VECTOR further on."""
+    rows, columns = matrix.shape
+    step = VECTOR if axis else VECTOR * columns
+    for start in range(0, matrix.size // 2, step):
+        for at in range(start, start + step, VECTOR):
+            _pair(matrix, start + at, start + at + step, buffer, at)
+    return buffer[: matrix.size // 2].reshape((rows, columns // 2) if axis else (rows // 2, columns))
+
+
+@serial
+def product(left: ndarray, right: ndarray, out: ndarray, add: bool, buffer: ndarray) -> None:
+    """out = left·right, or with `add` out += left·right.
+
+    All are float32 and contiguous, with sides that are multiples of LANES. Unless `buffer` is empty, the
+    factors are rounded to pairs of bfloat16 first, one into each of its two rows of int32.
+    """
+    if PAIRS_ARE_FASTER and buffer.size:
+        _patches(_paired(left, buffer[0], 1), _paired(right, buffer[1], 0), out, add)
+    else:
+        _patches(left, right, out, add)
+
+
+@serial
+def add_transposed_product(left: ndarray, right: ndarray, out: ndarray, buffer: ndarray) -> None:
+    """out += left.T·right, on the terms of `product`."""
+    if PAIRS_ARE_FASTER and buffer.size:
+        _patches(_paired(left, buffer[0], 0).T, _paired(right, buffer[1], 0), out, True)
+    else:
+        _patches(left.T, right, out, True)

@@ -1,0 +1,94 @@
+"""Hands tensors to the Numba kernels. `reference` documents each function, under the same name."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowcross.jit import dense, embedding
+from lowcross.jit.compiler import BLOCK, Threaded
+from lowcross.kernels.reference import AdamStep, RowStep
+
+
+def launch(kernel: Threaded, *arguments: Any) -> None:
+    """Run a kernel on the tensors' own memory, with as many threads as PyTorch uses."""
+    threads = torch.get_num_threads()
+    kernel.run(threads, *(_array(item) if isinstance(item, Tensor) else item for item in arguments))
+    if torch.get_num_threads() != threads:  # Starting Numba's pool resets the count, which the two share.
+        torch.set_num_threads(threads)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, so kernels see its bits and use `load` and `store`."""
+    tensor = tensor.detach()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _block_sums(x: Tensor) -> Tensor:
+    return x.new_zeros(-(-len(x) // BLOCK), x.shape[1], dtype=torch.float32)
+
+
+def gate(x0: Tensor, term: Tensor, bias: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    launch(dense.gate, x0, term, bias, None if x is out else x, out)
+    return out
+
+
+def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0: Tensor, add: bool) -> Tensor:
+    launch(dense.gate_backward, grad, x0, term, bias, grad_x0, add, sums := _block_sums(x0))
+    return sums.sum(dim=0)
+
+
+def activate(x: Tensor, bias: Tensor, dropout: float) -> Tensor:
+    launch(dense.activate, x, bias, float(dropout), int(torch.randint(2**31, ())) if dropout else 0)
+    return x
+
+
+def activate_backward(grad: Tensor, y: Tensor, dropout: float) -> tuple[Tensor, Tensor]:
+    out, sums = torch.empty_like(y), _block_sums(y)
+    launch(dense.activate_backward, grad, y, float(dropout), out, sums)
+    return out, sums.sum(dim=0)
+
+
+def add_dots(x: Tensor, weight: Tensor, logits: Tensor) -> None:
+    launch(dense.add_dots, x, weight, logits)
+
+
+def dots_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    grad_x, sums = torch.empty_like(x), _block_sums(x)
+    launch(dense.dots_backward, grad, x, weight, grad_x, sums)
+    return grad_x, sums.sum(dim=0)
+
+
+def adam(state: tuple[Tensor, ...], grad: Tensor, grad_scale: Tensor, step: AdamStep) -> None:
+    if grad_scale > 0:
+        launch(dense.adam, *state, grad, tuple(map(np.float32, (float(grad_scale), *step))))
+
+
+def gather(table: Tensor, scale: float, ids: Tensor, starts: Tensor, dense: Tensor, x0: Tensor) -> None:
+    launch(embedding.gather, table, float(scale), ids, starts, dense, x0)
+
+
+def spread(grad: Tensor, ids: Tensor, starts: Tensor, size: int) -> Tensor:
+    launch(embedding.spread, grad, ids, starts, out := grad.new_empty(*ids.shape, size, dtype=torch.float32))
+    return out.flatten(end_dim=1)
+
+
+def add_curves(knots: Tensor, positions: Tensor, offsets: Tensor, x0: Tensor) -> None:
+    launch(embedding.add_curves, knots, positions, offsets, x0)
+
+
+def curves_backward(grad: Tensor, positions: Tensor, offsets: Tensor, grad_knots: Tensor) -> None:
+    launch(embedding.curves_backward, grad, positions, offsets, grad_knots)
+
+
+def merge_repeats(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+    count = embedding.merge_repeats(ids.numpy(), grads.numpy())
+    return ids[:count], grads[:count]
+
+
+def update_rows(
+    state: tuple[Tensor, ...], rows: Tensor, grads: Tensor, grad_scale: Tensor, step: RowStep
+) -> None:
+    if grad_scale > 0:
+        launch(embedding.update_rows, *state, rows, grads, tuple(map(np.float32, (float(grad_scale), *step))))

@@ -1,1 +1,0 @@
-"""Numba kernels. Importing this package loads Numba, so callers import it at first use."""

@@ -1,1 +1,0 @@
-"""A trained model: its network, its scores, its folder and its metrics."""

@@ -1,0 +1,85 @@
+"""Builds the settings from flags, keywords, a config file, a preset and an earlier model."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lowcross.errors import InputError, suggestion
+from lowcross.files import AnyPath, as_path
+from lowcross.schema.parsers import Parser
+from lowcross.schema.presets import PRESETS
+from lowcross.schema.settings import AUTO, OPTIONS, ResolvedSettings, Settings, flag
+
+# A model that goes on from another cannot change these.
+_FIXED = (
+    "categorical numeric multi drop share negative_rate numbers counters model rank cross_layers norm"
+    " embedding_size tower separator max_length scaling pairs arrangement input_norm batch_norm_after"
+    " tower_norm curve_scale whiten"
+).split()
+# It does not inherit these, which belong to one run or one machine.
+_OWN = ("split", "encoding", "skip_bad_rows", "refit", "device", "precision", "memory")
+
+
+def parse_value(name: str, value: Any, parse: Parser, origin: str = "") -> Any:
+    """Read one option's value, or say what it takes."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise InputError(f"{origin}{flag(name)} takes {error}, not {value!r}.") from None
+
+
+def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
+    """Check names and values. A value of None counts as not given."""
+    parsed = {}
+    for key, value in options.items():
+        name = key.replace("-", "_")
+        if name not in OPTIONS:
+            raise InputError(f"{origin}there is no setting {key!r}. {suggestion(name, OPTIONS)}")
+        if value is not None:
+            parsed[name] = parse_value(name, value, OPTIONS[name].metadata["parse"], origin)
+    return parsed
+
+
+def chosen_options(options: Mapping[str, Any], config: AnyPath | None = None) -> dict[str, Any]:
+    """The settings that the user chose. An option wins over the config file."""
+    return (_read_config(as_path(config)) if config else {}) | parse_options(options)
+
+
+def with_preset(chosen: Mapping[str, Any]) -> Settings:
+    """The chosen options, with their preset's defaults for the rest."""
+    if "label" not in chosen:
+        raise InputError("name the column to predict with --label.")
+    return Settings(**PRESETS[chosen.get("preset", "default")] | dict(chosen))
+
+
+def inherit(earlier: ResolvedSettings, given: Mapping[str, Any], chosen: Mapping[str, Any]) -> Settings:
+    """The settings for going on from a model: the chosen options, over those that the model was `given`."""
+    fixed = {name: getattr(earlier, name) for name in _FIXED}
+    for name, value in fixed.items():
+        if chosen.get(name, value) not in (value, AUTO):
+            raise InputError(f"the --init model has {flag(name)} {value}, which cannot change. Leave it out.")
+    kept = parse_options({name: value for name, value in given.items() if name not in _OWN})
+    return Settings(**kept | PRESETS[chosen.get("preset", "default")] | dict(chosen) | fixed)
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return parse_options(tomllib.loads(path.read_text(encoding="utf-8-sig")), f"{path}: ")
+    except OSError as error:
+        raise InputError(f"cannot read --config {path}: {error.strerror}.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f'{path} is not TOML in UTF-8: {error}. Write lines such as norm = "layer".'
+        ) from None
+
+
+def to_toml(given: Mapping[str, Any]) -> str:
+    """A config file of the settings that differ from their preset's, without those of the machine."""
+    preset = Settings(**PRESETS[given["preset"]]).as_json() | {"preset": "default"}
+    return "".join(
+        f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
+        for name, value in given.items()
+        if json.dumps(value) != json.dumps(preset[name]) and name not in ("device", "precision", "memory")
+    )

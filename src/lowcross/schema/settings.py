@@ -1,0 +1,183 @@
+"""Lists every setting. This is the one source of the defaults, flags, config keys and options page."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Final, Generic, Literal, Never, TypeVar
+
+from lowcross.schema import parsers
+from lowcross.schema.parsers import Choice, Parser, count, items, number, switch, text
+
+AUTO: Final = "auto"
+Auto = Literal["auto"]
+Open = TypeVar("Open")  # `Auto` while a setting may be left for training to choose, and `Never` afterwards
+
+MODELS = ("lowrank", "full", "vector", "lr", "fm", "deepfm", "mlp")
+_columns = items(text)
+_share = number(0, 1, strict="high")
+_positive = number(0, strict="low")
+
+
+def _option(section: str, default: Any, parse: Parser, help: str, placeholder: str = "N") -> Any:
+    if isinstance(parse, Choice) and not parse.otherwise:
+        placeholder = "|".join(parse.words)
+    if default == AUTO and "auto" not in placeholder:
+        parse = Choice(AUTO, otherwise=parse)
+    metadata = {"section": section, "parse": parse, "help": help, "placeholder": placeholder}
+    return field(default=default, metadata=metadata)
+
+
+# Sections, in the order in which `--help` shows them.
+COLUMNS, COMMON, ENCODING, NETWORK, OPTIMISER = SECTIONS = (
+    "columns and rows",
+    "common settings",
+    "encoding",
+    "network",
+    "optimiser",
+)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class BaseSettings(Generic[Open]):
+    """How a model is trained. A setting `some_name` is also a config key and the flag `--some-name`.
+
+    `rank`, `numbers`, `min_count` and `pairs` can name a rule in place of a value. They keep its name,
+    and the network's spec or the encoder holds its outcome.
+    """
+
+    label: str = _option(COLUMNS, "", text, "the column to predict", "COL")
+    positive: str | None = _option(COLUMNS, None, text, "the label's value that means a click", "VALUE")
+    categorical: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these columns for ids", "COLS")
+    numeric: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these for quantities", "COLS")
+    multi: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these for lists of ids", "COLS")
+    drop: tuple[str, ...] = _option(COLUMNS, (), _columns, "leave these out", "COLS")
+    share: tuple[str, ...] = _option(
+        COLUMNS, (), parsers.pairs, "give column A the vocabulary and embeddings of B", "A=B")
+    weight: str | None = _option(COLUMNS, None, text, "a column of row weights; never a feature", "COL")
+    negative_rate: float = _option(
+        COLUMNS, 1.0, number(0, 1, strict="low"), "the share of non-clicks that the log kept", "RATE")
+    group: str | None = _option(COLUMNS, None, text, "also measure AUC within each value of this", "COL")
+    time: str | None = _option(COLUMNS, None, text, "split by this column: the newest rows test", "COL")
+    split: str | None = _option(
+        COLUMNS, None, parsers.split, "shares (8:1:1 if not given) or, with --time, cut-off times", "SPLIT")
+    encoding: str = _option(COLUMNS, "utf-8", text, "the encoding of text files, such as gbk", "NAME")
+    skip_bad_rows: bool = _option(
+        COLUMNS, False, switch, "count and skip lines with too many or few cells, and a cut-off gzip's end")
+
+    preset: str = _option(
+        COMMON, "default", Choice("default", "dcn42", "dcn42-prose"), "a set of defaults for all the rest")
+    model: str = _option(COMMON, "lowrank", Choice(*MODELS), "the kind of network")
+    rank: int | Literal["auto", "sqrt", "full"] = _option(
+        COMMON, "auto", Choice("sqrt", "full", otherwise=count(1, 4096)),
+        "a cross layer's rank: a number, auto (16, 32 or 64 by width), sqrt (half the width's root) or full")
+    cross_layers: int = _option(COMMON, 2, count(1, 64), "the number of cross layers")
+    norm: str = _option(
+        COMMON, "none", Choice("none", "batch", "layer", "both"),
+        "BatchNorm on each cross term, LayerNorm on each cross layer's output")
+    embedding_size: int | Open = _option(COMMON, AUTO, count(1, 1024), "the size of each field's embedding")
+    tower: tuple[int, ...] | Open = _option(
+        COMMON, AUTO, items(count(1, 16384)), "the tower's layer sizes", "N,N")
+    dropout: float | Open = _option(COMMON, AUTO, _share, "dropout after each tower layer but the last", "P")
+    numbers: str = _option(
+        COMMON, AUTO, Choice("auto", "scaled", "buckets"), "a number as one input, or as an embedding too")
+    counters: bool = _option(COMMON, True, switch, "feed the network each value's click counts")
+    epochs: int | Open = _option(COMMON, AUTO, count(1), "the most passes over the training rows")
+    batch_size: int | Open = _option(COMMON, AUTO, count(1), "rows in a forward and backward pass")
+    accumulate: int = _option(COMMON, 1, count(1), "batches in a step")
+    learning_rate: float | Open = _option(COMMON, AUTO, _positive, "Adam's learning rate", "RATE")
+    refit: bool = _option(COMMON, False, switch, "after measuring, train again on all the rows")
+    seed: int = _option(COMMON, 0, count(0, 2**32 - 1), "decides the split, initial weights and order")
+    device: str = _option(COMMON, AUTO, text, "cpu, cuda or cuda:1; auto takes a GPU if there is one", "NAME")
+    precision: str = _option(
+        COMMON, AUTO, Choice("auto", "fp32", "bf16", "fp16"), "auto takes bf16 where the hardware has it")
+    memory: float | None = _option(COMMON, None, parsers.size, "fit training into this much, as 2GB", "SIZE")
+    checkpoint_every: float = _option(
+        COMMON, 600.0, parsers.duration, "save a checkpoint this often, as 10m, and after each epoch", "TIME")
+
+    separator: str | None = _option(ENCODING, None, text, "the separator inside a list cell", "TEXT")
+    max_length: int = _option(ENCODING, 50, count(1, 4096), "a list cell keeps its last N values")
+    date_order: str | None = _option(ENCODING, None, Choice("dmy", "mdy"), "how to read 01/02/2024")
+    max_missing: float = _option(ENCODING, 1.0, number(0, 1), "drop columns with a larger blank share", "P")
+    min_count: int | Auto = _option(ENCODING, AUTO, count(1), "values seen fewer times share one embedding")
+    max_values: int = _option(
+        ENCODING, 1_000_000, count(1, 2**30), "a vocabulary keeps its N most frequent values")
+    scaling: str = _option(
+        ENCODING, "quantile", Choice("quantile", "minmax"), "scale numbers to a normal curve, or to [0, 1]")
+    pairs: int | Auto = _option(ENCODING, AUTO, count(0, 1000), "the most pairs of fields that get counters")
+    period: float | None = _option(
+        ENCODING, None, parsers.duration,
+        "with --time, counters see only earlier periods of this length (1d if not given)", "TIME")
+
+    arrangement: str = _option(
+        NETWORK, "parallel", Choice("parallel", "cross-first", "tower-first", "cross-only"),
+        "where the tower stands, relative to the cross stack")
+    input_norm: bool = _option(NETWORK, False, switch, "BatchNorm on the input, x0")
+    batch_norm_after: bool = _option(NETWORK, False, switch, "put the cross BatchNorm after the residual")
+    tower_norm: bool = _option(NETWORK, False, switch, "BatchNorm in the tower")
+    cross_dropout: float = _option(NETWORK, 0.0, _share, "dropout on each cross term", "P")
+    init_scale: float = _option(NETWORK, 1.0, _positive, "a factor on the initial cross weights", "X")
+    embedding_init: float = _option(
+        NETWORK, 0.01, number(0), "the deviation of initial embeddings; at most 0.01 in lr, fm, deepfm", "X")
+    curve_scale: float | Open = _option(
+        NETWORK, AUTO, _positive, "a factor on the curves that embed numbers", "X")
+    whiten: float | Open = _option(
+        NETWORK, AUTO, number(0, 1), "decorrelate the scaled numbers, with a ridge of X; 0 for off", "X")
+
+    optimiser: str = _option(
+        OPTIMISER, "sparse", Choice("sparse", "dense"),
+        "sparse: AdamW, and a row-wise update of the embeddings in the batch; dense: Adam with L2 on all")
+    weight_decay: float | Open = _option(OPTIMISER, AUTO, number(0), "AdamW's decay, or dense Adam's L2", "X")
+    embedding_rate: float | Open = _option(
+        OPTIMISER, AUTO, _positive, "the sparse update's learning rate", "RATE")
+    embedding_decay: float | Open = _option(
+        OPTIMISER, AUTO, number(0, 100), "the sparse update shrinks embeddings e-fold X times an epoch", "X")
+    id_dropout: float | Open = _option(
+        OPTIMISER, AUTO, number(0), "hide an id seen n times with a chance of K / (K + n)", "K")
+    average: float | Open = _option(
+        OPTIMISER, AUTO, number(0), "keep the weights' moving average over X epochs; 0 for none", "X")
+    warmup: int | Open = _option(OPTIMISER, AUTO, count(0), "steps over which the learning rate rises")
+    clip: float = _option(OPTIMISER, 10.0, number(0), "the largest norm of a step's gradient; 0 for any", "X")
+    monitor: str = _option(OPTIMISER, "logloss", Choice("logloss", "auc"), "what picks the best weights")
+    patience: float | Open = _option(
+        OPTIMISER, AUTO, _positive, "stop after X epochs without a better model", "X")
+    validations: int | Open = _option(
+        OPTIMISER, AUTO, count(1, 1000), "how often an epoch the model is validated")
+
+    def as_json(self) -> dict[str, Any]:
+        """The settings as they read back from a JSON file."""
+        return dict(json.loads(json.dumps(asdict(self))))
+# fmt: on
+
+
+class Settings(BaseSettings[Auto]):
+    """The settings as the user gave them."""
+
+
+class ResolvedSettings(BaseSettings[Never]):
+    """The settings once training has made every choice that was left to it."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        if unresolved := [name for name in CHOSEN_BY_TRAINING if getattr(self, name) == AUTO]:
+            raise ValueError(f"{', '.join(unresolved)} must not be auto")
+
+
+OPTIONS = {option.name: option for option in fields(Settings)}
+CHOSEN_BY_TRAINING = tuple(
+    name
+    for name, option in OPTIONS.items()
+    if option.default == AUTO and name not in ("rank", "numbers", "min_count", "pairs")
+)
+
+
+def _section(name: str) -> tuple[str, ...]:
+    return tuple(option.name for option in OPTIONS.values() if option.metadata["section"] == name)
+
+
+# The settings that decide the encoded rows.
+DATA_SETTINGS = (*_section(COLUMNS), *_section(ENCODING), "numbers", "counters", "seed")
+
+
+def flag(name: str) -> str:
+    """A setting's flag."""
+    return "--" + name.replace("_", "-")

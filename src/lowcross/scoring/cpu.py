@@ -1,0 +1,50 @@
+"""Runs `forward` on the CPU, with NumPy and a few kernels."""
+
+import numpy as np
+
+from lowcross.jit import embedding, linear
+from lowcross.schema.layout import RowLayout
+from lowcross.scoring.forward import NORM_EPSILON, Step
+from lowcross.threads import parallel_map
+
+TILE_ROWS = 128  # A thread takes this many rows through the whole network, while they are in its cache.
+
+
+class CpuBackend:
+    """The `Ops` of NumPy arrays."""
+
+    def constant(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def embedding(self, layout: RowLayout, table: np.ndarray, knots: np.ndarray) -> Step:
+        size = table.shape[1]
+        starts, offsets = np.array(layout.slot_starts), np.array(layout.curve_offsets(size), np.int64)
+
+        def embed(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
+            out, positions = np.empty((len(ids), len(layout.embedded) * size), np.float32), positions.copy()
+            embedding.gather.serial(table, 1.0, ids, starts, positions, out)  # No dense value fits in `out`.
+            embedding.add_curves.serial(knots, positions, offsets, out)
+            return out
+
+        return embed
+
+    def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
+        panels, floor = linear.pack(weight), np.float32(0 if relu else -np.inf)
+        return lambda x: linear.linear(np.ascontiguousarray(x), panels, bias, floor)
+
+    def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
+        def normalise(x: np.ndarray) -> np.ndarray:
+            deviation = np.sqrt(x.var(axis=1, keepdims=True) + NORM_EPSILON)
+            return np.asarray((x - x.mean(axis=1, keepdims=True)) / deviation * gain + bias)
+
+        return normalise
+
+    def concat(self, parts: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(parts, axis=1)
+
+    def run(self, network: Step, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+        def run_tile(start: int) -> np.ndarray:
+            with np.errstate(all="ignore"):
+                return np.asarray(network(ids[start : start + TILE_ROWS], values[start : start + TILE_ROWS]))
+
+        return np.concatenate(parallel_map(run_tile, range(0, max(len(ids), 1), TILE_ROWS)))

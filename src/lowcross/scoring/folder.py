@@ -1,0 +1,125 @@
+"""Reads and writes the model folder, which docs/formats.md describes."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from lowcross import __version__
+from lowcross.arrays import save_arrays
+from lowcross.errors import InputError
+from lowcross.features import storage
+from lowcross.files import digest, new_folder
+from lowcross.schema.config import parse_options, to_toml
+from lowcross.schema.provenance import Provenance
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.scoring.scorer import Backend, Scorer
+from lowcross.tables.source import Source
+
+FORMAT = 2
+MANIFEST, SETTINGS, WEIGHTS, HISTORY = (
+    "manifest.json",
+    "settings.json",
+    "weights.safetensors",
+    "training.json",
+)
+FILES = (SETTINGS, *storage.FILES, WEIGHTS, HISTORY)
+CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neither
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether this is a model folder, whole or damaged."""
+    return (folder / storage.ARRAYS).exists() or all(
+        (folder / name).exists() for name in (MANIFEST, SETTINGS)
+    )
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Refuse a place where saving would destroy something, or could not be done in one move."""
+    if holds_model(folder) and not overwrite:
+        raise InputError(f"{folder} already holds a model. Pass --overwrite to replace it, or another --out.")
+    if folder.exists() and not holds_model(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is not a model folder. Give a new or empty folder.")
+    if folder.resolve().is_mount() or folder.resolve() == Path.cwd():
+        raise InputError(f"{folder} cannot be replaced. Give a folder inside it, such as {folder / 'model'}.")
+
+
+def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool, scratch: Path | None = None) -> None:
+    """Write the folder in one move. `page` is the HTML report."""
+    check_destination(folder, overwrite)
+    with new_folder(folder, scratch) as draft:
+        storage.save_encoder(scorer.encoder, scorer.label, draft)
+        save_arrays(scorer.weights, draft / WEIGHTS)
+        _write_json(draft / SETTINGS, asdict(scorer.settings))
+        _write_json(draft / HISTORY, scorer.report | {"origin": asdict(scorer.provenance)})
+        checksums = {name: digest(draft / name) for name in FILES}
+        _write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
+        (draft / CONFIG).write_text(to_toml(scorer.provenance.given), encoding="utf-8")
+        (draft / REPORT).write_text(page, encoding="utf-8")
+        for name in FILES:  # safetensors makes files that only their owner can read
+            (draft / name).chmod((draft / MANIFEST).stat().st_mode)
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, ensure_ascii=False, indent=1) + "\n", encoding="utf-8")
+
+
+def model_id(folder: Path) -> str:
+    """A short name that changes with every file that the model consists of."""
+    return digest(_member(folder, MANIFEST))[:12]
+
+
+def _member(folder: Path, name: str) -> Path:
+    path = folder / name
+    if not folder.is_dir() or not (holds_model(folder) or (folder / MANIFEST).exists()):
+        raise InputError(f"{folder} is not a model folder. Give the folder that `train --out` wrote.")
+    if not path.is_file() or not path.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{path} is missing, or is a link out of the folder. Copy the whole folder again.")
+    return path
+
+
+def load_model(folder: Path, backend: Backend) -> Scorer:
+    """Check every file, then read the model."""
+    try:
+        manifest = json.loads(_member(folder, MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise InputError(
+                f"{folder} has model format {manifest['format']}, and lowcross {__version__} reads up to"
+                f" format {FORMAT}. Upgrade lowcross."
+            )
+        for name in FILES:
+            if digest(_member(folder, name)) != manifest["sha256"][name]:
+                raise InputError(f"{folder / name} is cut off or altered. Copy the model folder again.")
+        return _read(folder, backend)
+    except InputError:
+        raise
+    except Exception as error:  # a stranger's files can be wrong in any way
+        reason = f"{type(error).__name__}: {str(error)[:200]}"
+        raise InputError(f"{folder} is damaged ({reason}). Copy the model folder again.") from None
+
+
+def _read(folder: Path, backend: Backend) -> Scorer:
+    settings = ResolvedSettings(**parse_options(json.loads((folder / SETTINGS).read_bytes()), f"{folder}: "))
+    encoder, label = storage.load_encoder(folder)
+    report = dict(json.loads((folder / HISTORY).read_bytes()))
+    origin = report.pop("origin")
+    if "marks" in origin:  # their name in format 1
+        origin["fingerprints"] = origin.pop("marks")
+    scorer = Scorer(
+        settings, label, encoder, load_file(folder / WEIGHTS), report, Provenance(**origin), backend
+    )
+    if {name: array.shape for name, array in scorer.weights.items()} != scorer.spec.shapes():
+        raise ValueError("the weights do not fit the settings")
+    for name, array in scorer.weights.items():
+        if not name.endswith("num_batches_tracked") and not (
+            array.dtype == np.float32 and np.isfinite(array).all()
+        ):
+            raise ValueError(f"{name} is not finite float32")
+    for blanks in Source([dict.fromkeys(encoder.inputs)]).chunks(encoder.inputs):
+        scorer.score(
+            blanks
+        )  # This proves that the parts fit, and loads the kernels before the first request.
+    return scorer

@@ -1,0 +1,150 @@
+"""The trained network as plain arithmetic. Scoring on any device and the ONNX export all run this.
+
+Tensors need only `+`, `*` and slicing of columns, and an `Ops` supplies the rest. BatchNorm is a fixed
+scale and shift by now, so it is folded into the weights beside it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Protocol
+
+import numpy as np
+
+from lowcross.arrays import Arrays
+from lowcross.schema.layout import RowLayout
+from lowcross.schema.network import TABLE, Block, CrossSpec, NetworkSpec, TowerSpec, VectorCrossSpec
+
+NORM_EPSILON = 1e-5  # PyTorch's default, with which the norms were trained
+
+Tensor = Any  # a NumPy array, a PyTorch tensor or a value in an ONNX graph
+Step = Callable[..., Tensor]
+
+
+class Ops(Protocol):
+    """The operations of one backend. Each takes weights as NumPy arrays, and prepares them once."""
+
+    def constant(self, array: np.ndarray) -> Tensor:
+        """The array as a tensor."""
+
+    def embedding(self, layout: RowLayout, table: np.ndarray, knots: np.ndarray) -> Step:
+        """(ids, curve positions) -> each embedded field's mean table row, plus its point on its curve."""
+
+    def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
+        """x -> x·weight + bias, perhaps followed by ReLU."""
+
+    def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
+        """x -> LayerNorm(x)."""
+
+    def concat(self, parts: list[Tensor]) -> Tensor:
+        """The tensors side by side."""
+
+
+def forward(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
+    """The network as a function: (ids, values) -> logits of shape (rows, 1)."""
+    make_x0 = _input(spec, weights, ops)
+    branches = [_chain([_block(*pair, weights, ops) for pair in spec.blocks(name)]) for name in spec.branches]
+    # Each branch meets its own part of the head, so that their outputs need not be joined.
+    ends = np.cumsum([spec.output_width(name) for name in spec.branches])
+    heads = [_product(part, ops) for part in np.split(weights["head.weight"].T, ends[:-1])]
+    terms = [_chain(steps) for steps in zip(branches, heads, strict=True)]
+    if spec.pairwise:
+        terms.append(_pairwise(spec, float(weights["pairwise"]), ops))
+    bias = ops.constant(weights["head.bias"])
+
+    def logits(ids: Tensor, values: Tensor) -> Tensor:
+        x0 = make_x0(ids, values)
+        return sum((term(x0) for term in terms), bias)
+
+    return logits
+
+
+def batch_norm(weights: Arrays, prefix: str) -> tuple[np.ndarray, np.ndarray]:
+    """The scale and the shift that a trained BatchNorm applies."""
+    scale = weights.get(f"{prefix}.weight", 1) / np.sqrt(weights[f"{prefix}.running_var"] + NORM_EPSILON)
+    return scale, weights.get(f"{prefix}.bias", 0) - weights[f"{prefix}.running_mean"] * scale
+
+
+def _chain(steps: Sequence[Step]) -> Step:
+    return lambda x: reduce(lambda out, step: step(out), steps, x)
+
+
+def _product(weight: np.ndarray, ops: Ops) -> Step:
+    return ops.linear(weight, np.zeros(weight.shape[1], np.float32))
+
+
+def _normalise(weights: Arrays, prefix: str, ops: Ops) -> Step:
+    scale, shift = map(ops.constant, batch_norm(weights, prefix))
+    return lambda x: x * scale + shift
+
+
+def _input(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
+    """(ids, values) -> x0, as `RowLayout` describes them."""
+    layout, whitened = spec.layout, spec.whitened
+    knots = weights["embeddings.steps"].cumsum(axis=1) * np.float32(spec.curve_scale)
+    embed = ops.embedding(layout, weights[TABLE], knots)
+    whiten = _product(weights["embeddings.whitening"], ops) if whitened else None
+    normalise = _chain([_normalise(weights, "input_norm", ops)] if spec.input_norm else [])
+
+    def make_x0(ids: Tensor, values: Tensor) -> Tensor:
+        parts = [whiten(values[:, :whitened])] if whiten else []
+        if layout.dense > whitened:
+            parts.append(values[:, whitened : layout.dense])
+        if layout.embedded:
+            parts.append(embed(ids, values[:, layout.curve_columns]))
+        return normalise(ops.concat(parts))
+
+    return make_x0
+
+
+def _block(prefix: str, block: Block, weights: Arrays, ops: Ops) -> Step:
+    if isinstance(block, TowerSpec):
+        return _chain([_tower_layer(prefix, index, block, weights, ops) for index in range(len(block.sizes))])
+    if isinstance(block, VectorCrossSpec):
+        pairs = zip(weights[f"{prefix}.weight"], weights[f"{prefix}.bias"], strict=True)
+        layers = [_vector_layer(weight, bias, ops) for weight, bias in pairs]
+    else:
+        layers = [
+            _cross_layer(f"{prefix}.layers.{index}", block, weights, ops) for index in range(block.layers)
+        ]
+    return lambda x0: reduce(lambda x, layer: layer(x0, x), layers, x0)
+
+
+def _tower_layer(prefix: str, index: int, tower: TowerSpec, weights: Arrays, ops: Ops) -> Step:
+    weight, bias = weights[f"{prefix}.layers.{index}.weight"].T, weights[f"{prefix}.layers.{index}.bias"]
+    if tower.batch_norm:  # It stands between the product and the bias.
+        scale, shift = batch_norm(weights, f"{prefix}.norms.{index}")
+        weight, bias = weight * scale, bias + shift
+    return ops.linear(weight, bias, relu=True)
+
+
+def _cross_layer(prefix: str, cross: CrossSpec, weights: Arrays, ops: Ops) -> Step:
+    """(x0, x) -> x0 * (x·down·up + bias) + x"""
+    down = [_product(weights[f"{prefix}.down"], ops)] if cross.rank else []
+    up, bias = weights[f"{prefix}.up" if cross.rank else f"{prefix}.weight"], weights[f"{prefix}.bias"]
+    norms = []
+    if cross.batch_norm and cross.batch_norm_after:
+        norms.append(_normalise(weights, f"{prefix}.batch_norm", ops))
+    elif cross.batch_norm:
+        scale, shift = batch_norm(weights, f"{prefix}.batch_norm")
+        up, bias = up * scale, bias * scale + shift
+    if cross.layer_norm:
+        norms.append(
+            ops.layer_norm(weights[f"{prefix}.layer_norm.weight"], weights[f"{prefix}.layer_norm.bias"])
+        )
+    term, normalise = _chain([*down, ops.linear(up, bias)]), _chain(norms)
+    return lambda x0, x: normalise(x0 * term(x) + x)
+
+
+def _vector_layer(weight: np.ndarray, bias: np.ndarray, ops: Ops) -> Step:
+    dot, shift = _product(weight[:, None], ops), ops.constant(bias)
+    return lambda x0, x: x0 * dot(x) + shift + x
+
+
+def _pairwise(spec: NetworkSpec, factor: float, ops: Ops) -> Step:
+    """A factorisation machine's term: the square of the embeddings' sum, less the sum of their squares."""
+    size, layout = spec.embedding_size, spec.layout
+    adding = np.zeros((spec.width, size), np.float32)
+    adding[layout.dense :] = np.tile(np.eye(size), (len(layout.embedded), 1))
+    column = np.full((size, 1), factor, np.float32)
+    add, plus, minus = (_product(weight, ops) for weight in (adding, column, -adding @ column))
+    return lambda x0: plus((total := add(x0)) * total) + minus(x0 * x0)

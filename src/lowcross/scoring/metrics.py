@@ -1,0 +1,196 @@
+"""Weighted metrics of logits, and their uncertainty.
+
+The intervals match a bootstrap over groups. They are computed in one pass, from influence functions.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+Z95 = 1.959964
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    """Probabilities, in float64."""
+    return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
+
+
+def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each row's log loss."""
+    return np.asarray(np.logaddexp(0, np.where(labels > 0, -logits, logits).astype(np.float64)))
+
+
+def entropy(rate: float) -> float:
+    """The log loss of always predicting the click rate."""
+    return float(-sum(share * np.log(share) for share in (rate, 1 - rate) if share > 0))
+
+
+def _runs(*ordered: np.ndarray) -> np.ndarray:
+    """For rows in sorted order, the number of the run of equal keys that each belongs to."""
+    changed = np.any([keys[1:] != keys[:-1] for keys in ordered], axis=0)
+    return np.concatenate([[0], np.cumsum(changed)])
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Labelled rows and their logits."""
+
+    logits: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray | None = None
+
+    def select(self, rows: np.ndarray) -> "Scored":
+        """Some of the rows."""
+        groups = None if self.groups is None else self.groups[rows]
+        return Scored(self.logits[rows], self.labels[rows], self.weights[rows], groups)
+
+    def calibrated(self, slope: float, shift: float) -> "Scored":
+        """The rows with each logit replaced by slope * logit + shift."""
+        return replace(self, logits=self.logits * np.float32(slope) + np.float32(shift))
+
+    def unsampled(self, negative_rate: float) -> "Scored":
+        """The logits and weights of a whole log, from those of one that kept only some of its non-clicks."""
+        weights = undo_sampling(self.weights, self.labels, negative_rate)
+        return replace(self.calibrated(1, np.log(negative_rate)), weights=weights)
+
+    def mean(self, values: np.ndarray) -> float:
+        """A weighted mean over the rows."""
+        return float(np.average(values, weights=self.weights.astype(np.float64)))
+
+    def logloss(self) -> tuple[float, np.ndarray]:
+        """The log loss, and each row's influence on it."""
+        each = losses(self.logits, self.labels)
+        mean = self.mean(each)
+        return mean, (each - mean) * self.weights / self.weights.sum(dtype=np.float64)
+
+    def auc(self) -> tuple[float | None, np.ndarray]:
+        """The AUC, or None if a class is absent; and each row's influence on it."""
+        order = np.argsort(self.logits)
+        level = np.empty(len(order), np.int64)
+        level[order] = _runs(self.logits[order])
+        clicks, others = (np.bincount(level, self.weights * (self.labels == side)) for side in (1, 0))
+        if not clicks.sum() or not others.sum():
+            return None, np.zeros(len(order))
+        beaten = (np.cumsum(others) - others / 2) / others.sum()  # by a click at each level
+        beating = 1 - (np.cumsum(clicks) - clicks / 2) / clicks.sum()  # a non-click at each level
+        auc = float(clicks @ beaten / clicks.sum())
+        influence = np.where(
+            self.labels > 0, (beaten[level] - auc) / clicks.sum(), (beating[level] - auc) / others.sum()
+        )
+        return auc, influence * self.weights
+
+    def group_auc(self) -> tuple[float | None, int]:
+        """The mean AUC within groups, by their weight, and how many groups have both classes to count."""
+        assert self.groups is not None
+        order = np.lexsort((self.logits, self.groups))
+        rows, groups = self.select(order), self.groups[order]
+        level, group = _runs(groups, rows.logits), _runs(groups)
+        clicks, others = (np.bincount(level, rows.weights * (rows.labels == side)) for side in (1, 0))
+        owner = np.empty(len(clicks), np.int64)
+        owner[level] = group
+        group_clicks, group_others = np.bincount(owner, clicks), np.bincount(owner, others)
+        below = np.cumsum(others) - others / 2 - (np.cumsum(group_others) - group_others)[owner]
+        both = (group_clicks > 0) & (group_others > 0)
+        if not both.any():
+            return None, 0
+        aucs = np.bincount(owner, clicks * below)[both] / (group_clicks * group_others)[both]
+        return float(np.average(aucs, weights=(group_clicks + group_others)[both])), int(both.sum())
+
+    def interval(self, value: float, influence: np.ndarray) -> list[float]:
+        """A 95% interval, with groups as the independent units if there are any, and rows if not."""
+        if self.groups is not None:
+            influence = np.bincount(np.unique(self.groups, return_inverse=True)[1], influence)
+        units = len(influence)
+        error = float(np.sqrt(influence @ influence * units / max(units - 1, 1)))
+        return [value - Z95 * error, value + Z95 * error]
+
+
+def summary(rows: Scored) -> dict[str, Any]:
+    """The headline metrics. Those that need both classes are None without them."""
+    (auc, influence), (logloss, _) = rows.auc(), rows.logloss()
+    rate, score = rows.mean(rows.labels), rows.mean(sigmoid(rows.logits))
+    found: dict[str, Any] = {
+        "rows": len(rows.labels),
+        "auc": auc,
+        "auc_interval": None if auc is None else np.clip(rows.interval(auc, influence), 0, 1).tolist(),
+        "logloss": logloss,
+        "base_logloss": entropy(rate),
+        "normalised_entropy": None if auc is None else logloss / entropy(rate),
+        "click_rate": rate,
+        "mean_score": score,
+        "calibration": score / rate if rate else None,
+    }
+    if rows.groups is not None:
+        found["group_auc"], found["groups"] = rows.group_auc()
+    return found
+
+
+def deciles(rows: Scored) -> list[dict[str, Any]]:
+    """Tenths of the weight, from the highest scores down. Equal scores stay together."""
+    _, level = np.unique(-rows.logits, return_inverse=True)
+    mass = np.bincount(level, rows.weights)
+    tenth = np.minimum((np.cumsum(mass) - mass / 2) / mass.sum() * 10, 9).astype(int)[level]
+    weight, score, clicks = (
+        np.bincount(tenth, rows.weights * x, 10) for x in (1, sigmoid(rows.logits), rows.labels)
+    )
+    rate = clicks.sum() / weight.sum()
+    return [
+        {
+            "decile": int(index) + 1,
+            "share": float(weight[index] / weight.sum()),
+            "mean_score": float(score[index] / weight[index]),
+            "click_rate": float(clicks[index] / weight[index]),
+            "lift": float(clicks[index] / weight[index] / rate) if rate else None,
+        }
+        for index in np.flatnonzero(weight)
+    ]
+
+
+def measure(rows: Scored) -> dict[str, Any]:
+    """The headline metrics, the top tenth's lift, and calibration by decile."""
+    table = deciles(rows)
+    return summary(rows) | {"lift": table[0]["lift"], "deciles": table}
+
+
+def paired_difference(rows: Scored, baseline: Scored) -> dict[str, Any]:
+    """How the same rows' metrics differ from a baseline's, with intervals that use the pairing."""
+    found: dict[str, Any] = {}
+    for name, metric in (("auc", Scored.auc), ("logloss", Scored.logloss)):
+        (ours, our_influence), (theirs, their_influence) = metric(rows), metric(baseline)
+        found[f"{name}_difference"] = found[f"{name}_difference_interval"] = None
+        if ours is not None and theirs is not None:
+            found[f"{name}_difference"] = ours - theirs
+            found[f"{name}_difference_interval"] = rows.interval(
+                ours - theirs, our_influence - their_influence
+            )
+    return found
+
+
+def undo_sampling(weights: np.ndarray, labels: np.ndarray, negative_rate: float) -> np.ndarray:
+    """Weights under which a log with sampled non-clicks stands for the whole log."""
+    return np.where(labels > 0, weights, weights.astype(np.float64) / negative_rate)
+
+
+def fit_calibration(rows: Scored) -> tuple[float, float]:
+    """The slope and shift that best calibrate the logits, drawn towards 1 and 0 when rows are few."""
+    logits, weights = rows.logits.astype(np.float64), rows.weights / rows.weights.mean(dtype=np.float64)
+    centre = rows.mean(logits)
+    design = np.stack([logits - centre, np.ones_like(logits)])
+    prior, change = np.diag([100.0, 100.0]), np.zeros(2)  # a deviation of 0.1 in either is expected
+
+    def cost(change: np.ndarray) -> float:
+        return float(weights @ losses(logits + change @ design, rows.labels) + change @ prior @ change / 2)
+
+    for _ in range(20):
+        scores = sigmoid(logits + change @ design)
+        gradient = design @ (weights * (scores - rows.labels)) + prior @ change
+        step = np.linalg.solve((design * (weights * scores * (1 - scores))) @ design.T + prior, gradient)
+        while np.abs(step).max() > 0.1 and cost(change - step) > cost(change):
+            step /= 2
+        change -= step
+        if np.abs(step).max() < 1e-4:
+            break
+    change[0] = max(change[0], -0.99)  # never turn the ranking round
+    return float(1 + change[0]), float(change[1] - change[0] * centre)

@@ -1,0 +1,62 @@
+"""An encoder and a network's weights together, which is everything that scoring needs."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from lowcross.arrays import Arrays
+from lowcross.features.encoder import Encoder
+from lowcross.features.label import Label
+from lowcross.schema.network import NetworkSpec
+from lowcross.schema.provenance import Provenance
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.scoring.cpu import CpuBackend
+from lowcross.scoring.forward import Ops, Step, forward
+from lowcross.tables.chunk import Chunk
+
+
+class Backend(Ops, Protocol):
+    """Runs a network on one device."""
+
+    def run(self, network: Step, ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Pass any number of rows through a network that was built from this backend's operations."""
+
+
+@dataclass
+class Scorer:
+    """A trained model."""
+
+    settings: ResolvedSettings
+    label: Label
+    encoder: Encoder
+    weights: Arrays  # with the names and shapes of `NetworkSpec.shapes`
+    report: dict[str, Any] = field(default_factory=dict)  # the history, metrics and speed of its training
+    provenance: Provenance = field(default_factory=Provenance)
+    backend: Backend = field(default_factory=CpuBackend)
+
+    @cached_property
+    def spec(self) -> NetworkSpec:
+        return NetworkSpec(self.settings, self.encoder.layout)
+
+    @cached_property
+    def _network(self) -> Step:
+        with np.errstate(all="ignore"):  # Training validates networks that have diverged, and says so itself.
+            return forward(self.spec, self.weights, self.backend)
+
+    def sampled_logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The network's own logits, which speak of a log that kept only some of its non-clicks."""
+        return self.backend.run(self._network, self.encoder.ids(codes), values)[:, 0]
+
+    def logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The logits of encoded rows, corrected for sampled non-clicks."""
+        return self.sampled_logits(codes, values) + np.float32(math.log(self.settings.negative_rate))
+
+    def score(self, chunk: Chunk) -> np.ndarray:
+        """The logits of raw rows."""
+        return self.logits(*self.encoder.encode(chunk)[:2])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_network"}

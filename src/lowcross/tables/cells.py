@@ -1,0 +1,93 @@
+"""What a cell means, whichever type its file or frame gave it: an id, a number or a list of ids."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
+BLANK_PATTERN = r"(?i)\s*(" + "|".join(map(re.escape, BLANKS)) + r")\s*"
+_BLANKS, _TRUTHS = pa.array(BLANKS), pa.array(["true", "false"])
+_NOTHING = pa.scalar(None, pa.string())
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+
+
+def is_list(cells: pa.Array) -> bool:
+    """Whether the cells are real lists."""
+    kind = cells.type
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def is_number(cells: pa.Array) -> bool:
+    """Whether the cells have a numeric type."""
+    kind = cells.type
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def text(cells: pa.Array) -> pa.Array:
+    """The cells as strings. A whole number is written without a point or an exponent."""
+    if cells.type == pa.string():
+        return cells
+    if pa.types.is_dictionary(cells.type):
+        return text(cells.dictionary).take(cells.indices)
+    if pa.types.is_float16(cells.type):
+        cells = cells.cast(pa.float32())
+    written = cells.cast(pa.string())
+    if pa.types.is_floating(cells.type):
+        whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63))
+        integers = pc.if_else(whole, cells, pa.scalar(0, cells.type)).cast(pa.int64(), safe=False)
+        return pc.if_else(whole, integers.cast(pa.string()), written)
+    return written
+
+
+def canonical(cells: pa.Array) -> pa.Array:
+    """Each id's one spelling: trimmed, 7 for 7.0, true for TRUE, and null for every way to write a blank."""
+    ids = pc.utf8_trim_whitespace(text(cells))
+    lower = pc.ascii_lower(ids)
+    ids = pc.if_else(pc.is_in(lower, _BLANKS), _NOTHING, pc.if_else(pc.is_in(lower, _TRUTHS), lower, ids))
+    if pc.any(pc.or_(pc.match_substring(ids, ".0"), pc.match_substring(ids, ",0"))).as_py():
+        ids = pc.replace_substring_regex(ids, r"^(-?\d+)(\.0+|,00?|,0000+)$", r"\1")  # 2,000 is not 2
+    return ids
+
+
+def numbers(cells: pa.Array, decimal_comma: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The cells as float64 with NaN for a blank, and the places of those that are no numbers (NaN too)."""
+    none = np.empty(0, np.int64)
+    try:
+        typed = cells if is_number(cells) or pa.types.is_boolean(cells.type) else text(cells)
+        return typed.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False), none
+    except pa.ArrowInvalid:
+        written = canonical(cells)
+    if decimal_comma:
+        written = pc.replace_substring(written, ",", ".")
+    valid = pc.match_substring_regex(written, _NUMBER)
+    parsed = pc.if_else(valid, pc.utf8_ltrim(written, "+"), _NOTHING).cast(pa.float64())
+    return parsed.to_numpy(zero_copy_only=False), np.flatnonzero(~mask(valid, blank=True))
+
+
+def mask(flags: pa.Array, blank: bool = False) -> np.ndarray:
+    """Arrow booleans as NumPy's, with `blank` for a null."""
+    return np.asarray(flags.fill_null(blank).to_numpy(zero_copy_only=False))
+
+
+def tokens(cells: pa.Array, separator: str, most: int) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """The last `most` ids of each list cell, with the row of each and its place in what the row keeps."""
+    if is_list(cells):
+        lists, values = cells, cells.flatten()
+    else:
+        written = pc.utf8_trim_whitespace(text(cells))
+        printed = pc.and_(pc.starts_with(written, "["), pc.ends_with(written, "]"))
+        if pc.any(printed).as_py():  # as Python, JSON or NumPy print a list: ['a', 'b'] or [1 2]
+            commas = pc.replace_substring_regex(written, r"(['\"\d])\s+(['\"\d-])", r"\1,\2")
+            written = pc.if_else(printed, pc.replace_substring(commas, ",", separator), written)
+        lists = pc.split_pattern(pc.if_else(canonical(written).is_null(), _NOTHING, written), separator)
+        values = pc.utf8_trim(lists.flatten(), "[]'\" ")
+    values = canonical(values)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    filled = np.flatnonzero(mask(values.is_valid()))
+    rows = np.repeat(np.arange(len(cells)), lengths)[filled]
+    counts = np.bincount(rows, minlength=len(cells))
+    from_end = np.cumsum(counts)[rows] - np.arange(len(rows))
+    kept = from_end <= most
+    return values.take(filled[kept]), rows[kept], (np.minimum(counts, most)[rows] - from_end)[kept]

@@ -1,0 +1,86 @@
+"""A chunk is some rows of one file or frame. It knows their origin, so an error can name its cell."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lowcross.errors import InputError, listing
+from lowcross.tables import cells
+
+CHUNK_CELLS = 1 << 20
+
+
+def chunk_rows(columns: int) -> int:
+    """How many rows of this many columns are read at a time."""
+    return min(max(CHUNK_CELLS // max(columns, 1), 1024), 1 << 16)
+
+
+def positional_names(count: int) -> list[str]:
+    """The names of columns that have none."""
+    return [f"column{index}" for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Named columns of equal length. Indexing gives one as an Arrow array."""
+
+    columns: Mapping[str, Any]
+    origin: str
+    rows: np.ndarray  # each row's number in its origin, from 1, not counting a header
+    decimal_comma: bool = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> pa.Array:
+        return self.columns[name]
+
+    def select(self, keep: np.ndarray) -> "Chunk":
+        """The rows where `keep` is true."""
+        if keep.all():
+            return self
+        kept = pa.array(keep)
+        columns = {name: self[name].filter(kept) for name in self.columns}
+        return Chunk(columns, self.origin, self.rows[keep], self.decimal_comma)
+
+    def error(self, name: str, index: int, problem: str) -> InputError:
+        """An error about one cell."""
+        value = self[name][int(index)].as_py()
+        shown = "a blank" if value is None else listing([value])
+        return InputError(f"{self.origin}, row {self.rows[index]}, column {name!r}: {shown} {problem}")
+
+    def single(self, name: str) -> pa.Array:
+        """A column that must hold one value a cell."""
+        values = self[name]
+        if pa.types.is_nested(values.type) and len(values):
+            raise self.error(name, 0, "is not a single value. Give one value a cell, or --drop the column.")
+        return values
+
+    def listed(self, name: str) -> pa.Array:
+        """A column that must hold lists of single values, or text."""
+        values = self[name]
+        if cells.is_list(values) and not pa.types.is_nested(values.type.value_type):
+            return values
+        return self.single(name)
+
+    def numbers(self, name: str, remedy: str, blank_words: Sequence[str] = ()) -> np.ndarray:
+        """A column as float64, with NaN for a blank and for any of the `blank_words`."""
+        values, bad = cells.numbers(self.single(name), self.decimal_comma)
+        if len(bad):
+            known = pc.is_in(cells.canonical(self[name].take(bad)), pa.array(blank_words, pa.string()))
+            if len(bad := bad[~cells.mask(known)]):
+                raise self.error(name, bad[0], f"is not a number. {remedy}")
+        return values
+
+    def stacked_numbers(self, blank_words: Mapping[str, Sequence[str]]) -> np.ndarray:
+        """Several columns as one (columns, rows) array. The argument maps each name to its blank words."""
+        remedy = "Mend it, or leave the cell blank."
+        return np.stack([self.numbers(name, remedy, words) for name, words in blank_words.items()])
+
+    def stacked_text(self, names: Sequence[str]) -> pa.Array:
+        """The text of several columns as one array, one column after another."""
+        return pa.concat_arrays([cells.text(self.single(name)) for name in names])

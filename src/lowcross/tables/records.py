@@ -1,0 +1,64 @@
+"""Reads a few rows of Python objects quickly, as a request or a notebook hands them over.
+
+Converting a column to Arrow has a fixed cost, which is most of the time that one row takes to score.
+So the columns stay Python lists, and several are converted in one call when their cells are plain.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.frames import FRAME_NAME, converting, to_arrow
+
+MOST_CELLS = 30_000  # past this, converting column by column is as quick
+_NOT_PLAIN = (pa.ArrowException, TypeError, ValueError, OverflowError)
+
+
+class RecordChunk(Chunk):
+    """A chunk whose columns are lists of cells."""
+
+    def __getitem__(self, name: str) -> pa.Array:
+        with converting(self.origin):
+            return to_arrow(self.columns[name])
+
+    def _stacked(self, names: Iterable[str]) -> list[Any]:
+        return [cell for name in names for cell in self.columns[name]]
+
+    def stacked_numbers(self, blank_words: Mapping[str, Sequence[str]]) -> np.ndarray:
+        try:
+            numbers = pa.array(self._stacked(blank_words), pa.float64(), from_pandas=True)
+        except _NOT_PLAIN:
+            return super().stacked_numbers(blank_words)
+        return np.asarray(numbers.to_numpy(zero_copy_only=False)).reshape(len(blank_words), len(self))
+
+    def stacked_text(self, names: Sequence[str]) -> pa.Array:
+        ids = self._stacked(names)
+        try:
+            if int in map(type, ids):
+                ids = [str(cell) if type(cell) is int else cell for cell in ids]
+            return pa.array(ids, pa.string(), from_pandas=True)
+        except _NOT_PLAIN:
+            return super().stacked_text(names)
+
+
+def small_chunk(data: Any, names: Sequence[str]) -> RecordChunk | None:
+    """The named columns of a small list of dicts or pandas frame. For other data, use a `Source`."""
+    try:
+        if type(data) is list and 0 < len(data) * len(names) <= MOST_CELLS and set(map(type, data)) == {dict}:
+            columns = {name: [row[name] for row in data] for name in names}
+        elif (
+            hasattr(data, "iloc")
+            and data.ndim == 2
+            and 0 < data.size <= MOST_CELLS
+            and data.columns.is_unique
+        ):
+            every = dict(zip(data.columns.tolist(), data.to_numpy(object).T.tolist(), strict=True))
+            columns = {name: every[name] for name in names}
+        else:
+            return None
+    except KeyError:  # a source finds the column in another letter case, or names it as missing
+        return None
+    return RecordChunk(columns, FRAME_NAME, np.arange(1, len(data) + 1))

@@ -1,0 +1,89 @@
+"""Shuffles the training rows into batches in the background. The seed and the step decide each batch."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowcross.dataset.store import Store
+from lowcross.features.encoder import Encoder
+from lowcross.jit.lookup import hide_ids
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.threads import prefetched
+
+WINDOW_BYTES = 64 << 20  # rows are shuffled within this much of the store, drawn from all over it
+RUN_BYTES = 64 << 10  # in runs of neighbours, which is what a disk reads well
+PREFETCH_BYTES = 4 << 20  # the background thread prepares this much at a time
+
+
+class Batch(NamedTuple):
+    """Rows as the network and the loss take them."""
+
+    ids: Tensor
+    values: Tensor
+    labels: Tensor
+    weights: Tensor
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        """A view of some of the rows."""
+        return Batch(*(tensor[start:stop] for tensor in self))
+
+
+class Batches:
+    """The steps of training. Each row is in one step of each epoch, and goes to one of the `ranks`."""
+
+    def __init__(
+        self, store: Store, encoder: Encoder, settings: ResolvedSettings, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self.store, self.encoder, self.rank, self.ranks = store, encoder, rank, ranks
+        self.seed, self.device = settings.seed, torch.device(settings.device)
+        self.step_rows = min(settings.batch_size * settings.accumulate, len(store))
+        self.steps = -(-len(store) // self.step_rows)
+        self.block_steps = max(PREFETCH_BYTES // (store.row_bytes * self.step_rows), 1)
+        hiding = settings.id_dropout
+        self.hide_chances = hiding / (hiding + encoder.row_counts()) if hiding else None
+
+    def epoch(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
+        """This rank's share of one epoch's steps, from `first_step` on. A share can be empty."""
+        first_block = first_step // self.block_steps
+        size = len(range(self.rank, self.step_rows, self.ranks))
+        orders = islice(enumerate(self._order(epoch)), first_block, None)
+        with closing(prefetched(self._load(rows, epoch, index) for index, rows in orders)) as blocks:
+            for index, loaded in enumerate(blocks, first_block):
+                block = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in loaded))
+                first = index * self.block_steps
+                for step in range(max(first_step - first, 0), min(self.block_steps, self.steps - first)):
+                    yield block.rows(step * size, (step + 1) * size)
+
+    def _order(self, epoch: int) -> Iterator[np.ndarray]:
+        """The row numbers of each block of steps that the background thread prepares."""
+        random = np.random.default_rng([self.seed, epoch])
+        run, size = max(RUN_BYTES // self.store.row_bytes, 1), self.block_steps * self.step_rows
+        starts = random.permutation(np.arange(0, len(self.store), run))
+        waiting = np.empty(0, np.int64)
+        for window in np.array_split(starts, -(-len(self.store) * self.store.row_bytes // WINDOW_BYTES)):
+            rows = (window[:, None] + np.arange(run)).ravel()
+            waiting = np.concatenate([waiting, random.permutation(rows[rows < len(self.store)])])
+            while len(waiting) >= size:
+                yield waiting[:size]
+                waiting = waiting[size:]
+            self.store.release()
+        if len(waiting):
+            yield waiting
+
+    def _load(self, rows: np.ndarray, epoch: int, block: int) -> Batch:
+        if self.ranks > 1:
+            rows = rows[np.arange(len(rows)) % self.step_rows % self.ranks == self.rank]
+        codes, *rest = (
+            self.store[name].take(rows, axis=0) for name in ("codes", "values", "labels", "weights")
+        )
+        ids = self.encoder.ids(codes)
+        if self.hide_chances is not None:
+            seed = np.random.default_rng([self.seed, epoch, block + 1, self.rank]).integers(2**62)
+            hide_ids(ids, self.hide_chances, self.encoder.unknown_rows, seed)
+        tensors = map(torch.from_numpy, (ids, *rest))
+        return Batch(*(tensor.pin_memory() if self.device.type == "cuda" else tensor for tensor in tensors))

@@ -1,0 +1,158 @@
+"""The split, the batches and the counters."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+from support import clicks, prepared, quick
+
+from lowcross import InputError
+from lowcross.dataset.counting import _fair_share
+from lowcross.dataset.value_counts import ValueCounts
+from lowcross.training import batches
+from lowcross.training.batches import Batches
+from lowcross.training.defaults import resolve
+
+
+def numbered(rows, **columns):
+    """A log whose weight column numbers its rows."""
+    return clicks(rows).assign(number=np.arange(rows), **columns)
+
+
+def counter_features(dataset, store):
+    return store["values"][:, dataset.encoder.layout.counter_columns].reshape(len(store), -1, 3)
+
+
+def test_the_split_is_stratified_even_when_the_log_is_sorted(tmp_path):
+    frame = numbered(2000).sort_values("click")
+    dataset, _ = prepared(frame, tmp_path, weight="number")
+    parts = (dataset.train, dataset.valid, dataset.test)
+    assert [len(part) for part in parts] == pytest.approx([1600, 200, 200], abs=5)
+    assert [part["labels"].mean() for part in parts] == pytest.approx([frame["click"].mean()] * 3, abs=0.01)
+    assert sorted(np.concatenate([part["weights"] for part in parts])) == list(range(2000))
+
+
+@pytest.mark.parametrize("split", [None, "2024-01-09,2024-01-10"])
+def test_a_split_by_time_puts_the_newest_rows_last(split, tmp_path):
+    frame = numbered(1000, day=[f"2024-01-{1 + row // 100:02d}" for row in range(1000)]).sample(
+        frac=1, random_state=0
+    )
+    dataset, _ = prepared(frame, tmp_path, weight="number", time="day", split=split)
+    assert [sorted(part["weights"]) for part in (dataset.valid, dataset.test)] == [
+        list(range(800, 900)),
+        list(range(900, 1000)),
+    ]
+
+
+@pytest.mark.parametrize("split", ["1", "8:0:2", "soon"])
+def test_a_bad_split_is_explained(split):
+    with pytest.raises(InputError, match="--split"):
+        quick(clicks(), split=split)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_each_row_of_uneven_files_trains_once_an_epoch(ranks, tmp_path, monkeypatch):
+    for name in ("WINDOW_BYTES", "PREFETCH_BYTES", "RUN_BYTES"):
+        monkeypatch.setattr(batches, name, getattr(batches, name) // 500)
+    frame, paths = numbered(441), [tmp_path / f"{name}.csv" for name in "abc"]
+    for path, (start, stop) in zip(paths, [(0, 101), (101, 108), (108, 441)], strict=True):
+        frame[start:stop].to_csv(path, index=False)
+    dataset, settings = prepared(paths, tmp_path, valid=frame, weight="number", batch_size=64)
+    loaders = [
+        Batches(dataset.train, dataset.encoder, resolve(settings, dataset.encoder, 441), rank, ranks)
+        for rank in range(ranks)
+    ]
+    orders = [
+        [int(row) for loader in loaders for batch in loader.epoch(epoch) for row in batch.weights]
+        for epoch in (0, 1)
+    ]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(441)) and orders[0] != orders[1]
+    model = quick(paths, drop="number")
+    np.testing.assert_allclose(model.predict(paths), model.predict(frame), rtol=1e-5)
+
+
+def test_a_log_sorted_by_label_is_mixed_although_it_is_shuffled_in_windows(tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "WINDOW_BYTES", 100_000)
+    monkeypatch.setattr(batches, "RUN_BYTES", 500)
+    dataset, settings = prepared(clicks(20_000).sort_values("click"), tmp_path, batch_size=1000)
+    loader = Batches(dataset.train, dataset.encoder, resolve(settings, dataset.encoder, 16_000))
+    assert all(0.25 < batch.labels.mean() < 0.6 for batch in list(loader.epoch(0))[:-1])
+
+
+@pytest.mark.parametrize("by_time", [False, True])
+def test_a_training_row_sees_the_weighted_counts_of_other_folds_or_of_the_past(by_time, tmp_path):
+    frame = clicks(400).assign(w=[1, 2.5] * 200, day=np.arange(400) // 40)
+    options = {"time": "day"} if by_time else {}
+    dataset, _ = prepared(frame, tmp_path, weight="w", drop="price,day", pairs=1, **options)
+    train, counters = dataset.train, dataset.encoder.counters
+    codes, labels, weights, periods = (
+        np.array(train[name]) for name in ("codes", "labels", "weights", "periods")
+    )
+
+    def expected(row_codes, allowed):
+        same = codes == row_codes
+        matches = [same[:, 0], same[:, 1], same.all(axis=1)]
+        return counters.describe(
+            np.array([[weights[allowed & m & (labels == side)].sum() for side in (1, 0)] for m in matches])
+        )
+
+    for row, found in enumerate(counter_features(dataset, train)):
+        allowed = periods < periods[row] if by_time else periods != periods[row]
+        np.testing.assert_allclose(found, expected(codes[row], allowed), atol=1e-5)
+    for row_codes, found in zip(
+        dataset.valid["codes"], counter_features(dataset, dataset.valid), strict=True
+    ):
+        np.testing.assert_allclose(found, expected(row_codes, np.ones(len(codes), bool)), atol=1e-5)
+
+
+def test_with_shuffled_labels_neither_counters_nor_model_predict_anything(tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            f"{name}_id": random.integers(size, size=12_000)
+            for name, size in (("a", 4000), ("b", 50), ("c", 3))
+        }
+    )
+    frame["click"] = random.random(12_000) < 0.3
+    dataset, _ = prepared(frame, tmp_path)
+    odds = counter_features(dataset, dataset.train)[:, :, 0]
+    assert max(roc_auc_score(dataset.train["labels"], column) for column in odds.T) < 0.52
+    low, high = quick(frame, split="6:1:3", epochs=4).report["test"]["auc_interval"]
+    assert low < 0.5 < high
+
+
+@pytest.mark.parametrize("fields", [10, 14])
+def test_only_the_pair_that_interacts_gets_a_counter(fields, tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({f"q{index:02d}": random.choice(list("abcd"), 6000) for index in range(fields)})
+    logits = (
+        2.0 * (frame["q03"] == frame["q09"]) + 1.5 * (frame["q00"] == "a") + 1.5 * (frame["q01"] == "b") - 1
+    )
+    dataset, _ = prepared(frame.assign(click=random.logistic(size=6000) < logits), tmp_path)
+    assert dataset.encoder.counters.pairs.tolist() == [[3, 9]]
+
+
+def test_an_id_that_is_taken_for_a_number_keeps_its_counter(tmp_path):
+    ids = np.random.default_rng(0).integers(1500, size=2000)
+    dataset, _ = prepared(clicks(2000).assign(unnamed=ids), tmp_path, valid=clicks(50).assign(unnamed=1))
+    encoder = dataset.encoder
+    assert encoder.columns["unnamed"].role == "numeric"
+    assert len(encoder.vocabulary(encoder.features["unnamed"].fields[0]).values) == len(set(ids))
+
+
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=6), st.integers(0, 200))
+def test_pairs_share_their_budget_under_the_highest_cap_that_fits(sizes, budget):
+    fitting = [cap for cap in range(max(sizes) + 1) if np.minimum(sizes, cap).sum() <= budget]
+    assert _fair_share(sizes, budget) == max(fitting)
+
+
+def test_a_full_tally_keeps_the_frequent_values():
+    tally = ValueCounts(most=10)
+    for piece in range(40):
+        tally.add(pa.array([*range(100 + 5000 * piece, 5100 + 5000 * piece), 1, 1, 1, 2, 2]))
+    values, counts = tally.result()
+    assert tally.capped and len(values) == 10
+    assert (values[:2].to_pylist(), counts[:2].tolist()) == ([1, 2], [120, 80])
