@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/lowcross demo
 
 test: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Writes named arrays as a safetensors file, which holds no code and is not compressed."""
+"""Helpers for NumPy arrays: saving them as a safetensors file, and keeping their memory at hand."""
 
 import errno
 from collections.abc import Mapping
@@ -17,3 +17,8 @@ def save_arrays(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str
         save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path)) from None
+
+
+def reuse_freed_memory() -> None:
+    """Once it has freed a large block, glibc keeps freed memory for reuse instead of faulting it in anew."""
+    np.empty(30 << 20, np.uint8)

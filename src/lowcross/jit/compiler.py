@@ -1,18 +1,25 @@
 """Compiles and calls the kernels, and holds the scalar operations that they share."""
 
 import os
+import re
 import threading
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 # A thread takes this many rows at a time. Sums are kept by block, so they do not depend on the thread count.
 BLOCK = 64
-CPU_FEATURES = binding.get_host_cpu_features()
+# The instructions that Numba compiles for: the host's, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says less.
+_features = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+CPU_FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
 
 _pool = threading.Lock()  # Numba's fallback thread pool aborts the process when two threads enter it at once
 _first_process = os.getpid()
@@ -23,7 +30,19 @@ def is_forked() -> bool:
     return os.getpid() != _first_process
 
 
+@cache
+def _source_checksum(path: Path) -> int:
+    """A checksum of a file of kernels, and of every such file that it imports."""
+    source = path.read_bytes()
+    imported = re.findall(rb"(?m)^from lowcross\.jit\.(\w+) import", source)
+    return zlib.crc32(source, sum(_source_checksum(path.with_stem(name.decode())) for name in imported))
+
+
 def _compile(function: Callable[..., Any], parallel: bool) -> Any:
+    # Numba's cache tells functions apart by name, and watches only their own file, not those of their callees.
+    checksum = _source_checksum(Path(function.__code__.co_filename))
+    function = FunctionType(function.__code__, function.__globals__)
+    function.__qualname__ += f"_{'parallel' if parallel else 'serial'}_{checksum:08x}"
     # Reordered sums let loops vectorise. The flags that assume finite numbers stay off.
     options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
     if parallel:  # explicit `prange` loops only: each loop made parallel costs a second to compile
@@ -44,9 +63,7 @@ class Threaded:
     """A function with `prange` loops, compiled twice: for several threads, and as `serial` for one."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        twin = FunctionType(function.__code__, function.__globals__)
-        twin.__qualname__ += "_serial"  # Numba's cache tells functions apart by name
-        self.serial, self._parallel = serial(twin), _compile(function, parallel=True)
+        self.serial, self._parallel = serial(function), _compile(function, parallel=True)
 
     def run(self, threads: int, *arguments: Any) -> None:
         """Call the function on this many threads."""

@@ -14,10 +14,10 @@ from numpy import ndarray
 from lowcross.jit.compiler import CPU_FEATURES, serial
 
 # A patch of the result is ROWS by two vectors, which takes half of the registers.
-ROWS, VECTOR = (8, 16) if CPU_FEATURES.get("avx512f") else (4, 8)
+ROWS, VECTOR = (8, 16) if "avx512f" in CPU_FEATURES else (4, 8)
 LANES = 2 * VECTOR
 # AMD's cores multiply pairs of bfloat16 as fast as single float32. Intel's leave that to their AMX units.
-PAIRS_ARE_FASTER = bool(CPU_FEATURES.get("avx512bf16") and not CPU_FEATURES.get("amx-bf16"))
+PAIRS_ARE_FASTER = "avx512bf16" in CPU_FEATURES and "amx-bf16" not in CPU_FEATURES
 
 
 def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lowcross.arrays import reuse_freed_memory
 from lowcross.jit import embedding, linear
 from lowcross.schema.layout import RowLayout
 from lowcross.scoring.forward import NORM_EPSILON, Step
@@ -12,6 +13,9 @@ TILE_ROWS = 128  # A thread takes this many rows through the whole network, whil
 
 class CpuBackend:
     """The `Ops` of NumPy arrays."""
+
+    def __init__(self) -> None:
+        reuse_freed_memory()
 
     def constant(self, array: np.ndarray) -> np.ndarray:
         return array

@@ -36,8 +36,11 @@ class RecordChunk(Chunk):
 
     def stacked_text(self, names: Sequence[str]) -> pa.Array:
         ids = self._stacked(names)
+        types = set(map(type, ids))
         try:
-            if int in map(type, ids):
+            if types <= {int, type(None)}:
+                return pa.array(ids, pa.int64()).cast(pa.string())
+            if int in types:
                 ids = [str(cell) if type(cell) is int else cell for cell in ids]
             return pa.array(ids, pa.string(), from_pandas=True)
         except _NOT_PLAIN:

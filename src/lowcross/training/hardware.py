@@ -50,7 +50,7 @@ def has_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Where it is emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(CPU_FEATURES.get("avx512bf16") or CPU_FEATURES.get("amx-bf16"))
+    return bool(CPU_FEATURES & {"avx512bf16", "amx-bf16"})
 
 
 def choose_precision(name: str, device: torch.device) -> str:

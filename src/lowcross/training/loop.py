@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file
 
-from lowcross.arrays import Arrays, save_arrays
+from lowcross.arrays import Arrays, reuse_freed_memory, save_arrays
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
 from lowcross.kernels import backend_for
@@ -61,8 +61,7 @@ class Trainer:
         self.optimiser = Optimiser(self.network, settings, steps, self.dtype == torch.float16)
         self.totals = torch.zeros(2, device=self.device)  # loss and weight since the last validation
         self._timing = self.last_step == 1
-        # After freeing a large block, glibc keeps freed memory for reuse instead of faulting it in anew.
-        torch.empty(30 << 20, dtype=torch.uint8)
+        reuse_freed_memory()
 
     def _initial_network(self, start: Arrays | None) -> Network:
         settings = self.settings
