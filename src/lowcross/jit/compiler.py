@@ -39,7 +39,7 @@ def _source_checksum(path: Path) -> int:
 
 
 def _compile(function: Callable[..., Any], parallel: bool) -> Any:
-    # Numba's cache tells functions apart by name, and watches only their own file, not those of their callees.
+    # Numba's cache tells functions apart by name, and watches their own file but not their callees' files.
     checksum = _source_checksum(Path(function.__code__.co_filename))
     function = FunctionType(function.__code__, function.__globals__)
     function.__qualname__ += f"_{'parallel' if parallel else 'serial'}_{checksum:08x}"
