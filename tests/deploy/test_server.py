@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -7,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import quick, rich_clicks
 
-from lowcross.deploy import requests
+from lowcross.deploy import bodies, requests, rows
+from lowcross.deploy.docs_page import docs_page
 from lowcross.deploy.server import create_app
 from lowcross.deploy.watch import Watcher
+from lowcross.features.encoder import Encoder
 
 FRAME = rich_clicks(20, seed=3)
 ROWS = json.loads(FRAME.to_json(orient="records"))
@@ -43,13 +46,15 @@ def test_predict_and_rank_give_the_librarys_scores(client, model):
         ("{", 400, "not JSON"),
         ("[" * 100_000, 400, "not JSON"),
         ([], 422, '"rows"'),
-        ({"rows": [ROWS[0], {}]}, 422, "row 2: column 'user_id'"),
-        ({"rows": [ROWS[0], ROWS[1] | {"price": "cheap"}]}, 422, "row 2, column 'price'"),
-        ({"rows": [ROWS[0] | {"colour": {}}]}, 422, "row 1, column 'colour'"),
+        ({"rows": [ROWS[0], {}]}, 422, "rows[1]: column 'user_id'"),
+        ({"rows": [ROWS[0], ROWS[1] | {"price": "cheap"}]}, 422, "rows[1], column 'price'"),
+        ({"rows": [ROWS[0] | {"colour": {}}]}, 422, "rows[0], column 'colour'"),
         ({"rows": [{}] * (requests.MAX_ROWS + 1)}, 413, "limit"),
-        (" " * (requests.MAX_BODY_BYTES + 1), 413, "bytes"),
+        (" " * (bodies.MAX_BODY_BYTES + 1), 413, "bytes"),
+        ('{"rows": [' + "[]," * requests.MAX_BRACKETS + "[]]}", 413, "lists and objects"),
+        ({"rows": [ROWS[0], 7]}, 422, "rows[1]: a row must be an object"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_request_is_told_what_is_wrong(client, body, status, message):
     answer = client.post("/predict", content=body if isinstance(body, str) else json.dumps(body))
@@ -89,3 +94,75 @@ def test_a_new_model_is_swapped_in_and_a_broken_one_is_refused(folder):
 def test_candidates_without_any_of_the_models_columns_are_refused(client):
     answer = client.post("/rank", json={"context": ROWS[0], "candidates": [{"itme": 3}]})
     assert answer.status_code == 422 and "'item'" in answer.json()["detail"]
+
+
+def ranked(client, context, candidates):
+    """The probabilities from /rank, in the candidates' order."""
+    answer = client.post("/rank", json={"context": context, "candidates": candidates})
+    assert answer.status_code == 200, answer.text
+    return [item["probability"] for item in sorted(answer.json()["ranking"], key=lambda item: item["index"])]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_split_between_context_and_candidates_scores_as_whole_rows(client, model, seed, monkeypatch):
+    monkeypatch.setattr(rows, "BATCH_BYTES", 3000)
+    random = np.random.default_rng(seed)
+    always = set(random.choice(model.columns, seed))
+    context = {name: cell for name, cell in ROWS[seed].items() if name not in always}
+    candidates = [
+        {name: row[name] for name in model.columns if name in always or random.random() < 0.3} for row in ROWS
+    ]
+    expected = model.predict([context | candidate for candidate in candidates])
+    np.testing.assert_allclose(ranked(client, context, candidates), expected, atol=1e-6)
+    assert ranked(client, context, []) == []
+
+
+def test_a_long_list_in_the_context_is_read_once(client, model, monkeypatch):
+    context = ROWS[0] | {"history": [index % 40 for index in range(1000)]}
+    candidates = [{"item": index % 40} for index in range(9999)] + [{"history": [3]}]
+    expected = model.predict([context | candidates[0], context | candidates[-1]])
+    encode, read = Encoder.encode, []
+
+    def counting(self, chunk, *arguments, **options):
+        read.extend(len(cell) for cell in chunk.columns["history"] if cell)
+        return encode(self, chunk, *arguments, **options)
+
+    monkeypatch.setattr(Encoder, "encode", counting)
+    assert ranked(client, context, candidates)[::9999] == pytest.approx(expected, abs=1e-6)
+    assert read == [1000, 1]
+
+
+def test_names_match_in_any_letter_case_and_the_candidate_wins(client, model):
+    expected = model.predict([ROWS[0] | {"price": price} for price in (3, -2, 1)])
+    candidates = [{"Price": 3}, {" PRICE": -2, "colour": ROWS[0]["colour"]}, {"price": 1, "Price": 9}]
+    shouted = {name.upper(): cell for name, cell in ROWS[0].items()}
+    for context in (ROWS[0], shouted):
+        assert ranked(client, context, candidates) == pytest.approx(expected, abs=1e-6)
+    answer = client.post("/predict", json={"rows": [shouted | {"PRICE": 3}]}).json()
+    assert answer["probabilities"] == pytest.approx(expected[:1], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("context", "second", "start"),
+    [
+        ({"price": "cheap"}, {}, "context, column 'price'"),
+        ({"shown": "soon"}, {}, "context, column 'shown'"),
+        ({"history": [[1]]}, {}, "context, column 'history'"),
+        ({}, {"price": "cheap"}, "candidates[1], column 'price'"),
+        ({}, {"colour": [1]}, "candidates[1], column 'colour'"),
+        ({}, {"Price": 1, "PRICE": 2}, "candidates[1]: letter case"),
+    ],
+)
+def test_a_fault_is_blamed_on_the_context_or_on_the_candidates_index(
+    client, context, second, start, monkeypatch
+):
+    monkeypatch.setattr(rows, "BATCH_BYTES", 1)
+    answer = client.post("/rank", json={"context": ROWS[0] | context, "candidates": [{"item": 1}, second]})
+    assert answer.status_code == 422 and answer.json()["detail"].startswith(start)
+
+
+def test_the_docs_page_loads_nothing_and_shows_column_names_as_text(client):
+    page = client.get("/docs").text
+    assert "城市" in page and "POST /rank" in page and not re.search(r"//|<script|<link|src=", page)
+    marked_up = docs_page(json.loads(client.get("/openapi.json").text.replace("城市", "<b>&")))
+    assert "&lt;b&gt;&amp;" in marked_up and "<b>" not in marked_up

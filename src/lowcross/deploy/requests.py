@@ -1,17 +1,16 @@
-"""What the server's requests hold: reading them, scoring them, and their JSON schemas."""
+"""What each route's request holds and what it is answered. The cells are read in `rows.py`."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowcross.errors import InputError, listing, suggestion
-from lowcross.scoring.metrics import sigmoid
+from lowcross.deploy.rows import probabilities, read_candidates, read_rows
+from lowcross.errors import InputError
 from lowcross.scoring.scorer import Scorer
-from lowcross.tables.records import RecordChunk
 
-MAX_BODY_BYTES, MAX_ROWS = 16 << 20, 10_000
-_SCALARS = frozenset((str, int, float, bool, type(None)))
+MAX_ROWS = 10_000
+MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
 
 
 class Refusal(InputError):
@@ -22,10 +21,20 @@ class Refusal(InputError):
         self.status = status
 
 
-def _content(body: bytes, key: str) -> dict[str, Any]:
-    """The body's object, whose `key` is a list of objects."""
+class Answer(NamedTuple):
+    """What a route makes of a request."""
+
+    content: dict[str, Any]
+    scored_rows: int
+
+
+def parse(body: bytes, key: str) -> dict[str, Any]:
+    """The body's object, whose `key` is a list of rows."""
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise Refusal(413, f"the body has over {MAX_BRACKETS:,} lists and objects. Send fewer rows.")
     try:
-        content = json.loads(body)
+        # The parser holds the interpreter's lock except in a hook, so this one lets /health answer meanwhile.
+        content = json.loads(body, object_hook=lambda record: record)
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"the body is not JSON: {error}.") from None
     if not isinstance(content, dict) or not isinstance(content.get(key), list):
@@ -35,59 +44,24 @@ def _content(body: bytes, key: str) -> dict[str, Any]:
             413,
             f"{len(content[key]):,} {key} were sent, and the limit is {MAX_ROWS:,}. Send fewer at a time.",
         )
-    for number, row in enumerate(content[key], 1):
-        if not isinstance(row, dict):
-            raise InputError(f"{key}, row {number}: a row must be an object of columns and values.")
     return content
 
 
-def _probabilities(scorer: Scorer, rows: list[dict[str, Any]], origin: str) -> np.ndarray:
-    columns = {}
-    for name in scorer.encoder.inputs:
-        try:
-            columns[name] = cells = [row[name] for row in rows]
-        except KeyError:
-            number = next(number for number, row in enumerate(rows, 1) if name not in row)
-            missing = listing(other for other in scorer.encoder.inputs if other not in rows[number - 1])
-            raise InputError(
-                f"{origin}, row {number}: column {missing} is missing. Send null for a blank."
-            ) from None
-        if not _SCALARS.issuperset(map(type, cells)):
-            lists = scorer.encoder.features[name].POOLED
-            for number, cell in enumerate(cells, 1):
-                if not _SCALARS.issuperset(map(type, cell if lists and isinstance(cell, list) else [cell])):
-                    raise InputError(
-                        f"{origin}, row {number}, column {name!r}: send a string,"
-                        f" a number or null{', or a list of them' * lists}."
-                    )
-    return sigmoid(scorer.score(RecordChunk(columns, origin, np.arange(1, len(rows) + 1))))
-
-
-def predict(scorer: Scorer, body: bytes) -> dict[str, Any]:
+def predict(scorer: Scorer, body: bytes) -> Answer:
     """{"rows": [...]} -> {"probabilities": [...]}"""
-    return {"probabilities": _probabilities(scorer, _content(body, "rows")["rows"], "rows").tolist()}
+    rows = read_rows(parse(body, "rows")["rows"], scorer.encoder.features, "rows")
+    scores = probabilities(scorer, rows)
+    return Answer({"probabilities": scores.tolist()}, len(scores))
 
 
-def rank(scorer: Scorer, body: bytes) -> dict[str, Any]:
+def rank(scorer: Scorer, body: bytes) -> Answer:
     """{"context": {...}, "candidates": [...]} -> {"ranking": [{"index", "probability"}, ...]}, best first."""
-    content = _content(body, "candidates")
-    if not isinstance(context := content.get("context", {}), dict):
-        raise InputError('"context" must be an object of the columns that all candidates share.')
-    for number, candidate in enumerate(content["candidates"], 1):
-        if candidate and candidate.keys().isdisjoint(scorer.encoder.inputs):
-            hint = suggestion(next(iter(candidate))[:100], scorer.encoder.inputs)
-            raise InputError(f"candidates, row {number}: none of its columns is the model's. {hint}")
-    context = {name: context[name] for name in scorer.encoder.inputs if name in context}
-    if len(json.dumps(context)) * len(content["candidates"]) > 4 * MAX_BODY_BYTES:
-        raise Refusal(
-            413,
-            f"the context, repeated for each candidate, is over {4 * MAX_BODY_BYTES:,} bytes. Send fewer.",
-        )
-    scores = _probabilities(
-        scorer, [context | candidate for candidate in content["candidates"]], "candidates"
-    )
+    content = parse(body, "candidates")
+    rows = read_candidates(content.get("context", {}), content["candidates"], scorer.encoder.features)
+    scores = probabilities(scorer, rows)
     order = np.argsort(-scores, kind="stable").tolist()
-    return {"ranking": [{"index": index, "probability": float(scores[index])} for index in order]}
+    ranking = [{"index": index, "probability": float(scores[index])} for index in order]
+    return Answer({"ranking": ranking}, len(scores))
 
 
 def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import math
 import socket
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -14,29 +16,21 @@ import prometheus_client as prometheus
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
-from starlette.requests import ClientDisconnect
+from fastapi.responses import HTMLResponse
 
 from lowcross import __version__
-from lowcross.deploy import requests
+from lowcross.deploy import connections, requests
+from lowcross.deploy.bodies import Bodies
+from lowcross.deploy.docs_page import docs_page
 from lowcross.deploy.watch import Watcher
 from lowcross.errors import InputError
 from lowcross.progress import logger
 from lowcross.scoring.scorer import Backend, Scorer
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_REFUSAL_HEADERS = {408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 
-
-async def _body(request: Request) -> bytes:
-    body = bytearray()
-    too_large = requests.Refusal(413, f"the body is over {requests.MAX_BODY_BYTES:,} bytes. Send fewer rows.")
-    if int(request.headers.get("content-length", 0)) > requests.MAX_BODY_BYTES:
-        raise too_large
-    with suppress(ClientDisconnect):  # a cut-off body is not JSON
-        async for piece in request.stream():
-            body += piece
-            if len(body) > requests.MAX_BODY_BYTES:
-                raise too_large
-    return bytes(body)
+Handler = Callable[[Scorer, bytes], requests.Answer]
 
 
 def create_app(watcher: Watcher) -> FastAPI:
@@ -55,21 +49,30 @@ def create_app(watcher: Watcher) -> FastAPI:
         with worker, watcher.watching():
             yield
 
-    app = FastAPI(lifespan=lifespan, redoc_url=None)
+    app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
+    bodies, turn = Bodies(), asyncio.Lock()
 
-    async def answer(
-        request: Request, route: str, handle: Callable[[Scorer, bytes], dict[str, Any]]
-    ) -> Response:
+    async def handled(request: Request, handle: Handler, scorer: Scorer) -> requests.Answer:
+        async with bodies.receive(request) as body:
+            waits = turn.locked()
+            async with turn:
+                if waits and await request.is_disconnected():
+                    raise requests.Refusal(400, "the connection closed before the request's turn came.")
+                return await asyncio.wrap_future(worker.submit(lambda: handle(scorer, body.read())))
+
+    async def answer(request: Request, route: str, handle: Handler) -> Response:
         started, served = time.perf_counter(), watcher.current
         try:
-            work = worker.submit(handle, served.scorer, await _body(request))
-            status, content = 200, await asyncio.wrap_future(work)
-            scored.inc(len(next(iter(content.values()))))
+            status, (content, rows) = 200, await handled(request, handle, served.scorer)
+            scored.inc(rows)
         except InputError as error:
             status, content = getattr(error, "status", 422), {"detail": str(error)}
+            # The worker's future and the error refer to each other, which would keep the parsed body alive.
+            traceback.clear_frames(error.__traceback__)
         answered.labels(route, status).inc()
         latency.labels(route).observe(time.perf_counter() - started)
-        return Response(json.dumps(content | {"model": served.id}), status, media_type="application/json")
+        text = json.dumps(content | {"model": served.id})
+        return Response(text, status, _REFUSAL_HEADERS.get(status), "application/json")
 
     @app.post("/predict", description="Returns `probabilities`, one for each row, and the `model`'s id.")
     async def predict(request: Request) -> Response:
@@ -91,6 +94,10 @@ def create_app(watcher: Watcher) -> FastAPI:
         model.info({"id": watcher.current.id})
         return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return HTMLResponse(docs_page(openapi()))
+
     def openapi() -> dict[str, Any]:
         description = get_openapi(title="lowcross", version=__version__, routes=app.routes)
         for path, schema in requests.schemas(watcher.current.scorer).items():
@@ -100,6 +107,19 @@ def create_app(watcher: Watcher) -> FastAPI:
 
     app.openapi = openapi  # type: ignore[method-assign]
     return app
+
+
+def http_server(app: FastAPI) -> uvicorn.Server:
+    """A server for the application, with limits on its connections."""
+    config = uvicorn.Config(
+        app,
+        http=connections.Connection,
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        timeout_graceful_shutdown=math.ceil(2 * connections.GRACE_SECONDS),  # for a request being scored
+    )
+    return uvicorn.Server(config)
 
 
 def serve(folder: Path, host: str, port: int, backend: Backend) -> None:
@@ -118,6 +138,4 @@ def serve(folder: Path, host: str, port: int, backend: Backend) -> None:
         f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."
     )
     with listener, suppress(KeyboardInterrupt):
-        uvicorn.Server(uvicorn.Config(create_app(watcher), log_level="warning", access_log=False)).run(
-            [listener]
-        )
+        http_server(create_app(watcher)).run([listener])

@@ -1,6 +1,6 @@
 """The fitted encoder turns raw cells into the codes and values that the network reads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +102,23 @@ class Encoder:
         if self.counters and count:
             values[:, layout.counter_columns] = self.counters.features(codes)
         return Encoded(codes, values, numbers)
+
+    def encode_over(
+        self, shared: Encoded, chunk: Chunk, given: Mapping[str, np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The codes and values of rows that equal one `shared` row, but for the cells that `given` marks."""
+        own = self.encode(chunk, count=False)
+        codes, values = shared.codes.repeat(len(chunk), axis=0), shared.values.repeat(len(chunk), axis=0)
+        for item in self.fields:
+            if (rows := given.get(item.column)) is not None:
+                slots = self.layout.slots(item)
+                span = slice(slots.start, slots.stop)
+                np.copyto(codes[:, span], own.codes[:, span], where=rows[:, None])
+                for column in self.layout.value_columns(item):
+                    np.copyto(values[:, column], own.values[:, column], where=rows)
+        if self.counters:  # A counted pair may have a value from each side.
+            values[:, self.layout.counter_columns] = self.counters.features(codes)
+        return codes, values
 
     def ids(self, codes: np.ndarray) -> np.ndarray:
         """The row of the embedding table for each code. An empty slot stays EMPTY."""

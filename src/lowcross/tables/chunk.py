@@ -47,11 +47,15 @@ class Chunk:
         columns = {name: self[name].filter(kept) for name in self.columns}
         return Chunk(columns, self.origin, self.rows[keep], self.decimal_comma)
 
+    def place(self, index: int) -> str:
+        """Where a row is, as an error says it."""
+        return f"{self.origin}, row {self.rows[index]}"
+
     def error(self, name: str, index: int, problem: str) -> InputError:
         """An error about one cell."""
         value = self[name][int(index)].as_py()
         shown = "a blank" if value is None else listing([value])
-        return InputError(f"{self.origin}, row {self.rows[index]}, column {name!r}: {shown} {problem}")
+        return InputError(f"{self.place(index)}, column {name!r}: {shown} {problem}")
 
     def single(self, name: str) -> pa.Array:
         """A column that must hold one value a cell."""
