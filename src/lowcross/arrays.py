@@ -1,6 +1,8 @@
 """Helpers for NumPy arrays: saving them as a safetensors file, and keeping their memory at hand."""
 
 import errno
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,7 +18,9 @@ def save_arrays(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str
     try:
         save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path, metadata)
     except SafetensorError as error:
-        raise OSError(errno.EIO, str(error), str(path)) from None
+        code = re.search(r"\(os error (\d+)\)", str(error)) if os.name == "posix" else None
+        number, reason = (int(code[1]), os.strerror(int(code[1]))) if code else (errno.EIO, str(error))
+        raise OSError(number, reason, str(path)) from None
 
 
 def reuse_freed_memory() -> None:

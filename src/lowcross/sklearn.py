@@ -19,8 +19,23 @@ with needs_extra("sklearn"):
 
 __all__ = ["DCNClassifier"]
 
-_LABEL, _WEIGHT = "(label)", "(weight)"
+Columns = Sequence[str] | Sequence[int] | Sequence[bool] | np.ndarray
 _FEW = 10  # with fewer rows of a class than this, none can be spared for validation
+
+
+def _checked_weights(sample_weight: Any, labels: np.ndarray) -> np.ndarray:
+    try:
+        weights = np.asarray(sample_weight, float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"sample_weight must hold numbers: {error}.") from None
+    if weights.shape not in ((), labels.shape):
+        raise ValueError(f"sample_weight has the shape {weights.shape}, and y has {labels.shape}.")
+    weights = np.broadcast_to(weights, labels.shape)
+    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        raise ValueError(f"sample_weight[{bad[0]}] is {weights[bad[0]]}. Give finite weights of 0 or more.")
+    if not np.bincount(labels, weights).all():
+        raise ValueError("sample_weight is zero for every row of one class of y.")
+    return weights
 
 
 class DCNClassifier(ClassifierMixin, BaseEstimator):
@@ -28,7 +43,8 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
 
     Each parameter is the setting of that name, and None leaves it to the preset. `options` holds any
     other settings. A tenth of the rows is held out to decide when to stop. An array's columns are
-    named column0, column1 and so on.
+    named column0, column1 and so on. `categorical`, `numeric` and `multi` take names, positions, or a
+    boolean mask.
 
     Attributes:
         model_: The `lowcross.Model`, which can be saved, explained and exported.
@@ -51,9 +67,9 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         epochs: int | None = None,
         batch_size: int | None = None,
         learning_rate: float | None = None,
-        categorical: Sequence[str] | None = None,
-        numeric: Sequence[str] | None = None,
-        multi: Sequence[str] | None = None,
+        categorical: Columns | None = None,
+        numeric: Columns | None = None,
+        multi: Columns | None = None,
         device: str | None = None,
         options: Mapping[str, Any] | None = None,
         random_state: int | np.random.RandomState | None = 0,
@@ -82,6 +98,30 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
     def _names(self) -> list[str]:
         return list(getattr(self, "feature_names_in_", positional_names(self.n_features_in_)))
 
+    def _named(self, parameter: str, chosen: Any) -> list[Any]:
+        """The names of the columns that are given by name, by position or by a mask."""
+        names = self._names()
+        items = np.atleast_1d(np.array(list(chosen) if isinstance(chosen, set) else chosen, object)).tolist()
+        if items and all(isinstance(item, bool | np.bool_) for item in items):
+            if len(items) != len(names):
+                raise ValueError(f"{parameter} is a mask of {len(items)}, and X has {len(names)} columns.")
+            return [name for name, wanted in zip(names, items, strict=True) if wanted]
+        for item in items:
+            is_position = isinstance(item, Integral) and int(item) in range(-len(names), len(names))
+            if not (is_position or isinstance(item, str)):
+                raise ValueError(
+                    f"{parameter} holds {item!r}. Give the names of columns of X, their positions from 0 to"
+                    f" {len(names) - 1}, or a boolean mask."
+                )
+        return [item if isinstance(item, str) else names[item] for item in items]
+
+    def _unused(self, name: str) -> str:
+        """The name for a column beside X's, by which messages will speak of it."""
+        taken = {column.strip().casefold() for column in self._names()}
+        while name in taken:
+            name += "_"
+        return name
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "DCNClassifier":
         """Train. `y` holds any two labels."""
         columns = self._columns(X, fitting=True)
@@ -103,17 +143,19 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         if positive not in list(self.classes_):
             raise ValueError(f"positive is {positive!r}, and y has only {list(self.classes_)}.")
         self._click = list(self.classes_).index(positive)
-        columns[_LABEL] = labels == self._click
+        for parameter in ("categorical", "numeric", "multi", "drop"):
+            if not isinstance(settings.get(parameter, ""), str | None):
+                settings[parameter] = self._named(parameter, settings[parameter])
+        label = self._unused("y")
+        columns[label] = labels == self._click
         if sample_weight is not None:
-            settings["weight"] = _WEIGHT
-            columns[_WEIGHT] = np.broadcast_to(np.asarray(sample_weight, float), len(y))
-            if not np.bincount(labels, columns[_WEIGHT]).all():
-                raise ValueError("Every sample weight of a class is zero.")
+            settings["weight"] = self._unused("sample_weight")
+            columns[settings["weight"]] = _checked_weights(sample_weight, labels)
         if np.bincount(labels).min() < _FEW:
             settings.setdefault("valid", columns)
         else:
             settings.setdefault("split", "9:1")
-        self.model_ = train(columns, label=_LABEL, **settings)
+        self.model_ = train(columns, label=label, **settings)
         scores = {field["name"]: field["score"] for field in (self.model_._explanation or {})["fields"]}
         importances = np.array([scores.get(name, 0.0) for name in self._names()])
         self.feature_importances_ = importances / (importances.sum() or 1)

@@ -1,17 +1,89 @@
-"""Decides how many threads to use, and runs work on them."""
+"""Keeps a call to its number of threads, and runs work on them."""
 
-import os
+import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import TypeVar
+
+import pyarrow as pa
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+
+from lowcross.cpus import allowed_cpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_asked: ContextVar[int] = ContextVar("lowcross.threads")  # by the current call; 0 for the default
+_all_asked: list[int] = []  # by every running call
+
 
 def thread_count() -> int:
-    """The number of CPUs that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many threads to use. A thread that a call has started follows the strictest running call."""
+    return _asked.get(min(_all_asked, default=0)) or allowed_cpus()
+
+
+class LibraryThreads:
+    """Another library's thread count. Calls may overlap, and the last to end gives the host its own back.
+
+    Args:
+        per_thread: Whether each thread has a count of its own, which it must set and restore itself.
+    """
+
+    def __init__(
+        self, read: Callable[[], int], write: Callable[[int], None], per_thread: bool = False
+    ) -> None:
+        self._read, self._write, self._per_thread = read, write, per_thread
+        self._lock, self._host = threading.Lock(), 0
+        self._counts: list[int] = []
+
+    @contextmanager
+    def limited(self, threads: int | None) -> Iterator[None]:
+        """Use this many threads. The default never raises a count that the host has set lower."""
+        with self._lock:
+            current = self._read()
+            self._host = self._host if self._counts else current
+            self._counts.append(count := threads or min(self._host, allowed_cpus()))
+            self._set(count if self._per_thread else min(self._counts))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._counts.remove(count)
+                self._set(self._host if self._per_thread else min(self._counts, default=self._host))
+
+    def _set(self, count: int) -> None:
+        if count != self._read():
+            self._write(count)
+
+
+@cache
+def _libraries() -> list[LibraryThreads]:
+    """Arrow, and NumPy's BLAS."""
+    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    blas = [LibraryThreads(library.get_num_threads, library.set_num_threads) for library in found]
+    return [LibraryThreads(pa.cpu_count, pa.set_cpu_count), *blas]
+
+
+_finding = threading.Lock()  # Two calls that start together must share one list of libraries.
+
+
+@contextmanager
+def limited(threads: int | None) -> Iterator[int | None]:
+    """Keep the block to this many threads or else, as within another such block, to that one's number."""
+    threads = threads or _asked.get(0)
+    with _finding:
+        libraries = _libraries()
+    with ExitStack() as stack:
+        stack.callback(_asked.reset, _asked.set(threads))
+        if threads:
+            _all_asked.append(threads)
+            stack.callback(_all_asked.remove, threads)
+        for library in libraries:
+            stack.enter_context(library.limited(threads))
+        yield threads or None
 
 
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -24,7 +96,10 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
 
 
 def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
-    """Yield the same items, making each on another thread while the one before it is in use."""
+    """Yield the same items. Given a second thread, each is made on it while the one before is in use."""
+    if thread_count() == 1:
+        yield from items
+        return
     with ThreadPoolExecutor(1, "lowcross-loader") as pool:
         item = next(items, None)
         while item is not None:

@@ -39,6 +39,7 @@ CHANGES = [
         "skip_bad_rows": True,
         "refit": True,
         "seed": 5,
+        "threads": 1,
         "memory": "3GB",
         "checkpoint_every": "1s",
     },

@@ -1,18 +1,28 @@
 """LightGBM and CatBoost on the encoded rows, for `compare`. They get ids and numbers, and no counters."""
 
+import subprocess
+import sys
 import time
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import numpy as np
 
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.store import Store
+from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
+from lowcross.files import drafts
+from lowcross.schema.layout import EMPTY
+from lowcross.threads import thread_count
 
 LIBRARIES = ("lightgbm", "catboost")
 _LIST_SLOTS = 3  # a list's last values, each as a categorical column
 _PATIENCE = 100  # rounds
+# On macOS, LightGBM and PyTorch each bring an OpenMP runtime, and a process that starts both is aborted.
+_LIGHTGBM_APART = sys.platform == "darwin"
 
 
 def installed() -> list[str]:
@@ -25,13 +35,20 @@ def _table(encoder: Encoder, store: Store, rows: np.ndarray) -> tuple[np.ndarray
     codes = store.take("codes", rows)
     layout = encoder.layout
     numbers = store.take("values", rows)[:, layout.scaled_columns].copy()
-    slots: list[int] = []
+    ids = [codes[:, :0]]
     for item in encoder.fields:
         if not item.knots:
-            slots += layout.slots(item)[:_LIST_SLOTS]
+            ids.append(_newest(codes[:, layout.slots(item)]))
         elif item.slots:
             numbers[encoder.is_blank(codes, item), layout.value_columns(item)[0]] = np.nan
-    return codes[:, slots] + 1, numbers
+    return np.hstack(ids) + 1, numbers
+
+
+def _newest(codes: np.ndarray) -> np.ndarray:
+    """Each row's last few codes, the newest first, so that a column means the same for any length of list."""
+    backwards = codes[:, ::-1]
+    order = np.argsort(backwards == EMPTY, axis=1, kind="stable")
+    return np.take_along_axis(backwards, order[:, :_LIST_SLOTS], axis=1)
 
 
 def run(name: str, dataset: Dataset, store: Store, rows: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
@@ -46,11 +63,12 @@ def run(name: str, dataset: Dataset, store: Store, rows: np.ndarray, seed: int) 
         for part in parts
     ]
     started = time.perf_counter()
-    logits = (_lightgbm if name == "lightgbm" else _catboost)(tables, seed % 2**31)
+    grow = _catboost if name == "catboost" else _lightgbm_apart if _LIGHTGBM_APART else _lightgbm
+    logits = grow(tables, seed % 2**31, thread_count())
     return np.asarray(logits, np.float32), time.perf_counter() - started
 
 
-def _lightgbm(tables: list[Any], seed: int) -> Any:
+def _lightgbm(tables: list[Any], seed: int, threads: int) -> Any:
     import lightgbm
 
     ids = list(range(tables[0][0].shape[1]))
@@ -59,12 +77,31 @@ def _lightgbm(tables: list[Any], seed: int) -> Any:
         lightgbm.Dataset(array, labels, weight=weights, categorical_feature=ids)
         for array, (_, _, labels, weights) in zip(arrays[:2], tables, strict=False)
     )
-    options = {"objective": "binary", "learning_rate": 0.05, "seed": seed, "verbose": -1}
+    options = {
+        "objective": "binary",
+        "learning_rate": 0.05,
+        "seed": seed,
+        "num_threads": threads,
+        "verbose": -1,
+    }
     stop = lightgbm.early_stopping(_PATIENCE, verbose=False)
-    return lightgbm.train(options, train, 5000, [valid], callbacks=[stop]).predict(arrays[2], raw_score=True)
+    model = lightgbm.train(options, train, 5000, [valid], callbacks=[stop])
+    return model.predict(arrays[2], raw_score=True, num_threads=threads)
 
 
-def _catboost(tables: list[Any], seed: int) -> Any:
+def _lightgbm_apart(tables: list[Any], seed: int, threads: int) -> Any:
+    """Run this file as a program, which never loads PyTorch."""
+    with drafts(Path(gettempdir()), 0o700) as folder:
+        for index, table in enumerate(tables):
+            np.savez(folder / f"{index}.npz", *table)
+        command = [sys.executable, "-P", "-m", __name__, str(folder), str(seed), str(threads)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise InputError(f"LightGBM failed: {done.stderr[-300:]}")
+        return np.load(folder / "logits.npy")
+
+
+def _catboost(tables: list[Any], seed: int, threads: int) -> Any:
     import catboost
     import pandas  # which CatBoost itself requires
 
@@ -75,9 +112,18 @@ def _catboost(tables: list[Any], seed: int) -> Any:
             labels,
             cat_features=ids,
             weight=weights,
+            thread_count=threads,
         )
         for codes, numbers, labels, weights in tables
     )
-    model = catboost.CatBoostClassifier(random_seed=seed, verbose=False, allow_writing_files=False)
+    model = catboost.CatBoostClassifier(
+        random_seed=seed, thread_count=threads, verbose=False, allow_writing_files=False
+    )
     model.fit(train, eval_set=valid, early_stopping_rounds=_PATIENCE)
-    return model.predict(test, prediction_type="RawFormulaVal")
+    return model.predict(test, prediction_type="RawFormulaVal", thread_count=threads)
+
+
+if __name__ == "__main__":
+    _folder = Path(sys.argv[1])
+    _tables = [list(np.load(path).values()) for path in sorted(_folder.glob("*.npz"))]
+    np.save(_folder / "logits.npy", _lightgbm(_tables, *map(int, sys.argv[2:])))

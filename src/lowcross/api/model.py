@@ -1,9 +1,10 @@
 """A trained model, as users hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,31 @@ from lowcross.scoring.predict import chunk_probabilities, probabilities, write_p
 from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
+from lowcross.threads import limited
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _computing(
+    method: Callable[Concatenate["Model", Arguments], Result],
+) -> Callable[Concatenate["Model", Arguments], Result]:
+    """Keep a method to the model's number of threads."""
+
+    @wraps(method)
+    def within_limit(self: "Model", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with limited(self._threads):
+            return method(self, *arguments, **keywords)
+
+    return within_limit
+
+
+def check_output(out: AnyPath | None, *sources: Source) -> None:
+    """Refuse an output that would replace an input, or a file of a model."""
+    if out:
+        folder.check_output(as_path(out))
+        for source in sources:
+            source.protect(as_path(out))
 
 
 class Model:
@@ -29,8 +55,10 @@ class Model:
     a dict of columns; or a list of dicts, one for each row.
     """
 
-    def __init__(self, scorer: Scorer, explanation: dict[str, Any] | None = None) -> None:
-        self._scorer, self._explanation = scorer, explanation
+    def __init__(
+        self, scorer: Scorer, explanation: dict[str, Any] | None = None, threads: int | None = None
+    ) -> None:
+        self._scorer, self._explanation, self._threads = scorer, explanation, threads
 
     def __repr__(self) -> str:
         settings, count = self._scorer.settings, len(self.columns)
@@ -56,20 +84,23 @@ class Model:
         source = Source(data, encoding, [*self.columns[:50], label], skip_bad=skip_bad)
         return source.without_label(label, len(self._scorer.encoder.columns))
 
+    @_computing
     def predict(self, data: Any, *, encoding: str = "utf-8") -> np.ndarray:
         """The probability of a click for each row, in order."""
         if chunk := small_chunk(data, self._scorer.encoder.inputs):
             return chunk_probabilities(self._scorer, chunk)
         return probabilities(self._scorer, self._source(data, encoding), current_progress())
 
+    @_computing
     def predict_to(
         self, data: Any, out: AnyPath, *, keep: str | Sequence[str] = (), encoding: str = "utf-8"
     ) -> dict[str, Any]:
         """Write the `keep` columns and the probabilities to a CSV or Parquet file, in bounded memory."""
         source = self._source(data, encoding)
-        source.protect(as_path(out))
+        check_output(out, source)
         return write_probabilities(self._scorer, source, as_path(out), items(text)(keep), current_progress())
 
+    @_computing
     def evaluate(
         self,
         data: Any,
@@ -94,7 +125,7 @@ class Model:
             report: Write an HTML report to this file.
         """
         source = self._source(data, encoding, skip_bad_rows)
-        source.protect(report and as_path(report))
+        check_output(report, source)
         if isinstance(baseline, str | Path) and not source.has(str(baseline)) and as_path(baseline).is_dir():
             baseline = load(baseline)
         found = evaluate(
@@ -111,32 +142,33 @@ class Model:
             write_text(as_path(report), self._page(metrics=found))
         return found
 
+    @_computing
     def explain(
         self, data: Any = None, *, encoding: str = "utf-8", report: AnyPath | None = None
     ) -> dict[str, Any]:
         """Rank the columns and their crosses by their effect on these rows or, without data, by weight."""
+        check_output(report)
         sample, progress = None, current_progress()
         if data is not None:
             source = self._source(data, encoding)
-            source.protect(report and as_path(report))
+            check_output(report, source)
             sample = sample_source(self._scorer, source, progress)
         found = explain(self._scorer, sample, progress)
         if report:
             write_text(as_path(report), self._page(explanation=found))
         return found
 
+    @_computing
     def export(self, out: AnyPath) -> dict[str, Any]:
         """Write one ONNX file that scores raw values, after checking it against this model."""
+        check_output(out)
         with needs_extra("onnx"):
             from lowcross.deploy.export import export
         return export(self._scorer, as_path(out))
 
     def save(self, out: AnyPath, *, overwrite: bool = False) -> None:
         """Write the model folder, all at once or not at all."""
-        self._save(as_path(out), overwrite)
-
-    def _save(self, out: Path, overwrite: bool, scratch: Path | None = None) -> None:
-        folder.save_model(self._scorer, out, self._page(explanation=self._explanation), overwrite, scratch)
+        folder.save_model(self._scorer, as_path(out), self._page(explanation=self._explanation), overwrite)
 
     def _page(self, **parts: Any) -> str:
         from lowcross.analysis.report import page  # Its template engine would slow the start of scoring.
@@ -144,15 +176,18 @@ class Model:
         return page(f"Predicting {self._scorer.label.column}", self._scorer.report, **parts)
 
 
-def load(path: AnyPath, *, device: str = "cpu") -> Model:
+def load(path: AnyPath, *, device: str = "cpu", threads: int | None = None) -> Model:
     """Open a model folder. Every file is checked first, and nothing in it can run code.
 
     Args:
         device: Where to score: cpu, cuda or cuda:1. Only a GPU needs PyTorch.
+        threads: The CPU threads that the model uses. By default, what the container and the affinity allow.
     """
     if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
-    return Model(folder.load_model(as_path(path), backend_on(device)))
+    threads = parse_options({"threads": threads}).get("threads")
+    with limited(threads):
+        return Model(folder.load_model(as_path(path), backend_on(device)), threads=threads)
 
 
 def backend_on(device: str) -> Backend:

@@ -3,22 +3,22 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 from typing import Any
 
 from lowcross.analysis.compare import check_models
 from lowcross.analysis.compare import compare as compare_models
 from lowcross.analysis.explain import explain, sample_store
 from lowcross.analysis.report import page
-from lowcross.api.model import Model, load
+from lowcross.api.model import Model, check_output, load
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import fit_encoder
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError, needs_extra
-from lowcross.files import AnyPath, as_path, write_text
+from lowcross.files import AnyPath, as_path, drafts, located, write_text, writing
 from lowcross.progress import current_progress, logger
 from lowcross.schema import parsers
 from lowcross.schema.config import chosen_options, inherit, parse_value, with_preset
@@ -29,12 +29,11 @@ from lowcross.scoring import folder
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.scorer import Scorer
 from lowcross.training import workspace
-from lowcross.training.distributed import ProcessGroup, joined_group
-from lowcross.training.hardware import choose_device
+from lowcross.training.distributed import joined_group
+from lowcross.training.hardware import choose_device, training_threads
 from lowcross.training.job import Job
 from lowcross.training.plan import make_plan
 
-_TRIALS = "trials.json"
 _REPORT_BUDGET = 50_000  # rows through the network for the crosses in training's report
 
 
@@ -44,9 +43,14 @@ def _log(data: Any, valid: Any, test: Any, settings: Settings) -> ClickLog:
 
 
 @contextmanager
-def _temporary() -> Iterator[Path]:
-    with TemporaryDirectory(prefix="lowcross-", ignore_cleanup_errors=True) as name:
-        yield Path(name)
+def _temporary_job(log: ClickLog, **arguments: Any) -> Iterator[Job]:
+    """A job that keeps its files in a private, temporary folder."""
+    with (
+        writing(gettempdir()),
+        drafts(Path(gettempdir()), 0o700) as scratch,
+        closing(Job(log, scratch, **arguments)) as job,
+    ):
+        yield job
 
 
 def _explanation(scorer: Scorer, dataset: Dataset) -> dict[str, Any]:
@@ -86,25 +90,27 @@ def train(
     if out is None:
         if resume:
             raise InputError("resume needs `out`, beside which the checkpoints are kept.")
-        log = _log(data, valid, test, settings)
-        asked = workspace.request(log, earlier) if store else None
-        with _temporary() as scratch:
-            model = _finished(Job(log, scratch, ProcessGroup(), asked, earlier, store))
+        with training_threads(settings.threads):
+            log = _log(data, valid, test, settings)
+            asked = workspace.request(log, earlier) if store else None
+            with _temporary_job(log, request=asked, init=earlier, cache=store) as job:
+                model = _finished(job)
         assert model is not None
         return model
     place = as_path(out)
-    with joined_group() as group, ExitStack() as held:
+    with training_threads(settings.threads), joined_group() as group, ExitStack() as held:
         group.lead(lambda: folder.check_destination(place, overwrite or resume))
         group.lead(lambda: held.enter_context(workspace.claimed(place)))
         log, scratch = _log(data, valid, test, settings), workspace.scratch_folder(place)
-        job = Job(log, scratch, group, workspace.request(log, earlier), earlier, store)
+        job = Job(log, scratch, group, workspace.request(log, earlier), earlier, store, resumable=True)
         done = group.lead(lambda: _begin(job, place, resume, overwrite))
         if group.any(bool(done))[0]:
             logger.info(f"The run in {place} is already finished.")
-            return load(place)
-        model = _finished(job)
-        group.lead(lambda: model._save(place, overwrite, scratch) if model else None)
-        return model or load(place)
+            return load(place, threads=settings.threads)
+        with closing(job):
+            model = _finished(job)
+        group.lead(lambda: model.save(place, overwrite=overwrite) if model else None)
+        return model or load(place, threads=settings.threads)
 
 
 def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
@@ -130,15 +136,21 @@ def _finished(job: Job) -> Model | None:
     run = job.run()
     explanation = job.group.lead(lambda: _explanation(run.scorer, run.dataset) if run.scorer else None)
     scorer = job.refit(run) if job.log.settings.refit else run.scorer
-    return Model(replace(scorer, backend=CpuBackend()), explanation) if scorer else None
+    return (
+        Model(replace(scorer, backend=CpuBackend()), explanation, job.log.settings.threads)
+        if scorer
+        else None
+    )
 
 
 def plan(
     data: Any, *, valid: Any = None, test: Any = None, config: AnyPath | None = None, **options: Any
 ) -> dict[str, Any]:
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
-    log = _log(data, valid, test, with_preset(chosen_options(options, config)))
-    return make_plan(log.settings, *fit_encoder(log))[1]
+    settings = with_preset(chosen_options(options, config))
+    with training_threads(settings.threads):
+        log = _log(data, valid, test, settings)
+        return make_plan(log.settings, *fit_encoder(log))[1]
 
 
 def compare(
@@ -163,11 +175,12 @@ def compare(
     seeds = parse_value("seeds", seeds, parsers.count(1, 100))
     if options.get("model"):
         raise InputError("`compare` takes --models, with a list such as lr,mlp,lowrank, and not --model.")
-    log = _log(data, valid, test, _single_stage(chosen_options(options, config)))
-    for source in log.sources.values():
-        source.protect(report and as_path(report))
-    with _temporary() as scratch:
-        found = compare_models(Job(log, scratch), names, seeds)
+    settings = _single_stage(chosen_options(options, config))
+    with training_threads(settings.threads):
+        log = _log(data, valid, test, settings)
+        check_output(report, *log.sources.values())
+        with _temporary_job(log) as job:
+            found = compare_models(job, names, seeds)
     if report:
         write_text(as_path(report), page(f"Models for {log.label.column}", comparison=found))
     return found
@@ -201,9 +214,9 @@ def tune(
     with needs_extra("tune"):
         from lowcross.analysis.tune import tune as search
     place, chosen = as_path(out), chosen_options(options, config)
-    resuming = resume and (place / _TRIALS).exists()
+    resuming = resume and (located(place) / folder.TRIALS).exists()
     folder.check_destination(place, overwrite or resuming)
-    with workspace.claimed(place) as scratch:
+    with training_threads(chosen.get("threads")), workspace.claimed(place) as scratch:
         log = _log(data, valid, test, _single_stage(chosen))
         asked, trials = workspace.request(log, None), []
         if resuming:
@@ -212,11 +225,12 @@ def tune(
 
         def record(best: Scorer | None, dataset: Dataset) -> None:
             if best:
-                Model(best, _explanation(best, dataset))._save(place, True, scratch)
-            write_text(place / _TRIALS, json.dumps({"request": asked, "trials": trials}, indent=1))
+                Model(best, _explanation(best, dataset)).save(place, overwrite=True)
+            write_text(place / folder.TRIALS, json.dumps({"request": asked, "trials": trials}, indent=1))
 
-        search(Job(log, scratch), chosen, deadline, trials, record)
-    model = load(place)
+        with closing(Job(log, scratch)) as job:
+            search(job, chosen, deadline, trials, record)
+    model = load(place, threads=chosen.get("threads"))
     model._scorer.report["trials"] = trials
     announce(model.report["findings"])
     return model
@@ -224,11 +238,11 @@ def tune(
 
 def _earlier_trials(place: Path, asked: Request) -> list[dict[str, Any]]:
     try:
-        saved = json.loads((place / _TRIALS).read_bytes())
+        saved = json.loads((place / folder.TRIALS).read_bytes())
         found, trials = workspace.differences(saved["request"], asked), list(saved["trials"])
     except (ValueError, KeyError, TypeError):
         raise InputError(
-            f"{place / _TRIALS} is damaged. To start afresh, pass --overwrite without --resume."
+            f"{place / folder.TRIALS} is damaged. To start afresh, pass --overwrite without --resume."
         ) from None
     workspace.refuse_other_run(place, found)
     return trials

@@ -14,12 +14,14 @@ from lowcross.errors import InputError, Interrupted, JobError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status: 2 for a mistake of the user's, 1 for any other failure."""
+    name = ""
     try:
         arguments = parse(argv)
         if argv is None and arguments["command"] in ("predict", "evaluate", "serve"):
             sys.meta_path.insert(0, _WithoutOptionalImports())
         gc.disable()  # the libraries' objects live to the end, and searching them takes half a second
         from lowcross.cli import commands, terminal  # after parsing, so that --help answers at once
+        from lowcross.files import writing
 
         gc.freeze()
         gc.enable()
@@ -27,14 +29,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         former = signal.signal(signal.SIGTERM, _terminate)
         try:
             with terminal.reporting(quiet=arguments.pop("quiet", False)):
-                result, lines = getattr(commands, name)(**arguments)
+                result, lines = commands.run(name, arguments)
         finally:
             signal.signal(signal.SIGTERM, former)
-        if terminal.is_leader() and as_json:
-            print(json.dumps(result, indent=1))
-        elif terminal.is_leader():
-            terminal.show(lines)
-        sys.stdout.flush()
+        with writing("standard output"):
+            if terminal.is_leader() and as_json:
+                print(json.dumps(result, indent=1))
+            elif terminal.is_leader():
+                terminal.show(lines)
+            sys.stdout.flush()
     except InputError as error:
         return _fail(f"error: {error}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -46,10 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     except JobError as error:
         return _fail(f"error: {error}", 1)
-    except Interrupted as stop:
-        return _fail(str(stop), 128 + stop.signal)
-    except KeyboardInterrupt:
-        return _fail("stopped. A training run goes on with --resume.", 128 + signal.SIGINT)
+    except KeyboardInterrupt as stop:
+        number = stop.signal if isinstance(stop, Interrupted) else signal.SIGINT
+        resuming = str(stop) or "stopped. To go on, run the same command with --resume."
+        return _fail(resuming if name in ("train", "tune") else "stopped.", 128 + number)
     return 0
 
 
@@ -65,7 +68,7 @@ class _WithoutOptionalImports:
 
 
 def _terminate(number: int, _frame: object) -> NoReturn:
-    raise Interrupted("stopped. A training run goes on with --resume.", number)
+    raise Interrupted("", number)
 
 
 def _fail(message: str, status: int) -> int:

@@ -10,11 +10,23 @@ from lowcross.analysis import wording
 from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
 from lowcross.errors import InputError, megabytes, needs_extra
+from lowcross.files import new_file, write_text
 from lowcross.schema import parsers
-from lowcross.schema.config import parse_value
+from lowcross.schema.config import parse_options, parse_value
+from lowcross.threads import limited
 
 Outcome = tuple[dict[str, Any], Lines]
 _DEMO_ROWS, _DEMO_NEW_ROWS = 40_000, 10_000
+
+
+def run(name: str, arguments: dict[str, Any]) -> Outcome:
+    """Call a command's function, within its --threads."""
+    threads = parse_options({"threads": arguments.get("threads")}).get("threads")
+    if name not in ("train", "plan", "compare", "tune"):  # which take it as a setting
+        arguments.pop("threads", None)
+    with limited(threads):
+        outcome: Outcome = globals()[name](**arguments)
+    return outcome
 
 
 def _trained(model: lowcross.Model, out: str | Path) -> Lines:
@@ -145,8 +157,8 @@ def export(folder: str, out: str) -> Outcome:
 
 def serve(folder: str, host: str = "127.0.0.1", port: str = "8000", device: str = "cpu") -> Outcome:
     with needs_extra("serve"):
-        from lowcross.deploy.server import serve as run
-    run(Path(folder), host, parse_value("port", port, parsers.count(0, 65535)), backend_on(device))
+        from lowcross.deploy.server import serve as run_server
+    run_server(Path(folder), host, parse_value("port", port, parsers.count(0, 65535)), backend_on(device))
     return {}, []
 
 
@@ -161,10 +173,12 @@ def demo(out: str = "lowcross-demo") -> Outcome:
     place.mkdir(parents=True, exist_ok=True)
     marker.touch()
     log = synthetic.click_log(_DEMO_ROWS + _DEMO_NEW_ROWS)
-    pyarrow.csv.write_csv(log[:_DEMO_ROWS], clicks)
-    pyarrow.csv.write_csv(log[_DEMO_ROWS:], new)
+    for path, rows in ((clicks, log[:_DEMO_ROWS]), (new, log[_DEMO_ROWS:])):
+        with new_file(path) as draft:
+            pyarrow.csv.write_csv(rows, draft)
     trained = lowcross.train(clicks, label="click", time="shown_at", out=model, overwrite=True)
-    metrics, explanation = trained.evaluate(new), trained.explain(new, report=model / "report.html")
+    metrics, explanation = trained.evaluate(new), trained.explain(new)
+    write_text(model / "report.html", trained._page(explanation=explanation))
     top = [set(cross["fields"]) for cross in explanation["crosses"][: len(synthetic.PLANTED)]]
     found = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
     planted = ", ".join(f"{name} ({'found' if seen else 'missed'})" for name, seen in found.items())

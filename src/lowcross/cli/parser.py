@@ -34,6 +34,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "host": ("HOST", "the address to listen on (default: 127.0.0.1)"),
     "port": ("N", "the port (default: 8000)"),
     "device": ("NAME", "where to score: cpu, cuda or cuda:1 (default: cpu)"),
+    "threads": ("N", OPTIONS["threads"].metadata["help"]),
     "json": (None, "print one JSON object"),
     "quiet": (None, "show warnings, but no progress"),
 }
@@ -72,7 +73,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             parser.add_argument(
                 flag(key), metavar=words[words.index(flag(key)) + 1], required=True, help=text
             )
-        for key in [*optional.split(), "json", "quiet"]:
+        threads = [] if "--label" in words else ["threads"]  # With --label it is among the settings.
+        for key in [*optional.split(), *threads, "json", "quiet"]:
             placeholder, text = _ARGUMENTS[key]
             kind: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_true"}
             if placeholder == "DATA":

@@ -37,6 +37,11 @@ class Dataset:
     base_rate: float  # the weighted share of clicks among the training rows
     fingerprints: list[int]  # of the rows in the counters; see `Overlap`
 
+    def close(self) -> None:
+        """Unmap the rows' files."""
+        for store in (self.train, self.valid, self.test):
+            store.close()
+
 
 def is_encoded(folder: Path) -> bool:
     """Whether `encode_log` finished here."""
@@ -61,6 +66,8 @@ def encode_log(log: ClickLog, encoder: Encoder, folder: Path, fingerprints: list
         (draft / _SUMMARY).write_text(
             json.dumps({"base_rate": dataset.base_rate, "marks": dataset.fingerprints})
         )
+        dataset.close()
+    dataset.train, dataset.valid, dataset.test = (Store(folder / name) for name in PART_NAMES)
     return dataset
 
 

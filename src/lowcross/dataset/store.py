@@ -75,6 +75,10 @@ class Store:
             self.release()
         return np.concatenate(pieces)
 
+    def close(self) -> None:
+        """Unmap the files, which Windows can neither rename nor delete until then."""
+        self.arrays, self._maps = {}, []
+
     def release(self) -> None:
         """Hand the pages read so far back to the system's file cache, out of this process's memory."""
         if hasattr(mmap, "MADV_DONTNEED"):

@@ -1,22 +1,51 @@
 """Hands tensors to the Numba kernels. `reference` documents each function, under the same name."""
 
+import multiprocessing
+import sys
+import threading
+from functools import cache
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from lowcross.jit import dense, embedding
-from lowcross.jit.compiler import BLOCK, Threaded
+from lowcross.jit.compiler import BLOCK, Threaded, is_forked
+from lowcross.kernels.randomness import dropout_generator
 from lowcross.kernels.reference import AdamStep, RowStep
+
+_starting = threading.Lock()
+
+
+@cache
+def _start_pool() -> None:
+    """Start Numba's threads, and undo what that does to the rest of the process."""
+    with _starting:
+        threads, method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
+        if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":  # type: ignore[attr-defined]
+            # PyTorch brings its own OpenMP runtime, and a second one would abort the process.
+            numba.config.THREADING_LAYER = "workqueue"
+        numba.get_num_threads()
+        if method is None:
+            multiprocessing.set_start_method(None, force=True)
+        if torch.get_num_threads() != threads:  # The two share OpenMP's count.
+            torch.set_num_threads(threads)
 
 
 def launch(kernel: Threaded, *arguments: Any) -> None:
     """Run a kernel on the tensors' own memory, with as many threads as PyTorch uses."""
-    threads = torch.get_num_threads()
-    kernel.run(threads, *(_array(item) if isinstance(item, Tensor) else item for item in arguments))
-    if torch.get_num_threads() != threads:  # Starting Numba's pool resets the count, which the two share.
-        torch.set_num_threads(threads)
+    arrays = [_array(item) if isinstance(item, Tensor) else item for item in arguments]
+    if is_forked():
+        kernel.serial(*arrays)
+        return
+    _start_pool()
+    before = numba.get_num_threads()
+    try:
+        kernel.run(torch.get_num_threads(), *arrays)
+    finally:
+        numba.set_num_threads(before)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -40,7 +69,8 @@ def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0:
 
 
 def activate(x: Tensor, bias: Tensor, dropout: float) -> Tensor:
-    launch(dense.activate, x, bias, float(dropout), int(torch.randint(2**31, ())) if dropout else 0)
+    seed = int(torch.randint(2**31, (), generator=dropout_generator.get())) if dropout else 0
+    launch(dense.activate, x, bias, float(dropout), seed)
     return x
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lowcross.kernels.randomness import dropout_mask
+
 
 def gate(x0: Tensor, term: Tensor, bias: Tensor, x: Tensor, out: Tensor) -> Tensor:
     """out = x0 * (term + bias) + x. `out` may be `x`."""
@@ -27,7 +29,8 @@ def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0:
 
 def activate(x: Tensor, bias: Tensor, dropout: float) -> Tensor:
     """x = dropout(relu(x + bias)), in place."""
-    return torch.nn.functional.dropout(x.add_(bias).relu_(), dropout, inplace=True)
+    x.add_(bias).relu_()
+    return x.mul_(dropout_mask(x, dropout)) if dropout else x
 
 
 def activate_backward(grad: Tensor, y: Tensor, dropout: float) -> tuple[Tensor, Tensor]:

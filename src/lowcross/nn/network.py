@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lowcross.kernels import backend_for
-from lowcross.nn.cross import CrossNet, VectorCrossNet
+from lowcross.kernels.randomness import dropout_mask
+from lowcross.nn.cross import CrossLayer, CrossNet, VectorCrossNet
 from lowcross.nn.embeddings import Embeddings
 from lowcross.nn.norm import BatchNorm
 from lowcross.nn.tower import Tower
@@ -37,6 +38,13 @@ class _Head(torch.autograd.Function):
         return torch.cat(grad_parts)[None], grad.sum(dim=0, keepdim=True), *grad_inputs
 
 
+class _Dropout(nn.Dropout):
+    """Dropout that draws from the training run's own generator."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * dropout_mask(x, self.p) if self.training and self.p else x
+
+
 class Network(nn.Module):
     """x0 -> logits, (rows,). Its `embeddings` make x0, starting with weights of the given `deviation`."""
 
@@ -51,6 +59,8 @@ class Network(nn.Module):
         for name, blocks in spec.branches.items():
             modules = [_MODULES[type(block)](**vars(block)) for block in blocks]
             self.branches[name] = modules[0] if len(modules) == 1 else nn.Sequential(*modules)
+        for layer in [module for module in self.modules() if isinstance(module, CrossLayer)]:
+            layer.dropout = _Dropout(layer.dropout.p)
         self.head = nn.Linear(sum(map(spec.output_width, spec.branches)), 1)
 
     def forward(self, x0: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from lowcross.errors import InputError, suggestion
 from lowcross.files import AnyPath, as_path
 from lowcross.schema.parsers import Parser
 from lowcross.schema.presets import PRESETS
-from lowcross.schema.settings import AUTO, OPTIONS, ResolvedSettings, Settings, flag
+from lowcross.schema.settings import AUTO, MACHINE_SETTINGS, OPTIONS, ResolvedSettings, Settings, flag
 
 # A model that goes on from another cannot change these.
 _FIXED = (
@@ -19,7 +19,7 @@ _FIXED = (
     " tower_norm curve_scale whiten"
 ).split()
 # It does not inherit these, which belong to one run or one machine.
-_OWN = ("split", "encoding", "skip_bad_rows", "refit", "device", "precision", "memory")
+_OWN = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)
 
 
 def parse_value(name: str, value: Any, parse: Parser, origin: str = "") -> Any:
@@ -81,5 +81,5 @@ def to_toml(given: Mapping[str, Any]) -> str:
     return "".join(
         f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
         for name, value in given.items()
-        if json.dumps(value) != json.dumps(preset[name]) and name not in ("device", "precision", "memory")
+        if json.dumps(value) != json.dumps(preset[name]) and name not in MACHINE_SETTINGS
     )

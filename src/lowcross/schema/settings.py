@@ -88,6 +88,8 @@ class BaseSettings(Generic[Open]):
     refit: bool = _option(COMMON, False, switch, "after measuring, train again on all the rows")
     seed: int = _option(COMMON, 0, count(0, 2**32 - 1), "decides the split, initial weights and order")
     device: str = _option(COMMON, AUTO, text, "cpu, cuda or cuda:1; auto takes a GPU if there is one", "NAME")
+    threads: int | None = _option(
+        COMMON, None, count(1, 1024), "CPU threads; by default, what the container and the affinity allow")
     precision: str = _option(
         COMMON, AUTO, Choice("auto", "fp32", "bf16", "fp16"), "auto takes bf16 where the hardware has it")
     memory: float | None = _option(COMMON, None, parsers.size, "fit training into this much, as 2GB", "SIZE")
@@ -174,6 +176,10 @@ def _section(name: str) -> tuple[str, ...]:
     return tuple(option.name for option in OPTIONS.values() if option.metadata["section"] == name)
 
 
+# These belong to the machine: a config file is written without them, and --init does not inherit them.
+MACHINE_SETTINGS = ("device", "threads", "precision", "memory")
+# These may differ when a run is resumed.
+RESUMABLE_SETTINGS = ("device", "threads", "checkpoint_every")
 # The settings that decide the encoded rows.
 DATA_SETTINGS = (*_section(COLUMNS), *_section(ENCODING), "numbers", "counters", "seed")
 

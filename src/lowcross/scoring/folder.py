@@ -1,6 +1,7 @@
 """Reads and writes the model folder, which docs/formats.md describes."""
 
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from lowcross import __version__
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError
 from lowcross.features import storage
-from lowcross.files import digest, new_folder
+from lowcross.files import digest, located, new_folder, recover
 from lowcross.schema.config import parse_options, to_toml
 from lowcross.schema.provenance import Provenance
 from lowcross.schema.settings import ResolvedSettings
@@ -28,6 +29,7 @@ MANIFEST, SETTINGS, WEIGHTS, HISTORY = (
 )
 FILES = (SETTINGS, *storage.FILES, WEIGHTS, HISTORY)
 CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neither
+TRIALS = "trials.json"  # from `tune`
 
 
 def holds_model(folder: Path) -> bool:
@@ -39,18 +41,26 @@ def holds_model(folder: Path) -> bool:
 
 def check_destination(folder: Path, overwrite: bool) -> None:
     """Refuse a place where saving would destroy something, or could not be done in one move."""
+    recover(folder.resolve().parent)
     if holds_model(folder) and not overwrite:
         raise InputError(f"{folder} already holds a model. Pass --overwrite to replace it, or another --out.")
     if folder.exists() and not holds_model(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and is not a model folder. Give a new or empty folder.")
-    if folder.resolve().is_mount() or folder.resolve() == Path.cwd():
+    if os.path.ismount(folder.resolve()) or folder.resolve() == Path.cwd():
         raise InputError(f"{folder} cannot be replaced. Give a folder inside it, such as {folder / 'model'}.")
 
 
-def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool, scratch: Path | None = None) -> None:
+def check_output(path: Path) -> None:
+    """Refuse an output that would replace a file of any model folder."""
+    place = path.resolve()
+    if place.name.lower() in (MANIFEST, *FILES, CONFIG, REPORT, TRIALS) and holds_model(place.parent):
+        raise InputError(f"{path} belongs to the model in {place.parent}. Write to another file.")
+
+
+def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None:
     """Write the folder in one move. `page` is the HTML report."""
     check_destination(folder, overwrite)
-    with new_folder(folder, scratch) as draft:
+    with new_folder(folder) as draft:
         storage.save_encoder(scorer.encoder, scorer.label, draft)
         save_arrays(scorer.weights, draft / WEIGHTS)
         _write_json(draft / SETTINGS, asdict(scorer.settings))
@@ -69,7 +79,7 @@ def _write_json(path: Path, content: Any) -> None:
 
 def model_id(folder: Path) -> str:
     """A short name that changes with every file that the model consists of."""
-    return digest(_member(folder, MANIFEST))[:12]
+    return digest(_member(located(folder), MANIFEST))[:12]
 
 
 def _member(folder: Path, name: str) -> Path:
@@ -83,6 +93,7 @@ def _member(folder: Path, name: str) -> Path:
 
 def load_model(folder: Path, backend: Backend) -> Scorer:
     """Check every file, then read the model."""
+    folder = located(folder)
     try:
         manifest = json.loads(_member(folder, MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:

@@ -6,6 +6,7 @@ from typing import Any
 from lowcross.features.encoder import Encoder
 from lowcross.schema.layout import KNOTS
 from lowcross.schema.settings import AUTO, ResolvedSettings, Settings
+from lowcross.threads import thread_count
 from lowcross.training.hardware import choose_device, choose_precision
 
 LARGE = 50_000  # rows
@@ -45,4 +46,5 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, warm: bool = False)
         chosen["curve_scale"] = 0.2
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}
     chosen |= {"device": str(device), "precision": choose_precision(settings.precision, device)}
+    chosen["threads"] = settings.threads or thread_count()
     return ResolvedSettings(**asdict(settings) | chosen)

@@ -1,10 +1,14 @@
 """Connects the processes of one job under `torchrun`. Only tensors travel between them, never a pickle."""
 
 import os
+import re
+import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -13,9 +17,12 @@ from torch import Tensor
 
 from lowcross.errors import InputError, JobError
 from lowcross.kernels import backend_for
+from lowcross.training.hardware import gpu_fault
 
 TIMEOUT = timedelta(seconds=120)  # of silence, after which a worker counts as lost
 _BUSY, _DONE = -1, 0  # the leader's signals; a positive one is the length of an error message
+_FAILURE = "failure"  # the key under which a rank that fails tells the others why
+_SILENCE = re.compile(r"connection|timed out|timeout|broken pipe|socket|read error", re.IGNORECASE)
 
 Result = TypeVar("Result")
 
@@ -23,14 +30,14 @@ Result = TypeVar("Result")
 class ProcessGroup:
     """Rank 0 leads: it alone prepares the data and writes. A group of one sends nothing."""
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size, self.leader = rank, size, rank == 0
+    def __init__(self, rank: int = 0, size: int = 1, store: dist.Store | None = None) -> None:
+        self.rank, self.size, self.leader, self._store = rank, size, rank == 0, store
         self.bytes_sent = 0  # the size of this rank's tensors in the collectives of training steps
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up the ranks' tensors, in place."""
         if self.size > 1:
-            with _connected():
+            with self._connected():
                 dist.all_reduce(tensor)
         return tensor
 
@@ -44,7 +51,7 @@ class ProcessGroup:
             return rows, grads
         self.sum(dense)
         most = torch.tensor(len(rows))
-        with _connected():
+        with self._connected():
             dist.all_reduce(most, dist.ReduceOp.MAX)
             # One message a rank: each row's gradient, then the bits of its id. Padding has the id -1.
             ours = grads.new_zeros(int(most), grads.shape[1] + 1)
@@ -82,7 +89,7 @@ class ProcessGroup:
         return result
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
-        with _connected():
+        with self._connected():
             dist.broadcast(tensor, src=0)
         return tensor
 
@@ -105,14 +112,77 @@ class ProcessGroup:
             finished.set()
             thread.join()
 
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        """Say why a collective broke off. Any other error is this rank's own, and passes as it is."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not (isinstance(error, dist.DistError) or _SILENCE.search(str(error))):
+                raise
+            cause = str(error).partition("\n")[0][-160:]
+            lost = f"a worker was lost ({cause}). Start the job again with --resume."
+            raise JobError(self._failure() or lost) from None
 
-@contextmanager
-def _connected() -> Iterator[None]:
+    def _failure(self) -> str:
+        """What a rank that failed has reported, if one has."""
+        with suppress(RuntimeError):  # The store may have gone with a worker.
+            if self._store is not None and self._store.check([_FAILURE]):
+                return self._store.get(_FAILURE).decode()
+        return ""
+
+    def report(self, error: Exception) -> None:
+        """Leave this rank's error for the others, unless it follows from an earlier one."""
+        with suppress(RuntimeError):
+            if self._store is not None and not isinstance(error, JobError):
+                message = f"rank {self.rank} failed with {type(error).__name__}: {error}"
+                self._store.compare_set(_FAILURE, "", message.encode(errors="replace").decode())
+
+
+@cache
+def _job_store() -> tuple[dist.Store, int, int]:
+    """The job's key-value store, this rank and their number. It is kept, as rank 0 may be its server."""
+    return next(dist.rendezvous("env://", timeout=TIMEOUT))
+
+
+def _fresh_store(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of the store that no earlier group has used.
+
+    The store outlives a training and a restart, so its keys may hold the addresses of dead workers. The
+    leader draws a new prefix, and hands it out in answer to tickets that are new too.
+    """
+    store, drawn = dist.PrefixStore("lowcross", store), secrets.token_hex(8)
+    if rank > 0:
+        store.set(f"ticket/{rank}", drawn)
+        store = dist.PrefixStore(store.get(f"answer/{drawn}").decode(), store)
+        store.add("joined", 1)
+        return store
+    ours, deadline = dist.PrefixStore(drawn, store), time.monotonic() + TIMEOUT.total_seconds()
+    while ours.add("joined", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError("timed out while waiting for the other ranks")
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'ticket/{other}').decode()}", drawn)
+        time.sleep(0.02)
+    return ours
+
+
+def _join() -> dist.Store:
+    """Start PyTorch's default group, and return its store."""
+    gpus = torch.cuda.is_available() and dist.is_nccl_available()
+    if gpus:
+        index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        if gpus := not gpu_fault(f"cuda:{index}"):
+            torch.cuda.set_device(index)
     try:
-        yield
+        store, rank, size = _job_store()
+        store = _fresh_store(store, rank, size)
+        backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     except RuntimeError as error:
-        cause = str(error).splitlines()[0][-160:]
-        raise JobError(f"a worker was lost ({cause}). Start the job again with --resume.") from None
+        cause = str(error).partition("\n")[0][-160:]
+        raise JobError(f"the workers could not join ({cause}). Check that each of them started.") from None
+    return store
 
 
 @contextmanager
@@ -121,16 +191,13 @@ def joined_group() -> Iterator[ProcessGroup]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
         yield ProcessGroup()
         return
-    ours = not dist.is_initialized()
-    if ours:
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        with _connected():
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=TIMEOUT
-            )
+    store = None if dist.is_initialized() else _join()  # A group that the host started stays the host's.
+    group = ProcessGroup(dist.get_rank(), dist.get_world_size(), store)
     try:
-        yield ProcessGroup(dist.get_rank(), dist.get_world_size())
+        yield group
+    except Exception as error:
+        group.report(error)
+        raise
     finally:
-        if ours:
+        if store is not None:
             dist.destroy_process_group()

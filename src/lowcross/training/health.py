@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from lowcross.dataset.prepare import Dataset
+from lowcross.nn.cross import CrossNet
+from lowcross.nn.tower import Tower
 from lowcross.schema.findings import Finding, finding
 from lowcross.schema.network import TABLE
 from lowcross.scoring.metrics import entropy
@@ -17,6 +19,10 @@ from lowcross.training.validation import score_store
 
 LEAST_WAIT = 3.0  # seconds; a shorter wait for the loader is not worth a warning
 _SAMPLE_ROWS = 20_000
+_STACKS = {
+    CrossNet: ("cross stack", "Try --norm layer, or fewer --cross-layers."),
+    Tower: ("tower", "Try --tower-norm, or a --tower of fewer, wider layers."),
+}
 
 
 def check_steps(trainer: Trainer) -> Iterator[Finding]:
@@ -37,25 +43,19 @@ def check_steps(trainer: Trainer) -> Iterator[Finding]:
     elif swing := _swing(trainer):
         yield finding("swings", swing, f"{gentler} or a higher --weight-decay.")
     sizes = optimiser.gradient_sizes()
-    for stack, suffixes, advice in (
-        ("cross stack", (".down", ".up"), "Try --norm layer, or fewer --cross-layers."),
-        ("tower", (".weight",), "Try --tower-norm, or a --tower of fewer, wider layers."),
-    ):
-        layers = [size for name, size in sizes.items() if name.endswith(suffixes) and _in_stack(name)]
-        if layers and layers[0] < 1e-4 * sizes["head.weight"] and not history.diverged:
-            share = layers[0] / sizes["head.weight"]
-            evidence = f"the {stack}'s first layer gets {share:.0e} of the head's gradient."
-            yield finding("no-gradient", evidence, advice)
+    for path, module in trainer.network.named_modules():
+        if type(module) in _STACKS and not history.diverged:
+            first = next(sizes[name] for name, weight in module.named_parameters(path) if weight.ndim == 2)
+            if first < 1e-4 * sizes["head.weight"]:
+                (stack, advice), share = _STACKS[type(module)], first / sizes["head.weight"]
+                evidence = f"the {stack}'s first layer gets {share:.0e} of the head's gradient."
+                yield finding("no-gradient", evidence, advice)
     if history.waited > max(0.3 * history.seconds, LEAST_WAIT):
         yield finding(
             "slow-loader",
             f"training waited for rows {history.waited / history.seconds:.0%} of the time.",
             "Put --out, or --cache, on a fast local disk, and leave a core free for loading.",
         )
-
-
-def _in_stack(name: str) -> bool:
-    return ".layers." in name and "_norm." not in name
 
 
 def _swing(trainer: Trainer) -> str | None:

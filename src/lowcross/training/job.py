@@ -20,7 +20,7 @@ from lowcross.errors import InputError
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
 from lowcross.schema.provenance import Provenance, Request
-from lowcross.schema.settings import DATA_SETTINGS, ResolvedSettings, Settings
+from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, ResolvedSettings, Settings
 from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint, health
 from lowcross.training.distributed import ProcessGroup
@@ -46,9 +46,10 @@ class Job:
 
     Args:
         folder: For encoded rows and checkpoints. Whatever an earlier run left there is used.
-        request: From `workspace.request`. Without it there are no checkpoints, and no cache.
+        request: From `workspace.request`. Without it there is no cache.
         init: The model to go on from.
         cache: A lasting folder for encoded rows.
+        resumable: Whether to keep checkpoints.
     """
 
     def __init__(
@@ -59,11 +60,18 @@ class Job:
         request: Request | None = None,
         init: Scorer | None = None,
         cache: Path | None = None,
+        resumable: bool = False,
     ) -> None:
         self.log, self.folder, self.group, self.progress = log, folder, group or ProcessGroup(), log.progress
-        self.request, self.init, self.cache = request, init, cache
+        self.request, self.init, self.cache, self.resumable = request, init, cache, resumable
         self.seconds: dict[str, float] = defaultdict(float)
         self.memory: dict[str, int] = {}
+        self._datasets: list[Dataset] = []
+
+    def close(self) -> None:
+        """Let go of the encoded rows, so that their folder can be deleted."""
+        for dataset in self._datasets:
+            dataset.close()
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
@@ -84,7 +92,8 @@ class Job:
             raise InputError(
                 f"rank {self.group.rank} cannot see {place}. Put it on a disk that all ranks share."
             )
-        return made or open_dataset(place)
+        self._datasets.append(made or open_dataset(place))
+        return self._datasets[-1]
 
     def _encode(self, place: Path, stage: str) -> Dataset:
         log = self.log.for_refit() if stage == "refit" else self.log
@@ -102,7 +111,7 @@ class Job:
         folder.mkdir(parents=True, exist_ok=True)
         saved = checkpoint.saved_settings(folder)
         if saved:  # a newer lowcross, or another machine, might choose otherwise
-            settings = replace(saved, device=settings.device, checkpoint_every=settings.checkpoint_every)
+            settings = replace(saved, **{name: getattr(settings, name) for name in RESUMABLE_SETTINGS})
         start = grow_weights(self.init.weights, self.init.encoder, dataset.encoder) if self.init else None
         with advising(self.memory):
             trainer = Trainer(dataset, settings, folder, self.progress, self.group, start, epochs)
@@ -114,7 +123,7 @@ class Job:
     def train(self, trainer: Trainer) -> None:
         """Run a trainer to its end."""
         with self._phase("training"):
-            if self.request:
+            if self.resumable:
                 checkpoint.run_with_checkpoints(trainer)
             else:
                 for _ in trainer.run():

@@ -14,6 +14,7 @@ from lowcross.arrays import Arrays, reuse_freed_memory, save_arrays
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
 from lowcross.kernels import backend_for
+from lowcross.kernels.randomness import InitialisingWith, dropping_with
 from lowcross.nn.network import Network
 from lowcross.progress import Progress
 from lowcross.schema.network import NetworkSpec
@@ -22,7 +23,7 @@ from lowcross.scoring.metrics import fit_calibration
 from lowcross.scoring.scorer import Scorer
 from lowcross.training.batches import Batch, Batches
 from lowcross.training.distributed import ProcessGroup
-from lowcross.training.hardware import DTYPES, scoring_backend, synchronise, usable_threads
+from lowcross.training.hardware import DTYPES, scoring_backend, synchronise
 from lowcross.training.history import History, Record, selection_score
 from lowcross.training.optimiser import Optimiser
 from lowcross.training.validation import score_store
@@ -60,7 +61,7 @@ class Trainer:
         self.network = self._initial_network(start).to(self.device).train()
         self.optimiser = Optimiser(self.network, settings, steps, self.dtype == torch.float16)
         self.totals = torch.zeros(2, device=self.device)  # loss and weight since the last validation
-        self._timing = self.last_step == 1
+        self._timing, self._generator = self.last_step == 1, torch.Generator(self.device)
         reuse_freed_memory()
 
     def _initial_network(self, start: Arrays | None) -> Network:
@@ -70,8 +71,7 @@ class Trainer:
         deviation = (
             min(settings.embedding_init, 0.01) if "linear" in spec.branches else settings.embedding_init
         )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(settings.seed)
+        with InitialisingWith(settings.seed):
             network = Network(spec, deviation)
         if start:
             network.load_state_dict({name: torch.from_numpy(array) for name, array in start.items()})
@@ -87,10 +87,7 @@ class Trainer:
     def step(self, batch: Batch) -> None:
         """One update, from the weighted mean loss of all ranks' rows."""
         group, optimiser, where = self.group, self.optimiser, batch.ids.device
-        generator = (
-            torch.cuda.default_generators[where.index] if batch.ids.is_cuda else torch.default_generator
-        )
-        generator.manual_seed(
+        self._generator.manual_seed(
             (self.settings.seed * 0x9E3779B1 + optimiser.steps * group.size + group.rank) % 2**63
         )
         weight = group.sum(batch.weights.sum())
@@ -100,7 +97,8 @@ class Trainer:
         for start in range(0, len(batch.labels), size):
             part = batch.rows(start, start + size)
             x0 = embeddings(part.ids, part.values, self.dtype, optimiser.table_scale).requires_grad_()
-            with torch.autocast(where.type, self.dtype, enabled=self.dtype != torch.float32):
+            autocast = torch.autocast(where.type, self.dtype, enabled=self.dtype != torch.float32)
+            with autocast, dropping_with(self._generator):
                 logits = self.network(x0)
             loss = torch.nn.functional.binary_cross_entropy_with_logits(
                 logits, part.labels, part.weights, reduction="sum"
@@ -124,8 +122,7 @@ class Trainer:
 
     def run(self) -> Iterator[None]:
         """Train until `finished`. Yields between steps, where the caller may save or stop."""
-        devices = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices=devices), torch.enable_grad(), usable_threads():
+        with torch.enable_grad():
             while not self.finished():
                 yield from self._epoch(*divmod(self.optimiser.steps, self.batches.steps))
 

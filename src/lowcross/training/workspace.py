@@ -4,24 +4,21 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.split import PART_NAMES
 from lowcross.errors import InputError
-from lowcross.files import write_text
+from lowcross.files import LOCK, locked, write_text
 from lowcross.schema.provenance import Request
-from lowcross.schema.settings import Settings, flag
+from lowcross.schema.settings import RESUMABLE_SETTINGS, Settings, flag
 from lowcross.scoring.folder import FORMAT
 from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint
 
-_LOCK, _REQUEST = "lowcross.lock", "request.json"
-_MAY_CHANGE = ("device", "checkpoint_every")  # on resuming
+_REQUEST = "request.json"
 
 
 def request(log: ClickLog, init: Scorer | None) -> Request:
@@ -43,7 +40,7 @@ def differences(former: Request, asked: Request) -> list[str]:
     found = [
         f"{flag(name)} was {shown(before[name])} and is now {shown(value)}"
         for name, value in asked["settings"].items()
-        if before[name] != value and name not in _MAY_CHANGE
+        if before[name] != value and name not in RESUMABLE_SETTINGS
     ]
     found += [f"the {p} data differs" for p in PART_NAMES if former["data"].get(p) != asked["data"].get(p)]
     return found + ["the --init model differs"] * (former["init"] != asked["init"])
@@ -72,23 +69,23 @@ def has_checkpoint(folder: Path) -> bool:
 def claimed(out: Path) -> Iterator[Path]:
     """Lock the scratch folder. It is deleted afterwards, unless the block fails and it has a checkpoint."""
     folder = scratch_folder(out)
-    ours = any((folder / name).exists() for name in (_LOCK, _REQUEST))
+    ours = any((folder / name).exists() for name in (LOCK, _REQUEST))
     if folder.exists() and not ours and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is needed for scratch files, and holds others. Move it, or change --out.")
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / _LOCK).acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another run is writing {out}. Wait for it, or give another --out.") from None
-    with lock:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(folder))
+        except TimeoutError:
+            raise InputError(f"another run is writing {out}. Wait for it, or give another --out.") from None
         done = False
         try:
             yield folder
             done = True
         finally:
             if done or not has_checkpoint(folder):
-                clear(folder)
-                shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):  # Windows keeps what is still mapped, until a later run clears it.
+                    clear(folder)
 
 
 def clear(folder: Path) -> None:
@@ -97,6 +94,8 @@ def clear(folder: Path) -> None:
     for entry in folder.iterdir():
         if entry.is_dir():
             shutil.rmtree(entry)
+        elif entry.name != LOCK:
+            entry.unlink()
 
 
 def begin(folder: Path, asked: Request, resume: bool, overwrite: bool) -> None:
