@@ -49,3 +49,29 @@ def test_sampling_is_undone_for_the_class_that_is_named_positive():
         return estimator.fit(X, labels).predict_proba(X)
 
     assert (scores(y.map({1: "click", 0: "no"}), positive="click")[:, 0] == scores(y)[:, 1]).all()
+
+
+@pytest.mark.parametrize("chosen", [[1], np.array([-1]), 1, [False, True], np.arange(2) > 0, ["y"]], ids=str)
+def test_columns_are_chosen_by_position_mask_or_name(chosen):
+    frame = clicks(100)
+    X = frame[["price"]].assign(y=frame["user_id"] % 4 / 2)
+    X = X.to_numpy() if isinstance(chosen, np.ndarray) else X
+    model = DCNClassifier(epochs=1, categorical=chosen).fit(X, frame["click"]).model_
+    assert [column["role"] for column in model.report["columns"][:2]] == ["numeric", "categorical"]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "weights", "message"),
+    [
+        ({"categorical": [3]}, None, "categorical holds 3"),
+        ({"numeric": [True]}, None, "numeric is a mask of 1"),
+        ({}, [1, 2], "sample_weight has the shape"),
+        ({}, [1, -1] * 50, r"sample_weight\[1\] is -1"),
+        ({}, [1e35] * 100, "sample_weight"),
+    ],
+)
+def test_errors_speak_of_the_estimators_own_arguments(parameters, weights, message):
+    X = clicks(100)
+    y = X.pop("click")
+    with pytest.raises(ValueError, match=message):
+        DCNClassifier(epochs=1, **parameters).fit(X, y, weights)

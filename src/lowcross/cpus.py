@@ -14,10 +14,8 @@ PROCESS = Path("/proc/self")
 
 def allowed_cpus() -> int:
     """This process's share of the CPUs. The processes that `torchrun` starts on one host divide them."""
-    machine = os.cpu_count() or 1
-    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    total = min(machine, _quota(PROCESS) or machine)
-    return max(min(affinity, total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))), 1)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min(cpus, _quota(PROCESS) or cpus) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 @cache

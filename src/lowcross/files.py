@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ AnyPath = str | os.PathLike[str]
 LOCK = "lowcross.lock"
 _DRAFTS = ".lowcross-drafts-"
 _NEW, _OLD = "new", "old"  # in a folder of drafts: what is being written, and the folder that it replaces
+_LOCKING_SECONDS = 60  # A writer locks its folder of drafts within this time of making it.
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
@@ -79,12 +81,13 @@ def drafts(parent: Path, mode: int = 0o777) -> Iterator[Path]:
 
 
 def _own_drafts(parent: Path) -> list[Path]:
-    """The user's folders of drafts. One that holds no more than a lock may be about to be locked."""
+    """The user's folders of drafts. A new one without a draft is left out, as it may not be locked yet."""
     user = os.getuid() if hasattr(os, "getuid") else 0
     found = []
     for folder in parent.glob(f"{_DRAFTS}*"):
         with suppress(OSError):
-            if folder.lstat().st_uid == user and any(entry.name != LOCK for entry in folder.iterdir()):
+            status, begun = folder.lstat(), any(entry.name != LOCK for entry in folder.iterdir())
+            if status.st_uid == user and (begun or time.time() - status.st_mtime > _LOCKING_SECONDS):
                 found.append(folder)
     return found
 

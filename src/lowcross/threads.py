@@ -9,7 +9,7 @@ from functools import cache
 from typing import TypeVar
 
 import pyarrow as pa
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+from threadpoolctl import ThreadpoolController
 
 from lowcross.cpus import allowed_cpus
 

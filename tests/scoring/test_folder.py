@@ -4,13 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+from forgery import sign
 from hypothesis import given
 from hypothesis import strategies as st
 from support import clicks, python, quick, rich_clicks
 
 import lowcross
 from lowcross import InputError
-from lowcross.files import digest
 from lowcross.schema.settings import MODELS, OPTIONS
 from lowcross.scoring import folder as folders
 
@@ -156,13 +156,6 @@ def copy_of(model, tmp_path_factory):
     return lambda: shutil.copytree(original, tmp_path_factory.mktemp("copy") / "model")
 
 
-def sign(folder):
-    """Mend the checksums, as a stranger could."""
-    manifest = json.loads((folder / folders.MANIFEST).read_text())
-    manifest["sha256"] = {name: digest(folder / name) for name in folders.FILES}
-    (folder / folders.MANIFEST).write_text(json.dumps(manifest))
-
-
 @given(st.sampled_from(folders.FILES), st.sampled_from(["cut", "flip", "delete"]), st.floats(0, 0.999))
 def test_any_damage_is_a_clear_error(copy_of, name, damage, place):
     path = copy_of() / name
@@ -172,30 +165,6 @@ def test_any_damage_is_a_clear_error(copy_of, name, damage, place):
     path.unlink() if damage == "delete" else path.write_bytes(content[:at] if damage == "cut" else content)
     with pytest.raises(InputError, match=name):
         lowcross.load(path.parent)
-
-
-@given(
-    st.sampled_from(["settings.json", "encoder.json"]),
-    st.randoms(),
-    st.sampled_from([-1, 0, 10**12, 0.5, None, "x", [], float("nan")]),
-)
-def test_a_forged_description_is_refused_or_harmless(copy_of, name, random, value):
-    path = copy_of() / name
-    content = node = json.loads(path.read_text())
-    while True:
-        key = random.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if not (isinstance(node[key], dict | list) and node[key]):
-            break
-        node = node[key]
-    node[key] = value
-    path.write_text(json.dumps(content))
-    sign(path.parent)
-    try:
-        scores = lowcross.load(path.parent).predict(ROWS)
-    except InputError as error:
-        assert str(error).endswith((".", "?"))
-    else:
-        assert np.isfinite(scores).all()
 
 
 def test_huge_sizes_links_and_newer_formats_are_refused(copy_of):

@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pandas as pd
 import pytest
-from support import checks, clicks, quick
+from support import checks, clicks, quick, trainer
 
 import lowcross
 from lowcross.training import health
@@ -81,3 +81,12 @@ def test_an_overflow_spoils_no_running_statistic(monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", step)
     assert quick(FRAME, norm="batch", input_norm=True, numbers="scaled").report["test"]["auc"] > 0.6
+
+
+@pytest.mark.parametrize("options", [{}, {"model": "full"}, {"rank": "full"}], ids=str)
+def test_the_stack_that_gets_no_gradient_is_the_one_named(options, tmp_path):
+    run = trainer(clicks(100), tmp_path, **options)
+    for starved, stack in (("branches.cross.", "cross stack"), ("branches.tower.", "tower")):
+        sizes = {name: float(not name.startswith(starved)) for name in run.optimiser.gradient_sizes()}
+        run.optimiser.gradient_sizes = sizes.copy
+        assert [found["evidence"].split("'")[0] for found in health.check_steps(run)] == [f"the {stack}"]

@@ -6,11 +6,13 @@ import sys
 import time
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from support import QUICK_FLAGS, clicks, python, quick, rich_clicks
 
 import lowcross
 from lowcross.errors import Interrupted
+from lowcross.tables.source import Source
 from lowcross.training import checkpoint, job, workspace
 from lowcross.training.loop import Trainer
 
@@ -151,3 +153,14 @@ def test_a_file_that_cannot_grow_is_a_plain_error(folder):
 def test_refitting_keeps_the_settings_that_were_measured(monkeypatch):
     monkeypatch.setattr("lowcross.training.defaults.LARGE", 550)
     assert lowcross.train(clicks(600), label="click", epochs=1, refit=True).settings["tower"] == (128, 64)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_renamed_categories_are_other_data(nested):
+    def digests(*names):
+        column = pa.DictionaryArray.from_arrays([0, 1, 1], names)
+        return Source(
+            pa.table({"a": pa.ListArray.from_arrays([0, 1, 3], column) if nested else column})
+        ).digests()
+
+    assert digests("red", "blue") == digests("red", "blue") != digests("blue", "red")

@@ -3,7 +3,6 @@
 import json
 import math
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,13 @@ from lowcross.deploy.onnx_ops import OnnxOps
 from lowcross.errors import InputError, JobError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.graph import Graph, Node
+from lowcross.files import drafts, writing
 from lowcross.scoring.forward import forward
 from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.predict import OUTPUT
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.source import Source
+from lowcross.threads import thread_count
 
 OPSETS = {"": 20, "ai.onnx.ml": 4}
 MOST_BYTES = 2_000_000_000  # in one protobuf message, with room below its limit of 2 GiB
@@ -51,18 +52,15 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
             f" and ONNX holds at most {megabytes(MOST_BYTES)} of them."
             " Train with a lower --max-values, or use `lowcross serve`."
         )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".lowcross-", dir=out.parent) as drafts:
-        draft = Path(drafts) / out.name
+    with writing(out), drafts(out.parent) as folder:
+        draft = folder / out.name
         draft.write_bytes(_model(scorer, draft, MOST_BYTES - keys).SerializeToString())
         difference = _difference(scorer, draft)
         if not difference <= TOLERANCE:
             raise JobError(
                 f"the export differs from the library by {difference:.1e}, so nothing was written."
             )
-        files = [
-            path.replace(out.with_name(path.name)) for path in sorted(Path(drafts).iterdir(), reverse=True)
-        ]
+        files = [path.replace(out.with_name(path.name)) for path in sorted(folder.iterdir(), reverse=True)]
     return {
         "files": [str(path) for path in reversed(files)],
         "bytes": sum(path.stat().st_size for path in files),
@@ -153,5 +151,7 @@ def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
 def _difference(scorer: Scorer, path: Path) -> float:
     rows = _trial_rows(scorer.encoder)
     ours = np.concatenate([sigmoid(scorer.score(chunk)) for chunk in Source(rows).chunks(list(rows))])
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return float(np.abs(session.run([OUTPUT], rows)[0] - ours).max())

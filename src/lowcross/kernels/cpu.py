@@ -24,7 +24,7 @@ def _start_pool() -> None:
     """Start Numba's threads, and undo what that does to the rest of the process."""
     with _starting:
         threads, method = torch.get_num_threads(), multiprocessing.get_start_method(allow_none=True)
-        if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":  # type: ignore[attr-defined]
+        if sys.platform == "darwin" and numba.config.THREADING_LAYER == "default":
             # PyTorch brings its own OpenMP runtime, and a second one would abort the process.
             numba.config.THREADING_LAYER = "workqueue"
         numba.get_num_threads()

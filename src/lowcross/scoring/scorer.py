@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from lowcross.arrays import Arrays
+from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Label
 from lowcross.schema.network import NetworkSpec
@@ -52,7 +53,10 @@ class Scorer:
 
     def logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The logits of encoded rows, corrected for sampled non-clicks."""
-        return self.sampled_logits(codes, values) + np.float32(math.log(self.settings.negative_rate))
+        logits = self.sampled_logits(codes, values)
+        if np.isnan(logits).any():
+            raise InputError("the model's weights give no score. Copy its folder again, or train it again.")
+        return logits + np.float32(math.log(self.settings.negative_rate))
 
     def score(self, chunk: Chunk) -> np.ndarray:
         """The logits of raw rows."""

@@ -66,6 +66,12 @@ class Frame:
         for batch in self.batches(self.columns):
             for name, values in zip(self.columns, batch, strict=True):
                 total.update(pa.record_batch([values], names=[name]).serialize())
+                if "dictionary<" in str(values.type):  # Only a stream holds the categories' names too.
+                    with pa.ipc.new_stream(
+                        sink := pa.BufferOutputStream(), pa.schema({name: values.type})
+                    ) as stream:
+                        stream.write(pa.record_batch([values], names=[name]))
+                    total.update(sink.getvalue())
             total.update(batch.schema.serialize())
         return total.hexdigest()
 

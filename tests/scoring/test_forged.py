@@ -1,0 +1,28 @@
+import shutil
+
+import numpy as np
+from forgery import forge, is_refused
+from support import rich_clicks
+
+import lowcross
+
+ROWS = rich_clicks(40, seed=3)
+
+
+def test_a_forged_folder_is_refused_or_scores(folder, tmp_path):
+    outcomes = set()
+    for seed in range(80):
+        forged = shutil.copytree(folder, tmp_path / str(seed))
+        print(forge(forged, seed))
+        outcomes.add(is_refused(forged, ROWS))
+    assert outcomes == {True, False}
+
+
+def test_a_loaded_model_no_longer_depends_on_its_files(model, folder):
+    loaded = lowcross.load(folder)
+    for path in folder.glob("*.safetensors"):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+    assert np.array_equal(loaded.predict(ROWS), model.predict(ROWS))
+    loaded.save(folder, overwrite=True)
+    assert np.array_equal(lowcross.load(folder).predict(ROWS), model.predict(ROWS))
