@@ -20,7 +20,7 @@ def test_growing_changes_no_old_score_and_keeps_new_unknown_and_blank_apart(new,
     old, today = model._scorer, rich_clicks(400, seed=5)
     for index in range(new):
         today.loc[index::4, ["城市", "item"]] = f"new {index}", 100 + index
-    encoder, _ = grow_encoder(old.encoder, ClickLog(today, None, None, old.settings, Progress()))
+    encoder, _ = grow_encoder(old.encoder, old.label, ClickLog(today, None, None, old.settings, Progress()))
     grown = lowcross.Model(
         Scorer(old.settings, old.label, encoder, grow_weights(old.weights, old.encoder, encoder))
     )
@@ -73,3 +73,22 @@ def test_a_late_event_keeps_the_counts_and_a_new_column_is_pointed_out(caplog):
 def test_the_shape_cannot_change(model):
     with pytest.raises(lowcross.InputError, match="--rank 4"):
         lowcross.train(rich_clicks(), init=model, rank=9)
+
+
+@pytest.mark.parametrize(
+    ("change", "afresh"), [({"positive": 0}, True), ({"label": "bought"}, True), ({"label": "CLICK"}, False)]
+)
+def test_another_label_is_never_mixed_into_the_counters(change, afresh, caplog):
+    first, today = quick(clicks()), clicks(seed=1).assign(bought=[0, 0, 1] * 200)
+    today["click"] = today["click"].astype(bool if "label" in change else int)
+    second = lowcross.train(today, init=first, **change)
+    assert ("counters start again" in caplog.text) == afresh
+    assert counted_rows(second) == second.report["training_rows"] + first.report["training_rows"] * (
+        not afresh
+    )
+
+
+def test_a_feature_cannot_become_the_label():
+    frame = clicks().assign(saved=[0, 1] * 300)
+    with pytest.raises(lowcross.InputError, match="reads 'saved'"):
+        lowcross.train(frame, init=quick(frame), label="saved")

@@ -22,6 +22,11 @@ def numbered(rows, **columns):
     return clicks(rows).assign(number=np.arange(rows), **columns)
 
 
+def numbers(weights, highest):
+    """The rows' numbers in order, from their weights, which training has rescaled."""
+    return sorted(np.rint(np.array(weights) / np.max(weights) * highest))
+
+
 def counter_features(dataset, store):
     return store["values"][:, dataset.encoder.layout.counter_columns].reshape(len(store), -1, 3)
 
@@ -32,7 +37,7 @@ def test_the_split_is_stratified_even_when_the_log_is_sorted(tmp_path):
     parts = (dataset.train, dataset.valid, dataset.test)
     assert [len(part) for part in parts] == pytest.approx([1600, 200, 200], abs=5)
     assert [part["labels"].mean() for part in parts] == pytest.approx([frame["click"].mean()] * 3, abs=0.01)
-    assert sorted(np.concatenate([part["weights"] for part in parts])) == list(range(2000))
+    assert numbers(np.concatenate([part["weights"] for part in parts]), 1999) == list(range(2000))
 
 
 @pytest.mark.parametrize("split", [None, "2024-01-09,2024-01-10"])
@@ -41,10 +46,8 @@ def test_a_split_by_time_puts_the_newest_rows_last(split, tmp_path):
         frac=1, random_state=0
     )
     dataset, _ = prepared(frame, tmp_path, weight="number", time="day", split=split)
-    assert [sorted(part["weights"]) for part in (dataset.valid, dataset.test)] == [
-        list(range(800, 900)),
-        list(range(900, 1000)),
-    ]
+    assert numbers(dataset.valid["weights"], 899) == list(range(800, 900))
+    assert numbers(dataset.test["weights"], 999) == list(range(900, 1000))
 
 
 @pytest.mark.parametrize("split", ["1", "8:0:2", "soon"])
@@ -66,10 +69,10 @@ def test_each_row_of_uneven_files_trains_once_an_epoch(ranks, tmp_path, monkeypa
         for rank in range(ranks)
     ]
     orders = [
-        [int(row) for loader in loaders for batch in loader.epoch(epoch) for row in batch.weights]
+        [float(row) for loader in loaders for batch in loader.epoch(epoch) for row in batch.weights]
         for epoch in (0, 1)
     ]
-    assert sorted(orders[0]) == sorted(orders[1]) == list(range(441)) and orders[0] != orders[1]
+    assert numbers(orders[0], 440) == numbers(orders[1], 440) == list(range(441)) and orders[0] != orders[1]
     model = quick(paths, drop="number")
     np.testing.assert_allclose(model.predict(paths), model.predict(frame), rtol=1e-5)
 

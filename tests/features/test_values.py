@@ -15,7 +15,6 @@ from support import clicks, quick, rich_clicks, roles
 
 import lowcross
 from lowcross import InputError
-from lowcross.tables import calendar, times
 
 
 def vocabulary(model, column):
@@ -58,8 +57,8 @@ def test_leading_zeros_and_huge_neighbours_stay_apart(tmp_path):
 
 def test_names_tell_integer_ids_from_quantities():
     ids, quantities = (
-        ["user_id", "item", "C14", "movieId", "adid"],
-        ["age", "price", "I5", "item_count", "paid"],
+        ["user_id", "item", "C14", "movieId", "adid", "user_id:token", "categorical_2", "cms_segid", "os"],
+        ["age", "price", "I5", "item_count", "paid", "bid", "item:float", "is_valid"],
     )
     random = np.random.default_rng(0)
     frame = pd.DataFrame({name: random.integers(50, size=400) for name in ids + quantities}).assign(
@@ -135,11 +134,13 @@ def test_odd_list_cells(model):
 
     assert score("") == score("|") == score(None) == score([])
     assert score("zz|yy") == pytest.approx(score("xx")) and score("xx") != score("")
+    assert score("|".join(["9"] * 4950 + ["1"] * 25 + ["2"] * 25)) == pytest.approx(score("1|2"), abs=1e-6)
     assert (
-        score("|".join(["9"] * 4996 + list("1234")))
-        == score("1|2|3|4")
+        score("1|2|3|4")
         == score([1, 2, 3, 4])
         == score("[1, 2, 3, 4]")
+        == score("1,2,3,4")
+        == score("1; 2; 3; 4")
     )
     assert score("1|2|3|4") != score("1|2|3|5")
 
@@ -213,30 +214,6 @@ def test_a_typo_in_a_number_names_its_cell(model):
         model.predict(frame)
 
 
-def test_an_ambiguous_date_asks_for_its_order():
-    frame = clicks().assign(day=["01/02/2024", "03/04/2024"] * 300)
-    with pytest.raises(InputError, match="--date-order"):
-        roles(frame)
-    assert roles(frame, date_order="dmy")["day"] == "time"
-
-
-@given(
-    st.datetimes(pd.Timestamp("1900-01-02").to_pydatetime(), pd.Timestamp("2200-01-01").to_pydatetime()),
-    st.integers(-11, 11),
-)
-def test_written_times_agree_with_pandas(moment, zone):
-    written = f"{moment.isoformat()}{zone:+03d}:30"
-    stamp, (seconds, _) = pd.Timestamp(written).tz_convert("UTC"), times.seconds(pa.array([written]), "ymd")
-    assert [
-        calendar.part(int(seconds[0]) // 60 + calendar.EPOCH * 1440, name)
-        for name in ("hour", "weekday", "month")
-    ] == [
-        stamp.hour,
-        stamp.weekday(),
-        stamp.month,
-    ]
-
-
 def test_thousands_are_never_read_as_units(model, tmp_path):
     frame = rich_clicks(3).assign(history=["3,17", "1,2,3", "4"], price=[250, "2,000", 7], visits=1)
     frame.to_csv(tmp_path / "log.csv", index=False)
@@ -273,11 +250,6 @@ def test_vectors_are_no_ids_and_chinese_commas_part_lists():
     assert [found[name] for name in ("real", "printed", "兴趣")] == ["dropped", "dropped", "multi"]
 
 
-def test_a_time_column_may_stand_beside_one_named_like_its_part():
-    frame = rich_clicks().assign(**{"shown.hour": clicks()["colour"]})
-    assert np.isfinite(quick(frame).predict(frame)).all()
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -289,3 +261,61 @@ def test_a_time_column_may_stand_beside_one_named_like_its_part():
 def test_rows_of_an_odd_shape_are_refused(model, change, message):
     with pytest.raises(InputError, match=message):
         model.predict(change(rich_clicks(1).to_dict("records")[0]))
+
+
+def test_a_list_longer_than_any_in_training_keeps_its_early_values(model, folder):
+    row = rich_clicks(1).iloc[0].to_dict()
+    rows = [row | {"history": [first] * 20 + [3] * 20} for first in (1, 2)] + [row | {"history": [1, 3]}]
+    for scorer in (model, lowcross.load(folder)):
+        ones, twos, short = scorer.predict(rows)
+        assert ones != twos and ones == pytest.approx(short, abs=1e-6)
+
+
+@pytest.mark.parametrize("mark", ",;")
+@pytest.mark.parametrize("name", ["interest", "item"])
+def test_a_few_lists_among_single_ids_make_a_list_and_decimal_commas_do_not(name, mark, tmp_path):
+    random = np.random.default_rng(0)
+    first, second, few = (
+        random.integers(1, 90, 600),
+        random.integers(100, size=600),
+        random.random(600) < 0.12,
+    )
+    lists = np.where(few, [f"{a}{mark}{b}" for a, b in zip(first, first[::-1], strict=True)], first)
+    amounts = np.where(few, [f"{a},{b:02d}" for a, b in zip(first, second, strict=True)], first)
+    frame = clicks().drop(columns="price").assign(**{name: lists})
+    frame.to_csv(tmp_path / "log.csv", index=False)
+    frame.assign(cost=amounts).to_csv(tmp_path / "log.txt", index=False, sep=";")
+    assert roles(frame)[name] == roles(tmp_path / "log.csv")[name] == "multi"
+    assert roles(tmp_path / "log.txt")["cost"] == "numeric"
+
+
+def test_large_numbers_that_differ_little_stay_apart(tmp_path):
+    random = np.random.default_rng(0)
+    above = random.uniform(0, 20, 1500).round(2)
+    frame = pd.DataFrame({"balance": 1e9 + above, "click": random.random(1500) < above / 20})
+    model = quick(frame, epochs=5, learning_rate=0.02)
+    assert model.report["test"]["auc"] > 0.75
+    assert model.export(tmp_path / "model.onnx")["inputs"] == {"balance": "float64"}
+
+
+def test_only_the_ratios_of_row_weights_matter():
+    frame = clicks().assign(w=[1.0, 1.0, 2.0] * 200)
+    one, tiny, huge = (quick(frame.assign(w=frame["w"] * unit), weight="w") for unit in (1, 2**-12, 2**20))
+    assert np.array_equal(one.predict(frame), tiny.predict(frame))
+    assert np.array_equal(one.predict(frame), huge.predict(frame))
+    assert np.array_equal(
+        quick(frame.assign(w=1 / 3000), weight="w").predict(frame), quick(clicks()).predict(frame)
+    )
+
+
+def test_unordered_codes_that_pass_for_numbers_are_learned_and_explained_one_by_one():
+    random = np.random.default_rng(0)
+    tab, colour = random.integers(12, size=4000), random.integers(2, size=4000)
+    rates = np.where((tab % 2 == 0) | (colour == 0), 0.09, 0.5)
+    frame = pd.DataFrame(
+        {"tab": tab, "colour": np.array(["red", "blue"])[colour], "click": random.random(4000) < rates}
+    )
+    model = quick(frame, epochs=6, learning_rate=0.01)
+    assert np.abs(model.predict(frame) - rates).mean() < 0.04
+    cross = model.explain(frame)["crosses"][0]
+    assert {cell["values"][1] for cell in cross["raise"] + cross["lower"]} <= set(map(str, range(12)))

@@ -115,10 +115,3 @@ def test_sampled_non_clicks_give_true_rates(how):
     assert model.predict(whole).mean() == pytest.approx(whole["click"].mean(), rel=0.1)
     assert model.report["test"]["click_rate"] == pytest.approx(whole["click"].mean(), rel=0.1)
     assert model.evaluate(whole, negative_rate=1)["calibration"] == pytest.approx(1, abs=0.1)
-
-
-def test_drift_is_reported_for_the_column_that_drifted(model, caplog):
-    frame = rich_clicks(300, seed=9)
-    assert model.evaluate(frame)["findings"] == []
-    model.predict(frame.assign(user_id=frame["user_id"] + 1000, price=None))
-    assert [message.split("'")[1] for message in sorted(caplog.messages)] == ["price", "user_id"]

@@ -10,7 +10,7 @@ from lowcross.schema.layout import Field
 from lowcross.scoring.metrics import Scored, sigmoid
 
 LEAST_ROWS, SHOWN = 20, 3
-_MOST_VALUES, _BINS, _LIST_SLOTS = 300, 5, 6
+_MOST_VALUES, _MOST_CODES, _BINS, _LIST_SLOTS = 300, 40, 5, 6
 
 
 class _Levels(NamedTuple):
@@ -24,7 +24,9 @@ def _levels(item: Field, encoder: Encoder, codes: np.ndarray, values: np.ndarray
     def name(value: Any) -> str:
         return "(blank)" if value is None else encoder.features[item.column].value_name(item, value)
 
-    if not item.knots:
+    # A few whole numbers may be codes without any order, which ranges would mix up.
+    few = item.slots and len(encoder.vocabulary(item).values) <= _MOST_CODES
+    if not item.knots or (few and all(knot.is_integer() for knot in item.knots)):
         ours = codes[:, encoder.layout.slots(item)[:_LIST_SLOTS]]
         common = encoder.vocabulary(item).values[:_MOST_VALUES].to_pylist()
         return _Levels(np.where((ours > 0) & (ours <= len(common)), ours - 1, -1), [name(v) for v in common])

@@ -57,6 +57,11 @@ def _explanation(scorer: Scorer, dataset: Dataset) -> dict[str, Any]:
     return explain(scorer, sample_store(scorer, dataset.valid), current_progress(), _REPORT_BUDGET)
 
 
+def _model(scorer: Scorer, explanation: dict[str, Any] | None) -> Model:
+    encoder = scorer.encoder.for_scoring(scorer.settings.max_length)
+    return Model(replace(scorer, encoder=encoder, backend=CpuBackend()), explanation, scorer.settings.threads)
+
+
 def train(
     data: Any,
     *,
@@ -136,11 +141,7 @@ def _finished(job: Job) -> Model | None:
     run = job.run()
     explanation = job.group.lead(lambda: _explanation(run.scorer, run.dataset) if run.scorer else None)
     scorer = job.refit(run) if job.log.settings.refit else run.scorer
-    return (
-        Model(replace(scorer, backend=CpuBackend()), explanation, job.log.settings.threads)
-        if scorer
-        else None
-    )
+    return _model(scorer, explanation) if scorer else None
 
 
 def plan(
@@ -225,7 +226,7 @@ def tune(
 
         def record(best: Scorer | None, dataset: Dataset) -> None:
             if best:
-                Model(best, _explanation(best, dataset)).save(place, overwrite=True)
+                _model(best, _explanation(best, dataset)).save(place, overwrite=True)
             write_text(place / folder.TRIALS, json.dumps({"request": asked, "trials": trials}, indent=1))
 
         with closing(Job(log, scratch)) as job:

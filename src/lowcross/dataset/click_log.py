@@ -123,12 +123,17 @@ class ClickLog:
         return np.empty(0), 1.0
 
     def read(
-        self, names: Sequence[str], task: str, only_training: bool = False, overlap: Overlap | None = None
+        self,
+        names: Sequence[str],
+        task: str,
+        only_training: bool = False,
+        warn: bool = True,
+        overlap: Overlap | None = None,
     ) -> Iterator[Rows]:
-        """The named columns of the rows that have a label. A full reading reports those that have none."""
+        """The named columns of the rows that have a label. With `warn`, the others are reported."""
         for part, source in self.sources.items():
             if part == TRAIN or not only_training or self.everything_trains:
-                for rows in self._read(part, source, list(names), task, not only_training, overlap):
+                for rows in self._read(part, source, list(names), task, warn, overlap):
                     if self.everything_trains:
                         yield replace(rows, part=TRAIN)
                     elif rows.part == TRAIN or not only_training:

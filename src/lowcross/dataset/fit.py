@@ -15,7 +15,7 @@ from lowcross.features.sample import ColumnSample
 from lowcross.features.scaling import fit_scale
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.progress import logger
-from lowcross.schema.layout import Field
+from lowcross.schema.layout import QUANTILE_SHARES, Field
 from lowcross.schema.settings import AUTO, Settings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
@@ -109,12 +109,15 @@ def _fit_scales(feature: Feature, sample: Chunk, statistics: Statistics, setting
     for item, values in zip(feature.fields, feature.training_values(sample), strict=True):
         (low, high), counted = statistics.ranges[item], item in statistics.owners
         if feature.is_quantity(item) and low < high:
-            fit_scale(item, values[np.isfinite(values)], low, high, settings.scaling)
+            finite = values[np.isfinite(values)]
+            fit_scale(item, finite, low, high, settings.scaling)
+            if item.kind == "number" and finite.any():
+                item.zero_share = float((finite == 0).mean())
+                item.quantiles = np.quantile(finite[finite != 0], QUANTILE_SHARES, method="nearest").tolist()
             item.curve = counted
         elif low == high and statistics.blanks[item] and not counted:
-            below = low - max(
-                abs(low), 1
-            )  # The field is a flag that is set or blank, and the blank is lower.
+            # The field is a flag that is set or blank, and the blank is lower.
+            below = low - max(abs(low), 1)
             item.knots, item.levels, item.median = [below, low], [0.0, 1.0], below
 
 

@@ -11,22 +11,29 @@ from lowcross.arrays import Arrays
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import least_count
 from lowcross.dataset.statistics import Statistics
-from lowcross.errors import listing
+from lowcross.errors import InputError, listing
 from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds.base import Feature
+from lowcross.features.label import Label
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.progress import logger
 from lowcross.schema.network import TABLE
 
 
-def grow_encoder(old: Encoder, log: ClickLog) -> tuple[Encoder, int]:
+def grow_encoder(old: Encoder, old_label: Label, log: ClickLog) -> tuple[Encoder, int]:
     """The encoder with the log's values added and its counters as they were, and how many rows train."""
+    if log.label.column.casefold() in map(str.casefold, old.inputs):
+        raise InputError(
+            f"the --init model reads {log.label.column!r}, so it cannot predict it. Train afresh."
+        )
     known = {name.strip().casefold() for name in old.columns}
     if new := [name for name in log.source.columns if name.strip().casefold() not in known]:
         logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
     columns = deepcopy(list(old.columns.values()))
     features = [column for column in columns if isinstance(column, Feature)]
+    for feature in features:
+        feature.restart()
     counted = [item for feature in features for item in feature.fields if item.slots]
     statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log)
     owners, settings = {item.vocabulary: item for item in counted}, log.settings
@@ -39,16 +46,32 @@ def grow_encoder(old: Encoder, log: ClickLog) -> tuple[Encoder, int]:
         )
         for index, vocabulary in enumerate(old.vocabularies)
     ]
-    encoder = Encoder(columns, [vocabulary for vocabulary, _ in grown])
-    if old.counters:
-        fields = {item.name: item for item in counted}
-        singles = [fields[old.layout.slot_fields[slot].name] for slot in old.counters.slots]
-        counters = _moved(old.counters, [grown[item.vocabulary or 0] for item in singles])
-        slots = np.array(
-            [encoder.layout.slots(item)[0] for item in singles], np.int64
-        )  # Lists may have grown.
-        encoder = encoder.with_counters(replace(counters, slots=slots))
+    encoder, counters = Encoder(columns, [vocabulary for vocabulary, _ in grown]), old.counters
+    for item in encoder.fields:
+        item.blank_share = statistics.blanks[item] / statistics.rows
+        if item.slots and not item.knots:
+            values, counts = statistics.values(item)
+            item.unknown_share = _unknown_share(
+                encoder.vocabulary(item), values, counts, statistics.total(item)
+            )
+    if not old_label.same_click(log.label):
+        logger.warning(
+            f"the --init model predicts {old_label.column} = {old_label.positive}, and this run"
+            f" {log.label.column} = {log.label.positive}. So its counters start again from this data alone."
+        )
+        counters = counters and counters.emptied()
+    if counters:
+        singles = [old.layout.slot_fields[slot] for slot in counters.slots]
+        encoder = encoder.with_counters_of(
+            old, _moved(counters, [grown[item.vocabulary or 0] for item in singles])
+        )
     return encoder, statistics.rows
+
+
+def _unknown_share(vocabulary: Vocabulary, values: pa.Array, counts: np.ndarray, total: int) -> float:
+    """The share of the log's values that the vocabulary would lack, had it not seen that one row."""
+    places = pc.index_in(values, vocabulary.values).fill_null(-1).to_numpy()
+    return float(1 - counts[(places >= 0) & (vocabulary.counts[places] > 1)].sum() / total)
 
 
 def _grown(

@@ -13,7 +13,6 @@ from lowcross.dataset.overlap import Overlap
 from lowcross.dataset.split import PART_NAMES, TEST, TRAIN, VALID
 from lowcross.dataset.store import Store, StoreWriter
 from lowcross.errors import InputError
-from lowcross.features.counters import empty_counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import text_keys
 from lowcross.features.label import Label
@@ -76,19 +75,14 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
     writers = [StoreWriter(folder / name) for name in PART_NAMES]
     random = np.random.default_rng(settings.seed)
     names = [*encoder.inputs, *filter(None, [settings.weight, settings.group])]
-    totals = np.zeros(2)
+    totals, weighted_rows = np.zeros(2), np.zeros(2)  # of non-clicks and clicks
     for rows in log.read(names, "Encoding", overlap=overlap if encoder.counters else None):
-        try:
-            codes, values, _ = encoder.encode(rows.chunk, count=False)
-        except InputError:  # Held-out rows may have words for a blank that the training rows lack.
-            for feature in encoder.features.values():
-                if feature.NUMERIC:
-                    feature.adapt(rows.chunk, settings)
-            codes, values, _ = encoder.encode(rows.chunk, count=False)
+        codes, values, _ = encoder.encode(rows.chunk, count=False)
         arrays = {"codes": codes, "values": values, "labels": rows.labels}
         arrays["weights"] = log.label.weights(rows.chunk)
         if rows.part == TRAIN:
             totals += np.bincount(rows.labels.astype(int), arrays["weights"], minlength=2)
+            weighted_rows += np.bincount(rows.labels.astype(int), arrays["weights"] > 0, minlength=2)
             arrays["periods"] = _periods(rows, log, random)
         elif settings.group:
             arrays["groups"] = text_keys(cells.canonical(rows.chunk.single(settings.group)))
@@ -103,6 +97,8 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
         stores[VALID]["weights"][b].any() for b in stores[VALID].blocks()
     ):
         raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
+    if settings.weight:
+        _rescale_weights(stores, (totals / weighted_rows).min())
     base_rate = float(totals[1] / totals.sum())
     dataset = Dataset(
         encoder, log.label, stores[TRAIN], stores[VALID], stores[TEST], base_rate, overlap.fingerprints
@@ -112,10 +108,17 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
             "the --init model has already counted some of these rows, which would show them their own"
             " labels. Its counters start again from this data alone. To keep them, give only new rows."
         )
-        encoder.counters = empty_counters(old.slots, old.sizes, old.pairs, old.base_rate)
+        encoder.counters = old.emptied()
     if encoder.counters:
         _fill_counters(dataset, log)
     return dataset
+
+
+def _rescale_weights(stores: list[Store], unit: float) -> None:
+    """Only the weights' ratios may matter. So a row of the lighter class weighs 1 on average."""
+    for store in stores:
+        for block in store.blocks():
+            store["weights"][block] /= np.float32(unit)
 
 
 def _periods(rows: Rows, log: ClickLog, random: np.random.Generator) -> np.ndarray:

@@ -18,7 +18,7 @@ def sample_rows(log: ClickLog, names: list[str]) -> tuple[Chunk, np.ndarray]:
     wanted = min(SAMPLE_ROWS, max(SAMPLE_CELLS // len(names), 1000))
     chance, random = wanted / max(log.rows * log.training_share, 1), np.random.default_rng(0)
     chunks, labels = [], []
-    for found in log.read(names, "Sampling columns", only_training=True):
+    for found in log.read(names, "Sampling columns", only_training=True, warn=False):
         taken = random.random(len(found.chunk)) < chance
         chunks.append(found.chunk.select(taken))
         labels.append(found.labels[taken])

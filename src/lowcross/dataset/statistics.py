@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.split import TRAIN
 from lowcross.dataset.value_counts import ValueCounts
 from lowcross.errors import InputError, megabytes
 from lowcross.features.kinds.base import Feature
@@ -26,10 +27,15 @@ class Statistics:
         self.counts = {owner: ValueCounts(settings.max_values) for owner in owners.values()}
         self.blanks: dict[Field, int] = defaultdict(int)
         self.ranges: dict[Field, tuple[float, float]] = defaultdict(lambda: (np.inf, -np.inf))
-        for rows in log.read([feature.name for feature in features], "Counting values", only_training=True):
+        for rows in log.read([feature.name for feature in features], "Counting values", warn=False):
+            for (
+                feature
+            ) in features:  # Held-out rows must be readable too, and nothing else is taken from them.
+                feature.adapt(rows.chunk, settings)
+            if rows.part != TRAIN:
+                continue
             self.rows += len(rows.chunk)
             for feature in features:
-                feature.adapt(rows.chunk, settings)
                 for item, values in zip(feature.fields, feature.training_values(rows.chunk), strict=True):
                     self._add(item, values)
             if settings.memory and settings.device == "cpu":  # On a GPU, the budget is for its own memory.

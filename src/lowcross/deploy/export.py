@@ -143,7 +143,7 @@ def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
             values := encoder.vocabulary(feature.fields[0]).values.drop_null()
         ):
             known = values.take((len(values) * random.random(200) ** 4).astype(int)).to_pylist()
-        dtype = object if feature.ONNX_TYPE is str else feature.ONNX_TYPE
+        dtype = object if feature.onnx_type() is str else feature.onnx_type()
         rows[name] = random.choice(np.array(feature.examples(known, random), dtype), _CHECKED_ROWS)
     return rows
 

@@ -28,6 +28,10 @@ class Counters:
         self.width = FEATURES * (len(self.slots) + len(self.pairs))
         self._described: np.ndarray | None = None
 
+    def emptied(self) -> "Counters":
+        """Counters of the same fields and pairs that have counted nothing."""
+        return empty_counters(self.slots, self.sizes, self.pairs, self.base_rate)
+
     def single_entries(self, codes: np.ndarray) -> np.ndarray:
         """Each row's entry for each counted slot."""
         chosen = codes[:, self.slots]

@@ -1,6 +1,8 @@
 """The fitted encoder turns raw cells into the codes and values that the network reads."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +79,28 @@ class Encoder:
         """The same encoder with other counters."""
         return Encoder(self.columns.values(), self.vocabularies, counters)
 
+    def with_counters_of(self, other: "Encoder", counters: Counters | None) -> "Encoder":
+        """This encoder, with counters that were made for another whose lists have other lengths."""
+        if counters is None:
+            return self
+        slots = [self.layout.slots(other.layout.slot_fields[slot])[0] for slot in counters.slots]
+        return self.with_counters(replace(counters, slots=np.array(slots, np.int64)))
+
+    def for_scoring(self, max_length: int) -> "Encoder":
+        """The encoder that a model keeps. Training's own has no more slots than its rows fill."""
+        columns = deepcopy(self.columns)
+        lists = sum(feature.POOLED for feature in self.features.values())
+        room = (MAX_SLOTS - len(self.layout.slot_fields)) // max(lists, 1)
+        for name, feature in self.features.items():
+            if feature.POOLED:
+                item = columns[name].fields[0]  # type: ignore[attr-defined]
+                item.slots = min(max(item.slots, max_length), item.slots + room)
+        return (
+            Encoder(columns.values(), self.vocabularies).with_counters_of(self, self.counters)
+            if lists
+            else self
+        )
+
     def vocabulary(self, item: Field) -> Vocabulary:
         """The vocabulary of a field that has one."""
         assert item.vocabulary is not None
@@ -129,7 +153,7 @@ class Encoder:
         read: dict[Field, Value] = {}
         for name, feature in self.features.items():
             read.update(
-                zip(feature.fields, feature.export(graph.input(name, feature.ONNX_TYPE)), strict=True)
+                zip(feature.fields, feature.export(graph.input(name, feature.onnx_type())), strict=True)
             )
         ids = nothing = graph.constant(np.empty((1, 0)), np.float32)  # A model may lack ids or values.
         dense, positions = [], []

@@ -51,6 +51,12 @@ class Label:
             )
         return cls(column, click, values[values[0] == click], weight)
 
+    def same_click(self, other: "Label") -> bool:
+        """Whether both count the same rows as clicks."""
+        ours, theirs = ((label.positive, label.negative) for label in (self, other))
+        same_values = ours == theirs or {ours, theirs} <= set(_USUAL)
+        return same_values and self.column.strip().casefold() == other.column.strip().casefold()
+
     def labels(self, chunk: Chunk) -> np.ndarray:
         """1 for a click, 0 for none and NaN for a blank. One usual pair of values stands for any other."""
         pair = (self.positive, self.negative)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells, times
@@ -14,8 +15,10 @@ from lowcross.tables.chunk import Chunk
 _ID_WORDS = frozenset(
     "id ids uid uuid guid key idx code user item customer product sku asin ad advertiser creative publisher"
     " site app device movie shop seller brand category cat cate type zip zipcode postcode city country region"
-    " ip hash".split()
+    " ip hash os browser platform channel campaign segment author video article".split()
 )
+# Words that end in "id" and name no id.
+_WORDS_IN_ID = r".*([plsr]aid|valid|bid|grid|hybrid|oid|[lq]uid|acid|solid|rapid|lipid|covid|humid|kid)"
 _COUNT_WORDS = frozenset("n num number count cnt total sum avg mean per is has since".split())
 _TIME_WORDS = frozenset("time timestamp ts date datetime dt ds day hour at epoch".split())
 _LIST_WORDS = frozenset("history hist seq sequence list ids items tags keywords genres".split())
@@ -59,8 +62,26 @@ class ColumnSample:
     @cached_property
     def numbers(self) -> tuple[np.ndarray, pa.Array]:
         """The distinct values that are finite numbers, and those that are no numbers at all."""
-        numbers, bad = cells.numbers(self.distinct, self.chunk.decimal_comma and not self.named_like_list)
+        lists = self.named_like_list or self.separator_among_ids
+        numbers, bad = cells.numbers(self.distinct, self.chunk.decimal_comma and not lists)
         return numbers[np.isfinite(numbers)], self.distinct.take(bad)
+
+    @cached_property
+    def separator_among_ids(self) -> str | None:
+        """The separator, if most cells hold one id and some hold several of the same ids, as in "39,68"."""
+        if self.filled.type != pa.string():
+            return None
+        for mark in ",;|":
+            joined = pc.match_substring(self.filled, mark)
+            if not 0 < (pc.mean(joined).as_py() or 0) < 0.5:
+                continue
+            later = pc.list_slice(pc.split_pattern(self.filled.filter(joined), mark), 1).flatten()
+            later = pc.utf8_trim_whitespace(later)
+            strangers = later.filter(pc.invert(pc.is_in(later, self.distinct)))
+            like_cents = cells.mask(pc.match_substring_regex(strangers, r"^0\d")).sum() > 0.02 * len(later)
+            if len(later.unique()) >= 5 and len(strangers) < len(later) / 2 and not like_cents:
+                return mark
+        return None
 
     @property
     def whole(self) -> bool:
@@ -70,10 +91,14 @@ class ColumnSample:
     @property
     def named_like_id(self) -> bool:
         """Whether the name follows a convention for ids, such as user_id, item, adid, C14 or cat_3."""
-        words = [word for word in _words(re.sub(r"\d+$", "", self.name)) if not word.isdigit()] or [""]
-        if re.fullmatch(r"(?i)(c|sparse)_?\d+", self.name):
+        if self.name.endswith((":token", ":float")):  # as RecBole marks ids and numbers
+            return self.name.endswith(":token")
+        if re.fullmatch(r"(?i)(c|sparse|cat|categorical)[_ ]?(feat|feature|col|var)?[_ ]?\d+", self.name):
             return True
-        joined = words[-1].endswith("id") and words[-1][:-2] in _ID_WORDS
+        words = [word for word in _words(re.sub(r"\d+$", "", self.name)) if not word.isdigit()] or [""]
+        joined = words[-1].endswith("id") and (
+            words[-1][:-2] in _ID_WORDS or not re.fullmatch(_WORDS_IN_ID, words[-1])
+        )
         chinese = self.name.endswith(("编号", "编码", "ID", "类目"))
         named = words[-1] in _ID_WORDS or words[0] == "id" or joined or chinese
         return named and not _COUNT_WORDS.intersection(words)

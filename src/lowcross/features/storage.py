@@ -19,7 +19,7 @@ from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.label import Label
 from lowcross.features.vocabulary import Vocabulary
-from lowcross.schema.layout import KNOTS, Field
+from lowcross.schema.layout import KNOTS, QUANTILE_SHARES, Field
 
 FILES = DESCRIPTION, ARRAYS = "encoder.json", "encoder.safetensors"
 _COUNTER_ARRAYS = ("slots", "sizes", "pairs", "pair_keys", "counts")
@@ -95,12 +95,22 @@ def _column(saved: dict[str, Any], vocabularies: int) -> Column:
 def _is_possible(item: Field, feature: Feature, vocabularies: int) -> bool:
     with np.errstate(over="ignore"):
         numbers = np.array(
-            [*item.knots, *item.levels, item.median, item.blank_share, item.unknown_share], np.float32
+            [
+                *item.knots,
+                *item.levels,
+                *item.quantiles,
+                item.median,
+                item.blank_share,
+                item.unknown_share,
+                item.zero_share,
+            ],
+            np.float32,
         )
     scaled = len(item.knots) == len(item.levels) <= KNOTS and sorted(set(item.knots)) == item.knots
     looked_up = item.vocabulary in range(vocabularies) and item.slots >= 1
     return bool(
         item.column == feature.name
+        and len(item.quantiles) in (0, len(QUANTILE_SHARES))
         and (scaled and np.isfinite(numbers).all())
         and (looked_up or (feature.NUMERIC and item.slots == 0))
         and (item.slots <= 1 or feature.POOLED)

@@ -11,7 +11,7 @@ from lowcross.errors import InputError
 from lowcross.files import new_file
 from lowcross.progress import Progress
 from lowcross.schema.findings import announce
-from lowcross.scoring.drift import LEAST_ROWS, Drift
+from lowcross.scoring.drift import Drift, drift_of
 from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
@@ -31,7 +31,7 @@ def scored_chunks(
     encoded = ((chunk, encoder.encode(chunk)) for chunk in source.chunks([*encoder.inputs, *also]))
     with closing(prefetched(encoded)) as ready:
         for chunk, rows in ready:
-            drift.add(rows)
+            drift.add(chunk, rows)
             yield chunk, scorer.logits(rows.codes, rows.values)
             progress.advance(len(chunk))
 
@@ -39,10 +39,7 @@ def scored_chunks(
 def chunk_probabilities(scorer: Scorer, chunk: Chunk) -> np.ndarray:
     """The probabilities of a few rows, without the fixed costs of going through a source."""
     rows = scorer.encoder.encode(chunk)
-    if len(chunk) >= LEAST_ROWS:
-        drift = Drift(scorer.encoder)
-        drift.add(rows)
-        announce(drift.findings())
+    announce(drift_of(scorer.encoder, chunk, rows))
     return sigmoid(scorer.logits(rows.codes, rows.values))
 
 

@@ -98,7 +98,9 @@ class Job:
     def _encode(self, place: Path, stage: str) -> Dataset:
         log = self.log.for_refit() if stage == "refit" else self.log
         with self._phase("fitting"):
-            encoder, rows = grow_encoder(self.init.encoder, log) if self.init else fit_encoder(log)
+            encoder, rows = (
+                grow_encoder(self.init.encoder, self.init.label, log) if self.init else fit_encoder(log)
+            )
             make_plan(log.settings, encoder, rows)  # A model that cannot fit is refused before encoding.
         with self._phase("encoding"):
             return encode_log(log, encoder, place, self.init.provenance.fingerprints if self.init else [])

@@ -43,7 +43,6 @@ class Feature(Column, ABC):
     NUMERIC: ClassVar[bool] = False  # whether its fields hold numbers, and not ids
     POOLED: ClassVar[bool] = False  # whether a cell holds several ids, whose embeddings are averaged
     JSON_SCHEMA: ClassVar[dict[str, Any]]  # of a cell in a request to the server
-    ONNX_TYPE: ClassVar[type] = str
 
     forced: bool = field(default=False, kw_only=True)  # whether the user chose the role
     fields: list[Field] = field(default_factory=list, kw_only=True)
@@ -67,6 +66,9 @@ class Feature(Column, ABC):
     def make_fields(self, sample: ColumnSample) -> list[Field]:
         """The fields that the column gives, before anything is fitted."""
 
+    def restart(self) -> None:
+        """Forget what `adapt` learned of one log, before it reads the next."""
+
     def adapt(self, chunk: Chunk, settings: Settings) -> None:
         """Learn from more of the log whatever is needed to read it."""
 
@@ -89,6 +91,10 @@ class Feature(Column, ABC):
     def read(cls, features: Sequence[Self], chunk: Chunk) -> Any:
         """The fields of several columns: `Ids`, or a float32 (fields, rows) array with NaN for a blank."""
 
+    def drift(self, chunk: Chunk) -> str:
+        """How the cells differ from training's in a way that only this kind knows of, if they do."""
+        return ""
+
     def value_name(self, item: Field, value: Any) -> str:
         """A value of one of its fields, as a person would write it."""
         return str(value)
@@ -98,6 +104,10 @@ class Feature(Column, ABC):
     @abstractmethod
     def export(self, cells: Value) -> list[Value]:
         """The twin of `read` in ONNX. Each field is (rows, 1) numbers, or (rows, slots) strings."""
+
+    def onnx_type(self) -> type:
+        """The type of its input in the ONNX file."""
+        return str
 
     def onnx_form(self) -> str:
         """How a user of the ONNX file must write the cells."""

@@ -32,6 +32,7 @@ class ListFeature(Feature):
 
     separator: str = "|"
     long_cells: int = 0  # how many cells of the log had more values than are kept
+    other_separators: str = ""  # marks that no value of training held, and that part a text cell too
 
     @classmethod
     def detect(cls, sample: ColumnSample) -> Column | None:
@@ -47,10 +48,12 @@ class ListFeature(Feature):
         if pc.all(pc.and_(pc.starts_with(distinct, "["), pc.ends_with(distinct, "]"))).as_py():
             vectors = pc.mean(pc.match_substring_regex(distinct, _PRINTED_FRACTIONS)).as_py() > 0.9
             return Column(name, _VECTORS) if vectors else cls(name, "printed lists")
-        separator = settings.separator or _likeliest_separator(distinct)
+        separator = settings.separator or sample.separator_among_ids or _likeliest_separator(distinct)
         values, rows, _ = cells.tokens(distinct, separator, settings.max_length)
         lengths, kinds = np.bincount(rows, minlength=1), len(values.unique())
-        if lengths.max() > 1 and (separator == settings.separator or sample.named_like_list):
+        if lengths.max() > 1 and (
+            separator in (settings.separator, sample.separator_among_ids) or sample.named_like_list
+        ):
             is_list = True
         elif separator == "|":
             is_list = (lengths > 1).mean() > 0.05 and kinds < 0.9 * len(values)
@@ -64,6 +67,7 @@ class ListFeature(Feature):
         return cls(sample.name, reason, separator, forced=True)
 
     def make_fields(self, sample: ColumnSample) -> list[Field]:
+        self.other_separators = "".join(mark for mark in ",;|" if mark not in self.separator)
         return [Field(self.name, self.name, "list", slots=1)]
 
     @property
@@ -71,8 +75,14 @@ class ListFeature(Feature):
         """How many values a cell keeps."""
         return self.fields[0].slots
 
+    def restart(self) -> None:
+        self.fields[0].slots, self.long_cells = 1, 0
+
     def adapt(self, chunk: Chunk, settings: Settings) -> None:
-        _, rows, _ = cells.tokens(chunk.listed(self.name), self.separator, settings.max_length + 1)
+        values, rows, _ = cells.tokens(chunk.listed(self.name), self.separator, settings.max_length + 1)
+        self.other_separators = "".join(
+            mark for mark in self.other_separators if not pc.any(pc.match_substring(values, mark)).as_py()
+        )
         lengths = np.bincount(rows, minlength=1)
         self.long_cells += int((lengths > settings.max_length).sum())
         self.fields[0].slots = max(self.slots, min(int(lengths.max()), settings.max_length))
@@ -88,7 +98,10 @@ class ListFeature(Feature):
     def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:
         texts, places, first_slot = [], [], 0
         for feature in features:
-            values, rows, slots = cells.tokens(chunk.listed(feature.name), feature.separator, feature.slots)
+            listed = chunk.listed(feature.name)
+            for mark in feature.other_separators if listed.type == pa.string() else "":
+                listed = pc.replace_substring(listed, mark, feature.separator)
+            values, rows, slots = cells.tokens(listed, feature.separator, feature.slots)
             empty = np.flatnonzero(np.bincount(rows, minlength=len(chunk)) == 0)
             texts += [values, pa.nulls(len(empty), pa.string())]
             places += [(first_slot + slots) * len(chunk) + rows, first_slot * len(chunk) + empty]

@@ -27,14 +27,15 @@ _FORMATTED_NUMBER = r"^[(+\x{2212}-]?[$€£¥]? ?-?\d[\d,.' \x{a0}\x{202f}]* ?[
 class NumericFeature(Feature):
     """A few words among the numbers, such as "unknown", are read as blanks."""
 
-    ROLE, NUMERIC, ONNX_TYPE = "numeric", True, np.float32
+    ROLE, NUMERIC = "numeric", True
     JSON_SCHEMA: ClassVar = {"type": ["number", "null"]}
 
     words: list[str] = field(default_factory=list)  # the text that stands for a blank
+    offset: float = 0.0  # This is taken off first, where float32 could not tell the numbers apart.
 
     @classmethod
     def detect(cls, sample: ColumnSample) -> Column | None:
-        if not len(sample.filled) or why_numbers_are_ids(sample):
+        if not len(sample.filled) or why_numbers_are_ids(sample) or sample.separator_among_ids:
             return None
         numbers, words = sample.numbers
         if len(words):
@@ -50,6 +51,10 @@ class NumericFeature(Feature):
         return cls(sample.name, "integers")
 
     def make_fields(self, sample: ColumnSample) -> list[Field]:
+        if len(numbers := sample.numbers[0]) > 1:
+            low, middle, high = np.quantile(numbers, [0.25, 0.5, 0.75], method="lower").tolist()
+            if (high - low or np.ptp(numbers)) < 1000 * abs(middle) * np.finfo(np.float32).eps:
+                self.offset = middle
         return [Field(self.name, self.name, "number")]
 
     def adapt(self, chunk: Chunk, settings: Settings) -> None:
@@ -67,21 +72,24 @@ class NumericFeature(Feature):
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
         numbers = chunk.stacked_numbers({feature.name: feature.words for feature in features})
         with np.errstate(over="ignore"):
-            return numbers.astype(np.float32)
+            return (numbers - np.array([[feature.offset] for feature in features])).astype(np.float32)
 
     def value_name(self, item: Field, value: Any) -> str:
-        return np.format_float_positional(np.float32(value), trim="-")
+        return np.format_float_positional(self.onnx_type()(float(value) + self.offset), 8, trim="-")
 
     def export(self, cells: Value) -> list[Value]:
-        return [cells.expand()]
+        return [(cells - self.offset).cast(np.float32).expand()]
+
+    def onnx_type(self) -> type:
+        return np.float64 if self.offset else np.float32
 
     def onnx_form(self) -> str:
-        return "float32"
+        return self.onnx_type().__name__
 
     def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
         knots = self.fields[0].knots or [0.0]
         between = np.interp(random.random(50) * len(knots), range(len(knots)), knots)
-        return [*known, *knots, *between, np.nan, np.nan, np.inf, -1e30]
+        return [*(np.array([*known, *knots, *between]) + self.offset), np.nan, np.nan, np.inf, -1e30]
 
 
 def _words_stand_for_blanks(sample: ColumnSample) -> bool:
