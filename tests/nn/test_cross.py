@@ -188,3 +188,76 @@ def test_pytorch_still_tells_when_it_is_tracing():
     seen = []
     torch.func.vmap(lambda x: seen.append(being_traced()) or x)(torch.ones(2))
     assert seen == [True] and not being_traced()
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("norm", NORMS)
+def test_an_export_takes_any_batch_size(norm, training):
+    net, example = scrambled(layers=1, norm=norm).train(training), torch.randn(4, 7, dtype=torch.float64)
+    shapes = ({0: torch.export.Dim("rows")},)
+    exported = torch.export.export(copy.deepcopy(net), (example,), dynamic_shapes=shapes).module()
+    for rows in (2, 33) if training else (1, 2, 33):
+        x = torch.randn(rows, 7, dtype=torch.float64)
+        torch.testing.assert_close(exported(x), net(x))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("norm", NORMS)
+def test_one_compiled_graph_serves_every_batch_size(norm, training):
+    torch.compiler.reset()
+    net, graphs = scrambled(layers=1, norm=norm).train(training), []
+    compiled = torch.compile(
+        copy.deepcopy(net),
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+        dynamic=True,
+    )
+    for rows in (4, 9, 33):
+        x = torch.randn(rows, 7, dtype=torch.float64)
+        torch.testing.assert_close(compiled(x), net(x))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("rank", [3, None])
+def test_a_seed_gives_xavier_normal_weights_in_the_order_of_the_layers(rank):
+    torch.manual_seed(5)
+    matrices = [
+        item for item in CrossNet(20, 2, rank, "both", init_scale=0.5).parameters() if item.dim() == 2
+    ]
+    torch.manual_seed(5)
+    for matrix in matrices:
+        assert torch.equal(matrix, torch.normal(0, 0.5 * (2 / sum(matrix.shape)) ** 0.5, matrix.shape))
+
+
+@pytest.mark.parametrize("rank", [3, None])
+def test_a_reset_gives_a_new_stack_after_training_or_the_meta_device(rank):
+    options = {"width": 7, "layers": 2, "rank": rank, "norm": "both", "dtype": torch.float64}
+    used, unborn = scrambled(**options), CrossNet(**options, device="meta")
+    used(torch.randn(5, 7, dtype=torch.float64))
+    assert all(item.is_meta for item in unborn.state_dict().values())
+    torch.manual_seed(1)
+    expected = CrossNet(**options).state_dict()
+    assert {item.dtype for item in expected.values()} == {torch.float64, torch.int64}
+    for net in (used, unborn.to_empty(device="cpu")):
+        torch.manual_seed(1)
+        net.reset_parameters()
+        torch.testing.assert_close(net.state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "part", ["layers.1", "layers.0.batch_norm", "layers.2.layer_norm", "layers.0.dropout"]
+)
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_a_hook_on_any_part_runs_and_the_lean_path_returns_without_it(part, kind):
+    net, calls = scrambled(norm="both"), []
+    x = torch.randn(5, 7, dtype=torch.float64, requires_grad=True)
+    with getattr(net.get_submodule(part), f"register_{kind}_hook")(lambda *_: calls.append(part)):
+        net(x).sum().backward()
+    assert calls == [part] and all(layer.has_lean_path() for layer in net.layers)
+
+
+def test_a_global_hook_sees_each_layer():
+    net, seen = CrossNet(7, 2, 2), []
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        net(torch.randn(5, 7))
+    assert set(net.layers) <= set(seen)

@@ -12,7 +12,7 @@ from lowcross.nn.layouts import own_layout
 from lowcross.nn.lean import lean_cross
 from lowcross.nn.norm import BatchNorm
 from lowcross.nn.tiled import LayerWeights
-from lowcross.nn.tracing import being_traced
+from lowcross.nn.tracing import being_traced, has_hooks
 from lowcross.schema.network import Rank, choose_rank
 
 
@@ -20,24 +20,43 @@ class CrossLayer(nn.Module):
     """x' = x0 * (x·down·up + bias) + x, with one (width, width) `weight` for the two at full rank."""
 
     def __init__(
-        self, width: int, rank: int | None, norm: str | None, norm_after: bool, dropout: float, scale: float
+        self,
+        width: int,
+        rank: int | None,
+        norm: str | None,
+        norm_after: bool,
+        dropout: float,
+        scale: float,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
 
-        def xavier(rows: int, columns: int) -> nn.Parameter:
-            deviation = scale * math.sqrt(2 / (rows + columns))
-            return nn.Parameter(torch.normal(0, deviation, (rows, columns)))
+        def empty(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        self.low_rank = rank is not None
+        self.low_rank, self.init_scale = rank is not None, scale
         if rank is None:
-            self.weight = xavier(width, width)
+            self.weight = empty(width, width)
         else:
-            self.down, self.up = xavier(width, rank), xavier(rank, width)
-        self.bias = nn.Parameter(torch.zeros(width))
-        self.batch_norm = BatchNorm(width) if norm in ("batch", "both") else None
-        self.layer_norm = nn.LayerNorm(width) if norm in ("layer", "both") else None
+            self.down, self.up = empty(width, rank), empty(rank, width)
+        self.bias = empty(width)
+        self.batch_norm = BatchNorm(width, device=device, dtype=dtype) if norm in ("batch", "both") else None
+        self.layer_norm = (
+            nn.LayerNorm(width, device=device, dtype=dtype) if norm in ("layer", "both") else None
+        )
         self.norm_after = norm_after and self.batch_norm is not None
         self.dropout = nn.Dropout(dropout)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw Xavier-normal weights, and start the bias and the norms afresh."""
+        for matrix in (self.down, self.up) if self.low_rank else (self.weight,):
+            nn.init.normal_(matrix, std=self.init_scale * math.sqrt(2 / sum(matrix.shape)))
+        nn.init.zeros_(self.bias)
+        for norm in (self.batch_norm, self.layer_norm):
+            if norm:
+                norm.reset_parameters()
 
     def forward(self, x0: Tensor, x: Tensor) -> Tensor:
         term = x @ self.down @ self.up if self.low_rank else x @ self.weight
@@ -50,10 +69,11 @@ class CrossLayer(nn.Module):
         return self.layer_norm(x) if self.layer_norm else x
 
     def has_lean_path(self) -> bool:
-        """Whether `lean_cross` computes this layer. It knows only the norms that the layer made itself."""
+        """Whether `lean_cross` computes this layer. It knows only the layer's own norms, and runs no hook."""
         dropping = self.dropout.training and self.dropout.p > 0
         own_norm = self.batch_norm is None or type(self.batch_norm) is BatchNorm
-        return self.low_rank and own_norm and not self.norm_after and not dropping
+        plain = own_norm and not self.norm_after and not dropping
+        return self.low_rank and plain and not has_hooks(self)
 
     def lean_weights(self) -> LayerWeights:
         """The parameters, in the form that `lean_cross` takes."""
@@ -78,6 +98,8 @@ class CrossNet(nn.Module):
         init_scale: A factor on the Xavier-normal initial weights.
         lean: Keep only x0 and the rank-wide projections for the backward pass, wherever the other arguments
             allow it. False always runs `CrossLayer.forward`, which gives the same values and gradients.
+        device: Where the weights are made. After "meta", call `to_empty` and `reset_parameters`.
+        dtype: The weights' type.
     """
 
     def __init__(
@@ -91,6 +113,8 @@ class CrossNet(nn.Module):
         dropout: float = 0.0,
         init_scale: float = 1.0,
         lean: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         if width < 1 or layers < 1:
@@ -99,8 +123,15 @@ class CrossNet(nn.Module):
             raise ValueError(f"norm must be None, 'batch', 'layer' or 'both', not {norm!r}")
         self.width, self.rank, self.norm, self.lean = width, choose_rank(rank, width), norm, lean
         self.layers = nn.ModuleList(
-            CrossLayer(width, self.rank, norm, batch_norm_after, dropout, init_scale) for _ in range(layers)
+            CrossLayer(width, self.rank, norm, batch_norm_after, dropout, init_scale, device, dtype)
+            for _ in range(layers)
         )
+
+    def reset_parameters(self) -> None:
+        """Give every layer the weights and statistics of a new stack, in place."""
+        for layer in self.modules():
+            if isinstance(layer, CrossLayer):
+                layer.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         symbolic = isinstance(x, torch.fx.Proxy)

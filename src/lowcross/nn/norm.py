@@ -17,7 +17,7 @@ class BatchNorm(nn.BatchNorm1d):
         return scale * self.weight if self.affine else scale
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.uses_batch(len(x)):
+        if self.uses_batch(x.shape[0]):  # `len` would fix the batch's size in an export
             return super().forward(x)
         return nn.functional.batch_norm(
             x, self.running_mean, self.running_var, self.weight, self.bias, training=False, eps=self.eps
