@@ -1,11 +1,20 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
+import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
+from fastapi.testclient import TestClient
 from support import clicks, quick, rich_clicks
 
 import lowcross
 from lowcross.deploy import export
+from lowcross.deploy.server import create_app
+from lowcross.deploy.watch import Watcher
+from lowcross.features.graph_text import WHITE_SPACE
 from lowcross.schema.settings import MODELS
 
 
@@ -14,14 +23,31 @@ def assert_matches(model, path, rows):
     frame.loc[::3, ["user_id", "colour", "history"]] = 999, "紫色", "7|999|"
     frame.loc[1::5, ["price", "colour", "shown"]] = None
     session = onnxruntime.InferenceSession(path)
+    assert [item.name for item in session.get_inputs()] == model.columns
+    assert [item.name for item in session.get_outputs()] == ["probability"]
+    np.testing.assert_allclose(scores(session, frame), model.predict(frame), atol=1e-5)
+
+
+def scores(session, frame):
     inputs = {
         item.name: frame[item.name].to_numpy(np.float32)
         if item.type == "tensor(float)"
         else frame[item.name].fillna("").astype(str).to_numpy(object)
         for item in session.get_inputs()
     }
-    assert list(inputs) == model.columns
-    np.testing.assert_allclose(session.run(["probability"], inputs)[0], model.predict(frame), atol=1e-5)
+    return session.run(None, inputs)[0]
+
+
+@pytest.fixture(scope="module")
+def exported(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("exported") / "model.onnx"
+    model.export(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def session(exported):
+    return onnxruntime.InferenceSession(exported)
 
 
 def test_raw_strings_and_blanks_score_as_in_the_library(model, tmp_path):
@@ -80,3 +106,86 @@ def test_an_export_that_differs_from_the_library_leaves_no_file(model, tmp_path,
     with pytest.raises(Exception, match="differs"):
         model.export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_file_is_valid_and_loads_and_runs_in_silence(exported, capfd):
+    onnx.checker.check_model(exported, full_check=True)
+    scores(onnxruntime.InferenceSession(exported), rich_clicks(3))
+    assert capfd.readouterr().err == ""
+
+
+def test_one_long_list_does_not_widen_the_other_rows(model, exported, tmp_path):
+    frame = rich_clicks(300, seed=4)
+    frame.loc[7, "history"] = "|".join(str(index % 37) for index in range(10_000)) + "| |na" * 100
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(exported, options)
+    np.testing.assert_allclose(scores(session, frame), model.predict(frame), atol=1e-5)
+    events = json.loads(Path(session.end_profiling()).read_bytes())
+    outputs = [item for event in events for item in event["args"].get("output_type_shape", ())]
+    assert 10_000 < max(np.prod(item["string"]) for item in outputs if "string" in item) < 50_000
+
+
+def test_every_unicode_space_is_trimmed_as_in_the_library(model, session):
+    characters = pa.array([chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000])
+    spaces = characters.filter(pc.equal(pc.utf8_trim_whitespace(characters), "")).to_pylist()
+    assert "".join(spaces) == WHITE_SPACE
+    forms = [
+        {"colour": "_red", "城市": "_São Paulo_ _", "history": "_3|4__|_|_5 _|6_7,8_;_9"},
+        {"colour": "_", "城市": "_NA_", "history": "_|_null_,_;"},
+        {"colour": "r_ed", "城市": "São_Paulo_", "history": "['_3_'|\"4\"_]|_'5'"},
+    ]
+    changes = [{k: v.replace("_", s) for k, v in form.items()} for s in [*spaces, "\u200b"] for form in forms]
+    frame = rich_clicks(len(changes)).assign(**{name: [row[name] for row in changes] for name in forms[0]})
+    np.testing.assert_allclose(scores(session, frame), model.predict(frame), atol=1e-5)
+
+
+def test_a_column_may_have_any_name(tmp_path):
+    names = ["probability", "probability_", "lowcross::0", "lowcross::5", "rows", "a/b c:0", ""]
+    frame = rich_clicks(300)
+    frame = frame.rename(columns=dict(zip(frame.columns.drop("click"), names, strict=False)))
+    model = quick(frame)
+    assert set(names) <= set(model.columns)
+    assert "_" in model.export(tmp_path / "model.onnx")["inputs"]
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert session.get_outputs()[0].name == "probability__"
+    found = scores(session, frame.rename(columns={"": "_"}))
+    np.testing.assert_allclose(found, model.predict(frame), atol=1e-5)
+
+
+def random_rows(random, count):
+    """Rows with known and unknown ids, blanks, stray white space, and lists of very different lengths."""
+
+    def cell(*choices):
+        before, after = random.choice(["", "", "", " ", "\t\xa0", "\u3000"], 2)
+        return f"{before}{random.choice([*map(str, choices), '', 'NA', '未见'])}{after}"
+
+    frame = rich_clicks(count, seed=int(random.integers(1000))).drop(columns="click")
+    lengths = random.choice([0, 1, 2, 5, 49, 63, 64, 65, 66, 200], count)
+    return frame.assign(
+        user_id=[cell(*range(0, 40, 3)) for _ in lengths],
+        colour=[cell("red", "green", "blue") for _ in lengths],
+        history=[
+            random.choice(list("|||,;")).join(cell(*range(0, 50, 4)) for _ in range(length))
+            for length in lengths
+        ],
+        price=np.where(random.random(count) < 0.2, np.nan, random.standard_cauchy(count).round(2)),
+        shown=frame["shown"].where(random.random(count) < 0.8),
+    )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_library_server_and_file_give_a_row_one_score_in_any_batch(model, session, folder, seed):
+    random = np.random.default_rng(seed)
+    frame, client = random_rows(random, 140), TestClient(create_app(Watcher(folder)))
+
+    def served(rows):
+        body = {"rows": json.loads(rows.to_json(orient="records"))}
+        return client.post("/predict", json=body).json()["probabilities"]
+
+    expected = model.predict(pa.Table.from_pandas(frame))
+    assert expected.std() > 0.001
+    for size in (1, 1, 2, 17, 140, 300):
+        chosen = random.integers(len(frame), size=size)
+        for score in (model.predict, served, lambda rows: scores(session, rows)):
+            np.testing.assert_allclose(score(frame.iloc[chosen]), expected[chosen], atol=2e-6)

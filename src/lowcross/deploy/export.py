@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from lowcross import __version__
 from lowcross.deploy.onnx_ops import OnnxOps
 from lowcross.errors import InputError, JobError, megabytes
 from lowcross.features.encoder import Encoder
-from lowcross.features.graph import Graph, Node
+from lowcross.features.graph import Body, Graph, Node, Value, join
+from lowcross.features.graph_text import trimmed
 from lowcross.files import drafts, writing
+from lowcross.progress import logger
 from lowcross.scoring.forward import forward
 from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.predict import OUTPUT
@@ -29,18 +32,18 @@ TOLERANCE = 1e-4
 _CHECKED_ROWS = 256
 _CONTRACT = (
     "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank."
-    " All others are strings, with '' for a blank: ids trimmed and written as 7 rather than 7.0;"
+    " All others are strings, with '' for a blank: ids written as 7 rather than 7.0;"
     " lists joined by the separator under `lowcross.inputs`;"
     " dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
+    " White space around a cell or a list's value is ignored."
     " The output `probability` has shape (rows), and is NaN for a row with a date that cannot be read."
+    " If an input has the output's name, the output's name ends in underscores."
 )
 
 
 def export(scorer: Scorer, out: Path) -> dict[str, Any]:
     """Write the file, and beside it OUT.data if the weights are too large for it."""
     encoder = scorer.encoder
-    if OUTPUT in encoder.inputs:
-        raise InputError(f"a column is named {OUTPUT!r}, as ONNX's output is. Rename it, and train again.")
     if out.exists() and not (out.is_file() and out.suffix == ".onnx"):
         raise InputError(f"{out} exists and is no .onnx file. Give a name such as model.onnx.")
     vocabularies = [encoder.vocabulary(item) for item in encoder.fields if item.slots]
@@ -61,6 +64,8 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
                 f"the export differs from the library by {difference:.1e}, so nothing was written."
             )
         files = [path.replace(out.with_name(path.name)) for path in sorted(folder.iterdir(), reverse=True)]
+    if OUTPUT in encoder.features:
+        logger.warning(f"a column is named {OUTPUT!r}, so the output is {_free_name(OUTPUT, encoder)!r}.")
     return {
         "files": [str(path) for path in reversed(files)],
         "bytes": sum(path.stat().st_size for path in files),
@@ -70,45 +75,86 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
     }
 
 
+def _free_name(name: str, encoder: Encoder) -> str:
+    """The name, lengthened until ONNX can take it: no tensor is nameless, and no two share a name."""
+    while not name or name in encoder.features:
+        name += "_"
+    return name
+
+
+def _input_names(encoder: Encoder) -> dict[str, str]:
+    return {name: name or _free_name(name, encoder) for name in encoder.inputs}
+
+
 def _described_inputs(encoder: Encoder) -> dict[str, str]:
-    return {name: feature.onnx_form() for name, feature in encoder.features.items()}
+    return {name: encoder.features[column].onnx_form() for column, name in _input_names(encoder).items()}
 
 
 def _onnx_type(dtype: Any) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(object if dtype is str else dtype)))
 
 
+def _onnx_attribute(value: Any) -> Any:
+    if isinstance(value, Body):
+        # The first inputs are the turn's number and whether to go on. Other shapes are left open.
+        inputs = [_declared(item, [] if index < 2 else None) for index, item in enumerate(value.inputs)]
+        outputs = [_declared(item, None) for item in value.outputs]
+        return helper.make_graph(list(map(_onnx_node, value.nodes)), "body", inputs, outputs)
+    if isinstance(value, np.ndarray):
+        return numpy_helper.from_array(value)
+    return _onnx_type(value) if isinstance(value, np.dtype) else value
+
+
+def _declared(item: Value, shape: list[str] | None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(item.name, _onnx_type(item.dtype), shape)
+
+
 def _onnx_node(node: Node) -> onnx.NodeProto:
-    attributes = dict(node.attributes)
-    for name, value in node.attributes.items():
-        if isinstance(value, np.ndarray | np.dtype):
-            attributes[name] = (
-                numpy_helper.from_array(value) if isinstance(value, np.ndarray) else _onnx_type(value)
-            )
+    attributes = {name: _onnx_attribute(value) for name, value in node.attributes.items()}
     domain = "ai.onnx.ml" if node.kind == "LabelEncoder" else ""
     return helper.make_node(node.kind, node.inputs, node.outputs, domain=domain, **attributes)
 
 
+def _used_names(nodes: list[Node]) -> Iterator[str]:
+    for node in nodes:
+        yield from node.inputs
+        if body := node.attributes.get("body"):
+            yield from _used_names(body.nodes)
+
+
+def _cells(graph: Graph, encoder: Encoder) -> dict[str, Value]:
+    """Add each column's input. Trimming takes many operators, so all text is trimmed together."""
+    cells = {
+        column: graph.input(name, encoder.features[column].onnx_type())
+        for column, name in _input_names(encoder).items()
+    }
+    if texts := [column for column, value in cells.items() if value.dtype is str]:
+        tidy = trimmed(join([cells[column].expand() for column in texts]))
+        cells |= {column: tidy.columns(index) for index, column in enumerate(texts)}
+    return cells
+
+
 def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
     """The model. If its weights need more than `room` bytes, they are written beside `path`."""
-    graph = Graph()
+    graph, output_name = Graph(scorer.encoder.features), _free_name(OUTPUT, scorer.encoder)
     network = forward(scorer.spec, scorer.weights, OnnxOps(graph))
-    logits = network(*scorer.encoder.export(graph)).columns(0) + math.log(scorer.settings.negative_rate)
+    encoded = scorer.encoder.export(graph, _cells(graph, scorer.encoder))
+    logits = network(*encoded).columns(0) + math.log(scorer.settings.negative_rate)
     # ONNX Runtime's Sigmoid is an approximation that is coarse near 0, where click rates live.
     scores = ((logits * -1).op("Exp") + 1).op("Reciprocal")
     for rows in graph.unreadable:
         scores = scores.unless(rows, np.nan)
-    nodes = [_onnx_node(node) for node in (*graph.nodes, Node("Identity", [scores.name], [OUTPUT], {}))]
-    inputs = [
-        helper.make_tensor_value_info(item.name, _onnx_type(item.dtype), ["rows"]) for item in graph.inputs
-    ]
-    output = helper.make_tensor_value_info(OUTPUT, onnx.TensorProto.FLOAT, ["rows"])
+    nodes = [_onnx_node(node) for node in (*graph.nodes, Node("Identity", [scores.name], [output_name], {}))]
+    inputs = [_declared(item, ["rows"]) for item in graph.inputs]
+    output = helper.make_tensor_value_info(output_name, onnx.TensorProto.FLOAT, ["rows"])
+    used = set(_used_names(graph.nodes))
     external = sum(array.nbytes for array in graph.constants.values()) > room
     constants = [
         _external(array, name, path.with_name(f"{path.name}.data"))
         if external and array.dtype == np.float32 and array.size > 256
         else numpy_helper.from_array(array, name)
         for name, array in graph.constants.items()
+        if name in used  # ONNX Runtime warns of any other.
     ]
     model = helper.make_model(
         helper.make_graph(nodes, "lowcross", inputs, [output], constants),
@@ -154,4 +200,5 @@ def _difference(scorer: Scorer, path: Path) -> float:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return float(np.abs(session.run([OUTPUT], rows)[0] - ours).max())
+    feed = {name: rows[column] for column, name in _input_names(scorer.encoder).items()}
+    return float(np.abs(session.run(None, feed)[0] - ours).max())

@@ -148,13 +148,11 @@ class Encoder:
         """The row of the embedding table for each code. An empty slot stays EMPTY."""
         return np.asarray(lookup.table_rows(codes, self._limits, self.unknown_rows))
 
-    def export(self, graph: Graph) -> tuple[Value, Value]:
+    def export(self, graph: Graph, cells: Mapping[str, Value]) -> tuple[Value, Value]:
         """The twin of `encode` and `ids` in ONNX. Returns the ids and the values."""
         read: dict[Field, Value] = {}
         for name, feature in self.features.items():
-            read.update(
-                zip(feature.fields, feature.export(graph.input(name, feature.onnx_type())), strict=True)
-            )
+            read.update(zip(feature.fields, feature.export(cells[name]), strict=True))
         ids = nothing = graph.constant(np.empty((1, 0)), np.float32)  # A model may lack ids or values.
         dense, positions = [], []
         if self._scaler.fields:

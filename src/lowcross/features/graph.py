@@ -1,5 +1,7 @@
 """Records arithmetic as the operators of an ONNX graph. `deploy.export` writes the file from the record."""
 
+from collections.abc import Callable, Collection
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +10,7 @@ _OUTPUTS = {"StringSplit": 2, "TopK": 2}  # operators with more than one
 
 
 class Node(NamedTuple):
-    """One operator. An attribute may be an array, or a NumPy type for a cast."""
+    """One operator. An attribute may be an array, a NumPy type for a cast, or a loop's `Body`."""
 
     kind: str
     inputs: list[str]
@@ -16,17 +18,27 @@ class Node(NamedTuple):
     attributes: dict[str, Any]
 
 
+class Body(NamedTuple):
+    """What a loop repeats. It may also use any tensor from outside the loop."""
+
+    inputs: list["Value"]
+    nodes: list[Node]
+    outputs: list["Value"]
+
+
 class Graph:
     """Collects inputs, nodes and constants. A tensor's type is a NumPy type, or `str`."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: Collection[str]) -> None:
+        """No inner tensor gets one of the `reserved` names, which are those of the inputs."""
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.constants: dict[str, np.ndarray] = {}
         self.unreadable: list[Value] = []  # masks of the rows that get no score, since a graph cannot raise
+        self._names = (name for number in count() if (name := f"lowcross::{number}") not in reserved)
 
     def _name(self) -> str:
-        return f"lowcross::{len(self.nodes) + len(self.constants)}"
+        return next(self._names)
 
     def input(self, name: str, dtype: Any) -> "Value":
         """Add an input of shape (rows)."""
@@ -41,9 +53,37 @@ class Graph:
 
     def node(self, kind: str, *inputs: "Value", dtype: Any, output: int = 0, **attributes: Any) -> "Value":
         """Add an operator, and return one of its outputs."""
-        outputs = [f"{self._name()}:{index}" for index in range(_OUTPUTS.get(kind, 1))]
+        outputs = [self._name() for _ in range(_OUTPUTS.get(kind, 1))]
         self.nodes.append(Node(kind, [item.name for item in inputs], outputs, attributes))
         return Value(self, outputs[output], dtype)
+
+    def repeat(
+        self, state: list["Value"], step: Callable[..., list["Value"]], goes_on: Callable[..., "Value"]
+    ) -> list["Value"]:
+        """while goes_on(*state): state = step(*state)"""
+
+        def turn(_index: Value, _going: Value, *before: Value) -> list[Value]:
+            after = step(*before)
+            return [goes_on(*after), *after]
+
+        return self._loop(self.constant(2**62, np.int64), goes_on(*state), state, turn)
+
+    def stack(self, turns: "Value", step: Callable[["Value"], "Value"]) -> "Value":
+        """np.stack([step(index) for index in range(turns)])"""
+        return self._loop(turns, self.constant(True, bool), [], lambda index, going: [going, step(index)])[0]
+
+    def _loop(
+        self, turns: "Value", going: "Value", state: list["Value"], turn: Callable[..., list["Value"]]
+    ) -> list["Value"]:
+        given, outer, self.nodes = [turns, going, *state], self.nodes, []
+        inputs = [Value(self, self._name(), item.dtype) for item in given]
+        outputs = [item.op("Identity") for item in turn(*inputs)]
+        body, self.nodes = Body(inputs, self.nodes, outputs), outer
+        results = [Value(self, self._name(), item.dtype) for item in outputs[1:]]
+        self.nodes.append(
+            Node("Loop", [item.name for item in given], [item.name for item in results], {"body": body})
+        )
+        return results
 
 
 class Value:
@@ -99,6 +139,14 @@ class Value:
     def is_nan(self) -> "Value":
         """Whether each element is NaN."""
         return self.op("IsNaN", dtype=bool)
+
+    def any(self) -> "Value":
+        """Whether any element is true."""
+        return self.cast(np.int32).op("ReduceMax", keepdims=0).cast(bool)
+
+    def places(self) -> "Value":
+        """np.argwhere(self)"""
+        return self.op("NonZero", dtype=np.int64).op("Transpose")
 
     def cast(self, dtype: Any) -> "Value":
         """As another type."""

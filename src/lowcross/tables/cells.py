@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
 BLANK_PATTERN = r"(?i)\s*(" + "|".join(map(re.escape, BLANKS)) + r")\s*"
+LIST_WRAPPERS = "[]'\" "  # what a printed list leaves around its values
 _BLANKS, _TRUTHS = pa.array(BLANKS), pa.array(["true", "false"])
 _NOTHING = pa.scalar(None, pa.string())
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -82,7 +83,7 @@ def tokens(cells: pa.Array, separator: str, most: int) -> tuple[pa.Array, np.nda
             commas = pc.replace_substring_regex(written, r"(['\"\d])\s+(['\"\d-])", r"\1,\2")
             written = pc.if_else(printed, pc.replace_substring(commas, ",", separator), written)
         lists = pc.split_pattern(pc.if_else(canonical(written).is_null(), _NOTHING, written), separator)
-        values = pc.utf8_trim(lists.flatten(), "[]'\" ")
+        values = pc.utf8_trim(lists.flatten(), LIST_WRAPPERS)
     values = canonical(values)
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     filled = np.flatnonzero(mask(values.is_valid()))

@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lowcross.features.graph import Value
+from lowcross.features.graph_text import MOST_DENSE_VALUES, last_values
 from lowcross.features.kinds.base import Column, Feature, Ids
 from lowcross.features.kinds.categorical import UNSEEN_EXAMPLES, why_numbers_are_ids
 from lowcross.features.sample import ColumnSample
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells
-from lowcross.tables.cells import BLANK_PATTERN
+from lowcross.tables.cells import LIST_WRAPPERS
 from lowcross.tables.chunk import Chunk
 
 _SEPARATORS = "|;,^\uff0c\u3001 "  # with the two commas of Chinese
@@ -109,25 +110,16 @@ class ListFeature(Feature):
         return Ids(pa.concat_arrays(texts), np.concatenate(places))
 
     def export(self, cells: Value) -> list[Value]:
-        padded = cells.unless(cells.matches(BLANK_PATTERN), "") + self.separator * self.slots
-        tokens = padded.op("StringSplit", delimiter=self.separator)
-        filled = (~tokens.matches(BLANK_PATTERN)).cast(np.int64)
-        # A value's place counts from 1 and a blank's is 0, so the largest places are the last values.
-        last = (filled.along("CumSum", 1) * filled).along("TopK", [self.slots], output=1)
-        kept = tokens.op("GatherElements", last, axis=1)
-        # Splitting at white space no times at all is the one way to trim in ONNX.
-        return [
-            kept.unless(kept.matches(BLANK_PATTERN), "?")
-            .op("StringSplit", maxsplit=0)
-            .along("Gather", 0, axis=2)
-        ]
+        return [last_values(cells, [self.separator, *self.other_separators], self.slots, LIST_WRAPPERS)]
 
     def onnx_form(self) -> str:
         return f"string, values joined by {self.separator!r}"
 
     def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
-        plain = [v for v in known + UNSEEN_EXAMPLES if self.separator not in v and v == v.strip("[]'\" ")]
-        sizes = random.integers(self.slots + 3, size=50)
+        plain = [
+            v for v in known + UNSEEN_EXAMPLES if self.separator not in v and v == v.strip(LIST_WRAPPERS)
+        ]
+        sizes = [*random.integers(self.slots + 3, size=50), self.slots + MOST_DENSE_VALUES]
         return [self.separator.join(random.choice(plain, size)) for size in sizes]
 
 
