@@ -5,11 +5,15 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 import lowcross
 from lowcross.dataset.click_log import ClickLog
 from lowcross.progress import Progress
 from lowcross.schema.config import parse_options, with_preset
+from lowcross.tables import cells
+from lowcross.tables.layouts import lists_like
+from lowcross.tables.source import Source
 from lowcross.training.defaults import resolve
 from lowcross.training.job import Job
 from lowcross.training.loop import Trainer
@@ -62,6 +66,19 @@ def roles(data, **options):
         column["name"]: column["role"]
         for column in lowcross.plan(data, **{"label": "click"} | options)["columns"]
     }
+
+
+def cells_of(data, names=None, read=cells.text, **options):
+    """Each column's cells as a source reads them: as text, or as lists of text."""
+    source = Source(data, **{"expected": ["click"]} | options)
+    found = {name: [] for name in names or source.columns}
+    for chunk in source.chunks(list(found)):
+        for name, column in found.items():
+            if cells.is_list(values := chunk[name]) and cells.is_usable(values):
+                values = lists_like(values, read(values.flatten()))
+            column += (values if pa.types.is_nested(values.type) else read(values)).to_pylist()
+    source.report_omissions(0)
+    return found
 
 
 def checks(model):

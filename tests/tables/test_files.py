@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import clicks, quick, rich_clicks
 
 from lowcross import InputError
-from lowcross.tables import source
+from lowcross.tables.part import MAX_COLUMNS
 
 FORMS = {
     "separator": st.sampled_from([",", ";", "\t"]),
@@ -149,7 +149,7 @@ def test_parts_may_order_their_columns_and_a_spare_one_is_reported(tmp_path, cap
     ("content", "message"),
     [
         (
-            "click," + ",".join(f"c{index}" for index in range(source.MAX_COLUMNS)) + "\n",
+            "click," + ",".join(f"c{index}" for index in range(MAX_COLUMNS)) + "\n",
             "the limit is 20,000",
         ),
         ("click,a\n1," + "x" * 3_000_000 + "\n", "longer than the limit"),

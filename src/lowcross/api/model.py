@@ -82,7 +82,7 @@ class Model:
     def _source(self, data: Any, encoding: str, skip_bad: bool = False) -> Source:
         label = self._scorer.label.column
         source = Source(data, encoding, [*self.columns[:50], label], skip_bad=skip_bad)
-        return source.without_label(label, len(self._scorer.encoder.columns))
+        return source.without_label(label, self._scorer.encoder.columns)
 
     @_computing
     def predict(self, data: Any, *, encoding: str = "utf-8") -> np.ndarray:
@@ -95,7 +95,7 @@ class Model:
     def predict_to(
         self, data: Any, out: AnyPath, *, keep: str | Sequence[str] = (), encoding: str = "utf-8"
     ) -> dict[str, Any]:
-        """Write the `keep` columns and the probabilities to a CSV or Parquet file, in bounded memory."""
+        """Write the `keep` columns and the probabilities to a text or Parquet file, in bounded memory."""
         source = self._source(data, encoding)
         check_output(out, source)
         return write_probabilities(self._scorer, source, as_path(out), items(text)(keep), current_progress())

@@ -10,7 +10,7 @@ from lowcross.errors import InputError, suggestion
 from lowcross.schema.parsers import switch
 from lowcross.schema.settings import OPTIONS, SECTIONS, flag
 
-_DATA = "files, folders or globs: delimited text, gzip or Parquet"
+_DATA = "files, folders or globs: Parquet, or delimited text or JSON Lines (also gzip, bz2, zstd)"
 # Each argument that is not a setting: its placeholder (None for a switch) and its help.
 _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "valid": ("DATA", "rows that decide when to stop; without them DATA is split 8:1:1"),

@@ -7,6 +7,7 @@ from lowcross.dataset.click_log import ClickLog
 from lowcross.errors import InputError, listing
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
+from lowcross.tables.layouts import lists_like
 
 SAMPLE_ROWS, SAMPLE_CELLS = 50_000, 4_000_000
 
@@ -32,13 +33,20 @@ def sample_rows(log: ClickLog, names: list[str]) -> tuple[Chunk, np.ndarray]:
 
 def _join(name: str, pieces: list[pa.Array]) -> pa.Array:
     """One array from files that may each have typed the column in their own way."""
-    if len({piece.type for piece in pieces}) == 1:
-        return pa.concat_arrays(pieces)
-    kind = pa.list_(pa.string()) if any(map(cells.is_list, pieces)) else None
+    if unusable := [piece.type for piece in pieces if not cells.is_usable(piece)]:
+        return pa.nulls(sum(map(len, pieces)), unusable[0])  # The column will be dropped for its type.
+    filled = [piece for piece in pieces if piece.null_count < len(piece)] or pieces[:1]
+    kinds = {piece.type for piece in filled}
     try:
-        return pa.concat_arrays([piece.cast(kind) if kind else cells.text(piece) for piece in pieces])
-    except pa.ArrowException:
-        kinds = listing({piece.type for piece in pieces})
+        if len(kinds) == 1:
+            alike = pieces
+        elif all(map(cells.is_list, filled)):
+            alike = [lists_like(p, cells.text(p.flatten())) if cells.is_list(p) else p for p in pieces]
+        else:
+            alike = [cells.printed(piece) if cells.is_list(piece) else cells.text(piece) for piece in pieces]
+    except TypeError:
         raise InputError(
-            f"the files give column {name!r} the types {kinds}. Use one, or --drop it."
+            f"the files give column {name!r} the types {listing(kinds)}. Use one, or --drop it."
         ) from None
+    kind = next((piece for piece in alike if piece.null_count < len(piece)), alike[0]).type
+    return pa.concat_arrays([piece if piece.type == kind else pa.nulls(len(piece), kind) for piece in alike])

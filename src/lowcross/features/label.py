@@ -59,7 +59,7 @@ class Label:
 
     def labels(self, chunk: Chunk) -> np.ndarray:
         """1 for a click, 0 for none and NaN for a blank. One usual pair of values stands for any other."""
-        pair = (self.positive, self.negative)
+        pair = tuple(spellings(pa.array([self.positive, self.negative])).to_pylist())  # format 1 saved 0e-10
         pairs = _USUAL if pair in _USUAL else [pair]
         written = spellings(chunk.single(self.column))
         clicks, others = (cells.mask(pc.is_in(written, pa.array(side))) for side in zip(*pairs, strict=True))

@@ -2,13 +2,12 @@
 
 import re
 
-import pyarrow as pa
-
 from lowcross.errors import InputError
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column
 from lowcross.features.sample import ColumnSample
 from lowcross.schema.settings import Settings
+from lowcross.tables import cells
 from lowcross.tables.source import Source
 
 
@@ -31,10 +30,15 @@ def chosen_roles(source: Source, settings: Settings) -> dict[str, str]:
 def infer_role(sample: ColumnSample, chosen: str | None) -> Column:
     """Decide from the sample. Whether a column is constant or unique is settled later, on all rows."""
     name = sample.name
-    try:
-        _ = sample.filled
-    except pa.ArrowException:
-        return Column(name, f"cells of type {sample.values.type} cannot be read")
+    if not cells.is_usable(sample.values):
+        held = (
+            "lists of lists, structs or maps"
+            if cells.is_list(sample.values)
+            else "maps or other nested values"
+        )
+        if chosen:
+            raise InputError(f"column {name!r} holds {held}, so --{chosen} cannot apply. Use --drop.")
+        return Column(name, f"{held}; to use them, give each member a column")
     if chosen:
         if sample.holds_lists and not KINDS[chosen].POOLED:
             raise InputError(

@@ -76,6 +76,8 @@ def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
         if old["role"] in KINDS:
             column |= {key: old[old_key] for key, old_key in renamed.get(old["role"], {}).items()}
             column |= {"forced": old["forced"], "fields": []}
+        if old["role"] == "numeric":
+            column["raw_durations"] = True
     for item in description["fields"]:
         columns[item["column"]]["fields"].append(item)
     return description | {"label": description["target"], "columns": list(columns.values())}

@@ -1,23 +1,33 @@
 """What a cell means, whichever type its file or frame gave it: an id, a number or a list of ids."""
 
 import re
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from lowcross.tables.layouts import lists_like
 
 BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
 BLANK_PATTERN = r"(?i)\s*(" + "|".join(map(re.escape, BLANKS)) + r")\s*"
 LIST_WRAPPERS = "[]'\" "  # what a printed list leaves around its values
 _BLANKS, _TRUTHS = pa.array(BLANKS), pa.array(["true", "false"])
 _NOTHING = pa.scalar(None, pa.string())
+_NOT_TEXT = re.compile("[\0-\x1f\x7f\ufffd]")
+# How Spark and Arrow write a decimal zero, and how Spark writes a float of ten million or more.
+_SPARK_EXPONENT = r"^(0[Ee]-\d\d?|-?\d\.\d+E([7-9]|1[0-4]))$"
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 
 def is_list(cells: pa.Array) -> bool:
     """Whether the cells are real lists."""
-    kind = cells.type
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return bool(pa.types.is_list(cells.type))
+
+
+def is_usable(cells: pa.Array) -> bool:
+    """Whether each cell is a single value or a list of single values."""
+    return not pa.types.is_nested(cells.type.value_type if is_list(cells) else cells.type)
 
 
 def is_number(cells: pa.Array) -> bool:
@@ -32,14 +42,45 @@ def text(cells: pa.Array) -> pa.Array:
         return cells
     if pa.types.is_dictionary(cells.type):
         return text(cells.dictionary).take(cells.indices)
-    if pa.types.is_float16(cells.type):
-        cells = cells.cast(pa.float32())
+    if pa.types.is_duration(cells.type):
+        return text(_seconds(cells))
+    if cells.type in (pa.binary(), pa.uuid()) or pa.types.is_fixed_size_binary(cells.type):
+        return _binary_text(cells)
     written = cells.cast(pa.string())
     if pa.types.is_floating(cells.type):
         whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63))
         integers = pc.if_else(whole, cells, pa.scalar(0, cells.type)).cast(pa.int64(), safe=False)
         return pc.if_else(whole, integers.cast(pa.string()), written)
     return written
+
+
+def _seconds(durations: pa.Array) -> pa.Array:
+    """Durations as seconds. Whole seconds are taken apart first, so that every unit rounds alike."""
+    per_second = np.timedelta64(1, "s") // np.timedelta64(1, durations.type.unit)
+    whole, rest = np.divmod(durations.cast(pa.int64()).fill_null(0).to_numpy(), per_second)
+    return pa.array(whole + rest / per_second, mask=mask(durations.is_null()))
+
+
+def _binary_text(cells: pa.Array) -> pa.Array:
+    """Bytes as the text that they hold. Other bytes are written as a UUID if there are 16, or else in hex."""
+    are_uuids = cells.type == pa.uuid()
+
+    def written(cell: bytes) -> str:
+        decoded = cell.decode(errors="replace")
+        if not are_uuids and not _NOT_TEXT.search(decoded):
+            return decoded
+        return str(UUID(bytes=cell)) if len(cell) == 16 else f"0x{cell.hex()}"
+
+    distinct = (cells.storage if are_uuids else cells).dictionary_encode()
+    return pa.array(map(written, distinct.dictionary.to_pylist()), pa.string()).take(distinct.indices)
+
+
+def printed(lists: pa.Array) -> pa.Array:
+    """Real lists as text that `tokens` reads back, for a column whose other cells are text."""
+    values = text(lists.flatten()).fill_null("")
+    if pc.any(pc.match_substring_regex(values, "[,|]")).as_py():  # printed, the value would part in two
+        raise TypeError("a column mixes lists and text")
+    return pc.binary_join_element_wise("['", pc.binary_join(lists_like(lists, values), "','"), "']", "")
 
 
 def canonical(cells: pa.Array) -> pa.Array:
@@ -49,6 +90,9 @@ def canonical(cells: pa.Array) -> pa.Array:
     ids = pc.if_else(pc.is_in(lower, _BLANKS), _NOTHING, pc.if_else(pc.is_in(lower, _TRUTHS), lower, ids))
     if pc.any(pc.or_(pc.match_substring(ids, ".0"), pc.match_substring(ids, ",0"))).as_py():
         ids = pc.replace_substring_regex(ids, r"^(-?\d+)(\.0+|,00?|,0000+)$", r"\1")  # 2,000 is not 2
+        ids = pc.replace_substring_regex(ids, r"^(\d\d:\d\d:\d\d)\.0+$", r"\1")  # a time of day, in any unit
+    if pc.any(exponents := pc.match_substring_regex(ids, _SPARK_EXPONENT)).as_py():
+        ids = pc.if_else(exponents, text(pc.if_else(exponents, ids, _NOTHING).cast(pa.float64())), ids)
     return ids
 
 

@@ -32,6 +32,7 @@ class Chunk:
     origin: str
     rows: np.ndarray  # each row's number in its origin, from 1, not counting a header
     decimal_comma: bool = False
+    raw_durations: bool = False  # whether a duration is a count of its own unit, and not of seconds
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,13 +62,16 @@ class Chunk:
         """A column that must hold one value a cell."""
         values = self[name]
         if pa.types.is_nested(values.type) and len(values):
-            raise self.error(name, 0, "is not a single value. Give one value a cell, or --drop the column.")
-        return values
+            first = int(cells.mask(values.is_valid()).argmax())
+            raise self.error(
+                name, first, "is not a single value. Give one value a cell, or --drop the column."
+            )
+        return values.cast(pa.int64()) if self.raw_durations and pa.types.is_duration(values.type) else values
 
     def listed(self, name: str) -> pa.Array:
         """A column that must hold lists of single values, or text."""
         values = self[name]
-        if cells.is_list(values) and not pa.types.is_nested(values.type.value_type):
+        if cells.is_list(values) and cells.is_usable(values):
             return values
         return self.single(name)
 

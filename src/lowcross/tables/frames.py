@@ -2,27 +2,19 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError
+from lowcross.tables import structs
 from lowcross.tables.chunk import chunk_rows, positional_names
+from lowcross.tables.objects import converting, holds_objects, to_arrow
+from lowcross.tables.part import Part
 
 FRAME_NAME = "the frame"  # what an error calls a table that has no path
-
-
-@contextmanager
-def converting(origin: str) -> Iterator[None]:
-    """Report cells that Arrow cannot hold as the user's mistake."""
-    try:
-        yield
-    except (pa.ArrowException, TypeError, UnicodeError) as error:
-        raise InputError(
-            f"cannot read {origin}: {error}. Give columns of equal length, with valid text."
-        ) from None
+_POLARS_ONLY = ("Object", "Int128", "UInt128")  # Arrow refuses these types, or takes addresses for the cells.
 
 
 def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
@@ -36,30 +28,53 @@ def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
         columns = list(frame.items())
         if any(isinstance(values, str | bytes) or not isinstance(values, Sized) for _, values in columns):
             raise InputError("this is one row, and not a table. Put it in a list, as in [dict(row)].")
-        return columns
+        return [(name, _unwrapped(values)) for name, values in columns]
+    if hasattr(frame, "get_columns"):
+        return [(series.name, _unwrapped(series)) for series in frame.get_columns()]
     if hasattr(frame, "__arrow_c_stream__"):
         table = pa.table(frame)
         return list(zip(table.column_names, table.columns, strict=True))
     raise InputError(f"cannot read a {type(frame).__name__}. Give paths, or a pandas, Polars or Arrow table.")
 
 
-class Frame:
-    """A table in memory, as one part of a `Source`."""
+def _unwrapped(values: Any) -> Any:
+    """The Arrow array inside a Polars series, or inside a pandas series of an Arrow type."""
+    if type(values).__module__.startswith("polars"):
+        return values.to_list() if str(values.dtype) in _POLARS_ONLY else pa.chunked_array(values)
+    return pa.array(values) if hasattr(getattr(values, "dtype", None), "pyarrow_dtype") else values
 
-    decimal_comma = False
+
+class Frame(Part):
+    """A table in memory."""
 
     def __init__(self, frame: Any, name: str) -> None:
-        self.name, self.has_header, named = name, not isinstance(frame, np.ndarray), frame_columns(frame)
-        self.columns = [str(name) for name, _ in named]
-        self.values = {str(name): values for name, values in named}
+        self.name, self.has_header, self.open_structs = name, not isinstance(frame, np.ndarray), set()
+        with converting(name):
+            found = [
+                (keys, cells) for key, cells in frame_columns(frame) for keys in self._members(key, cells)
+            ]
+        self.columns = [structs.dotted(keys) for keys, _ in found]
+        self._values = [(cells, keys[1:]) for keys, cells in found]
+        self.structs = structs.parents(keys for keys, _ in found)
+
+    def _members(self, key: Any, cells: Any) -> list[structs.Keys]:
+        if isinstance(cells, pa.Array | pa.ChunkedArray):
+            return [keys for keys, _ in structs.typed_members((key,), cells.type)]
+        if not holds_objects(cells):
+            return [(key,)]
+        kinds = set(map(type, cells))
+        if not (kinds <= {type(None), float} or any(issubclass(kind, Mapping) for kind in kinds)):
+            return [(key,)]
+        found = dict(structs.python_members((key,), cells))
+        blank = {structs.dotted(keys) for keys, filled in found.items() if not filled}
+        self.open_structs = self.open_structs | structs.parents(found) | blank
+        return list(found)
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        values = dict(zip(self.columns, self._values, strict=True))
         with converting(self.name):
-            table = pa.table([to_arrow(self.values[name]) for name in names], names=names)
+            table = pa.table([to_arrow(structs.member(*values[name])) for name in names], names=names)
         yield from table.to_batches(chunk_rows(len(names)))
-
-    def rename(self, names: list[str]) -> None:
-        self.columns, self.values = names, dict(zip(names, self.values.values(), strict=True))
 
     def digest(self) -> str:
         total = hashlib.sha256()
@@ -74,29 +89,3 @@ class Frame:
                     total.update(sink.getvalue())
             total.update(batch.schema.serialize())
         return total.hexdigest()
-
-
-def to_arrow(values: Any) -> Any:
-    """A frame's column, or a list of cells, as an Arrow array."""
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    try:
-        array = pa.array(values, from_pandas=True)
-        untyped = getattr(values, "dtype", "O") == "O"
-        if not (pa.types.is_floating(array.type) and untyped and bool in map(type, values)):  # False as 0.0
-            return array
-    except (pa.ArrowException, OverflowError):
-        pass
-    lists = [cell for cell in values if isinstance(cell, list)]
-    if lists and len(lists) == sum(cell is not None for cell in values):
-        return pa.array(
-            [cell and [_printed(item) for item in cell] for cell in values], pa.list_(pa.string())
-        )
-    if any("," in str(item) for cell in lists for item in cell):  # printed, the item would part in two
-        raise TypeError("a column mixes lists and text")
-    # Mixed types: each cell is read as it would be printed in a file.
-    return pa.array([_printed(cell) for cell in values], pa.string())
-
-
-def _printed(cell: Any) -> str | None:
-    return None if cell is None else str(cell)

@@ -1,25 +1,32 @@
 """Reads a Parquet file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from lowcross.errors import InputError
+from lowcross.tables import structs
 from lowcross.tables.chunk import chunk_rows
+from lowcross.tables.part import Part
 
 
-class ParquetFile:
-    """One part of a `Source`."""
-
-    has_header, decimal_comma = True, False
+class ParquetFile(Part):
+    """A Parquet file."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, str(path)
         with self._opened() as file:
-            self.columns: list[str] = file.schema_arrow.names
+            schema = file.schema_arrow
+        if any((f.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.") for f in schema):
+            _register_pandas_types()
+            with self._opened() as file:
+                schema = file.schema_arrow
+        members = [keys for field in schema for keys, _ in structs.typed_members((field.name,), field.type)]
+        self.columns, self.structs = list(map(structs.dotted, members)), structs.parents(members)
+        self._keys = dict(zip(self.columns, members, strict=True))
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -34,6 +41,17 @@ class ParquetFile:
             ) from None
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
-        """The named columns, in the file's order of rows."""
+        members = [self._keys[name] for name in names]
+        stored = list(dict.fromkeys(keys[0] for keys in members))
         with self._opened() as file:
-            yield from file.iter_batches(chunk_rows(len(names)), columns=names)
+            for batch in file.iter_batches(chunk_rows(len(names)), columns=stored):
+                columns = [structs.member(batch[keys[0]], keys[1:]) for keys in members]
+                yield pa.record_batch(columns, names=names)
+
+
+def _register_pandas_types() -> None:
+    """Arrow knows pandas' periods and intervals only after pandas has first handed it one."""
+    with suppress(ImportError):
+        import pandas
+
+        pa.array(pandas.array([], "period[D]"))

@@ -1,14 +1,20 @@
-"""Finds the files that paths, folders and globs stand for."""
+"""Finds the files that paths, folders and globs stand for, and the columns that their folders' names hold."""
 
 import glob
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from urllib.parse import unquote
 
-from lowcross.errors import InputError
+from lowcross.errors import InputError, listing
 from lowcross.files import as_path
+from lowcross.progress import logger
+from lowcross.tables import formats
 
-_SUFFIXES = ("", ".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".gz", ".parquet", ".parq", ".pq")
+_DATA = (*formats.DELIMITED, *formats.PARQUET, *formats.JSON_LINES)
+# What marks the top folder of a table that keeps the files of its earlier versions.
+_VERSIONED = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json*": "an Iceberg"}
 
 
 def expand_paths(data: Any) -> list[Path] | None:
@@ -19,24 +25,101 @@ def expand_paths(data: Any) -> list[Path] | None:
     files: list[Path] = []
     for entry in entries:
         path = as_path(entry)
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        found = [file for match in matches for file in (_folder_files(match) if match.is_dir() else [match])]
-        if not found:
-            problem = "holds no CSV, TSV or Parquet files" if matches else "does not exist"
-            raise InputError(f"{entry} {problem}. Check the path.")
-        files += dict.fromkeys(found)  # `**` matches a folder and its files too
+        if path.exists() and not path.is_dir():
+            if len(entries) == 1 or not _is_marker(Path(path.name)):  # A shell's * matches markers too.
+                files.append(path)
+        else:
+            files += _search(path, str(entry))
     if not files:
         raise InputError("no data was given.")
     return files
 
 
-def _folder_files(folder: Path) -> list[Path]:
-    """Data files at any depth, without hidden ones and markers such as _SUCCESS."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file()
-        and (path.suffix.lower() in _SUFFIXES or path.suffix[1:].isdigit())
-        and not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
-        and path.stat().st_size
+def partition_values(path: Path) -> dict[str, str | None]:
+    """The columns that a file has by lying in folders such as region=north, as Hive and Spark write them."""
+    levels = (folder.partition("=") for folder in path.parts[:-1])
+    return {
+        unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for key, equals, value in levels
+        if key and equals
+    }
+
+
+def _search(path: Path, entry: str) -> list[Path]:
+    """The data files of a folder or a glob. A warning names the other files, apart from markers."""
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise InputError(f"{entry} does not exist. Check the path.")
+    top = next(folder for folder in (path, *path.parents) if folder.exists())
+    # `**` matches a folder and its files too.
+    every = dict.fromkeys(
+        file for match in matches for file in (sorted(_walk(match)) if match.is_dir() else [match])
     )
+    _refuse_versioned_tables({file.absolute().parent for file in every})
+    files = [file for file in every if not _is_marker(file.relative_to(top))]
+    files = [file for file in files if not file.is_file() or file.stat().st_size]
+    matched = set(matches)
+    shown = [file for file in files if not _is_passed_over(file.relative_to(top), file in matched)]
+    chosen = (
+        [file for file in shown if file in matched or _is_data(file)]
+        or [file for file in shown if file.suffix.lower() == ".json"]  # Beside other data, it is metadata.
+        or [
+            file for file in shown if file.suffix.lower() in formats.UNSUPPORTED
+        ]  # Opening it says what it is.
+    )
+    taken = set(chosen)
+    others = listing(file.relative_to(top) for file in files if file not in taken)
+    if not chosen:
+        only = f", only {others}" if others else ""
+        raise InputError(f"{entry} holds no CSV, TSV, JSON Lines or Parquet files{only}. Check the path.")
+    if others:
+        logger.warning(f"{entry}: these files are not read: {others}. To read one, give its own path.")
+    return [file for file in files if file in taken]
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    """The files at any depth. A link to a folder is followed, unless that folder was already seen."""
+
+    def fail(error: OSError) -> NoReturn:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}.")
+
+    seen = set()
+    for folder, below, names in os.walk(top, onerror=fail, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            below.clear()
+            continue
+        seen.add(real)
+        below[:] = sorted(name for name in below if not name.startswith("."))
+        yield from (Path(folder, name) for name in names)
+
+
+def _is_data(file: Path) -> bool:
+    suffix, packing = formats.suffixes(file)
+    return suffix in _DATA or suffix[1:].isdigit() or packing is not None
+
+
+def _is_set_aside(name: str) -> bool:
+    """Whether Hadoop's convention hides this file or folder, as it hides _SUCCESS and _temporary."""
+    return name.startswith("_") and "=" not in name
+
+
+def _is_passed_over(file: Path, matched: bool) -> bool:
+    """Whether a file is set aside. A glob that matches the file itself overrules the file's own name."""
+    return any(map(_is_set_aside, file.parent.parts if matched else file.parts))
+
+
+def _is_marker(file: Path) -> bool:
+    """Whether a file is hidden, a checksum or a marker such as _SUCCESS, which never hold rows."""
+    if file.name.startswith(".") or file.suffix == ".crc":
+        return True
+    return any(map(_is_set_aside, file.parts)) and not (file.suffix and _is_data(file))
+
+
+def _refuse_versioned_tables(folders: set[Path]) -> None:
+    for folder in sorted({above for below in folders for above in (below, *below.parents)}):
+        for marker, kind in _VERSIONED.items():
+            if glob.glob(marker, root_dir=folder):  # noqa: PTH207
+                raise InputError(
+                    f"{folder} is {kind} table, whose files also hold deleted and replaced rows. Export its"
+                    " current rows to Parquet, or read it with its own library and pass the frame."
+                )

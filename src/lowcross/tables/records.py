@@ -5,16 +5,18 @@ So the columns stay Python lists, and several are converted in one call when the
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from lowcross.tables.chunk import Chunk
-from lowcross.tables.frames import FRAME_NAME, converting, to_arrow
+from lowcross.tables.frames import FRAME_NAME
+from lowcross.tables.layouts import plain
+from lowcross.tables.objects import NOT_CONVERTIBLE, converting, to_arrow
 
 MOST_CELLS = 30_000  # past this, converting column by column is as quick
-_NOT_PLAIN = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 class RecordChunk(Chunk):
@@ -22,7 +24,7 @@ class RecordChunk(Chunk):
 
     def __getitem__(self, name: str) -> pa.Array:
         with converting(self.origin):
-            return to_arrow(self.columns[name])
+            return plain(to_arrow(self.columns[name]))
 
     def _stacked(self, names: Iterable[str]) -> list[Any]:
         return [cell for name in names for cell in self.columns[name]]
@@ -30,20 +32,22 @@ class RecordChunk(Chunk):
     def stacked_numbers(self, blank_words: Mapping[str, Sequence[str]]) -> np.ndarray:
         try:
             numbers = pa.array(self._stacked(blank_words), pa.float64(), from_pandas=True)
-        except _NOT_PLAIN:
+        except NOT_CONVERTIBLE:
             return super().stacked_numbers(blank_words)
         return np.asarray(numbers.to_numpy(zero_copy_only=False)).reshape(len(blank_words), len(self))
 
     def stacked_text(self, names: Sequence[str]) -> pa.Array:
         ids = self._stacked(names)
         types = set(map(type, ids))
+        if not types <= {str, int, float, type(None)}:
+            return super().stacked_text(names)
         try:
             if types <= {int, type(None)}:
                 return pa.array(ids, pa.int64()).cast(pa.string())
             if int in types:
                 ids = [str(cell) if type(cell) is int else cell for cell in ids]
             return pa.array(ids, pa.string(), from_pandas=True)
-        except _NOT_PLAIN:
+        except NOT_CONVERTIBLE:
             return super().stacked_text(names)
 
 
@@ -60,6 +64,8 @@ def small_chunk(data: Any, names: Sequence[str]) -> RecordChunk | None:
         ):
             every = dict(zip(data.columns.tolist(), data.to_numpy(object).T.tolist(), strict=True))
             columns = {name: every[name] for name in names}
+            if any(kind.__name__ == "Interval" for kind in set(map(type, chain(*columns.values())))):
+                return None  # Beside a blank, pandas has just turned (0, 2] into (0.0, 2.0].
         else:
             return None
     except KeyError:  # a source finds the column in another letter case, or names it as missing

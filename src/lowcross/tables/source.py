@@ -1,8 +1,10 @@
 """Reads files, folders, globs and frames in one way: as chunks of Arrow columns."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,44 +12,51 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError, listing, suggestion
-from lowcross.files import digest
 from lowcross.progress import logger
-from lowcross.tables.chunk import Chunk, chunk_rows, positional_names
+from lowcross.tables import formats
+from lowcross.tables.chunk import Chunk, chunk_rows
 from lowcross.tables.delimited import DelimitedFile
 from lowcross.tables.frames import FRAME_NAME, Frame
+from lowcross.tables.json_lines import JsonLinesFile, is_json
+from lowcross.tables.layouts import plain
 from lowcross.tables.parquet import ParquetFile
-from lowcross.tables.paths import expand_paths
+from lowcross.tables.part import Part
+from lowcross.tables.paths import expand_paths, partition_values
+from lowcross.tables.text import TextFile
 
-MAX_COLUMNS = 20_000
 
-
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    if pa.types.is_string_view(column.type) or pa.types.is_large_string(column.type):
-        column = column.cast(pa.string())
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+def _folded(name: str) -> str:
+    return name.strip().casefold()
 
 
 def find_column(name: str, columns: Collection[str], where: str, purpose: str = "") -> str:
     """The column with this name, in any letter case."""
     if name in columns:
         return name
-    matches = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
+    matches = [column for column in columns if _folded(column) == _folded(name)]
     if len(matches) != 1:
         raise InputError(f"{where} has no column {name!r}{purpose}. {suggestion(name, columns)}")
     return matches[0]
 
 
-def _open(
-    path: Path, encoding: str, expected: Collection[str], skip_bad: bool
-) -> DelimitedFile | ParquetFile:
-    if not path.is_file():
+def _open(path: Path, encoding: str, expected: Collection[str], skip_bad: bool) -> Part | None:
+    """The reader that a file's content calls for, or None if the file is empty."""
+    if path.exists() and not path.is_file():
         raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     try:
         with path.open("rb") as file:
-            start = file.read(4)
+            start = file.read(16)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    return ParquetFile(path) if start == b"PAR1" else DelimitedFile(path, encoding, expected, skip_bad)
+    if start.startswith(b"PAR1"):
+        return ParquetFile(path)
+    text = TextFile(path, formats.packing(start), encoding, skip_bad)
+    first_line = next((line for line in text.lines() if not line.isspace()), None)
+    if first_line is None:
+        if text.damage:
+            logger.warning(f"{path}: {text.omissions(0)}.")
+        return None
+    return JsonLinesFile(text) if is_json(text, first_line) else DelimitedFile(text, expected)
 
 
 class Source:
@@ -62,42 +71,47 @@ class Source:
         skip_bad: bool = False,
     ) -> None:
         paths = expand_paths(data)
-        self.parts: list[Any] = (
+        opened = (
             [_open(path, encoding, expected, skip_bad) for path in paths] if paths else [Frame(data, name)]
         )
+        self.parts: list[Part] = [part for part in opened if part]
+        if paths and not self.parts:
+            raise InputError(f"{paths[0]} is empty.")
         self.name: str = self.parts[0].name
+        self._partitions = [_partition(part) for part in self.parts]
         for part in self.parts:
-            if len(part.columns) > MAX_COLUMNS:
-                raise InputError(
-                    f"{part.name} has {len(part.columns):,} columns; the limit is {MAX_COLUMNS:,}."
-                )
+            part.check_width(len(part.columns))
             if repeated := [name for name, count in Counter(part.columns).items() if count > 1]:
                 raise InputError(f"{part.name} has several columns named {listing(repeated)}. Rename them.")
 
     @property
     def columns(self) -> list[str]:
-        """The columns of the first part. Other parts may hold them in any order."""
-        return list(self.parts[0].columns)
+        """The columns of the first part, the keys of later JSON Lines files, and those in folders' names.
+
+        Other parts may hold the columns in any order.
+        """
+        first, *later = self.parts
+        keys = [name for part in later if first.omits_blanks and part.omits_blanks for name in part.columns]
+        added = dict.fromkeys([*keys, *(name for values in self._partitions for name in values)])
+        known = set(map(_folded, first.columns)) if added else set()
+        return [*first.columns, *(name for name in added if _folded(name) not in known)]
 
     def digests(self) -> list[str]:
-        """A checksum of each file's bytes, or of a frame's cells."""
-        return [part.digest() if isinstance(part, Frame) else digest(part.path) for part in self.parts]
+        """A checksum of each file's bytes, or of a frame's cells, followed by the values in its path."""
+        pairs = zip(self.parts, self._partitions, strict=True)
+        return [part.digest() + (f" {values}" if values else "") for part, values in pairs]
 
-    def without_label(self, label: str, count: int) -> "Source":
-        """Name a headerless file's columns as training's `count` were named, if it only lacks the label."""
-        names = positional_names(count)
+    def without_label(self, label: str, trained: Iterable[str]) -> "Source":
+        """Name a headerless file's columns as they were named in training, if it only lacks the label."""
+        names = [name for name in trained if re.fullmatch(r"column\d+", name)]
         for part in self.parts:
-            if not part.has_header and len(part.columns) == count - 1 and label in names:
-                part.rename([name for name in names if name != label])
+            if not part.has_header and len(part.columns) == len(names) - 1 and label in names:
+                part.columns = [name for name in names if name != label]
         return self
 
     def protect(self, out: Any) -> None:
         """Refuse an output that would replace one of these files."""
-        if (
-            out
-            and out.exists()
-            and any(hasattr(part, "path") and out.samefile(part.path) for part in self.parts)
-        ):
+        if out and out.exists() and any(part.path and out.samefile(part.path) for part in self.parts):
             raise InputError(f"{out} is one of the inputs, and would be lost. Write to another file.")
 
     def report_omissions(self, blank_labels: int) -> None:
@@ -105,13 +119,12 @@ class Source:
         if blank_labels:
             logger.warning(f"{self.name}: {blank_labels:,} rows have a blank label and are left out.")
         for part in self.parts:
-            if isinstance(part, DelimitedFile) and part.bad_rows:
-                end = ", and whatever followed the damage to its gzip data" * part.cut_off
-                logger.warning(f"{part.name}: {part.bad_rows:,} bad rows were skipped{end}.")
+            if skipped := part.omissions():
+                logger.warning(f"{part.name}: {skipped}.")
 
     def has(self, name: str) -> bool:
         """Whether there is such a column, in any letter case."""
-        return name.strip().casefold() in {column.strip().casefold() for column in self.columns}
+        return _folded(name) in map(_folded, self.columns)
 
     def find(self, name: str, purpose: str = "") -> str:
         """The column that the user means."""
@@ -119,8 +132,10 @@ class Source:
         return find_column(name, self.columns, self.name + headerless, purpose)
 
     def matching(self, pattern: str, purpose: str = "") -> list[str]:
-        """The column with this name, or else those that it matches as a glob."""
+        """The column with this name, a struct's members, or else the columns that it matches as a glob."""
         names = self.columns
+        if any(pattern in part.structs for part in self.parts):
+            return [name for name in names if f"{name}.".startswith(f"{pattern}.")]
         matches = [] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
         return matches or [self.find(pattern, purpose)]
 
@@ -128,26 +143,60 @@ class Source:
         """The named columns of every row, in order."""
         names = list(dict.fromkeys(names))
         # Every part is checked before any is read.
-        found = []
-        for part in self.parts:
-            known = dict.fromkeys(part.columns)
-            found.append([find_column(name, known, part.name) for name in names])
-        for part, own in zip(self.parts, found, strict=True):
-            done = 0
-            for table in _regroup(part.batches(list(dict.fromkeys(own))), chunk_rows(len(names))):
-                columns = {name: _whole(table[column]) for name, column in zip(names, own, strict=True)}
+        found = [self._locate(*pair, names) for pair in zip(self.parts, self._partitions, strict=True)]
+        for part, (own, fixed) in zip(self.parts, found, strict=True):
+            done, read = 0, list(dict.fromkeys(own.values())) or part.columns[:1]
+            for table in _regroup(part.batches(read), chunk_rows(len(names))):
+                columns = {
+                    name: _whole(table[own[name]]) if name in own else pa.repeat(fixed[name], len(table))
+                    for name in names
+                }
                 yield Chunk(columns, part.name, np.arange(done, done + len(table)) + 1, part.decimal_comma)
                 done += len(table)
 
+    def _locate(
+        self, part: Part, partition: Mapping[str, str | None], names: list[str]
+    ) -> tuple[dict[str, str], dict[str, pa.Scalar]]:
+        """The part's own name for each column that it holds, and the one value that each other has in it."""
+        known, own, fixed = dict.fromkeys([*part.columns, *partition]), {}, {}
+        for name in names:
+            if name not in known and self._is_blank_in(part, name, known):
+                fixed[name] = pa.scalar(None, pa.string())
+            elif (found := find_column(name, known, part.name)) in partition:
+                fixed[name] = pa.scalar(partition[found], pa.string())
+            else:
+                own[name] = found
+        return own, fixed
+
+    def _is_blank_in(self, part: Part, name: str, known: Collection[str]) -> bool:
+        """Whether the part lacks a column only because it has no value for it."""
+        if _folded(name) in map(_folded, known):
+            return False
+        in_struct = any(name.startswith(f"{struct}.") for struct in part.open_structs)
+        in_paths = any(name in values for values in self._partitions)
+        return in_struct or in_paths or (part.omits_blanks and any(name in p.columns for p in self.parts))
+
+
+def _partition(part: Part) -> dict[str, str | None]:
+    """The columns in a part's path. A column of the file itself wins over one of the same name."""
+    values = partition_values(part.path) if part.path else {}
+    return {key: value for key, value in values.items() if _folded(key) not in map(_folded, part.columns)}
+
+
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    pieces = [plain(piece) for piece in column.chunks]
+    return pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces)
+
 
 def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]:
-    """Join small batches until they have enough rows, or take 32 MB."""
-    waiting, count, size = [], 0, 0
-    for batch in batches:
-        waiting.append(batch)
-        count, size = count + len(batch), size + batch.get_total_buffer_size()
-        if count >= rows or (count and size > 32 << 20):
+    """Join small batches of the same types until they have enough rows, or take 32 MB."""
+    for _, alike in groupby(filter(len, batches), lambda batch: batch.schema):
+        waiting, count, size = [], 0, 0
+        for batch in alike:
+            waiting.append(batch)
+            count, size = count + len(batch), size + batch.get_total_buffer_size()
+            if count >= rows or size > 32 << 20:
+                yield pa.Table.from_batches(waiting)
+                waiting, count, size = [], 0, 0
+        if waiting:
             yield pa.Table.from_batches(waiting)
-            waiting, count, size = [], 0, 0
-    if count:
-        yield pa.Table.from_batches(waiting)

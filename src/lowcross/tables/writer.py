@@ -1,6 +1,6 @@
-"""Writes a table as Parquet or as delimited text, as the file's suffix says."""
+"""Writes a table as Parquet, JSON Lines or delimited text, as the file's suffix says."""
 
-import gzip
+import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from pyarrow import csv
 
 from lowcross.errors import InputError
 from lowcross.progress import logger
-from lowcross.tables import cells
+from lowcross.tables import cells, formats
+from lowcross.tables.layouts import lists_like
 
 _FORMULA = r"^[=+\-@\t\r]"
 _HARMLESS = r"^[+-]?[\d.,]*([eE][+-]?\d+)?$"
@@ -26,13 +27,22 @@ class TableWriter:
 
     def __init__(self, path: Path, copied: list[str], scores: list[str]) -> None:
         self.path, self.names, self.defused = path, [*copied, *scores], 0
-        self.as_text = path.suffix.lower() not in (".parquet", ".parq", ".pq")
+        self.suffix, self.packing = formats.suffixes(path)
+        if self.suffix in formats.UNSUPPORTED or (self.suffix in formats.PARQUET and self.packing):
+            raise InputError(
+                f"lowcross does not write {'packed ' * bool(self.packing)}{self.suffix} files. End the name"
+                " in .parquet, or in .csv, .tsv or .jsonl, to which you may add .gz, .bz2 or .zst."
+            )
+        self.as_text = self.suffix not in (*formats.PARQUET, *formats.JSON_LINES)
         self.empty = [pa.array([], pa.string())] * len(copied), [np.empty(0)] * len(scores)
         self.opened = ExitStack()
         self.writer: Any = None
 
     def write(self, copied: list[pa.Array], scores: list[np.ndarray]) -> None:
         """Append some rows."""
+        if self.suffix in formats.JSON_LINES:
+            self._write_json([*map(_json_cells, copied), *(column.tolist() for column in scores)])
+            return
         columns = [*(map(self._text, copied) if self.as_text else copied), *map(pa.array, scores)]
         if self.writer is None:
             self._open([column.type for column in columns])
@@ -40,6 +50,16 @@ class TableWriter:
             self.writer.write_table(pa.table(columns, names=self.schema.names).cast(self.schema))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise InputError(f"the files give a kept column different types ({error}). Write CSV.") from None
+
+    def _stream(self) -> Any:
+        return self.opened.enter_context(pa.output_stream(self.path, compression=self.packing))
+
+    def _write_json(self, columns: list[list[Any]]) -> None:
+        self.writer = self._stream() if self.writer is None else self.writer
+        rows = (dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True))
+        self.writer.write(
+            "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows).encode()
+        )
 
     def _open(self, types: list[pa.DataType]) -> None:
         names = self._text(pa.array(self.names)).to_pylist() if self.as_text else self.names
@@ -49,9 +69,7 @@ class TableWriter:
 
             self.writer = self.opened.enter_context(parquet.ParquetWriter(self.path, self.schema))
             return
-        suffixes = [suffix.lower() for suffix in self.path.suffixes[-2:]]
-        file = self.opened.enter_context((gzip.open if ".gz" in suffixes else open)(self.path, "wb"))
-        delimiter = "\t" if ".tsv" in suffixes else ","
+        file, delimiter = self._stream(), "\t" if self.suffix in formats.TAB_SEPARATED else ","
         quoted = (name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in names)
         file.write(f"{delimiter.join(quoted)}\n".encode())
         options = csv.WriteOptions(include_header=False, delimiter=delimiter)
@@ -60,7 +78,7 @@ class TableWriter:
     def _text(self, column: pa.Array) -> pa.Array:
         if pa.types.is_nested(column.type):
             column = pa.array(
-                [None if cell is None else str(cell) for cell in column.to_pylist()], pa.string()
+                [None if cell is None else str(cell) for cell in _json_cells(column)], pa.string()
             )
         written = cells.text(column)
         risky = pc.match_substring_regex(written, _FORMULA)
@@ -80,3 +98,20 @@ class TableWriter:
                 f"{self.defused:,} kept cells would run as formulas in a spreadsheet,"
                 " so each now starts with an apostrophe. A .parquet file keeps them as they are."
             )
+
+
+def _json_cells(column: pa.Array) -> list[Any]:
+    """The cells as Python objects, with text for those of a type that JSON lacks."""
+    return list(_json_typed(column).to_pylist())
+
+
+def _json_typed(column: pa.Array) -> pa.Array:
+    kind = column.type
+    if cells.is_list(column):
+        return lists_like(column, _json_typed(column.flatten()))
+    if pa.types.is_dictionary(kind):
+        return _json_typed(column.dictionary_decode())
+    if pa.types.is_floating(kind):
+        return pc.if_else(pc.is_finite(column), column, None)
+    as_it_is = pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_nested(kind)
+    return column if as_it_is else cells.text(column)

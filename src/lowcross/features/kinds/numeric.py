@@ -1,7 +1,7 @@
 """A column of quantities."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -32,6 +32,7 @@ class NumericFeature(Feature):
 
     words: list[str] = field(default_factory=list)  # the text that stands for a blank
     offset: float = 0.0  # This is taken off first, where float32 could not tell the numbers apart.
+    raw_durations: bool = False  # Format 1 read a duration as a count of its own unit, and not as seconds.
 
     @classmethod
     def detect(cls, sample: ColumnSample) -> Column | None:
@@ -70,6 +71,8 @@ class NumericFeature(Feature):
 
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
+        if features[0].raw_durations:
+            chunk = replace(chunk, raw_durations=True)
         numbers = chunk.stacked_numbers({feature.name: feature.words for feature in features})
         with np.errstate(over="ignore"):
             return (numbers - np.array([[feature.offset] for feature in features])).astype(np.float32)
