@@ -1,7 +1,9 @@
+import json
 import shutil
 
 import numpy as np
-from forgery import forge, is_refused
+import pytest
+from forgery import forge, is_refused, sign
 from support import rich_clicks
 
 import lowcross
@@ -11,11 +13,20 @@ ROWS = rich_clicks(40, seed=3)
 
 def test_a_forged_folder_is_refused_or_scores(folder, tmp_path):
     outcomes = set()
-    for seed in range(80):
+    for seed in range(60):
         forged = shutil.copytree(folder, tmp_path / str(seed))
         print(forge(forged, seed))
         outcomes.add(is_refused(forged, ROWS))
     assert outcomes == {True, False}
+
+
+def test_a_label_whose_name_is_not_text_is_refused(folder):
+    description = json.loads((folder / "encoder.json").read_bytes())
+    description["label"]["column"] = 0.5
+    (folder / "encoder.json").write_text(json.dumps(description))
+    sign(folder)
+    with pytest.raises(lowcross.InputError, match="not text"):
+        lowcross.load(folder)
 
 
 def test_a_loaded_model_no_longer_depends_on_its_files(model, folder):

@@ -64,7 +64,11 @@ def load_encoder(folder: Path) -> tuple[Encoder, Label]:
         sizes = [len(encoder.vocabulary(encoder.layout.slot_fields[slot]).values) for slot in counters.slots]
         if sizes != counters.sizes.tolist():
             raise ValueError("the counters do not fit the vocabularies")
-    return encoder, Label(**description["label"])
+    label = Label(**description["label"])
+    names = [label.column, label.positive, label.negative, *encoder.columns]
+    if not all(isinstance(name, str) for name in names) or not isinstance(label.weight, str | None):
+        raise ValueError("a column's name or a label's value is not text")
+    return encoder, label
 
 
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
