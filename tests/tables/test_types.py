@@ -2,6 +2,7 @@
 
 import datetime as dt
 import itertools
+import json
 from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
@@ -39,6 +40,7 @@ COLUMNS = {
     "seven": (pa.array([7, None], pa.decimal256(40, 9)), "7"),
     "spark's zero": (["0E-10", None], "0"),
     "spark's float": (["1.2345678E7", None], "12345678"),
+    "accent apart": (["Sa\u0303o", None], "São"),
     "half": (pa.array(np.array([2, np.nan], np.float16), from_pandas=True), "2"),
     "cut": (pd.cut(pd.Series([1, None]), [0, 2, 9]), "(0, 2]"),
     "interval": (pd.Series([pd.Interval(0.5, 2.0, "left"), None], dtype="interval"), "[0.5, 2.0)"),
@@ -121,6 +123,13 @@ def test_a_structs_members_are_columns_in_every_route(tmp_path):
         assert cells_of(data) == expected
     for index, row in enumerate(rows):
         assert cells_of([row], list(expected)) == {name: [found[index]] for name, found in expected.items()}
+
+
+def test_a_column_of_dicts_and_other_cells_loses_neither(tmp_path):
+    rows = [{"user": {"age": 3}}, {"user": 5}]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for data in (rows, tmp_path / "log.jsonl"):
+        assert cells_of(data) == {"user": [None, "5"], "user.age": ["3", None]}
 
 
 def test_parts_may_type_a_list_each_in_their_own_way(tmp_path):

@@ -1,6 +1,7 @@
 """What a cell means, whichever type its file or frame gave it: an id, a number or a list of ids."""
 
 import re
+import unicodedata
 from uuid import UUID
 
 import numpy as np
@@ -17,6 +18,8 @@ _NOTHING = pa.scalar(None, pa.string())
 _NOT_TEXT = re.compile("[\0-\x1f\x7f\ufffd]")
 # How Spark and Arrow write a decimal zero, and how Spark writes a float of ten million or more.
 _SPARK_EXPONENT = r"^(0[Ee]-\d\d?|-?\d\.\d+E([7-9]|1[0-4]))$"
+# The accents, Hangul vowels and kana marks that macOS stores apart from their letters.
+_COMBINING = "[\u0300-\u036f\u1161-\u11c2\u3099\u309a]"
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 
@@ -93,6 +96,11 @@ def canonical(cells: pa.Array) -> pa.Array:
         ids = pc.replace_substring_regex(ids, r"^(\d\d:\d\d:\d\d)\.0+$", r"\1")  # a time of day, in any unit
     if pc.any(exponents := pc.match_substring_regex(ids, _SPARK_EXPONENT)).as_py():
         ids = pc.if_else(exponents, text(pc.if_else(exponents, ids, _NOTHING).cast(pa.float64())), ids)
+    if (
+        not pc.all(pc.string_is_ascii(ids), min_count=0).as_py()
+        and pc.any(pc.match_substring_regex(ids, _COMBINING)).as_py()
+    ):
+        ids = pa.array([cell and unicodedata.normalize("NFC", cell) for cell in ids.to_pylist()], pa.string())
     return ids
 
 

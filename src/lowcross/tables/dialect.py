@@ -61,10 +61,11 @@ def sniff(text: TextFile, expected: Collection[str]) -> Dialect:
 
 
 def _head(text: TextFile) -> list[str]:
-    lines, size = [], 0
+    lines: list[str] = []
+    size = 0
     for line in islice(text.lines(), _HEAD_LINES):
         if "\0" in line:
-            raise text.wrong_encoding()
+            raise text.wrong_encoding(f"line {len(lines) + 1} has a NUL character")
         lines.append(line)
         if (size := size + len(line)) > MAX_LINE and len(lines) > 5:
             break

@@ -73,7 +73,12 @@ class Frame(Part):
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         values = dict(zip(self.columns, self._values, strict=True))
         with converting(self.name):
-            table = pa.table([to_arrow(structs.member(*values[name])) for name in names], names=names)
+            found = {name: structs.member(*values[name]) for name in names}
+            found |= {
+                name: structs.without_dicts(found[name])
+                for name in self.open_structs & self.structs & set(names)
+            }
+            table = pa.table(list(map(to_arrow, found.values())), names=names)
         yield from table.to_batches(chunk_rows(len(names)))
 
     def digest(self) -> str:

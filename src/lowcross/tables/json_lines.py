@@ -7,6 +7,7 @@ integers that stand beside fractions, so such a block is read by Python's `json`
 import json
 import re
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
 import pyarrow as pa
@@ -83,7 +84,7 @@ class JsonLinesFile(Part):
         self._schemas.append(None)
         return [
             (keys, _TEXTS if list in map(type, filled) else pa.string() if filled else pa.null())
-            for keys, filled in structs.python_members((), self._objects(block))
+            for keys, filled in structs.python_members((), self._objects(block), most=inf)
         ]
 
     def _objects(self, block: Block) -> list[dict[str, Any]]:
@@ -113,7 +114,9 @@ class JsonLinesFile(Part):
             with converting(f"{self.path}, lines {min(block)} to {max(block)}"):
                 if schema is None:
                     rows = self._objects(block)
-                    found = [to_arrow(structs.member(rows, keys)) for keys, _ in members]
+                    found = [
+                        to_arrow(structs.without_dicts(structs.member(rows, keys))) for keys, _ in members
+                    ]
                 else:
                     table = _read(block, pa.schema(field for field in schema if field.name in needed))
                     found = [_column(table, keys, len(block)) for keys, _ in members]

@@ -26,7 +26,9 @@ def typed_members(keys: Keys, kind: pa.DataType) -> Iterator[tuple[Keys, pa.Data
         yield keys, kind
 
 
-def python_members(keys: Keys, cells: Iterable[Any]) -> Iterator[tuple[Keys, list[Any]]]:
+def python_members(
+    keys: Keys, cells: Iterable[Any], most: float = MOST_MEMBERS
+) -> Iterator[tuple[Keys, list[Any]]]:
     """The columns that Python objects give, each with its cells that are not blank."""
     found: dict[Any, list[Any]] = {}
     filled = [cell for cell in cells if cell is not None and not (type(cell) is float and cell != cell)]
@@ -37,12 +39,12 @@ def python_members(keys: Keys, cells: Iterable[Any]) -> Iterator[tuple[Keys, lis
                 found.setdefault(key, []).append(value)
         else:
             others.append(cell)
-    if keys and len(found) > MOST_MEMBERS:
+    if len(found) > most:
         found, others = {}, filled
     if others or not found:
         yield keys, others
     for key, values in found.items():
-        yield from python_members((*keys, key), values)
+        yield from python_members((*keys, key), values, most)
 
 
 def member(cells: Any, keys: Keys) -> Any:
@@ -53,6 +55,11 @@ def member(cells: Any, keys: Keys) -> Any:
         else:
             cells = [cell.get(key) if isinstance(cell, Mapping) else None for cell in cells]
     return cells
+
+
+def without_dicts(cells: list[Any]) -> list[Any]:
+    """What is left of a column of dicts and other cells, once the dicts' members have their own columns."""
+    return [None if isinstance(cell, Mapping) else cell for cell in cells]
 
 
 def parents(members: Iterable[Keys]) -> set[str]:

@@ -62,7 +62,7 @@ class TextFile:
                     yield line
                     number += 1
         except UnicodeError:
-            raise self.wrong_encoding() from None
+            raise self.wrong_encoding("some of its bytes are no characters") from None
         except OSError as error:
             if not self.packing:
                 raise InputError(f"cannot read {self.path}: {error}.") from None
@@ -98,10 +98,10 @@ class TextFile:
             file.writelines(lines)
         self._readable, self.packing, self.encoding = copy, "zstd", "utf-8"
 
-    def wrong_encoding(self) -> InputError:
+    def wrong_encoding(self, sign: str) -> InputError:
         """The error for bytes that are not text."""
         return InputError(
-            f"{self.path} is not {self.encoding} text or Parquet. If it is text, name its encoding,"
+            f"{self.path} is not {self.encoding} text or Parquet: {sign}. Mend it, or name its encoding,"
             " as in --encoding gbk, --encoding cp1252 or --encoding utf-16."
         )
 
