@@ -4,11 +4,13 @@ import argparse
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -74,7 +76,8 @@ def spread(values, form=",.0f"):
 
 def mean(values, form=".4f"):
     """The mean and the standard deviation."""
-    return f"{statistics.mean(values):{form}} ± {statistics.stdev(values):{form}}"
+    deviation = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):{form}}{deviation}"
 
 
 def ratio(over, under):
@@ -121,6 +124,37 @@ def lowcross(*words):
         if process.returncode:
             sys.exit(err.read())
         return json.load(out) | {"wall": wall, "resident": peaks[0], "anonymous": peaks[1]}
+
+
+@contextmanager
+def served(*words):
+    """Run `lowcross serve` on a free port. Yields the process and the port."""
+    command = [*LOWCROSS, "serve", *map(str, words), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            found = next(filter(None, (re.search(r"127\.0\.0\.1:(\d+) ", line) for line in server.stderr)))
+            yield server, int(found[1])
+        finally:
+            server.terminate()
+
+
+def timed_logs(folder, only=("",)):
+    """Each log that is split by time: its name, its three files, its label and joins, and its live keys."""
+    sides = {"kuairand": ("users", "videos"), "ml100k": ("users", "items")}
+    for name, options, item in (
+        ("ebnerd", {"label": "click", "group": "impression_id"}, "article_id"),
+        ("kuairand", {"label": "is_click", "drop": "long_view,is_like,watch_seconds"}, "video_id"),
+        ("ml100k", {"label": "liked", "drop": "rating"}, "item_id"),
+    ):
+        if name in only or not any(only):
+            files = [folder / name / f"{part}.parquet" for part in ("train", "valid", "test")]
+            join = [folder / name / f"{table}.parquet" for table in sides.get(name, ())]
+            yield (
+                name,
+                files,
+                options | {"time": "time", "join": join or None},
+                {"user": "user_id", "item": item},
+            )
 
 
 def data_sets(folder, only=("",)):

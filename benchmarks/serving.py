@@ -5,8 +5,6 @@ MODEL is a model folder, and SET its data set. The clients share the server's co
 
 import json
 import random
-import re
-import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +12,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
-from harness import LOWCROSS, arguments, heading, in_scratch, resident, row
+from harness import arguments, heading, in_scratch, resident, row, served
 from peer_trees import read_set
 
 import lowcross
@@ -70,16 +68,9 @@ def main(folder):
     models = [lowcross.load(options.model), lowcross.train(train, valid=valid, label="label", epochs=1)]
     models[0].save(place)
     bodies = {count: f'{{"rows": {test[:count].to_json(orient="records")}}}'.encode() for count in (1, 500)}
-    with subprocess.Popen(
-        [*LOWCROSS, "serve", place, "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            port = int(re.search(r"127\.0\.0\.1:(\d+)", server.stderr.readline())[1])
-            with ThreadPoolExecutor(32) as pool:
-                latency(port, bodies, pool)
-                storm(server, port, list(bodies.values()), pool, models, place)
-        finally:
-            server.terminate()
+    with served(place) as (server, port), ThreadPoolExecutor(32) as pool:
+        latency(port, bodies, pool)
+        storm(server, port, list(bodies.values()), pool, models, place)
 
 
 if __name__ == "__main__":

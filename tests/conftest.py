@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
-from support import quick, rich_clicks
+from support import LIVE, news, quick, rich_clicks
 
 from lowcross.cli import main
 
@@ -43,3 +43,12 @@ def model():
 def folder(model, tmp_path):
     model.save(tmp_path / "model")
     return tmp_path / "model"
+
+
+@pytest.fixture(scope="session")
+def live_folder(tmp_path_factory):
+    """A model of the first 5,000 rows of `news()`, with every kind of added column. Copy it to change it."""
+    events, tables = news()
+    place = tmp_path_factory.mktemp("live") / "model"
+    quick(events[:5000], join=tables, history=3, attend="recent_items=item_id", epochs=6, **LIVE).save(place)
+    return place

@@ -1,5 +1,6 @@
 """Generated tables and shortcuts that the tests share."""
 
+import json
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 import lowcross
+from lowcross import synthetic
 from lowcross.dataset.click_log import ClickLog
 from lowcross.progress import Progress
 from lowcross.schema.config import parse_options, with_preset
@@ -53,6 +55,20 @@ def rich_clicks(rows=600, seed=0):
         visits=np.where(random.random(rows) < 0.1, np.nan, random.poisson(3, rows)),
         shown=(np.datetime64("2023-01-01T00:00:00") + random.integers(500 * 86400, size=rows)).astype(str),
     )
+
+
+LIVE = {"time": "time", "user": "user_id", "item": "item_id"}
+
+
+def news(requests=1200, seed=0, outcomes=False):
+    """The events of a news feed in time order, and its side tables."""
+    events, *tables = (table.to_pandas() for table in synthetic.news_feed(requests, seed))
+    return events if outcomes else events.drop(columns=["position", "like", "seconds"]), tables
+
+
+def records(frame):
+    """Rows as a request sends them."""
+    return json.loads(frame.to_json(orient="records", date_format="iso"))
 
 
 def quick(data, **options):

@@ -87,7 +87,6 @@ def test_no_output_replaces_a_file_of_a_model(run, folder):
         "predict model log.csv --out model/weights.safetensors",
         "predict model log.csv --out other/../other/config.toml",
         "evaluate model log.csv --report model/manifest.json",
-        "explain model --report model/report.html",
         "export model --out link.onnx",
         "compare log.csv --label click --report other/encoder.json",
     ):
@@ -95,6 +94,7 @@ def test_no_output_replaces_a_file_of_a_model(run, folder):
         assert status == 2 and "belongs to the model" in err, command
     assert contents(folder) == contents(Path("other")) == before
     assert run("predict", "model", "log.csv", "--out", "model/scores.csv").status == 0
+    assert run("explain", "model", "--report", "model/report.html").status == 0
 
 
 @linux

@@ -1,4 +1,4 @@
-"""A made-up click log whose crosses are known, for the demo."""
+"""Made-up logs for the demo: one of ads whose crosses are known, and one of a news feed."""
 
 import numpy as np
 import pyarrow as pa
@@ -47,3 +47,44 @@ def click_log(rows: int, seed: int = 0) -> pa.Table:
             "click": (random.logistic(size=rows) < logits).astype(np.int8),
         }
     )
+
+
+def news_feed(
+    requests: int, seed: int = 0, end: float = 1_710_000_000
+) -> tuple[pa.Table, pa.Table, pa.Table]:
+    """A week of events up to the time `end`, with their users and their items.
+
+    Each request shows five items. An item is shown for about a day, and no column tells how good it is.
+    A click may be followed by a `like` and by some `seconds` of reading, and lower places get fewer clicks.
+    """
+    random, week, slate = np.random.default_rng(seed), 7 * 86400, 5
+    user_count, item_count = max(requests // 25, 20), 280
+    topic, appeal = random.integers(len(_CATEGORIES), size=item_count), random.normal(size=item_count)
+    age, words = random.integers(18, 70, user_count), random.integers(100, 2000, item_count)
+    taste = 0.7 * random.normal(size=(user_count, len(_CATEGORIES)))
+    taste += np.outer((age - 43.5) / 15, random.normal(size=len(_CATEGORIES)) / 2)
+
+    elapsed = np.sort(random.integers(week, size=requests))
+    fresh = np.argsort(random.random((requests, 35)), axis=1)[:, :slate]  # among the newest items
+    item = (fresh + elapsed[:, None] * (item_count - 35) // week).ravel()
+    user, position = (
+        random.integers(user_count, size=requests).repeat(slate),
+        np.tile(np.arange(slate), requests),
+    )
+    interest = appeal[item] + taste[user, topic[item]]
+    click = random.logistic(size=len(item)) < interest - 1 - 0.2 * position
+    like = click & (random.logistic(size=len(item)) < interest - 2.5)
+    seconds = click * np.ceil(words[item] / 20 * np.exp(0.3 * interest + 0.7 * random.normal(size=len(item))))
+    events = {
+        "time": pa.array((int(end) - week + elapsed).repeat(slate), pa.timestamp("s", "UTC")),
+        "request_id": np.arange(requests).repeat(slate),
+        "user_id": user,
+        "item_id": item,
+        "position": position + 1,
+    }
+    events |= {
+        name: values.astype(int) for name, values in (("click", click), ("like", like), ("seconds", seconds))
+    }
+    users = {"user_id": np.arange(user_count), "age": age, "city": random.choice(_CITIES, user_count)}
+    items = {"item_id": np.arange(item_count), "topic": np.array(_CATEGORIES)[topic], "words": words}
+    return pa.table(events), pa.table(users), pa.table(items)

@@ -43,6 +43,8 @@ CHANGES = [
         "memory": "3GB",
         "checkpoint_every": "1s",
     },
+    {"user": "user_id", "item": "item", "time": "shown", "delay": "1h", "history": 2, "live_memory": "9MB"},
+    {"attend": "history=item"},
     {"preset": "dcn42"},
     {"preset": "dcn42-prose", "arrangement": "cross-first"},
     {

@@ -11,7 +11,6 @@ from itertools import combinations, islice
 
 import numpy as np
 
-from lowcross.features.encoder import Encoder
 from lowcross.progress import Progress
 from lowcross.scoring.scorer import Scorer
 
@@ -20,23 +19,12 @@ FINALISTS = 24  # pairs that are measured again, on more rows
 _PASS_ROWS = 4096
 
 
-def _places(encoder: Encoder) -> dict[str, tuple[list[int], list[int]]]:
-    """Each raw column's places among the codes, and among the values."""
-    return {
-        name: (
-            [slot for item in feature.fields for slot in encoder.layout.slots(item)],
-            [column for item in feature.fields for column in encoder.layout.value_columns(item)],
-        )
-        for name, feature in encoder.features.items()
-    }
-
-
 class Swaps:
     """Scores rows in which some columns are the donor's. Counters are looked up anew."""
 
     def __init__(self, scorer: Scorer, codes: np.ndarray, values: np.ndarray, progress: Progress) -> None:
         self.scorer, self.codes, self.values, self.progress = scorer, codes, values, progress
-        self.places = _places(scorer.encoder)
+        self.places = scorer.encoder.places
         self.order = np.random.default_rng(0).permutation(len(codes))
 
     def logits(self, swaps: Iterable[Sequence[str]], rows: int) -> np.ndarray:
@@ -48,7 +36,7 @@ class Swaps:
             codes, values = (np.tile(array, (len(group), 1, 1)) for array in own)
             for index, names in enumerate(group):
                 for name in names:
-                    slots, columns = self.places[name]
+                    slots, columns, _ = self.places[name]
                     codes[index][:, slots] = given[0][:, slots]
                     values[index][:, columns] = given[1][:, columns]
             codes, values = (array.reshape(len(group) * len(ours), -1) for array in (codes, values))

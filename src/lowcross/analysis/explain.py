@@ -11,6 +11,7 @@ from lowcross.analysis.effects import Swaps, effects
 from lowcross.dataset.store import Store
 from lowcross.errors import InputError
 from lowcross.progress import Progress
+from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.metrics import Scored, undo_sampling
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.source import Source
@@ -42,6 +43,8 @@ def sample_store(scorer: Scorer, store: Store) -> Sample:
 def sample_source(scorer: Scorer, source: Source, progress: Progress) -> Sample:
     """Rows taken at random from all of a source, in one pass: those with the lowest random draws."""
     label, size, random = scorer.label, _sample_size(scorer), np.random.default_rng(0)
+    inputs = Inputs(scorer)
+    source = inputs.replaying(source, progress) if source.has(label.column) else inputs.of_source(source)
     extras = [name for name in (label.column, label.weight) if name and source.has(name)]
     kept: list[np.ndarray] = []
     highest = 1.0

@@ -48,10 +48,10 @@ def metrics_table(parts: dict[str, Result], first: str = "") -> Table:
     rows: list[Sequence[str]] = [
         [name, f"{m['rows']:,}", number(m["auc"]), interval(m["auc_interval"]), number(m["logloss"])]
         + [number(m["normalised_entropy"]), number(m["calibration"], ".3f")]
-        + [number(m.get("group_auc"))] * grouped
+        + [number(m.get(key)) for key in ("group_auc", "ndcg", "mrr")] * grouped
         for name, m in parts.items()
     ]
-    return Table(headings + [" group AUC"] * grouped, rows)
+    return Table(headings + [" group AUC", " NDCG", " MRR"] * grouped, rows)
 
 
 def slices_table(metrics: Result) -> Table:

@@ -1,7 +1,7 @@
 """A trained model, as users hold it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -10,14 +10,17 @@ import numpy as np
 
 from lowcross.analysis.explain import explain, sample_source
 from lowcross.errors import InputError, needs_extra
-from lowcross.files import AnyPath, as_path, write_text
+from lowcross.features.joins import replace_tables
+from lowcross.files import AnyPath, as_path, locked, write_text
 from lowcross.progress import current_progress
 from lowcross.schema.config import parse_options
+from lowcross.schema.findings import announce
 from lowcross.schema.parsers import items, text
 from lowcross.scoring import folder
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.evaluate import evaluate
-from lowcross.scoring.predict import chunk_probabilities, probabilities, write_probabilities
+from lowcross.scoring.inputs import Inputs
+from lowcross.scoring.predict import chunk_probabilities, completed, probabilities, write_probabilities
 from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
@@ -66,8 +69,8 @@ class Model:
 
     @property
     def columns(self) -> list[str]:
-        """The raw columns that scoring needs."""
-        return list(self._scorer.encoder.inputs)
+        """The raw columns that scoring needs. Those of the side tables are not among them."""
+        return list(self._scorer.columns)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -85,20 +88,55 @@ class Model:
         return source.without_label(label, self._scorer.encoder.columns)
 
     @_computing
-    def predict(self, data: Any, *, encoding: str = "utf-8") -> np.ndarray:
-        """The probability of a click for each row, in order."""
-        if chunk := small_chunk(data, self._scorer.encoder.inputs):
+    def predict(self, data: Any, *, encoding: str = "utf-8", replay: bool = False) -> np.ndarray:
+        """The probability of a click for each row, in order.
+
+        Args:
+            replay: Score a labelled log as it would have gone, with live features that learn from its
+                earlier rows.
+        """
+        if not replay and (chunk := small_chunk(data, self._scorer.columns, self._scorer.joined)):
             return chunk_probabilities(self._scorer, chunk)
-        return probabilities(self._scorer, self._source(data, encoding), current_progress())
+        return probabilities(self._scorer, self._source(data, encoding), replay, current_progress())
 
     @_computing
     def predict_to(
-        self, data: Any, out: AnyPath, *, keep: str | Sequence[str] = (), encoding: str = "utf-8"
+        self,
+        data: Any,
+        out: AnyPath,
+        *,
+        keep: str | Sequence[str] = (),
+        encoding: str = "utf-8",
+        replay: bool = False,
     ) -> dict[str, Any]:
         """Write the `keep` columns and the probabilities to a text or Parquet file, in bounded memory."""
-        source = self._source(data, encoding)
+        source, kept = self._source(data, encoding), items(text)(keep)
         check_output(out, source)
-        return write_probabilities(self._scorer, source, as_path(out), items(text)(keep), current_progress())
+        return write_probabilities(self._scorer, source, as_path(out), kept, replay, current_progress())
+
+    @_computing
+    def observe(self, data: Any, *, encoding: str = "utf-8") -> dict[str, Any]:
+        """Take in labelled rows without training. The live features move, and `save` keeps that."""
+        scorer, inputs = self._scorer, Inputs(self._scorer)
+        if not scorer.live:
+            raise InputError(
+                "this model has no live features. Train it with --time, and with --user or --item."
+            )
+        rows = scorer.live.observe(
+            inputs.joined(self._source(data, encoding)), scorer.label, current_progress()
+        )
+        state = {"rows": rows, "keys": len(scorer.live.state), "state_bytes": scorer.live.state.nbytes}
+        return state | {"findings": announce(inputs.findings())} | inputs.summary()
+
+    @_computing
+    def onnx_inputs(
+        self, data: Any, *, encoding: str = "utf-8", replay: bool = False
+    ) -> dict[str, np.ndarray]:
+        """Raw rows as the inputs of the exported file, with side tables joined and live features computed."""
+        with needs_extra("onnx"):
+            from lowcross.deploy.export import file_inputs
+        source = completed(Inputs(self._scorer), self._source(data, encoding), replay, current_progress())
+        return file_inputs(self._scorer.encoder, source.chunks(self._scorer.encoder.inputs))
 
     @_computing
     def evaluate(
@@ -176,18 +214,50 @@ class Model:
         return page(f"Predicting {self._scorer.label.column}", self._scorer.report, **parts)
 
 
-def load(path: AnyPath, *, device: str = "cpu", threads: int | None = None) -> Model:
+def load(
+    path: AnyPath,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    join: Any = None,
+    encoding: str = "utf-8",
+) -> Model:
     """Open a model folder. Every file is checked first, and nothing in it can run code.
 
     Args:
         device: Where to score: cpu, cuda or cuda:1. Only a GPU needs PyTorch.
         threads: The CPU threads that the model uses. By default, what the container and the affinity allow.
+        join: Side tables that replace the stored ones with the same keys. The folder does not change.
+        encoding: The encoding of those tables, if they are text files.
     """
     if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
     threads = parse_options({"threads": threads}).get("threads")
     with limited(threads):
-        return Model(folder.load_model(as_path(path), backend_on(device)), threads=threads)
+        scorer = folder.load_model(as_path(path), backend_on(device))
+        return Model(replace(scorer, tables=replace_tables(scorer.tables, join, encoding)), threads=threads)
+
+
+def observe_in_place(
+    path: AnyPath, data: Any, *, join: Any = None, encoding: str = "utf-8"
+) -> dict[str, Any]:
+    """Let the model in a folder observe some rows, and replace the folder in one move."""
+    place = as_path(path).resolve()
+    identity, lock = folder.model_id(place), place.with_name(f".{place.name}.observing")
+    lock.mkdir(exist_ok=True)
+    try:
+        with locked(lock):
+            model = load(place, join=join, encoding=encoding)
+            result, report = model.observe(data, encoding=encoding), place / folder.REPORT
+            if folder.model_id(place) != identity:
+                raise InputError(
+                    f"{path} was replaced meanwhile, and is left as it is. Run the command again."
+                )
+            page = report.read_text(encoding="utf-8") if report.exists() else model._page()
+            folder.save_model(model._scorer, place, page, overwrite=True)
+    except TimeoutError:
+        raise InputError(f"another command is adding rows to {path}. Wait for it.") from None
+    return result
 
 
 def backend_on(device: str) -> Backend:

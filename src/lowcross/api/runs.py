@@ -37,9 +37,13 @@ from lowcross.training.plan import make_plan
 _REPORT_BUDGET = 50_000  # rows through the network for the crosses in training's report
 
 
-def _log(data: Any, valid: Any, test: Any, settings: Settings) -> ClickLog:
+def _log(
+    data: Any, valid: Any, test: Any, settings: Settings, join: Any, earlier: Scorer | None = None
+) -> ClickLog:
     settings = replace(settings, device=str(choose_device(settings.device)))
-    return ClickLog(data, valid, test, settings, current_progress())
+    if earlier and join is not None and not earlier.tables:
+        raise InputError("the --init model has no place for a side table. To use one, train afresh.")
+    return ClickLog(data, valid, test, settings, current_progress(), join, earlier.tables if earlier else ())
 
 
 @contextmanager
@@ -59,7 +63,9 @@ def _explanation(scorer: Scorer, dataset: Dataset) -> dict[str, Any]:
 
 def _model(scorer: Scorer, explanation: dict[str, Any] | None) -> Model:
     encoder = scorer.encoder.for_scoring(scorer.settings.max_length)
-    return Model(replace(scorer, encoder=encoder, backend=CpuBackend()), explanation, scorer.settings.threads)
+    tables = [table.with_columns(scorer.needs) for table in scorer.tables]  # Unused columns are not stored.
+    scorer = replace(scorer, encoder=encoder, backend=CpuBackend(), tables=[t for t in tables if t.columns])
+    return Model(scorer, explanation, scorer.settings.threads)
 
 
 def train(
@@ -87,16 +93,19 @@ def train(
         resume: Go on from the last checkpoint of this same call, if there is one.
         overwrite: Replace a model that is in `out`.
         cache: Keep the encoded rows in this folder, and use them again while data and encoding are unchanged.
+        options: The settings of docs/options.md, and `join`: side tables as paths, PATH:KEY, frames or
+            (frame, key).
     """
     earlier = None if init is None else (init if isinstance(init, Model) else load(init))._scorer
     chosen = chosen_options(options, config)
+    join = chosen.pop("join", None)
     settings = inherit(earlier.settings, earlier.provenance.given, chosen) if earlier else with_preset(chosen)
     store = None if cache is None else as_path(cache)
     if out is None:
         if resume:
             raise InputError("resume needs `out`, beside which the checkpoints are kept.")
         with training_threads(settings.threads):
-            log = _log(data, valid, test, settings)
+            log = _log(data, valid, test, settings, join, earlier)
             asked = workspace.request(log, earlier) if store else None
             with _temporary_job(log, request=asked, init=earlier, cache=store) as job:
                 model = _finished(job)
@@ -106,7 +115,7 @@ def train(
     with training_threads(settings.threads), joined_group() as group, ExitStack() as held:
         group.lead(lambda: folder.check_destination(place, overwrite or resume))
         group.lead(lambda: held.enter_context(workspace.claimed(place)))
-        log, scratch = _log(data, valid, test, settings), workspace.scratch_folder(place)
+        log, scratch = _log(data, valid, test, settings, join, earlier), workspace.scratch_folder(place)
         job = Job(log, scratch, group, workspace.request(log, earlier), earlier, store, resumable=True)
         done = group.lead(lambda: _begin(job, place, resume, overwrite))
         if group.any(bool(done))[0]:
@@ -148,9 +157,10 @@ def plan(
     data: Any, *, valid: Any = None, test: Any = None, config: AnyPath | None = None, **options: Any
 ) -> dict[str, Any]:
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
-    settings = with_preset(chosen_options(options, config))
+    chosen = chosen_options(options, config)
+    join, settings = chosen.pop("join", None), with_preset(chosen)
     with training_threads(settings.threads):
-        log = _log(data, valid, test, settings)
+        log = _log(data, valid, test, settings, join)
         return make_plan(log.settings, *fit_encoder(log))[1]
 
 
@@ -176,9 +186,10 @@ def compare(
     seeds = parse_value("seeds", seeds, parsers.count(1, 100))
     if options.get("model"):
         raise InputError("`compare` takes --models, with a list such as lr,mlp,lowrank, and not --model.")
-    settings = _single_stage(chosen_options(options, config))
+    chosen = chosen_options(options, config)
+    join, settings = chosen.pop("join", None), _single_stage(chosen)
     with training_threads(settings.threads):
-        log = _log(data, valid, test, settings)
+        log = _log(data, valid, test, settings, join)
         check_output(report, *log.sources.values())
         with _temporary_job(log) as job:
             found = compare_models(job, names, seeds)
@@ -215,10 +226,11 @@ def tune(
     with needs_extra("tune"):
         from lowcross.analysis.tune import tune as search
     place, chosen = as_path(out), chosen_options(options, config)
+    join = chosen.pop("join", None)
     resuming = resume and (located(place) / folder.TRIALS).exists()
     folder.check_destination(place, overwrite or resuming)
     with training_threads(chosen.get("threads")), workspace.claimed(place) as scratch:
-        log = _log(data, valid, test, _single_stage(chosen))
+        log = _log(data, valid, test, _single_stage(chosen), join)
         asked, trials = workspace.request(log, None), []
         if resuming:
             trials = _earlier_trials(place, asked)

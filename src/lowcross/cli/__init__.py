@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = ""
     try:
         arguments = parse(argv)
-        if argv is None and arguments["command"] in ("predict", "evaluate", "serve"):
+        if argv is None and arguments["command"] in ("predict", "evaluate", "observe", "serve"):
             sys.meta_path.insert(0, _WithoutOptionalImports())
         gc.disable()  # the libraries' objects live to the end, and searching them takes half a second
         from lowcross.cli import commands, terminal  # after parsing, so that --help answers at once

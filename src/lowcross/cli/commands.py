@@ -1,22 +1,18 @@
 """One function for each command. It returns the object for --json, and the lines to show without it."""
 
-import time
 from pathlib import Path
 from typing import Any
 
 import lowcross
-from lowcross import synthetic
 from lowcross.analysis import wording
-from lowcross.api.model import backend_on
+from lowcross.api.model import backend_on, observe_in_place
 from lowcross.cli.terminal import Lines, plan_lines
-from lowcross.errors import InputError, megabytes, needs_extra
-from lowcross.files import new_file, write_text
+from lowcross.errors import megabytes, needs_extra
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.threads import limited
 
 Outcome = tuple[dict[str, Any], Lines]
-_DEMO_ROWS, _DEMO_NEW_ROWS = 40_000, 10_000
 
 
 def run(name: str, arguments: dict[str, Any]) -> Outcome:
@@ -70,17 +66,37 @@ def tune(out: str, **arguments: Any) -> Outcome:
     return model.report | {"settings": model.settings}, lines
 
 
-def predict(folder: str, device: str = "cpu", **arguments: Any) -> Outcome:
-    result = lowcross.load(folder, device=device).predict_to(**arguments)
-    return result, [f"Wrote {result['rows']:,} probabilities to {result['out']}"]
+def _load(folder: str, arguments: dict[str, Any]) -> lowcross.Model:
+    """Open a model, and take the arguments that belong to that out of a command's."""
+    own = {name: arguments.pop(name) for name in ("device", "join") if name in arguments}
+    return lowcross.load(folder, encoding=arguments.get("encoding", "utf-8"), **own)
+
+
+def _unknown_keys(result: dict[str, Any]) -> Lines:
+    lacking = [join for join in result.get("joins", []) if join["unknown"]]
+    return [f"{join['table']} lacks the {join['key']} of {join['unknown']:,} rows." for join in lacking]
+
+
+def predict(folder: str, **arguments: Any) -> Outcome:
+    result = _load(folder, arguments).predict_to(**arguments)
+    return result, [*_unknown_keys(result), f"Wrote {result['rows']:,} probabilities to {result['out']}"]
+
+
+def observe(folder: str, **arguments: Any) -> Outcome:
+    result = observe_in_place(folder, **arguments)
+    state = f"{result['keys']:,} keys in {megabytes(result['state_bytes'])}"
+    return result, [
+        *_unknown_keys(result),
+        f"{folder} has observed {result['rows']:,} rows, and now holds {state}.",
+    ]
 
 
 def _report_line(arguments: dict[str, Any]) -> Lines:
     return [f"The report is in {arguments['report']}"] if "report" in arguments else []
 
 
-def evaluate(folder: str, device: str = "cpu", **arguments: Any) -> Outcome:
-    result = lowcross.load(folder, device=device).evaluate(**arguments)
+def evaluate(folder: str, **arguments: Any) -> Outcome:
+    result = _load(folder, arguments).evaluate(**arguments)
     parts = {"model": result} | ({"baseline": result["baseline"]} if "baseline" in result else {})
     lines = [wording.metrics_table(parts), "", wording.deciles_table(result), ""]
     if "slices" in result:
@@ -88,7 +104,7 @@ def evaluate(folder: str, device: str = "cpu", **arguments: Any) -> Outcome:
             result["slices_left_out"]
         )
         lines += [wording.slices_table(result), *left_out, ""]
-    lines.append(wording.verdict(result, "rows"))
+    lines += [*_unknown_keys(result), wording.verdict(result, "rows")]
     if result["negative_rate"] != 1:
         lines.append(
             f"These rows are taken to keep {result['negative_rate']:g} of the non-clicks."
@@ -125,7 +141,7 @@ def _explained(result: dict[str, Any]) -> Lines:
 
 
 def explain(folder: str, data: list[str] | None = None, **arguments: Any) -> Outcome:
-    result = lowcross.load(folder).explain(data or None, **arguments)
+    result = _load(folder, arguments).explain(data or None, **arguments)
     return result, [*_explained(result), *_report_line(arguments)]
 
 
@@ -155,44 +171,23 @@ def export(folder: str, out: str) -> Outcome:
     ]
 
 
-def serve(folder: str, host: str = "127.0.0.1", port: str = "8000", device: str = "cpu") -> Outcome:
+def serve(
+    folder: str, host: str = "127.0.0.1", port: str = "8000", device: str = "cpu", **arguments: Any
+) -> Outcome:
     with needs_extra("serve"):
         from lowcross.deploy.server import serve as run_server
-    run_server(Path(folder), host, parse_value("port", port, parsers.count(0, 65535)), backend_on(device))
+    run_server(
+        Path(folder),
+        host,
+        parse_value("port", port, parsers.count(0, 65535)),
+        backend_on(device),
+        **arguments,
+    )
     return {}, []
 
 
 def demo(out: str = "lowcross-demo") -> Outcome:
-    import pyarrow.csv
+    from lowcross.cli.demo import run_demo
 
-    started, place = time.perf_counter(), Path(out)
-    clicks, new, model = place / "clicks.csv", place / "new-clicks.csv", place / "model"
-    marker = place / ".lowcross-demo"
-    if any(path.exists() for path in (clicks, new, model)) and not marker.exists():
-        raise InputError(f"{place} holds files that the demo would replace. Give another --out.")
-    place.mkdir(parents=True, exist_ok=True)
-    marker.touch()
-    log = synthetic.click_log(_DEMO_ROWS + _DEMO_NEW_ROWS)
-    for path, rows in ((clicks, log[:_DEMO_ROWS]), (new, log[_DEMO_ROWS:])):
-        with new_file(path) as draft:
-            pyarrow.csv.write_csv(rows, draft)
-    trained = lowcross.train(clicks, label="click", time="shown_at", out=model, overwrite=True)
-    metrics, explanation = trained.evaluate(new), trained.explain(new)
-    write_text(model / "report.html", trained._page(explanation=explanation))
-    top = [set(cross["fields"]) for cross in explanation["crosses"][: len(synthetic.PLANTED)]]
-    found = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
-    planted = ", ".join(f"{name} ({'found' if seen else 'missed'})" for name, seen in found.items())
-    lines = [
-        "",
-        *_explained(explanation),
-        "",
-        wording.verdict(metrics, "newer rows"),
-        f"The log has three planted crosses: {planted}.",
-        f"That took {time.perf_counter() - started:.0f} seconds. The report is in {model / 'report.html'}",
-        f"To do the same yourself: lowcross train {clicks} --label click --time shown_at --out my-model",
-    ]
-    return {
-        "evaluation": metrics,
-        "planted": found,
-        "report": str(model / "report.html"),
-    } | explanation, lines
+    result, lines = run_demo(Path(out))
+    return result, ["", *_explained(result), "", *lines]

@@ -15,6 +15,13 @@ _DATA = "files, folders or globs: Parquet, or delimited text or JSON Lines (also
 _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "valid": ("DATA", "rows that decide when to stop; without them DATA is split 8:1:1"),
     "test": ("DATA", "rows that are only measured"),
+    "join": (
+        "FILE[:KEY]",
+        "a side table, joined on the column that both have, on KEY or on LOG_KEY=FILE_KEY",
+    ),
+    "replay": (None, "score a labelled log as it would have gone: each row sees the rows before it"),
+    "events": ("PATH_OR_URL", "the log of events: a SQLite file (default: DIR.events.sqlite) or redis://..."),
+    "token": ("TEXT", "the bearer token that /events requires (default: $LOWCROSS_TOKEN)"),
     "config": ("FILE", "a TOML file of settings; flags beat it"),
     "init": ("DIR", "go on from this model on new rows"),
     "cache": ("DIR", "keep the encoded rows here, and use them again in later runs"),
@@ -79,12 +86,14 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             kind: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_true"}
             if placeholder == "DATA":
                 kind |= {"nargs": "+", "action": "extend"}
+            elif key == "join":
+                kind["action"] = "append"
             parser.add_argument(flag(key), help=text, **kind)
         if "--label" in words:
             _add_settings(parser)
         return parser
 
-    log = "valid test config"
+    log = "valid test join config"
     command(
         "train DATA --label COL --out DIR",
         "train a model",
@@ -94,16 +103,19 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "predict DIR DATA --out FILE",
         "write each row's probability",
-        "keep encoding device",
+        "keep replay join encoding device",
         out="a .csv or .parquet file",
     )
     command(
         "evaluate DIR DATA",
         "measure a model on labelled rows",
-        "group by baseline weight negative_rate encoding skip_bad_rows report device",
+        "group by baseline weight negative_rate encoding skip_bad_rows report join device",
+    )
+    command(
+        "observe DIR DATA", "move the live features with labelled rows, without training", "join encoding"
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
-    command("explain DIR [DATA]", "rank the columns and their crosses", "encoding report")
+    command("explain DIR [DATA]", "rank the columns and their crosses", "encoding report join")
     command(
         "compare DATA --label COL",
         "train several models on one split, and tabulate them",
@@ -122,7 +134,11 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "",
         out="the file to write",
     )
-    command("serve DIR", "score and rank over HTTP; a new model in DIR is swapped in", "host port device")
+    command(
+        "serve DIR",
+        "score and rank over HTTP; a new model in DIR is swapped in",
+        "host port events token join device",
+    )
     demo = command("demo", "make a click log with planted crosses, then train, evaluate and explain", "")
     demo.add_argument("--out", metavar="DIR", help="where its files go (default: lowcross-demo)")
     return root, commands.choices

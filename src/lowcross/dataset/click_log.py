@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,13 @@ import numpy as np
 from lowcross.dataset.overlap import Overlap
 from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_rows
 from lowcross.errors import InputError, listing
+from lowcross.features.joins import joined, read_tables, replace_tables
 from lowcross.features.kinds.time import time_form
 from lowcross.features.label import Label, spellings
 from lowcross.features.sample import ColumnSample
+from lowcross.features.side_tables import SideTable
+from lowcross.live.memory import LiveMemory
+from lowcross.live.spec import HISTORY
 from lowcross.progress import Progress, logger
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells, times
@@ -34,29 +39,62 @@ class Rows:
 
 
 class ClickLog:
-    """The labelled rows of a job: the data, and any validation and test data, each row with its part."""
+    """The labelled rows of a job: the data, and any validation and test data, each row with its part.
 
-    def __init__(self, data: Any, valid: Any, test: Any, settings: Settings, progress: Progress) -> None:
+    Args:
+        join: Side tables, as the user gave them.
+        stored: The side tables of a model to go on from, which those in `join` replace.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        valid: Any,
+        test: Any,
+        settings: Settings,
+        progress: Progress,
+        join: Any = None,
+        stored: Sequence[SideTable] = (),
+    ) -> None:
         given = {TRAIN: data, VALID: valid, TEST: test}
         self.sources = {
             part: Source(rows, settings.encoding, [settings.label], skip_bad=settings.skip_bad_rows)
             for part, rows in given.items()
             if rows is not None
         }
-        self.source, self.progress = self.sources[TRAIN], progress
+        if stored:
+            self.tables = replace_tables(stored, join, settings.encoding)
+        else:
+            self.tables = read_tables(join, self.sources[TRAIN], settings.encoding, settings.drop)
+        sources = {part: joined(source, self.tables) for part, source in self.sources.items()}
+        self.sources = self._joined = {part: source for part, (source, _) in sources.items()}
+        self.source, self.joins, self.progress = self.sources[TRAIN], sources[TRAIN][1], progress
+        self.scratch: Path | None = None  # for temporary files
+        self.live: LiveMemory | None = None
         known = {name.strip().casefold() for name in self.source.columns}
         for part in self.source.parts:
             if extra := [name for name in part.columns if name.strip().casefold() not in known]:
                 logger.warning(
                     f"{part.name} has {listing(extra)}, which {self.source.name} lacks. They are not used."
                 )
-        special = {option: getattr(settings, option) for option in ("label", "weight", "group", "time")}
+        special = {
+            option: getattr(settings, option)
+            for option in ("label", "weight", "group", "time", "user", "item")
+        }
         found = {
             option: self.source.find(name, f" for --{option}") for option, name in special.items() if name
         }
         if list(found.values()).count(found["label"]) > 1:
-            raise InputError(f"the label {found['label']!r} cannot also be --weight, --group or --time.")
-        self.settings = settings = replace(settings, **found)  # type: ignore[arg-type]
+            raise InputError(
+                f"the label {found['label']!r} cannot also be --weight, --group, --time, --user or --item."
+            )
+        _check_live(replace(settings, **found))  # type: ignore[arg-type]
+        own = {HISTORY: HISTORY} if settings.history else {}
+        attend = [
+            [own.get(n) or self.source.find(n, " for --attend") for n in pair.split("=")]
+            for pair in settings.attend
+        ]
+        self.settings = settings = replace(settings, attend=tuple(map("=".join, attend)), **found)  # type: ignore[arg-type]
         self.time_form: str | None = None
         self.everything_trains = False
         seen, sampled_times = self._survey()
@@ -69,6 +107,7 @@ class ClickLog:
         """A day, or one unit of a plain number; longer where that would make too many periods."""
         if not len(sampled_times):
             raise InputError(f"no rows are older than --split {self.settings.split}. Give a later time.")
+        self.training_times = sampled_times
         self.first_time, span = sampled_times.min(), np.ptp(sampled_times)
         unit = self.settings.period or (1 if self.time_form == "number" else times.DAY)
         self.period = unit * max(1, np.ceil(span / unit / MAX_PERIODS))
@@ -78,6 +117,7 @@ class ClickLog:
         """The same log, in which the validation and test rows are training rows too."""
         whole = copy(self)
         whole.everything_trains, whole.training_share = True, 1.0
+        whole.sources = self._joined  # Its live features come from a walk of its own.
         return whole
 
     def _survey(self) -> tuple[set[str], np.ndarray]:
@@ -165,3 +205,15 @@ class ClickLog:
                 yield Rows(int(found), chunk.select(keep), labels[keep], None if when is None else when[keep])
         if report:
             source.report_omissions(blank)
+
+
+def _check_live(settings: Settings) -> None:
+    if (settings.user or settings.item) and not settings.time:
+        raise InputError(
+            "--user and --item turn on live features, which need --time. Name the column of times."
+        )
+    named = [name for name in (settings.user, settings.item, settings.time) if name]
+    if len(set(named)) < len(named):
+        raise InputError("--user, --item and --time must name different columns.")
+    if settings.history and not (settings.user and settings.item):
+        raise InputError("--history needs --user and --item.")

@@ -1,23 +1,31 @@
 """Fits the encoder to the training rows: the roles from a sample, then vocabularies and scales from all."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.live_keys import choose_live
+from lowcross.dataset.live_walk import live_features, walk_log
 from lowcross.dataset.pairs import choose_counters
+from lowcross.dataset.requests import never_returns
 from lowcross.dataset.sampling import sample_rows
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.categorical import CategoricalFeature
+from lowcross.features.kinds.time import TimeFeature
 from lowcross.features.roles import chosen_roles, infer_role
 from lowcross.features.sample import ColumnSample
 from lowcross.features.scaling import fit_scale
 from lowcross.features.vocabulary import Vocabulary
+from lowcross.live.spec import HISTORY
 from lowcross.progress import logger
+from lowcross.schema.findings import announce
 from lowcross.schema.layout import QUANTILE_SHARES, Field
 from lowcross.schema.settings import AUTO, Settings
-from lowcross.tables import cells
+from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
 MOST_EMBEDDED_NUMBERS = 100  # With more numeric columns than this, `--numbers auto` only scales them.
@@ -27,6 +35,15 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
     """The encoder, whose counters are yet to be filled, and the number of training rows."""
     settings, shared = log.settings, _shared_columns(log)
     columns, sample, labels = _choose_roles(log, {*shared, *shared.values()})
+    _note_joins(log, columns)
+    _drop_passing_ids(log, columns, sample)
+    if settings.user or settings.item:
+        spec = choose_live(log, columns, sample, labels)
+        walk_log(log, spec)
+        live, _ = sample_rows(log, spec.columns, len(_sampled_names(log)))
+        sample = replace(sample, columns={**sample.columns, **live.columns})
+        columns |= {feature.name: feature for feature in live_features(spec)}
+    _check_attention(settings, columns)
     features = [column for column in columns.values() if isinstance(column, Feature)]
     for feature in features:
         feature.fields = feature.make_fields(ColumnSample(feature.name, sample, settings))
@@ -36,7 +53,7 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
         item: shared.get(item.name, item.name)
         for feature in features
         for item in feature.fields
-        if embed_numbers or not feature.is_quantity(item)
+        if (embed_numbers and not feature.COMPUTED) or not feature.is_quantity(item)
     }
     statistics = Statistics(features, owners, log)
     vocabularies: dict[str, Vocabulary] = {}
@@ -71,7 +88,11 @@ def _shared_columns(log: ClickLog) -> dict[str, str]:
     pairs = [
         [log.source.find(name, " for --share") for name in pair.split("=")] for pair in log.settings.share
     ]
+    pairs += [pair.split("=") for pair in log.settings.attend]  # Likeness needs one space of embeddings.
+    pairs += [[HISTORY, log.settings.item or ""]] * bool(log.settings.history)
     shared = {borrower: owner for borrower, owner in pairs}  # noqa: C416
+    if clashes := {borrower for borrower, owner in pairs if shared[borrower] != owner}:
+        raise InputError(f"{listing(clashes)} is given two owners by --share and --attend. Keep one.")
     if chained := set(shared) & set(shared.values()):
         raise InputError(
             f"{listing(chained)} is on both sides of --share. Name one owner on each right side."
@@ -79,12 +100,57 @@ def _shared_columns(log: ClickLog) -> dict[str, str]:
     return shared
 
 
+def _note_joins(log: ClickLog, columns: dict[str, Column]) -> None:
+    """Check that the keys match, and say of each joined column where it comes from."""
+    for join in log.joins:
+        join.check_match()
+        announce(join.findings())
+        lacking = f", which lacks the key of {join.unknown:,} rows" * bool(join.unknown)
+        columns[join.table.key].reason += f"; joins {join.table.name}{lacking}"
+        for name in join.columns:
+            columns[name].reason += f"; from {join.table.name}"
+
+
+def _drop_passing_ids(log: ClickLog, columns: dict[str, Column], sample: Chunk) -> None:
+    """An id of one request or visit is never met again, so whatever is learned of it is of no use."""
+    settings = log.settings
+    clocks = [
+        times.seconds(sample[column.name], column.form)[0]
+        for column in columns.values()
+        if isinstance(column, TimeFeature)
+    ]
+    if settings.time and settings.time in sample.columns and log.time_form:
+        clocks = [times.seconds(sample[settings.time], log.time_form)[0]]
+    for name, column in columns.items():
+        guessed = isinstance(column, CategoricalFeature) and not column.forced
+        keyed = name in (settings.user, settings.item)
+        if guessed and not keyed and any(never_returns(sample[name], seconds) for seconds in clocks):
+            columns[name] = Column(name, "an id that never returns, such as a request's")
+
+
+def _check_attention(settings: Settings, columns: dict[str, Column]) -> None:
+    for pair in settings.attend:
+        listed, candidate = (columns[name] for name in pair.split("="))
+        if not getattr(listed, "POOLED", False) or candidate.role != "categorical":
+            raise InputError(
+                f"--attend {pair} needs a list and then a single id, and those columns are {listed.role} and"
+                f" {candidate.role}. Swap them, or pass --multi for the list."
+            )
+
+
+def _sampled_names(log: ClickLog) -> list[str]:
+    """The columns that may become features, and those that live features need."""
+    settings, chosen = log.settings, chosen_roles(log.source, log.settings)
+    live = (settings.user, settings.item, settings.time) if settings.user or settings.item else ()
+    unused = {settings.weight, settings.label, *(name for name in chosen if chosen[name] == "drop")}
+    return [name for name in log.source.columns if name not in unused or name in live]
+
+
 def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], Chunk, np.ndarray]:
     """Every column with its role, and the sample of rows that decided them, with its labels."""
     settings, chosen = log.settings, chosen_roles(log.source, log.settings)
     special = {settings.weight: "weight", settings.label: "label"}
-    names = [name for name in log.source.columns if name not in special and chosen.get(name) != "drop"]
-    sample, labels = sample_rows(log, names)
+    sample, labels = sample_rows(log, _sampled_names(log))
     columns = {}
     for name in log.source.columns:
         if name in special:
@@ -93,6 +159,9 @@ def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], 
             column = Column(name, "--drop")
         elif name == settings.time and name not in chosen and log.time_form == "number":
             column = Column(name, "--time; it only orders the rows")
+        elif name in (settings.user, settings.item) and name not in chosen:
+            sample.single(name)  # This refuses lists.
+            column = CategoricalFeature(name, "--user" if name == settings.user else "--item")
         else:
             column = infer_role(ColumnSample(name, sample, settings), chosen.get(name))
         if name in sharing:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from lowcross.arrays import Arrays
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import least_count
+from lowcross.dataset.live_walk import walk_log
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
 from lowcross.features.counters import Counters
@@ -17,11 +18,15 @@ from lowcross.features.encoder import Encoder
 from lowcross.features.kinds.base import Feature
 from lowcross.features.label import Label
 from lowcross.features.vocabulary import Vocabulary
+from lowcross.live.memory import LiveMemory
 from lowcross.progress import logger
+from lowcross.schema.findings import announce
 from lowcross.schema.network import TABLE
 
 
-def grow_encoder(old: Encoder, old_label: Label, log: ClickLog) -> tuple[Encoder, int]:
+def grow_encoder(
+    old: Encoder, old_label: Label, log: ClickLog, live: LiveMemory | None = None
+) -> tuple[Encoder, int]:
     """The encoder with the log's values added and its counters as they were, and how many rows train."""
     if log.label.column.casefold() in map(str.casefold, old.inputs):
         raise InputError(
@@ -30,12 +35,18 @@ def grow_encoder(old: Encoder, old_label: Label, log: ClickLog) -> tuple[Encoder
     known = {name.strip().casefold() for name in old.columns}
     if new := [name for name in log.source.columns if name.strip().casefold() not in known]:
         logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
+    if live:
+        if log.settings.time is None or log.settings.time.casefold() != live.spec.time.casefold():
+            raise InputError(f"the --init model's live features go by {live.spec.time!r}. Leave out --time.")
+        walk_log(log, live.spec, live if old_label.same_click(log.label) else None)
     columns = deepcopy(list(old.columns.values()))
     features = [column for column in columns if isinstance(column, Feature)]
     for feature in features:
         feature.restart()
     counted = [item for feature in features for item in feature.fields if item.slots]
     statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log)
+    for join in log.joins:
+        announce(join.findings())
     owners, settings = {item.vocabulary: item for item in counted}, log.settings
     grown = [
         _grown(
@@ -49,7 +60,7 @@ def grow_encoder(old: Encoder, old_label: Label, log: ClickLog) -> tuple[Encoder
     encoder, counters = Encoder(columns, [vocabulary for vocabulary, _ in grown]), old.counters
     for item in encoder.fields:
         item.blank_share = statistics.blanks[item] / statistics.rows
-        if item.slots and not item.knots:
+        if item.slots and not item.knots and not encoder.features[item.column].COMPUTED:
             values, counts = statistics.values(item)
             item.unknown_share = _unknown_share(
                 encoder.vocabulary(item), values, counts, statistics.total(item)

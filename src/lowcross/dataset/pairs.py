@@ -32,13 +32,13 @@ def choose_counters(
     if len(pairs) > most or len(labels) == rows:
         screened = np.argsort(sizes, kind="stable")[:MOST_SCREENED]
         pairs = pairs[np.isin(pairs, screened).all(axis=1)] if most else pairs[:0]
-        evidence = _evidence(codes[:, slots].T.astype(np.int64, order="C"), labels, pairs)
+        evidence = pair_evidence(codes[:, slots].T.astype(np.int64, order="C"), labels, pairs)
         best = np.argsort(-evidence, kind="stable")[:most]
         pairs = pairs[np.sort(best[evidence[best] > least])]
     return empty_counters(slots, sizes, pairs, base_rate=0.5)
 
 
-def _evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+def pair_evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """For each pair, a z-score: how far rows that agree in both fields share an additive model's errors."""
     scores = _additive_scores(columns, labels)
     errors, variances = labels - scores, scores * (1 - scores)

@@ -18,7 +18,9 @@ from lowcross.features.index import text_keys
 from lowcross.features.label import Label
 from lowcross.features.storage import load_encoder, save_encoder
 from lowcross.files import new_folder
+from lowcross.live.memory import LiveMemory
 from lowcross.progress import logger
+from lowcross.schema.layout import UNKNOWN
 from lowcross.tables import cells
 
 _SUMMARY = "dataset.json"
@@ -35,6 +37,7 @@ class Dataset:
     test: Store
     base_rate: float  # the weighted share of clicks among the training rows
     fingerprints: list[int]  # of the rows in the counters; see `Overlap`
+    live: LiveMemory | None = None
 
     def close(self) -> None:
         """Unmap the rows' files."""
@@ -52,7 +55,15 @@ def open_dataset(folder: Path) -> Dataset:
     try:
         train, valid, test = (Store(folder / name) for name in PART_NAMES)
         summary = json.loads((folder / _SUMMARY).read_bytes())
-        return Dataset(*load_encoder(folder), train, valid, test, summary["base_rate"], summary["marks"])
+        return Dataset(
+            *load_encoder(folder),
+            train,
+            valid,
+            test,
+            summary["base_rate"],
+            summary["marks"],
+            LiveMemory.load(folder),
+        )
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 
@@ -60,8 +71,17 @@ def open_dataset(folder: Path) -> Dataset:
 def encode_log(log: ClickLog, encoder: Encoder, folder: Path, fingerprints: list[int]) -> Dataset:
     """Encode every row once and fill the counters. The folder appears whole or not at all."""
     with new_folder(folder) as draft:
-        dataset = _encode(log, encoder, draft, Overlap(encoder.inputs, fingerprints))
+        dataset = _encode(
+            log,
+            encoder,
+            draft,
+            Overlap(
+                [n for n, f in encoder.features.items() if not f.COMPUTED] or [log.label.column], fingerprints
+            ),
+        )
         save_encoder(encoder, log.label, draft)
+        if log.live:
+            log.live.save(draft)
         (draft / _SUMMARY).write_text(
             json.dumps({"base_rate": dataset.base_rate, "marks": dataset.fingerprints})
         )
@@ -99,9 +119,18 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
         raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
     if settings.weight:
         _rescale_weights(stores, (totals / weighted_rows).min())
+    if settings.time and len(stores[VALID]):
+        _note_new_ids(encoder, stores[VALID])
     base_rate = float(totals[1] / totals.sum())
     dataset = Dataset(
-        encoder, log.label, stores[TRAIN], stores[VALID], stores[TEST], base_rate, overlap.fingerprints
+        encoder,
+        log.label,
+        stores[TRAIN],
+        stores[VALID],
+        stores[TEST],
+        base_rate,
+        overlap.fingerprints,
+        log.live,
     )
     if overlap.found and (old := encoder.counters):
         logger.warning(
@@ -112,6 +141,14 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
     if encoder.counters:
         _fill_counters(dataset, log)
     return dataset
+
+
+def _note_new_ids(encoder: Encoder, valid: Store) -> None:
+    """Training hides each id as often as later rows have a new one, so the network does not lean on it."""
+    codes = valid.take("codes", valid.spaced(20_000))
+    for item in encoder.fields:
+        if item.slots == 1 and not encoder.features[item.column].POOLED:
+            item.new_share = float((codes[:, encoder.layout.slots(item)[0]] == UNKNOWN).mean())
 
 
 def _rescale_weights(stores: list[Store], unit: float) -> None:

@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
+import pyarrow as pa
 from onnx import helper, numpy_helper
 
 from lowcross import __version__
@@ -23,7 +24,7 @@ from lowcross.scoring.forward import forward
 from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.predict import OUTPUT
 from lowcross.scoring.scorer import Scorer
-from lowcross.tables.source import Source
+from lowcross.tables.chunk import Chunk
 from lowcross.threads import thread_count
 
 OPSETS = {"": 20, "ai.onnx.ml": 4}
@@ -31,10 +32,12 @@ MOST_BYTES = 2_000_000_000  # in one protobuf message, with room below its limit
 TOLERANCE = 1e-4
 _CHECKED_ROWS = 256
 _CONTRACT = (
-    "Each input is a raw column of shape (rows). Numeric columns are float32, with NaN for a blank."
+    "Each input is a raw column of shape (rows)."
+    " Numeric columns are float32 or float64, with NaN for a blank."
     " All others are strings, with '' for a blank: ids written as 7 rather than 7.0;"
     " lists joined by the separator under `lowcross.inputs`;"
     " dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
+    " Side tables must be joined first, and live features are inputs of shape (rows, n)."
     " White space around a cell or a list's value is ignored."
     " The output `probability` has shape (rows), and is NaN for a row with a date that cannot be read."
     " If an input has the output's name, the output's name ends in underscores."
@@ -105,7 +108,7 @@ def _onnx_attribute(value: Any) -> Any:
     return _onnx_type(value) if isinstance(value, np.dtype) else value
 
 
-def _declared(item: Value, shape: list[str] | None) -> onnx.ValueInfoProto:
+def _declared(item: Value, shape: list[str | int] | None) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(item.name, _onnx_type(item.dtype), shape)
 
 
@@ -145,7 +148,10 @@ def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
     for rows in graph.unreadable:
         scores = scores.unless(rows, np.nan)
     nodes = [_onnx_node(node) for node in (*graph.nodes, Node("Identity", [scores.name], [output_name], {}))]
-    inputs = [_declared(item, ["rows"]) for item in graph.inputs]
+    features = scorer.encoder.features.values()
+    inputs = [
+        _declared(item, ["rows", *f.onnx_shape()]) for item, f in zip(graph.inputs, features, strict=True)
+    ]
     output = helper.make_tensor_value_info(output_name, onnx.TensorProto.FLOAT, ["rows"])
     used = set(_used_names(graph.nodes))
     external = sum(array.nbytes for array in graph.constants.values()) > room
@@ -196,9 +202,28 @@ def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
 
 def _difference(scorer: Scorer, path: Path) -> float:
     rows = _trial_rows(scorer.encoder)
-    ours = np.concatenate([sigmoid(scorer.score(chunk)) for chunk in Source(rows).chunks(list(rows))])
+    columns = {
+        name: pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), x.shape[1])
+        if x.ndim > 1
+        else pa.array(x, from_pandas=True)
+        for name, x in rows.items()
+    }
+    ours = sigmoid(scorer.score(Chunk(columns, "the trial rows", np.arange(_CHECKED_ROWS) + 1)))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {name: rows[column] for column, name in _input_names(scorer.encoder).items()}
     return float(np.abs(session.run(None, feed)[0] - ours).max())
+
+
+def file_inputs(encoder: Encoder, chunks: Iterable[Chunk]) -> dict[str, np.ndarray]:
+    """Rows that have every column of the encoder, as the arrays that the file takes."""
+    parts = [
+        {name: feature.onnx_cells(chunk) for name, feature in encoder.features.items()} for chunk in chunks
+    ]
+    if not parts:
+        raise InputError("there are no rows, and the ONNX file needs at least one.")
+    return {
+        name: np.concatenate([part[column] for part in parts])
+        for column, name in _input_names(encoder).items()
+    }

@@ -4,6 +4,7 @@ import numpy as np
 
 from lowcross.features.graph import Graph, Value, join
 from lowcross.schema.layout import KNOTS, RowLayout
+from lowcross.schema.network import LIKENESS_EPSILON
 from lowcross.scoring.forward import NORM_EPSILON, Step
 
 
@@ -12,6 +13,7 @@ class OnnxOps:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._rows: Value | None = None
 
     def constant(self, array: np.ndarray) -> Value:
         return self.graph.constant(array, np.float32)
@@ -20,7 +22,7 @@ class OnnxOps:
         def embed(ids: Value, positions: Value) -> Value:
             terms: dict[str, list[Value]] = {item.name: [] for item in layout.embedded}
             if layout.slot_fields:
-                rows = self.constant(table)
+                rows = self._table(table)
                 for item in dict.fromkeys(layout.slot_fields):
                     terms[item.name].append(_mean_row(ids.columns(list(layout.slots(item))), rows))
             if layout.curves:
@@ -32,6 +34,21 @@ class OnnxOps:
             return join([sum(rest, first) for first, *rest in terms.values()])
 
         return embed
+
+    def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
+        def attend(ids: Value, candidate: Value) -> Value:
+            rows, candidate = ids.pick(self._table(table)), candidate.along("Unsqueeze", [1])
+            lengths = [(x * x).sum(2) + LIKENESS_EPSILON for x in (rows, candidate)]
+            likeness = (rows * candidate).sum(2) / (lengths[0] * lengths[1]).op("Sqrt")
+            shares = (likeness * weights[0]).unless(ids < 0, -1e30).op("Softmax", axis=1)
+            return (shares.expand() * rows).sum(1) + (shares * likeness).sum(1).expand() * weights[1:]
+
+        return attend
+
+    def _table(self, table: np.ndarray) -> Value:
+        """The embedding table, which the file holds only once."""
+        self._rows = self._rows or self.constant(table)
+        return self._rows
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         return lambda x: x.op("Gemm", weight, bias).op("Relu") if relu else x.op("Gemm", weight, bias)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowcross.deploy.monitor import Monitor
 from lowcross.deploy.rows import probabilities, read_candidates, read_rows
 from lowcross.errors import InputError
 from lowcross.scoring.scorer import Scorer
@@ -25,7 +26,7 @@ class Answer(NamedTuple):
     """What a route makes of a request."""
 
     content: dict[str, Any]
-    scored_rows: int
+    rows: int  # that were scored, or taken as events
 
 
 def parse(body: bytes, key: str) -> dict[str, Any]:
@@ -47,40 +48,57 @@ def parse(body: bytes, key: str) -> dict[str, Any]:
     return content
 
 
-def predict(scorer: Scorer, body: bytes) -> Answer:
+def predict(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     """{"rows": [...]} -> {"probabilities": [...]}"""
-    rows = read_rows(parse(body, "rows")["rows"], scorer.encoder.features, "rows")
-    scores = probabilities(scorer, rows)
+    rows = read_rows(parse(body, "rows")["rows"], scorer)
+    scores = probabilities(scorer, rows, monitor)
     return Answer({"probabilities": scores.tolist()}, len(scores))
 
 
-def rank(scorer: Scorer, body: bytes) -> Answer:
+def rank(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     """{"context": {...}, "candidates": [...]} -> {"ranking": [{"index", "probability"}, ...]}, best first."""
     content = parse(body, "candidates")
-    rows = read_candidates(content.get("context", {}), content["candidates"], scorer.encoder.features)
-    scores = probabilities(scorer, rows)
-    order = np.argsort(-scores, kind="stable").tolist()
+    if (most := content.get("top_k")) is not None and not (type(most) is int and most >= 1):
+        raise InputError('"top_k" must be a whole number of at least 1.')
+    rows = read_candidates(content.get("context", {}), content["candidates"], scorer)
+    scores = probabilities(scorer, rows, monitor)
+    order = np.argsort(-scores, kind="stable")[:most].tolist()
     ranking = [{"index": index, "probability": float(scores[index])} for index in order]
     return Answer({"ranking": ranking}, len(scores))
 
 
 def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
     """The JSON schema of each route's body, with the model's own columns."""
-    encoder = scorer.encoder
-    row = {
-        "type": "object",
-        "properties": {name: feature.JSON_SCHEMA for name, feature in encoder.features.items()},
+    features, any_value = scorer.encoder.features, {"type": ["string", "number", "boolean", "null"]}
+    cells = {name: features[name].JSON_SCHEMA if name in features else any_value for name in scorer.needs}
+    row = {"type": "object", "properties": cells}
+    required = [name for name in scorer.columns if name != scorer.settings.time]
+    live, label = scorer.live, scorer.label.column
+    event = {name: cells[name] for name in (scorer.with_keys(live.spec.needs) if live else ())} | {
+        label: any_value
     }
     rows = {"type": "array", "maxItems": MAX_ROWS}
     return {
         "/predict": {
             "type": "object",
             "required": ["rows"],
-            "properties": {"rows": rows | {"items": row | {"required": encoder.inputs}}},
+            "properties": {"rows": rows | {"items": row | {"required": required}}},
         },
         "/rank": {
             "type": "object",
             "required": ["candidates"],
-            "properties": {"context": row, "candidates": rows | {"items": row}},
+            "properties": {
+                "context": row,
+                "candidates": rows | {"items": row},
+                "top_k": {"type": "integer", "minimum": 1},
+            },
+        },
+        "/events": {
+            "type": "object",
+            "required": ["rows"],
+            "properties": {
+                "id": {"type": "string"},
+                "rows": rows | {"items": {"type": "object", "properties": event, "required": [label]}},
+            },
         },
     }

@@ -1,16 +1,21 @@
 """The rows of a request: from JSON objects to chunks, and from chunks to probabilities."""
 
+import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from lowcross.deploy.monitor import Monitor
 from lowcross.errors import InputError, listing, suggestion
-from lowcross.features.kinds.base import Feature
+from lowcross.features.kinds.time import TimeFeature
+from lowcross.features.side_tables import Join
+from lowcross.live.columns import as_columns, is_stale
 from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.scorer import Scorer
+from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.records import RecordChunk
 
@@ -19,6 +24,7 @@ BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
 Record = dict[str, Any]
+Columns = Mapping[str, bool]  # the columns that a request may have, and whether each may hold lists
 
 
 class RequestChunk(RecordChunk):
@@ -36,50 +42,145 @@ class Rows:
     """
 
     own: Chunk
+    unknown_keys: Counter[str]  # how many rows had a key that its side table lacks, by the key's column
     context: Chunk | None = None  # one row
     given: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
-def read_rows(records: list[Any], features: Mapping[str, Feature], origin: str) -> Rows:
-    """Rows that each hold every column."""
-    named = _with_model_names(records, features, origin)
-    _require(named, set(features), features, origin)
-    return Rows(_chunk(named, features, origin))
+def _columns(scorer: Scorer, names: Iterable[str]) -> Columns:
+    lists = {name for name, feature in scorer.encoder.features.items() if feature.POOLED}
+    return {name: name in lists for name in names}
 
 
-def read_candidates(context: Any, records: list[Any], features: Mapping[str, Feature]) -> Rows:
+def _now(scorer: Scorer, now: float) -> Record:
+    """The cell that stands in for a row's missing time."""
+    name, live = scorer.settings.time, scorer.live
+    feature = scorer.encoder.features.get(name or "")
+    if live:
+        name, seconds = live.spec.time, live.spec.clock(now)
+    elif isinstance(feature, TimeFeature):
+        name, seconds = feature.name, times.clock(now, feature.zoning == "naive")
+    else:
+        return {}
+    zone = "" if (live.spec.naive if live else getattr(feature, "zoning", "") == "naive") else "Z"
+    return {name: None if seconds is None else f"{np.datetime64(int(1000 * seconds), 'ms')}{zone}"}
+
+
+def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]:
+    """The records, with the time of day in those that have no time."""
+    for name in now:
+        records = [
+            row | now if name not in row or (blanks_too and row[name] is None) else row for row in records
+        ]
+    return records
+
+
+def read_rows(records: list[Any], scorer: Scorer) -> Rows:
+    """Rows that each hold every column, or the key by which a side table gives it."""
+    features = _columns(scorer, scorer.needs)
+    named = _timed(_with_model_names(records, features, "rows"), _now(scorer, time.time()), bool(scorer.live))
+    _require(named, set(scorer.columns), features, "rows")
+    chunk, _, unknown = _joined(named, features, "rows", scorer)
+    return Rows(chunk, unknown)
+
+
+def read_events(records: list[Any], scorer: Scorer, received: float) -> Chunk:
+    """Labelled rows. Of the columns that live features read, each must have the user and the item."""
+    assert scorer.live
+    spec, label = scorer.live.spec, scorer.label.column
+    features = _columns(scorer, [*scorer.with_keys(spec.needs), label])
+    named = _timed(_with_model_names(records, features, "rows"), _now(scorer, received), blanks_too=True)
+    _require(named, {label, *filter(None, [spec.user, spec.item])} - set(scorer.joined), features, "rows")
+    chunk, _, _ = _joined(named, features, "rows", scorer)
+    if len(blank := np.flatnonzero(np.isnan(scorer.label.clicks(chunk)).all(axis=1))):
+        raise chunk.error(label, blank[0], "is no label. Send an event once its outcome is known.")
+    return chunk
+
+
+def read_candidates(context: Any, records: list[Any], scorer: Scorer) -> Rows:
     """Rows that take the columns they lack from the context."""
+    features = _columns(scorer, scorer.needs)
     if not isinstance(context, dict):
         raise InputError('"context" must be an object of the columns that all candidates share.')
     shared = _renamed(context, _model_names(context, features, CONTEXT))
+    (shared,) = _timed([shared], _now(scorer, time.time()), bool(scorer.live))
     named = _with_model_names(records, features, "candidates")
     for index, (record, row) in enumerate(zip(records, named, strict=True)):
         if record and not row:
             hint = suggestion(next(iter(record))[:100], features)
             raise InputError(f"candidates[{index}]: none of its columns is the model's. {hint}")
-    _require(named, features.keys() - shared.keys(), features, "candidates")
-    given = {name: np.array([name in row for row in named]) for name in set().union(*named)}
-    return Rows(_chunk(named, features, "candidates"), _chunk([shared], features, CONTEXT), given)
+    _require(named, set(scorer.columns) - shared.keys(), features, "candidates")
+    own, given, unknown = _joined(named, features, "candidates", scorer)
+    common, _, unknown_shared = _joined([shared], features, CONTEXT, scorer)
+    return Rows(own, unknown + unknown_shared, common, given)
 
 
-def probabilities(scorer: Scorer, rows: Rows) -> np.ndarray:
+def _joined(
+    records: list[Record], features: Columns, origin: str, scorer: Scorer
+) -> tuple[Chunk, dict[str, np.ndarray], Counter[str]]:
+    """The records as a chunk with the side tables' columns, which cells they give, and their unknown keys.
+
+    A row's own cell wins over a side table's, so a new item can bring its attributes along.
+    """
+    sent = set[str]().union(*records)
+    given = {name: np.array([name in row for row in records]) for name in sent}
+    chunk, unknown = _chunk(records, features, sent, origin), Counter[str]()
+    for join in map(Join, scorer.tables):
+        if join.table.key in given:
+            columns, keyed = dict(chunk.columns), given[join.table.key]
+            for name, cells in join.cells(chunk, [name for name in join.columns if name in features]).items():
+                if name in sent:
+                    cells = [
+                        row.get(name, cell) for row, cell in zip(records, cells.to_pylist(), strict=True)
+                    ]
+                columns[name], given[name] = cells, keyed | given.get(name, False)
+            chunk = replace(chunk, columns=columns)
+            unknown[join.table.key] += join.unknown
+    return chunk, given, unknown
+
+
+def _with_live_features(scorer: Scorer, rows: Rows, monitor: Monitor) -> Rows:
+    """Each row gets its own, since they depend on the context and the candidate together."""
+    assert scorer.live
+    spec, state = scorer.live.spec, scorer.live.state
+    values = spec.values(rows.own)
+    if rows.context is not None:
+        shared = spec.values(rows.context)
+        values = {
+            name: np.where(rows.given.get(name, False), own, shared[name]) for name, own in values.items()
+        }
+    seen = state.read(values)
+    monitor.note_staleness(bool(is_stale(spec, seen).any()))
+    added = as_columns(spec, seen)
+    own = replace(rows.own, columns={**rows.own.columns, **added})
+    if rows.context is None:
+        return replace(rows, own=own)
+    context = replace(rows.context, columns={**rows.context.columns, **{n: c[:1] for n, c in added.items()}})
+    given = {**rows.given, **dict.fromkeys(added, np.ones(len(own), bool))}
+    return replace(rows, own=own, context=context, given=given)
+
+
+def probabilities(scorer: Scorer, rows: Rows, monitor: Monitor) -> np.ndarray:
     """The score of each row. The context is encoded once, however many rows share it."""
-    encoder, own = scorer.encoder, rows.own
-    shared = None if rows.context is None else encoder.encode(rows.context, count=False)
-    size, logits = max(BATCH_BYTES // encoder.layout.row_bytes, 1), []
-    for start in range(0, max(len(own), 1), size):
+    if scorer.live and len(rows.own):
+        rows = _with_live_features(scorer, rows, monitor)
+    encoder, own, context = scorer.encoder, rows.own, [] if rows.context is None else [rows.context]
+    shared = encoder.encode(context[0], count=False) if context and len(own) else None
+    size, logits = max(BATCH_BYTES // encoder.layout.row_bytes, 1), [np.empty(0, np.float32)]
+    for start in range(0, len(own), size):
         part = slice(start, start + size)
-        columns = {name: cells[part] for name, cells in own.columns.items()}
-        chunk = replace(own, columns=columns, rows=own.rows[part])
-        if shared is None:
-            logits.append(scorer.score(chunk))
-        else:
-            given = {name: marks[part] for name, marks in rows.given.items()}
-            logits.append(scorer.logits(*encoder.encode_over(shared, chunk, given)))
+        chunk = replace(
+            own, columns={name: cells[part] for name, cells in own.columns.items()}, rows=own.rows[part]
+        )
+        given = {name: marks[part] for name, marks in rows.given.items()}
+        encoded = encoder.encode(chunk) if shared is None else encoder.encode_over(shared, chunk, given)
+        logits.append(scorer.logits(encoded.codes, encoded.values))
+        monitor.add(encoded, chunk, *context)
+    monitor.unknown_keys += rows.unknown_keys
     return sigmoid(np.concatenate(logits))
 
 
-def _model_names(keys: Iterable[str], features: Mapping[str, Feature], place: str) -> dict[str, str]:
+def _model_names(keys: Iterable[str], features: Columns, place: str) -> dict[str, str]:
     """The model's column for each key that has one. As in a file, an exact name wins over another case."""
     names = {key: key for key in keys if key in features}
     free: dict[str, list[str]] = {}
@@ -101,7 +202,7 @@ def _renamed(record: Record, names: Mapping[str, str]) -> Record:
     return {name: record[key] for key, name in names.items()}
 
 
-def _with_model_names(records: list[Any], features: Mapping[str, Feature], origin: str) -> list[Record]:
+def _with_model_names(records: list[Any], features: Columns, origin: str) -> list[Record]:
     """The records under the model's column names, and without their spare columns."""
     named, known = [], {}
     for index, record in enumerate(records):
@@ -122,13 +223,14 @@ def _require(records: list[Record], needed: set[str], order: Iterable[str], orig
             raise InputError(f"{origin}[{index}]: column {missing} is missing. Send null for a blank.")
 
 
-def _chunk(records: list[Record], features: Mapping[str, Feature], origin: str) -> RequestChunk:
-    columns = {name: [record.get(name) for record in records] for name in features}
+def _chunk(records: list[Record], features: Columns, sent: Collection[str], origin: str) -> RequestChunk:
+    blanks = [None] * len(records)
+    columns = {name: [row.get(name) for row in records] if name in sent else blanks for name in features}
     chunk = RequestChunk(columns, origin, np.arange(1, len(records) + 1))
     for name, cells in columns.items():
-        if _SCALARS.issuperset(map(type, cells)):
+        if cells is blanks or _SCALARS.issuperset(map(type, cells)):
             continue
-        lists = features[name].POOLED
+        lists = features[name]
         for index, cell in enumerate(cells):
             if not _SCALARS.issuperset(map(type, cell if lists and isinstance(cell, list) else [cell])):
                 raise InputError(

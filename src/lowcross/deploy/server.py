@@ -1,12 +1,15 @@
 """`serve`: the HTTP routes."""
 
 import asyncio
+import ipaddress
 import json
 import math
+import os
+import secrets
 import socket
 import time
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -17,28 +20,74 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse
+from prometheus_client.registry import Collector
 
 from lowcross import __version__
 from lowcross.deploy import connections, requests
 from lowcross.deploy.bodies import Bodies
 from lowcross.deploy.docs_page import docs_page
-from lowcross.deploy.watch import Watcher
+from lowcross.deploy.watch import Served, Watcher
 from lowcross.errors import InputError
 from lowcross.progress import logger
-from lowcross.scoring.scorer import Backend, Scorer
+from lowcross.scoring.scorer import Backend
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
-_REFUSAL_HEADERS = {408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_REFUSAL_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    503: {"Retry-After": "1"},
+}
 
-Handler = Callable[[Scorer, bytes], requests.Answer]
+Handler = Callable[[Served, bytes], requests.Answer]
 
 
-def create_app(watcher: Watcher) -> FastAPI:
-    """The application. Requests are scored one at a time, off the event loop, which keeps memory flat."""
-    worker, registry = ThreadPoolExecutor(1, "lowcross-scorer"), prometheus.CollectorRegistry()
+class _Lane:
+    """Handles requests one at a time, off the event loop, which keeps memory flat."""
+
+    def __init__(self, rows: prometheus.Counter) -> None:
+        self.rows, self.turn, self.worker = rows, asyncio.Lock(), ThreadPoolExecutor(1, "lowcross-server")
+
+
+class _ModelMetrics(Collector):
+    """The figures of whichever model is being served."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+
+    def collect(self) -> Iterator[prometheus.Metric]:
+        return self.watcher.current.monitor.metrics()
+
+
+def _check_sender(request: Request, token: str | None) -> None:
+    """Events change what everyone is shown, so they need the token or else a program on this machine."""
+    if token:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), token.encode()):
+            raise requests.Refusal(
+                401, "events need the header `Authorization: Bearer TOKEN`, with the server's token."
+            )
+        return
+    with suppress(ValueError):
+        address = ipaddress.ip_address(request.client.host if request.client else "")
+        # A proxy or a web page in a browser may be on this machine, and speak for someone who is not.
+        relayed = any(
+            name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
+        )
+        if (getattr(address, "ipv4_mapped", None) or address).is_loopback and not relayed:
+            return
+    raise requests.Refusal(
+        403, "without a token, only this machine may send events. Start the server with --token."
+    )
+
+
+def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
+    """The application. Events have a lane of their own, so a slow event log holds up no score."""
+    registry = prometheus.CollectorRegistry()
+    registry.register(_ModelMetrics(watcher))
     prometheus.ProcessCollector(registry=registry)
     answered = prometheus.Counter("lowcross_requests", "Requests", ["route", "status"], registry=registry)
-    scored = prometheus.Counter("lowcross_rows", "Rows scored", registry=registry)
+    scoring = _Lane(prometheus.Counter("lowcross_rows", "Rows scored", registry=registry))
+    taking = _Lane(prometheus.Counter("lowcross_events", "Events taken", registry=registry))
     latency = prometheus.Histogram(
         "lowcross_request_seconds", "Time to answer", ["route"], buckets=_BUCKETS, registry=registry
     )
@@ -46,25 +95,25 @@ def create_app(watcher: Watcher) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        with worker, watcher.watching():
+        with scoring.worker, taking.worker, watcher.watching():
             yield
 
     app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
-    bodies, turn = Bodies(), asyncio.Lock()
+    bodies = Bodies()
 
-    async def handled(request: Request, handle: Handler, scorer: Scorer) -> requests.Answer:
-        async with bodies.receive(request) as body:
-            waits = turn.locked()
-            async with turn:
-                if waits and await request.is_disconnected():
-                    raise requests.Refusal(400, "the connection closed before the request's turn came.")
-                return await asyncio.wrap_future(worker.submit(lambda: handle(scorer, body.read())))
-
-    async def answer(request: Request, route: str, handle: Handler) -> Response:
+    async def answer(request: Request, route: str, lane: _Lane, handle: Handler) -> Response:
         started, served = time.perf_counter(), watcher.current
         try:
-            status, (content, rows) = 200, await handled(request, handle, served.scorer)
-            scored.inc(rows)
+            if lane is taking:
+                _check_sender(request, token)
+            async with bodies.receive(request) as body:
+                waits = lane.turn.locked()
+                async with lane.turn:
+                    if waits and await request.is_disconnected():
+                        raise requests.Refusal(400, "the connection closed before the request's turn came.")
+                    work = lane.worker.submit(lambda: handle(served, body.read()))
+                    status, (content, rows) = 200, await asyncio.wrap_future(work)
+            lane.rows.inc(rows)
         except InputError as error:
             status, content = getattr(error, "status", 422), {"detail": str(error)}
             # The worker's future and the error refer to each other, which would keep the parsed body alive.
@@ -76,21 +125,41 @@ def create_app(watcher: Watcher) -> FastAPI:
 
     @app.post("/predict", description="Returns `probabilities`, one for each row, and the `model`'s id.")
     async def predict(request: Request) -> Response:
-        return await answer(request, "/predict", requests.predict)
+        return await answer(
+            request,
+            "/predict",
+            scoring,
+            lambda served, body: requests.predict(served.scorer, served.monitor, body),
+        )
 
     @app.post(
         "/rank",
-        description="Returns the candidates' `ranking`: `index` and `probability`, best first.",
+        description="Returns the candidates' `ranking`: `index` and `probability`, best first."
+        " `top_k` keeps the best few.",
     )
     async def rank(request: Request) -> Response:
-        return await answer(request, "/rank", requests.rank)
+        return await answer(
+            request, "/rank", scoring, lambda served, body: requests.rank(served.scorer, served.monitor, body)
+        )
+
+    @app.post(
+        "/events", description="Moves the live features with labelled `rows`. An `id` counts only once."
+    )
+    async def events(request: Request) -> Response:
+        return await answer(request, "/events", taking, lambda _, body: watcher.feed.post(body))
 
     @app.get("/health", description="The model being served and, if a newer one was refused, why.")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "model": watcher.current.id, "refused": watcher.refused or None}
+        served = watcher.current
+        live = (
+            {"stale": served.monitor.stale, "event_log": watcher.feed.problem or "ok"}
+            if served.scorer.live
+            else {}
+        )
+        return {"status": "ok", "model": served.id, "refused": watcher.refused or None} | live
 
     @app.get("/metrics", description="Prometheus metrics.")
-    async def metrics() -> Response:
+    def metrics() -> Response:
         model.info({"id": watcher.current.id})
         return Response(prometheus.generate_latest(registry), media_type=prometheus.CONTENT_TYPE_LATEST)
 
@@ -122,9 +191,11 @@ def http_server(app: FastAPI) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(folder: Path, host: str, port: int, backend: Backend) -> None:
-    """Answer requests until Ctrl-C or SIGTERM."""
-    watcher = Watcher(folder, backend)
+def serve(
+    folder: Path, host: str, port: int, backend: Backend, token: str | None = None, **sources: Any
+) -> None:
+    """Answer requests until Ctrl-C or SIGTERM. `sources` are the `events` and `join` of a `Watcher`."""
+    watcher = Watcher(folder, backend, **sources)
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
@@ -138,4 +209,4 @@ def serve(folder: Path, host: str, port: int, backend: Backend) -> None:
         f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."
     )
     with listener, suppress(KeyboardInterrupt):
-        http_server(create_app(watcher)).run([listener])
+        http_server(create_app(watcher, token or os.environ.get("LOWCROSS_TOKEN"))).run([listener])

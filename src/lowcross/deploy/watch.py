@@ -1,18 +1,23 @@
 """The model that a server answers with, replaced whenever its folder holds a new, whole one."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lowcross.deploy.event_log import open_log
+from lowcross.deploy.feed import Feed
+from lowcross.deploy.monitor import Monitor
 from lowcross.errors import InputError
+from lowcross.features.joins import replace_tables
 from lowcross.progress import logger
 from lowcross.scoring.cpu import CpuBackend
-from lowcross.scoring.folder import FILES, MANIFEST, load_model, model_id
+from lowcross.scoring.folder import load_model, model_id
 from lowcross.scoring.scorer import Backend, Scorer
 
-POLL_SECONDS = 1.0
+POLL_SECONDS, EVENT_SECONDS = 1.0, 0.1  # between looks at the folder, and at the event log
 
 
 class Served(NamedTuple):
@@ -20,30 +25,45 @@ class Served(NamedTuple):
 
     scorer: Scorer
     id: str
+    monitor: Monitor
 
 
 class Watcher:
-    """Holds the `current` model. `refused` says why the folder's present content is not served, if so."""
+    """Holds the `current` model. `refused` says why the folder's present content is not served, if so.
 
-    def __init__(self, folder: Path, backend: Backend | None = None) -> None:
-        self.folder, self.backend, self.refused = folder, backend or CpuBackend(), ""
+    Args:
+        events: Where the event log is. By default it is a file beside the folder.
+        join: Side tables that replace each model's own.
+    """
+
+    def __init__(
+        self, folder: Path, backend: Backend | None = None, events: str | None = None, join: Any = None
+    ) -> None:
+        self.folder, self.backend, self.join, self.refused = folder, backend or CpuBackend(), join, ""
+        named = (
+            folder if folder.name.strip(".") else folder.resolve()
+        )  # A link keeps its log when it is moved on.
+        self.feed = Feed(open_log(events or f"{named}.events.sqlite"))
         self._seen = self._stamps()
-        self.current = self._load()
+        self._load()
 
     def _stamps(self) -> list[tuple[int, ...]]:
         try:
-            return [
-                (s.st_ino, s.st_size, s.st_ctime_ns)
-                for s in ((self.folder / name).stat() for name in (MANIFEST, *FILES))
-            ]
+            files = (
+                path for path in self.folder.iterdir() if path.suffix in (".json", ".safetensors", ".arrow")
+            )
+            return sorted((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files))
         except OSError:
             return []
 
-    def _load(self) -> Served:
-        served = Served(load_model(self.folder, self.backend), model_id(self.folder))
+    def _load(self) -> None:
+        scorer, name = load_model(self.folder, self.backend), model_id(self.folder)
         if self._stamps() != self._seen:
             raise InputError(f"{self.folder} changed while it was read. Try again.")
-        return served
+        if self.join:
+            scorer = replace(scorer, tables=replace_tables(scorer.tables, self.join, "utf-8"))
+        with self.feed.switching(scorer, name):
+            self.current = Served(scorer, name, Monitor(scorer))
 
     def check(self) -> None:
         """Swap the folder's model in, if it has changed and is whole."""
@@ -51,7 +71,8 @@ class Watcher:
             return
         self._seen = stamps
         try:
-            self.current, self.refused = self._load(), ""
+            self._load()
+            self.refused = ""
             logger.info(f"Now serving model {self.current.id}.")
         except (InputError, OSError) as error:
             self.refused = str(error)
@@ -59,17 +80,22 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Keep checking on another thread."""
+        """Keep checking the folder and the event log, each on a thread of its own."""
         stop = threading.Event()
 
-        def watch() -> None:
-            while not stop.wait(POLL_SECONDS):
-                self.check()
+        def repeat(work: Callable[[], None], seconds: float) -> None:
+            while not stop.wait(seconds):
+                work()
 
-        thread = threading.Thread(target=watch, name="lowcross-watcher", daemon=True)
-        thread.start()
+        tasks = (self.check, POLL_SECONDS), (self.feed.poll, EVENT_SECONDS)
+        threads = [
+            threading.Thread(target=repeat, args=task, name="lowcross-watcher", daemon=True) for task in tasks
+        ]
+        for thread in threads:
+            thread.start()
         try:
             yield
         finally:
             stop.set()
-            thread.join()
+            for thread in threads:
+                thread.join()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from lowcross.features.counters import Counters
 from lowcross.features.graph import Graph, Value, join
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
+from lowcross.features.kinds.lists import ListFeature
 from lowcross.features.scaling import Scaler
 from lowcross.features.vocabulary import Vocabulary, VocabularyIndex
 from lowcross.jit import lookup
@@ -72,6 +74,19 @@ class Encoder:
         self._looked_up = np.array([place[item] for item in self.numeric_fields if item.slots], int)
         self._number_slots = self._slots(self.numeric_fields)
 
+    @cached_property
+    def places(self) -> dict[str, tuple[list[int], list[int], list[int]]]:
+        """Each column's places among the codes, the values and the numbers of encoded rows."""
+        numbers = {item: index for index, item in enumerate(self.numeric_fields)}
+        return {
+            name: (
+                self._slots(feature.fields).tolist(),
+                [column for item in feature.fields for column in self.layout.value_columns(item)],
+                [numbers[item] for item in feature.fields if item in numbers],
+            )
+            for name, feature in self.features.items()
+        }
+
     def _slots(self, fields: Iterable[Field]) -> np.ndarray:
         return np.array([slot for item in fields for slot in self.layout.slots(item)], int)
 
@@ -89,17 +104,13 @@ class Encoder:
     def for_scoring(self, max_length: int) -> "Encoder":
         """The encoder that a model keeps. Training's own has no more slots than its rows fill."""
         columns = deepcopy(self.columns)
-        lists = sum(feature.POOLED for feature in self.features.values())
-        room = (MAX_SLOTS - len(self.layout.slot_fields)) // max(lists, 1)
-        for name, feature in self.features.items():
-            if feature.POOLED:
-                item = columns[name].fields[0]  # type: ignore[attr-defined]
-                item.slots = min(max(item.slots, max_length), item.slots + room)
-        return (
-            Encoder(columns.values(), self.vocabularies).with_counters_of(self, self.counters)
-            if lists
-            else self
-        )
+        lists = [c.fields[0] for c in columns.values() if isinstance(c, ListFeature)]
+        if not lists:
+            return self
+        room = (MAX_SLOTS - len(self.layout.slot_fields)) // len(lists)
+        for item in lists:
+            item.slots = min(max(item.slots, max_length), item.slots + room)
+        return Encoder(columns.values(), self.vocabularies).with_counters_of(self, self.counters)
 
     def vocabulary(self, item: Field) -> Vocabulary:
         """The vocabulary of a field that has one."""
@@ -127,22 +138,23 @@ class Encoder:
             values[:, layout.counter_columns] = self.counters.features(codes)
         return Encoded(codes, values, numbers)
 
-    def encode_over(
-        self, shared: Encoded, chunk: Chunk, given: Mapping[str, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The codes and values of rows that equal one `shared` row, but for the cells that `given` marks."""
+    def encode_over(self, shared: Encoded, chunk: Chunk, given: Mapping[str, np.ndarray]) -> Encoded:
+        """Rows that equal one `shared` row, but for the cells that `given` marks."""
         own = self.encode(chunk, count=False)
         codes, values = shared.codes.repeat(len(chunk), axis=0), shared.values.repeat(len(chunk), axis=0)
-        for item in self.fields:
-            if (rows := given.get(item.column)) is not None:
-                slots = self.layout.slots(item)
-                span = slice(slots.start, slots.stop)
-                np.copyto(codes[:, span], own.codes[:, span], where=rows[:, None])
-                for column in self.layout.value_columns(item):
-                    np.copyto(values[:, column], own.values[:, column], where=rows)
+        numbers = shared.numbers.repeat(len(chunk), axis=1)
+        for name, rows in given.items():
+            if name in self.features:
+                slots, columns, places = self.places[name]
+                for ours, theirs, at in (
+                    (codes.T, own.codes.T, slots),
+                    (values.T, own.values.T, columns),
+                    (numbers, own.numbers, places),
+                ):
+                    ours[at] = theirs[at] if rows.all() else np.where(rows, theirs[at], ours[at])
         if self.counters:  # A counted pair may have a value from each side.
             values[:, self.layout.counter_columns] = self.counters.features(codes)
-        return codes, values
+        return Encoded(codes, values, numbers)
 
     def ids(self, codes: np.ndarray) -> np.ndarray:
         """The row of the embedding table for each code. An empty slot stays EMPTY."""

@@ -67,6 +67,10 @@ class Label:
             raise chunk.error(self.column, bad[0], f"is neither of the label's values, {listing(pair)}.")
         return np.where(clicks | others, clicks, np.nan).astype(np.float32)
 
+    def clicks(self, chunk: Chunk) -> np.ndarray:
+        """The labels as the live features count them, (rows, 1)."""
+        return self.labels(chunk)[:, None]
+
     def weights(self, chunk: Chunk) -> np.ndarray:
         """Each row's weight: 1 where the chunk has no weight column."""
         if self.weight is None or self.weight not in chunk.columns:

@@ -27,6 +27,11 @@ def chosen_roles(source: Source, settings: Settings) -> dict[str, str]:
     return by_glob | by_name
 
 
+def is_saved_index(name: str) -> bool:
+    """Whether this is what pandas calls a frame's index in a file."""
+    return bool(re.fullmatch(r"Unnamed: 0|__index_level_\d+__", name))
+
+
 def infer_role(sample: ColumnSample, chosen: str | None) -> Column:
     """Decide from the sample. Whether a column is constant or unique is settled later, on all rows."""
     name = sample.name
@@ -45,6 +50,6 @@ def infer_role(sample: ColumnSample, chosen: str | None) -> Column:
                 f"column {name!r} holds lists, so --{chosen} cannot apply. Use --multi or --drop."
             )
         return KINDS[chosen].force(sample, f"--{chosen}")
-    if re.fullmatch(r"Unnamed: 0|__index_level_\d+__", name):
+    if is_saved_index(name):
         return Column(name, "a saved index")
     return next(column for kind in KINDS.values() if (column := kind.detect(sample)))

@@ -99,19 +99,9 @@ def _column(saved: dict[str, Any], vocabularies: int) -> Column:
 
 
 def _is_possible(item: Field, feature: Feature, vocabularies: int) -> bool:
+    shares = (item.blank_share, item.unknown_share, item.new_share, item.zero_share)
     with np.errstate(over="ignore"):
-        numbers = np.array(
-            [
-                *item.knots,
-                *item.levels,
-                *item.quantiles,
-                item.median,
-                item.blank_share,
-                item.unknown_share,
-                item.zero_share,
-            ],
-            np.float32,
-        )
+        numbers = np.array([*item.knots, *item.levels, *item.quantiles, item.median, *shares], np.float32)
     scaled = len(item.knots) == len(item.levels) <= KNOTS and sorted(set(item.knots)) == item.knots
     looked_up = item.vocabulary in range(vocabularies) and item.slots >= 1
     return bool(

@@ -46,6 +46,8 @@ class Vocabulary:
         """Look up (rows, slots) values in ONNX. A blank after the first slot only pads a short list."""
         codes: dict[Any, int] = {value: code for code, value in enumerate(self.values.to_pylist(), 1)}
         blank_codes = [codes.pop(None, 0)] + [EMPTY] * (slots - 1)
+        if values.dtype is np.int64:  # These are hashes of ids.
+            return values.look_up(*self.entries()).unless(values.op("Equal", 0, dtype=bool), blank_codes)
         if self.numeric:
             blank = values.is_nan()
             values = values.unless(blank | values.op("Equal", 0, dtype=bool), 0)  # -0 is 0
@@ -74,8 +76,10 @@ class VocabularyIndex:
         """The code of each float32 in the vocabulary whose salt comes with it."""
         return self._index.find(number_keys(numbers) ^ salts)
 
-    def text_codes(self, text: pa.Array, salts: np.ndarray) -> np.ndarray:
-        """The code of each string in the vocabulary whose salt comes with it."""
+    def text_codes(self, text: pa.Array | np.ndarray, salts: np.ndarray) -> np.ndarray:
+        """The code of each string, or hash of one, in the vocabulary whose salt comes with it."""
+        if isinstance(text, np.ndarray):
+            return self._index.find(text ^ salts)
         codes = self._index.find(text_keys(text) ^ salts)
         # Most ids are written the usual way, so only unknown ones that tidying might change are tried again.
         if len(missed := untidy_places(text, codes)):

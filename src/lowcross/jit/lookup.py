@@ -87,14 +87,16 @@ def table_rows(codes: ndarray, limits: ndarray, unknown_rows: ndarray) -> ndarra
 
 
 @serial
-def hide_ids(ids: ndarray, chances: ndarray, unknown_rows: ndarray, seed: int) -> None:
-    """Id dropout, in place: make each id its slot's unknown one, with its table row's chance."""
+def hide_ids(ids: ndarray, chances: ndarray, least: ndarray, unknown_rows: ndarray, seed: int) -> None:
+    """Make ids unknown, in place, by each table row's chance or, if it is higher, the slot's `least`."""
     for i in range(len(ids)):
         for slot in range(len(unknown_rows)):
             prefetch(chances, max(ids[min(i + 2, len(ids) - 1), slot], 0))
             row = ids[i, slot]
             noise = _mix(uint64(seed + i * len(unknown_rows) + slot)) >> uint64(40)
-            hidden = (row >= 0) & (np.int32(noise) < chances[max(row, 0)] * np.float32(2**24))
+            hidden = (row >= 0) & (
+                np.int32(noise) < max(chances[max(row, 0)], least[slot]) * np.float32(2**24)
+            )
             ids[i, slot] = row + hidden * (unknown_rows[slot] - row)
 
 

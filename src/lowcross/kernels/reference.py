@@ -98,6 +98,17 @@ def spread(grad: Tensor, ids: Tensor, starts: Tensor, size: int) -> Tensor:
     return (by_field[:, field] * share[..., None]).flatten(end_dim=1)
 
 
+def attend(rows: Tensor, filled: Tensor, candidate: Tensor, weights: Tensor, epsilon: float) -> Tensor:
+    """Pool a list's (batch, slots, size) rows by a softmax of their cosines with a (batch, size) candidate.
+
+    `weights` holds the softmax's sharpness, and a direction along which the pooled cosine is added.
+    """
+    lengths = (rows.square().sum(dim=2) + epsilon) * (candidate.square().sum(dim=1, keepdim=True) + epsilon)
+    likeness = (rows * candidate[:, None]).sum(dim=2) / lengths.sqrt()
+    shares = (likeness * weights[0]).masked_fill(~filled, -1e30).softmax(dim=1)
+    return (shares[..., None] * rows).sum(dim=1) + (shares * likeness).sum(dim=1, keepdim=True) * weights[1:]
+
+
 def _between(knots: Tensor, positions: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The lower knot's row among all curves' knots, the way to the next one, and the columns in x0."""
     curves, count, size = knots.shape

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowcross.kernels import reference
 from lowcross.schema.layout import RowLayout
+from lowcross.schema.network import LIKENESS_EPSILON
 
 Step = Callable[..., Tensor]
 BATCH_BYTES = 4 << 20  # of encoded rows in one pass; x0 takes about ten times as much
@@ -34,6 +35,10 @@ class TorchBackend:
             return out
 
         return embed
+
+    def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
+        rows, own = self.constant(table), self.constant(weights)
+        return lambda ids, candidate: reference.attend(rows[ids], ids >= 0, candidate, own, LIKENESS_EPSILON)
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         matrix, shift = self.constant(weight), self.constant(bias)

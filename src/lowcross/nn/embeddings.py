@@ -1,11 +1,15 @@
 """Makes x0, the network's input, from a batch of ids and values."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from lowcross.kernels import backend_for
+from lowcross.kernels import backend_for, reference
 from lowcross.schema.layout import KNOTS
-from lowcross.schema.network import NetworkSpec
+from lowcross.schema.network import LIKENESS_EPSILON, NetworkSpec
+
+_SHARPNESS = 5.0  # at the start, of attention's softmax over cosines
 
 
 class Embeddings(nn.Module):
@@ -30,6 +34,26 @@ class Embeddings(nn.Module):
         offsets = torch.tensor(layout.curve_offsets(size), dtype=torch.long) + layout.dense
         self.register_buffer("starts", torch.tensor(layout.slot_starts), persistent=False)
         self.register_buffer("offsets", offsets, persistent=False)
+        # For each list with attention: its slots, its columns in x0, and its candidate's slot.
+        self.attended = [
+            (layout.slots(a), layout.x0_columns(a, size), layout.slots(b)[0]) for a, b in spec.attended
+        ]
+        if self.attended:
+            self.attention = nn.Parameter(torch.normal(0, 0.3, (len(self.attended), 1 + size)))
+            self.attention.data[:, 0] = _SHARPNESS
+
+    def _attend(self, index: int, ids: Tensor, table_scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """One list's pooled rows, and the list's and the candidate's rows that autograd traces them to."""
+        slots, _, slot = self.attended[index]
+        listed = ids[:, slots.start : slots.stop]
+        rows, candidate = (
+            (self.table.data[x] * table_scale).requires_grad_() for x in (listed, ids[:, slot])
+        )
+        return (
+            reference.attend(rows, listed >= 0, candidate, self.attention[index], LIKENESS_EPSILON),
+            rows,
+            candidate,
+        )
 
     def fit_whitening(self, values: Tensor, ridge: float) -> None:
         """Fit ZCA to a sample. Of all ways to decorrelate the numbers, it leaves each most like itself."""
@@ -51,14 +75,25 @@ class Embeddings(nn.Module):
         if len(self.steps):
             knots = self.steps.cumsum(dim=1) * self.curve_scale
             backend_for(x0).add_curves(knots, values[:, self.dense :].contiguous(), self.offsets, x0)
+        for index, (_, columns, _) in enumerate(self.attended):
+            x0[:, columns] = self._attend(index, ids, table_scale)[0].to(dtype)
         return x0
 
-    def backward(self, ids: Tensor, values: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """Given x0's gradient, add to `steps.grad`, and return each slot's table row with its gradient."""
+    def backward(
+        self, ids: Tensor, values: Tensor, grad: Tensor, table_scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Given x0's gradient, add to the dense gradients, and return each slot's table row with its own."""
         backend, grad = backend_for(grad), grad.contiguous()
         if len(self.steps):
             assert self.steps.grad is not None
             grad_knots = torch.zeros_like(self.steps)
             backend.curves_backward(grad, values[:, self.dense :].contiguous(), self.offsets, grad_knots)
             self.steps.grad += (grad_knots * self.curve_scale).flip(1).cumsum(dim=1).flip(1)
-        return ids.flatten(), backend.spread(grad, ids, self.starts, self.size)
+        grads = backend.spread(grad, ids, self.starts, self.size)
+        for index, (slots, columns, slot) in enumerate(self.attended):
+            pooled, rows, candidate = self._attend(index, ids, table_scale)
+            pooled.backward(grad[:, columns].float())
+            by_slot: Any = grads.view(*ids.shape, self.size)
+            by_slot[:, slots.start : slots.stop] = rows.grad
+            by_slot[:, slot] += candidate.grad
+        return ids.flatten(), grads

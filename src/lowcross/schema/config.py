@@ -16,7 +16,7 @@ from lowcross.schema.settings import AUTO, MACHINE_SETTINGS, OPTIONS, ResolvedSe
 _FIXED = (
     "categorical numeric multi drop share negative_rate numbers counters model rank cross_layers norm"
     " embedding_size tower separator max_length scaling pairs arrangement input_norm batch_norm_after"
-    " tower_norm curve_scale whiten"
+    " tower_norm curve_scale whiten user item delay history attend live_memory"
 ).split()
 # It does not inherit these, which belong to one run or one machine.
 _OWN = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)
@@ -43,8 +43,18 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
 
 
 def chosen_options(options: Mapping[str, Any], config: AnyPath | None = None) -> dict[str, Any]:
-    """The settings that the user chose. An option wins over the config file."""
-    return (_read_config(as_path(config)) if config else {}) | parse_options(options)
+    """The settings that the user chose, and any side tables under `join`.
+
+    An option wins over the config file.
+    """
+    given = dict(options)
+    return (_read_config(as_path(config)) if config else {}) | _joins(given) | parse_options(given)
+
+
+def _joins(options: dict[str, Any]) -> dict[str, Any]:
+    """Take out the side tables. They are data, which may be frames, so `Settings` does not hold them."""
+    join = options.pop("join", None)
+    return {} if join is None else {"join": join}
 
 
 def with_preset(chosen: Mapping[str, Any]) -> Settings:
@@ -66,7 +76,8 @@ def inherit(earlier: ResolvedSettings, given: Mapping[str, Any], chosen: Mapping
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        return parse_options(tomllib.loads(path.read_text(encoding="utf-8-sig")), f"{path}: ")
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return _joins(written) | parse_options(written, f"{path}: ")
     except OSError as error:
         raise InputError(f"cannot read --config {path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

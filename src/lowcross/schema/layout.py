@@ -7,15 +7,8 @@ from itertools import accumulate
 UNKNOWN = 0  # the code of a value that a vocabulary lacks; its own values count from 1
 EMPTY = -1  # the code, and the id, in a slot that a short list leaves unused
 KNOTS = 33  # the most points on the curve that scales a number
-QUANTILE_SHARES = (
-    0.01,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    0.9,
-    0.99,
-)  # where a number's distribution is kept, to notice drift
+# Where a number's distribution is kept, to notice drift.
+QUANTILE_SHARES = (0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 
 
 @dataclass(eq=False)
@@ -37,6 +30,7 @@ class Field:
     curve: bool = False  # whether the number also gets a piecewise-linear embedding
     blank_share: float = 0.0  # the share of training rows in which it was blank
     unknown_share: float = 0.0  # the share of new rows in which an unknown value is expected
+    new_share: float = 0.0  # in a log split by time, the share of later rows whose id training never saw
     zero_share: float = 0.0  # the share of a number's training values that were 0
     quantiles: list[float] = field(default_factory=list)  # of its other values, at QUANTILE_SHARES
 

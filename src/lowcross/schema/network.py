@@ -11,7 +11,8 @@ from lowcross.schema.layout import KNOTS, RowLayout
 from lowcross.schema.settings import ResolvedSettings
 
 CROSS_MODELS = ("lowrank", "full", "vector")
-TABLE = "embeddings.table"
+TABLE, ATTENTION = "embeddings.table", "embeddings.attention"
+LIKENESS_EPSILON = 1e-3  # is added to an embedding's squared length, before a cosine is taken
 
 Rank = int | Literal["auto", "sqrt"] | None
 Shapes = dict[str, tuple[int, ...]]  # the shape of each weight, by its name in the model folder
@@ -116,6 +117,10 @@ class NetworkSpec:
         self.whitened = len(layout.scaled) if settings.whiten else 0  # how many numbers are decorrelated
         self.pairwise = settings.model in ("fm", "deepfm")  # whether it adds a factorisation machine's term
         self.branches = _branches(settings, self.width)
+        fields = {item.name: item for item in layout.embedded}
+        pairs = (pair.split("=") for pair in settings.attend)
+        # Each list that is weighed by attention, with the field that its values are likened to.
+        self.attended = [(fields[a], fields[b]) for a, b in pairs if a in fields and b in fields]
 
     def blocks(self, branch: str) -> Iterator[tuple[str, Block]]:
         """The blocks of a branch in order, each with the prefix of its weights' names."""
@@ -143,6 +148,8 @@ class NetworkSpec:
         }
         if self.whitened:
             shapes["embeddings.whitening"] = (self.whitened, self.whitened)
+        if self.attended:
+            shapes[ATTENTION] = (len(self.attended), 1 + self.embedding_size)
         if self.pairwise:
             shapes["pairwise"] = ()
         if self.input_norm:

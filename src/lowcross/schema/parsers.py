@@ -88,13 +88,13 @@ def pairs(value: Any) -> tuple[str, ...]:
     return found
 
 
-def quantity(units: Mapping[str, int], example: str, least: float = 1e-9) -> Parser:
+def quantity(units: Mapping[str, float], example: str, least: float = 1e-9) -> Parser:
     """A positive number with an optional unit, as a multiple of the smallest unit."""
 
     def parse(value: Any) -> float:
         match = re.fullmatch(r"(\d+\.?\d*) *([a-z]*)", str(value).strip().lower())
-        amount = float(match[1]) * (units.get(match[2], 0) if match[2] else 1) if match else 0
-        if amount < least:
+        amount = float(match[1]) * (units.get(match[2], 0) if match[2] else 1) if match else -1
+        if amount < least or (match and match[2] and match[2] not in units):
             raise ValueError(f"an amount such as {example}")
         return amount
 
@@ -104,7 +104,9 @@ def quantity(units: Mapping[str, int], example: str, least: float = 1e-9) -> Par
 _BYTES = {letter + "ib": 1024**power for power, letter in enumerate("kmgt", 1)}
 _BYTES |= {letter + end: 1000**power for power, letter in enumerate("kmgt", 1) for end in ("", "b")}
 size = quantity(_BYTES, "2GB or 500MB", least=1e6)
-duration = quantity({"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}, "30s, 10m, 1h or 1d")
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+duration = quantity(_SECONDS, "30s, 10m, 1h or 1d")
+delay = quantity(_SECONDS, "0s, 60s, 10m or 1h", least=0)
 
 
 def split(value: Any) -> str:

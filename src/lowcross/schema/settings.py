@@ -58,6 +58,12 @@ class BaseSettings(Generic[Open]):
         COLUMNS, 1.0, number(0, 1, strict="low"), "the share of non-clicks that the log kept", "RATE")
     group: str | None = _option(COLUMNS, None, text, "also measure AUC within each value of this", "COL")
     time: str | None = _option(COLUMNS, None, text, "split by this column: the newest rows test", "COL")
+    user: str | None = _option(COLUMNS, None, text, "with --time, give the users live features", "COL")
+    item: str | None = _option(COLUMNS, None, text, "with --time, give the items live features", "COL")
+    delay: float = _option(COLUMNS, 60.0, parsers.delay, "how long a label takes to be known", "TIME")
+    history: int = _option(COLUMNS, 0, count(0, 200), "add recent_items, the user's last N clicked items")
+    attend: tuple[str, ...] = _option(
+        COLUMNS, (), parsers.pairs, "weigh the values of list A by their likeness to the row's B", "A=B")
     split: str | None = _option(
         COLUMNS, None, parsers.split, "shares (8:1:1 if not given) or, with --time, cut-off times", "SPLIT")
     encoding: str = _option(COLUMNS, "utf-8", text, "the encoding of text files, such as gbk", "NAME")
@@ -106,6 +112,8 @@ class BaseSettings(Generic[Open]):
     scaling: str = _option(
         ENCODING, "quantile", Choice("quantile", "minmax"), "scale numbers to a normal curve, or to [0, 1]")
     pairs: int | Auto = _option(ENCODING, AUTO, count(0, 1000), "the most pairs of fields that get counters")
+    live_memory: float = _option(
+        ENCODING, 256e6, parsers.size, "the size past which live features forget their faintest keys", "SIZE")
     period: float | None = _option(
         ENCODING, None, parsers.duration,
         "with --time, counters see only earlier periods of this length (1d if not given)", "TIME")

@@ -5,6 +5,7 @@ import numpy as np
 from lowcross.arrays import reuse_freed_memory
 from lowcross.jit import embedding, linear
 from lowcross.schema.layout import RowLayout
+from lowcross.schema.network import LIKENESS_EPSILON
 from lowcross.scoring.forward import NORM_EPSILON, Step
 from lowcross.threads import parallel_map
 
@@ -31,6 +32,22 @@ class CpuBackend:
             return out
 
         return embed
+
+    def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
+        def attend(ids: np.ndarray, candidate: np.ndarray) -> np.ndarray:
+            rows = table.take(ids, axis=0)
+            lengths = [
+                np.einsum("...i,...i", x, x) + np.float32(LIKENESS_EPSILON)
+                for x in (rows, candidate[:, None])
+            ]
+            likeness = np.einsum("bsi,bi->bs", rows, candidate) / np.sqrt(lengths[0] * lengths[1])
+            scores = np.where(ids < 0, -np.inf, likeness * weights[0])
+            shares = np.exp(scores - scores.max(axis=1, keepdims=True))
+            shares /= shares.sum(axis=1, keepdims=True)
+            pooled = np.einsum("bs,bsi->bi", shares, rows)
+            return np.asarray(pooled + (shares * likeness).sum(axis=1, keepdims=True) * weights[1:])
+
+        return attend
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         panels, floor = linear.pack(weight), np.float32(0 if relu else -np.inf)

@@ -27,7 +27,8 @@ class Drift:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.rows = encoder, 0
-        id_fields = [item for item in encoder.fields if not encoder.features[item.column].NUMERIC]
+        features = encoder.features.values()
+        id_fields = [item for f in features if not (f.NUMERIC or f.COMPUTED) for item in f.fields]
         self.fields = encoder.numeric_fields + id_fields
         self._id_slots = np.array([encoder.layout.slots(item)[0] for item in id_fields], int)
         self._absent = np.zeros(len(self.fields))
@@ -36,8 +37,8 @@ class Drift:
         self._draws = np.empty(0)  # The sample holds the rows with the lowest random draws.
         self._evidence: dict[str, str] = {}  # what the features themselves noticed
 
-    def add(self, chunk: Chunk, rows: Encoded) -> None:
-        """Take more rows."""
+    def add(self, rows: Encoded, *chunks: Chunk) -> None:
+        """Take more rows, and the chunks that they were encoded from."""
         codes = rows.codes.take(self._id_slots, axis=1)
         lacking = (codes == UNKNOWN) | (codes == self.encoder.blank_codes[self._id_slots])
         self._absent += np.concatenate([np.isnan(rows.numbers).sum(axis=1), lacking.sum(axis=0)])
@@ -48,7 +49,8 @@ class Drift:
         sample = np.hstack([self._sample, rows.numbers[:, taken][self._summarised]])
         kept = np.argsort(draws)[:_SAMPLE_ROWS]
         self._draws, self._sample = draws[kept], sample[:, kept]
-        self._evidence = notice(self.encoder, chunk, self._evidence)
+        for chunk in chunks:
+            self._evidence = notice(self.encoder, chunk, self._evidence)
 
     def columns(self) -> dict[str, tuple[str, str]]:
         """The evidence and the advice for each column that drifted."""
@@ -65,6 +67,7 @@ class Drift:
     def _absences(self) -> Iterator[tuple[str, str]]:
         shares = self._absent / self.rows
         usual = np.array([item.blank_share + item.unknown_share for item in self.fields]).clip(0, 1)
+        usual[[item.new_share > LEAST_RISE for item in self.fields]] = 1  # Such ids all turn over in time.
         drifted = _beyond_chance(shares - usual, usual, self.rows)
         for place in np.argsort(usual - shares, kind="stable"):
             if drifted[place]:
@@ -128,5 +131,5 @@ def drift_of(encoder: Encoder, chunk: Chunk, rows: Encoded) -> list[Finding]:
     if len(chunk) < LEAST_ROWS:
         return describe({name: (text, _GO_ON) for name, text in notice(encoder, chunk, {}).items()})
     drift = Drift(encoder)
-    drift.add(chunk, rows)
+    drift.add(rows, chunk)
     return drift.findings()

@@ -1,5 +1,6 @@
 """Measures a model on labelled rows."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from lowcross.progress import Progress
 from lowcross.schema.findings import announce
 from lowcross.scoring.accumulator import MetricAccumulator
 from lowcross.scoring.drift import Drift
+from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.metrics import Scored, undo_sampling
 from lowcross.scoring.predict import scored_chunks
 from lowcross.scoring.scorer import Scorer
@@ -34,6 +36,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """The metrics of raw rows. Training's group, weight and negative rate apply unless others are given."""
 
+    raw, inputs = source, Inputs(scorer)
+    source = inputs.joined(raw)
+
     def column(given: str | None, trained: str | None, option: str) -> str | None:
         name = given or (trained if trained and source.has(trained) else None)
         return name and source.find(name, f" for --{option}")
@@ -43,9 +48,11 @@ def evaluate(
     source.find(label.column, ", the label")
     if isinstance(baseline, str):
         baseline = source.find(baseline, " for --baseline, and there is no such model folder")
-    needed = baseline.encoder.inputs if isinstance(baseline, Scorer) else [baseline]
-    also = [name for name in (label.column, label.weight, group, by, *needed) if name]
+    compared = baseline if isinstance(baseline, str) else None
+    also = [name for name in (label.column, label.weight, group, by, compared) if name]
     rate = negative_rate or scorer.settings.negative_rate
+    source = _replayed(inputs, raw, progress, rate, "the model")
+    theirs = _Logits(baseline, raw, progress, rate) if isinstance(baseline, Scorer) else None
     accumulator, drift, blank = MetricAccumulator(), Drift(scorer.encoder), 0
     slice_names: dict[int, str] = {}
     for chunk, logits in scored_chunks(scorer, source, drift, progress, also):
@@ -53,10 +60,10 @@ def evaluate(
         labelled = ~np.isnan(labels)
         chunk, labels, blank = chunk.select(labelled), labels[labelled], blank + int((~labelled).sum())
         extras = {}
-        if baseline is not None:
-            extras["baseline"] = (
-                _logits_in(chunk, baseline) if isinstance(baseline, str) else baseline.score(chunk)
-            )
+        if theirs:
+            extras["baseline"] = theirs.take(len(labelled))[labelled]
+        elif compared:
+            extras["baseline"] = _logits_in(chunk, compared)
         if by:
             values = cells.canonical(chunk.single(by))
             extras["slices"] = text_keys(values)
@@ -71,7 +78,35 @@ def evaluate(
     source.report_omissions(blank)
     if (found := accumulator.measure(slice_names if by else None)) is None:
         raise InputError(f"{source.name} has no rows with a label and a weight above 0. Check the data.")
-    return found | {"weight": label.weight, "negative_rate": rate, "findings": announce(drift.findings())}
+    findings = announce(inputs.findings() + drift.findings())
+    return found | {"weight": label.weight, "negative_rate": rate, "findings": findings} | inputs.summary()
+
+
+def _replayed(inputs: Inputs, source: Source, progress: Progress, negative_rate: float, who: str) -> Source:
+    replayed = inputs.replaying(source, progress, negative_rate)
+    if inputs.seen_before:
+        raise InputError(
+            f"{source.name} has rows as old as those that {who} learned from, so its figures would flatter"
+            " it."
+            " Evaluate on rows that came after the training rows."
+        )
+    return replayed
+
+
+class _Logits:
+    """Another model's logits for a source, in pieces of any size. That model has inputs of its own."""
+
+    def __init__(self, scorer: Scorer, source: Source, progress: Progress, negative_rate: float) -> None:
+        source = _replayed(Inputs(scorer), source, progress, negative_rate, "the baseline")
+        self._chunks: Iterator[np.ndarray] = map(scorer.score, source.chunks(scorer.encoder.inputs))
+        self._waiting = np.empty(0, np.float32)
+
+    def take(self, rows: int) -> np.ndarray:
+        """The logits of the next rows."""
+        while len(self._waiting) < rows:
+            self._waiting = np.concatenate([self._waiting, next(self._chunks)])
+        taken, self._waiting = self._waiting[:rows], self._waiting[rows:]
+        return taken
 
 
 def _logits_in(chunk: Chunk, name: str) -> np.ndarray:

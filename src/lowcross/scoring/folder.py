@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,15 @@ from lowcross import __version__
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError
 from lowcross.features import storage
+from lowcross.features.side_tables import SideTable
 from lowcross.files import digest, located, new_folder, recover
+from lowcross.live import memory
 from lowcross.schema.config import parse_options, to_toml
 from lowcross.schema.provenance import Provenance
 from lowcross.schema.settings import ResolvedSettings
+from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.scorer import Backend, Scorer
-from lowcross.tables.source import Source
+from lowcross.tables.records import RecordChunk
 
 FORMAT = 2
 MANIFEST, SETTINGS, WEIGHTS, HISTORY = (
@@ -29,6 +33,7 @@ MANIFEST, SETTINGS, WEIGHTS, HISTORY = (
 )
 FILES = (SETTINGS, *storage.FILES, WEIGHTS, HISTORY)
 CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neither
+_OPTIONAL = r"live\.safetensors|side-\d+\.arrow"  # the files that only some models have
 TRIALS = "trials.json"  # from `tune`
 
 
@@ -51,9 +56,12 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 
 
 def check_output(path: Path) -> None:
-    """Refuse an output that would replace a file of any model folder."""
+    """Refuse an output that would replace a file of any model folder, other than its report."""
     place = path.resolve()
-    if place.name.lower() in (MANIFEST, *FILES, CONFIG, REPORT, TRIALS) and holds_model(place.parent):
+    ours = place.name.lower() in (MANIFEST, *FILES, CONFIG, TRIALS) or re.fullmatch(
+        _OPTIONAL, place.name.lower()
+    )
+    if ours and holds_model(place.parent):
         raise InputError(f"{path} belongs to the model in {place.parent}. Write to another file.")
 
 
@@ -65,12 +73,19 @@ def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None
         save_arrays(scorer.weights, draft / WEIGHTS)
         _write_json(draft / SETTINGS, asdict(scorer.settings))
         _write_json(draft / HISTORY, scorer.report | {"origin": asdict(scorer.provenance)})
-        checksums = {name: digest(draft / name) for name in FILES}
+        for index, table in enumerate(scorer.tables):
+            table.save(draft / f"side-{index}.arrow")
+        if scorer.live:
+            scorer.live.save(draft)
+        checksums = {path.name: digest(path) for path in sorted(draft.iterdir())}
         _write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
         (draft / CONFIG).write_text(to_toml(scorer.provenance.given), encoding="utf-8")
         (draft / REPORT).write_text(page, encoding="utf-8")
-        for name in FILES:  # safetensors makes files that only their owner can read
+        for name in checksums:  # safetensors makes files that only their owner can read
             (draft / name).chmod((draft / MANIFEST).stat().st_mode)
+    for path in folder.iterdir():  # An earlier model may have had more files.
+        if re.fullmatch(_OPTIONAL, path.name) and path.name not in checksums:
+            path.unlink()
 
 
 def _write_json(path: Path, content: Any) -> None:
@@ -101,10 +116,11 @@ def load_model(folder: Path, backend: Backend) -> Scorer:
                 f"{folder} has model format {manifest['format']}, and lowcross {__version__} reads up to"
                 f" format {FORMAT}. Upgrade lowcross."
             )
-        for name in FILES:
+        optional = [name for name in manifest["sha256"] if re.fullmatch(_OPTIONAL, name)]
+        for name in (*FILES, *optional):
             if digest(_member(folder, name)) != manifest["sha256"][name]:
                 raise InputError(f"{folder / name} is cut off or altered. Copy the model folder again.")
-        return _read(folder, backend)
+        return _read(folder, optional, backend)
     except InputError:
         raise
     except Exception as error:  # a stranger's files can be wrong in any way
@@ -112,7 +128,7 @@ def load_model(folder: Path, backend: Backend) -> Scorer:
         raise InputError(f"{folder} is damaged ({reason}). Copy the model folder again.") from None
 
 
-def _read(folder: Path, backend: Backend) -> Scorer:
+def _read(folder: Path, optional: list[str], backend: Backend) -> Scorer:
     settings = ResolvedSettings(**parse_options(json.loads((folder / SETTINGS).read_bytes()), f"{folder}: "))
     encoder, label = storage.load_encoder(folder)
     report = dict(json.loads((folder / HISTORY).read_bytes()))
@@ -122,6 +138,9 @@ def _read(folder: Path, backend: Backend) -> Scorer:
     scorer = Scorer(
         settings, label, encoder, load_file(folder / WEIGHTS), report, Provenance(**origin), backend
     )
+    tables = sum(name != memory.FILE for name in optional)
+    scorer.tables = [SideTable.load(_member(folder, f"side-{index}.arrow")) for index in range(tables)]
+    scorer.live = memory.LiveMemory.load(folder) if memory.FILE in optional else None
     if {name: array.shape for name, array in scorer.weights.items()} != scorer.spec.shapes():
         raise ValueError("the weights do not fit the settings")
     for name, array in scorer.weights.items():
@@ -129,8 +148,7 @@ def _read(folder: Path, backend: Backend) -> Scorer:
             array.dtype == np.float32 and np.isfinite(array).all()
         ):
             raise ValueError(f"{name} is not finite float32")
-    for blanks in Source([dict.fromkeys(encoder.inputs)]).chunks(encoder.inputs):
-        scorer.score(
-            blanks
-        )  # This proves that the parts fit, and loads the kernels before the first request.
+    # This proves that the parts fit, and loads the kernels before the first request.
+    blanks = RecordChunk({name: [None] for name in scorer.columns}, str(folder), np.ones(1, int))
+    scorer.score(Inputs(scorer).of_chunk(blanks))
     return scorer

@@ -11,8 +11,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.schema.layout import RowLayout
-from lowcross.schema.network import TABLE, Block, CrossSpec, NetworkSpec, TowerSpec, VectorCrossSpec
+from lowcross.schema.layout import Field, RowLayout
+from lowcross.schema.network import (
+    ATTENTION,
+    TABLE,
+    Block,
+    CrossSpec,
+    NetworkSpec,
+    TowerSpec,
+    VectorCrossSpec,
+)
 
 NORM_EPSILON = 1e-5  # PyTorch's default, with which the norms were trained
 
@@ -28,6 +36,9 @@ class Ops(Protocol):
 
     def embedding(self, layout: RowLayout, table: np.ndarray, knots: np.ndarray) -> Step:
         """(ids, curve positions) -> each embedded field's mean table row, plus its point on its curve."""
+
+    def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
+        """(a list's ids, a candidate's embedding) -> its rows, pooled as in `kernels.reference.attend`."""
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         """x -> x·weight + bias, perhaps followed by ReLU."""
@@ -82,6 +93,8 @@ def _input(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
     layout, whitened = spec.layout, spec.whitened
     knots = weights["embeddings.steps"].cumsum(axis=1) * np.float32(spec.curve_scale)
     embed = ops.embedding(layout, weights[TABLE], knots)
+    for pair, own in zip(spec.attended, weights.get(ATTENTION, ()), strict=True):
+        embed = _attending(embed, spec, *pair, ops.attention(weights[TABLE], own), ops)
     whiten = _product(weights["embeddings.whitening"], ops) if whitened else None
     normalise = _chain([_normalise(weights, "input_norm", ops)] if spec.input_norm else [])
 
@@ -94,6 +107,21 @@ def _input(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
         return normalise(ops.concat(parts))
 
     return make_x0
+
+
+def _attending(
+    embed: Step, spec: NetworkSpec, listed: Field, candidate: Field, attend: Step, ops: Ops
+) -> Step:
+    """`embed`, with one list pooled by attention in place of the mean."""
+    slots, size = spec.layout.slots(listed), spec.embedding_size
+    ours, theirs = (spec.layout.embedded.index(item) * size for item in (listed, candidate))
+
+    def embed_attending(ids: Tensor, positions: Tensor) -> Tensor:
+        x = embed(ids, positions)
+        pooled = attend(ids[:, slots.start : slots.stop], x[:, theirs : theirs + size])
+        return ops.concat([x[:, :ours], pooled, x[:, ours + size :]])
+
+    return embed_attending
 
 
 def _block(prefix: str, block: Block, weights: Arrays, ops: Ops) -> Step:

@@ -98,6 +98,33 @@ class Scored:
         aucs = np.bincount(owner, clicks * below)[both] / (group_clicks * group_others)[both]
         return float(np.average(aucs, weights=(group_clicks + group_others)[both])), int(both.sum())
 
+    def ranking(self) -> tuple[float | None, float | None]:
+        """The mean NDCG and reciprocal rank of the groups that have a click.
+
+        Ties count as if broken at random.
+        """
+        assert self.groups is not None
+        rows = self.select(np.lexsort((-self.logits, self.groups)))
+        assert rows.groups is not None
+        level, group = _runs(rows.groups, rows.logits), _runs(rows.groups)
+        ranks = np.arange(len(group)) - np.searchsorted(group, group)  # from 0, within the group
+        clicks, sizes = np.bincount(group, rows.labels), np.bincount(level)
+        if not clicks.any():
+            return None, None
+        discounts, tied_clicks = 1 / np.log2(ranks + 2), np.bincount(level, rows.labels)
+        gains = np.bincount(group, discounts * (tied_clicks / sizes)[level])
+        ideal = np.bincount(group, discounts * (ranks < clicks[group]))
+        # The chance that a row holds its group's first click: no click before it, and one of those left to
+        # its tie.
+        left = sizes[level] - (np.arange(len(level)) - np.searchsorted(level, level))
+        hits = np.minimum(tied_clicks[level] / left, 1)
+        misses = np.log(np.maximum(1 - hits, 1e-20))
+        before = np.cumsum(misses) - misses
+        reciprocal = np.bincount(
+            group, np.exp(before - before[np.searchsorted(group, group)]) * hits / (ranks + 1)
+        )
+        return float((gains / np.maximum(ideal, 1))[clicks > 0].mean()), float(reciprocal[clicks > 0].mean())
+
     def interval(self, value: float, influence: np.ndarray) -> list[float]:
         """A 95% interval, with groups as the independent units if there are any, and rows if not."""
         if self.groups is not None:
@@ -124,6 +151,7 @@ def summary(rows: Scored) -> dict[str, Any]:
     }
     if rows.groups is not None:
         found["group_auc"], found["groups"] = rows.group_auc()
+        found["ndcg"], found["mrr"] = rows.ranking()
     return found
 
 

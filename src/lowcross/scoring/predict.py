@@ -9,9 +9,10 @@ import numpy as np
 
 from lowcross.errors import InputError
 from lowcross.files import new_file
-from lowcross.progress import Progress
+from lowcross.progress import Progress, logger
 from lowcross.schema.findings import announce
 from lowcross.scoring.drift import Drift, drift_of
+from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
@@ -31,35 +32,55 @@ def scored_chunks(
     encoded = ((chunk, encoder.encode(chunk)) for chunk in source.chunks([*encoder.inputs, *also]))
     with closing(prefetched(encoded)) as ready:
         for chunk, rows in ready:
-            drift.add(chunk, rows)
+            drift.add(rows, chunk)
             yield chunk, scorer.logits(rows.codes, rows.values)
             progress.advance(len(chunk))
 
 
 def chunk_probabilities(scorer: Scorer, chunk: Chunk) -> np.ndarray:
     """The probabilities of a few rows, without the fixed costs of going through a source."""
-    rows = scorer.encoder.encode(chunk)
-    announce(drift_of(scorer.encoder, chunk, rows))
+    inputs = Inputs(scorer)
+    rows = scorer.encoder.encode(chunk := inputs.of_chunk(chunk))
+    announce(inputs.findings() + drift_of(scorer.encoder, chunk, rows))
     return sigmoid(scorer.logits(rows.codes, rows.values))
 
 
-def probabilities(scorer: Scorer, source: Source, progress: Progress) -> np.ndarray:
+def completed(inputs: Inputs, source: Source, replay: bool, progress: Progress) -> Source:
+    """The source with the model's added columns."""
+    source = inputs.replaying(source, progress) if replay else inputs.of_source(source)
+    if inputs.seen_before:
+        logger.warning(
+            "these rows are as old as those that the model learned from, so the replay starts from no"
+            " events at all."
+            " If the model trained on them, their scores flatter it."
+        )
+    return source
+
+
+def probabilities(scorer: Scorer, source: Source, replay: bool, progress: Progress) -> np.ndarray:
     """One probability for each row, in order."""
-    drift = Drift(scorer.encoder)
-    logits = [logits for _, logits in scored_chunks(scorer, source, drift, progress)]
-    announce(drift.findings())
+    drift, inputs = Drift(scorer.encoder), Inputs(scorer)
+    chunks = scored_chunks(scorer, completed(inputs, source, replay, progress), drift, progress)
+    logits = [logits for _, logits in chunks]
+    announce(inputs.findings() + drift.findings())
     return sigmoid(np.concatenate([np.empty(0), *logits]))
 
 
 def write_probabilities(
-    scorer: Scorer, source: Source, out: Path, keep: Sequence[str], progress: Progress
+    scorer: Scorer, source: Source, out: Path, keep: Sequence[str], replay: bool, progress: Progress
 ) -> dict[str, Any]:
     """Write the kept columns and the probability to a file."""
-    names = list(dict.fromkeys(name for pattern in keep for name in source.matching(pattern, " for --keep")))
+    inputs = Inputs(scorer)
+    names = list(
+        dict.fromkeys(
+            name for pattern in keep for name in inputs.joined(source).matching(pattern, " for --keep")
+        )
+    )
     if OUTPUT in names:
         raise InputError(f"--keep {OUTPUT} would give two columns of that name. Rename the data's column.")
-    drift = Drift(scorer.encoder)
+    drift, source = Drift(scorer.encoder), completed(inputs, source, replay, progress)
     with new_file(out) as draft, closing(TableWriter(draft, names, [OUTPUT])) as writer:
         for chunk, logits in scored_chunks(scorer, source, drift, progress, names):
             writer.write([chunk[name] for name in names], [sigmoid(logits)])
-    return {"rows": drift.rows, "out": str(out), "findings": announce(drift.findings())}
+    findings = announce(inputs.findings() + drift.findings())
+    return {"rows": drift.rows, "out": str(out), "findings": findings} | inputs.summary()

@@ -11,6 +11,8 @@ from lowcross.arrays import Arrays
 from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Label
+from lowcross.features.side_tables import SideTable
+from lowcross.live.memory import LiveMemory
 from lowcross.schema.network import NetworkSpec
 from lowcross.schema.provenance import Provenance
 from lowcross.schema.settings import ResolvedSettings
@@ -37,6 +39,31 @@ class Scorer:
     report: dict[str, Any] = field(default_factory=dict)  # the history, metrics and speed of its training
     provenance: Provenance = field(default_factory=Provenance)
     backend: Backend = field(default_factory=CpuBackend)
+    tables: list[SideTable] = field(default_factory=list)
+    live: LiveMemory | None = None
+
+    @cached_property
+    def needs(self) -> list[str]:
+        """The columns that features and keys are read from, whether a row has them or a side table."""
+        names = [name for name, feature in self.encoder.features.items() if not feature.COMPUTED]
+        return self.with_keys(names + (self.live.spec.needs if self.live else []))
+
+    def with_keys(self, columns: list[str]) -> list[str]:
+        """The columns, and the keys by which side tables give them."""
+        names = list(columns)
+        for table in reversed(self.tables):
+            names += [table.key] * (not table.columns.keys().isdisjoint(names))
+        return list(dict.fromkeys(names))
+
+    @cached_property
+    def joined(self) -> list[str]:
+        """The columns that the side tables give."""
+        return [name for table in self.tables for name in table.columns]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The columns that a row must have."""
+        return [name for name in self.needs if name not in self.joined]
 
     @cached_property
     def spec(self) -> NetworkSpec:
@@ -59,7 +86,7 @@ class Scorer:
         return logits + np.float32(math.log(self.settings.negative_rate))
 
     def score(self, chunk: Chunk) -> np.ndarray:
-        """The logits of raw rows."""
+        """The logits of rows that have every column of the encoder."""
         return self.logits(*self.encoder.encode(chunk)[:2])
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from lowcross.errors import InputError, listing
 from lowcross.tables import cells
+from lowcross.tables.layouts import lists_like
 
 CHUNK_CELLS = 1 << 20
 
@@ -92,3 +93,33 @@ class Chunk:
     def stacked_text(self, names: Sequence[str]) -> pa.Array:
         """The text of several columns as one array, one column after another."""
         return pa.concat_arrays([cells.text(self.single(name)) for name in names])
+
+
+def concatenate(chunks: Sequence[Chunk], names: Sequence[str], origin: str) -> Chunk:
+    """The named columns of several chunks, as one."""
+    columns = {name: _join(name, [chunk[name] for chunk in chunks]) for name in names}
+    rows = np.concatenate([chunk.rows for chunk in chunks])
+    return Chunk(columns, origin, rows, any(chunk.decimal_comma for chunk in chunks))
+
+
+def _join(name: str, pieces: list[pa.Array]) -> pa.Array:
+    """One array from files that may each have typed the column in their own way."""
+    if len({piece.type for piece in pieces}) == 1:
+        return pa.concat_arrays(pieces)
+    if unusable := [piece.type for piece in pieces if not cells.is_usable(piece)]:
+        return pa.nulls(sum(map(len, pieces)), unusable[0])  # The column will be dropped for its type.
+    filled = [piece for piece in pieces if piece.null_count < len(piece)] or pieces[:1]
+    kinds = {piece.type for piece in filled}
+    try:
+        if len(kinds) == 1:
+            alike = pieces
+        elif all(map(cells.is_list, filled)):
+            alike = [lists_like(p, cells.text(p.flatten())) if cells.is_list(p) else p for p in pieces]
+        else:
+            alike = [cells.printed(piece) if cells.is_list(piece) else cells.text(piece) for piece in pieces]
+    except TypeError:
+        raise InputError(
+            f"the files give column {name!r} the types {listing(kinds)}. Use one, or --drop it."
+        ) from None
+    kind = next((piece for piece in alike if piece.null_count < len(piece)), alike[0]).type
+    return pa.concat_arrays([piece if piece.type == kind else pa.nulls(len(piece), kind) for piece in alike])

@@ -1,5 +1,7 @@
 """Recognises dates and timestamps, and reads them as seconds since 1970 in UTC."""
 
+import time
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +17,8 @@ _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
 _MONTH = rf"(?P<month_name>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +)?"
 _DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
-_TIME = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,]\d+)?)? ?(?P<half>[ap]m)?"
+_SECOND = r"(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,6})\d*)?"
+_TIME = rf"(?P<hour>\d\d?):(?P<minute>\d\d)(?::{_SECOND})? ?(?P<half>[ap]m)?"
 _ZONE = r" ?(?P<utc>z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
 _CLOCK = rf"(?:(?:,? at |[T ,:]+){_TIME}{_ZONE})?"
 _DIGITS = r"(?P<month>\d\d)(?P<day>\d\d)(?:(?P<hour>\d\d)(?:(?P<minute>\d\d)(?P<second>\d\d)?)?)?"
@@ -90,7 +93,7 @@ def _epoch(numbers: np.ndarray) -> np.ndarray:
     units = np.array([*PER_SECOND.values(), np.nan])
     with np.errstate(invalid="ignore"):
         return np.asarray(
-            numbers // units[np.searchsorted(LATEST_EPOCH * units[:-1], np.abs(numbers), "right")]
+            numbers / units[np.searchsorted(LATEST_EPOCH * units[:-1], np.abs(numbers), "right")]
         )
 
 
@@ -108,7 +111,7 @@ def seconds(values: pa.Array, form: str) -> tuple[np.ndarray, np.ndarray]:
     if is_temporal(values):
         stamps = values if pa.types.is_timestamp(values.type) else values.cast(pa.timestamp("s"))
         ticks = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        return np.floor(ticks / PER_SECOND[stamps.type.unit]), none
+        return ticks / PER_SECOND[stamps.type.unit], none
     if form == "number":
         return cells.numbers(values)
     if form in PER_SECOND and cells.is_number(values):
@@ -140,6 +143,20 @@ def zoning(values: pa.Array, form: str) -> str:
         return "offset"
     utc = r"(?i)\d[:T]\d\d.*(z|utc|gmt|[+-][0:]+)( \d{4})? *$" + r"|^\d{9,}" * (form[:2] != "yy")
     return "utc" if pc.any(pc.match_substring_regex(written, utc)).as_py() else "naive"
+
+
+def clock(now: float, naive: bool) -> float:
+    """An epoch time as a log would hold it.
+
+    Times without a zone are taken to be this machine's local ones.
+    """
+    return now + naive * time.localtime(now).tm_gmtoff
+
+
+def span_name(seconds: float) -> str:
+    """A length of time in a few characters, such as 30m or 2.5d."""
+    size, unit = next((pair for pair in ((DAY, "d"), (3600, "h"), (60, "m")) if seconds >= pair[0]), (1, "s"))
+    return np.format_float_positional(seconds / size, 2, fractional=False, trim="-") + unit
 
 
 def _written(values: pa.Array, form: str) -> np.ndarray:
@@ -181,4 +198,8 @@ def _read(values: pa.Array, pattern: str) -> tuple[np.ndarray, np.ndarray]:
     hour = np.where(has("half", "am") | has("half", "pm"), hour % 12 + 12 * has("half", "pm"), hour)
     zone = np.where(has("sign", "-"), -1, 1) * (number("zone_hour") * 60 + number("zone_minute"))
     found = (days - calendar.EPOCH) * DAY + (hour * 60 + minute - zone) * 60 + number("second")
+    if "fraction" in groups:
+        found = (
+            found + pc.utf8_rpad(groups["fraction"].fill_null(""), 6, "0").cast(pa.int64()).to_numpy() / 1e6
+        )
     return np.where(real & (number("second") <= 60), found, np.nan), unmatched

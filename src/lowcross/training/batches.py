@@ -46,6 +46,7 @@ class Batches:
         self.block_steps = max(PREFETCH_BYTES // (store.row_bytes * self.step_rows), 1)
         hiding = settings.id_dropout
         self.hide_chances = hiding / (hiding + encoder.row_counts()) if hiding else None
+        self.new_shares = np.array([item.new_share for item in encoder.layout.slot_fields], np.float32)
 
     def epoch(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
         """This rank's share of one epoch's steps, from `first_step` on. A share can be empty."""
@@ -84,6 +85,6 @@ class Batches:
         ids = self.encoder.ids(codes)
         if self.hide_chances is not None:
             seed = np.random.default_rng([self.seed, epoch, block + 1, self.rank]).integers(2**62)
-            hide_ids(ids, self.hide_chances, self.encoder.unknown_rows, seed)
+            hide_ids(ids, self.hide_chances, self.new_shares, self.encoder.unknown_rows, seed)
         tensors = map(torch.from_numpy, (ids, *rest))
         return Batch(*(tensor.pin_memory() if self.device.type == "cuda" else tensor for tensor in tensors))

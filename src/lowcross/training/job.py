@@ -98,8 +98,9 @@ class Job:
     def _encode(self, place: Path, stage: str) -> Dataset:
         log = self.log.for_refit() if stage == "refit" else self.log
         with self._phase("fitting"):
+            log.scratch, init = self.folder, self.init
             encoder, rows = (
-                grow_encoder(self.init.encoder, self.init.label, log) if self.init else fit_encoder(log)
+                grow_encoder(init.encoder, init.label, log, init.live) if init else fit_encoder(log)
             )
             make_plan(log.settings, encoder, rows)  # A model that cannot fit is refused before encoding.
         with self._phase("encoding"):
@@ -170,6 +171,7 @@ class Job:
             "history": history.records,
             "refitted": False,
         }
+        scorer.tables = self.log.tables
         scorer.provenance = Provenance(self.request, self.log.settings.as_json(), dataset.fingerprints)
         return scorer
 
@@ -177,6 +179,9 @@ class Job:
         """Train again on every row, for as many epochs as were best. The metrics stay those measured."""
         assert run.best is not None
         dataset = self.prepare("refit")
+        new_shares = {item.name: item.new_share for item in run.dataset.encoder.fields}
+        for item in dataset.encoder.fields:  # No rows are left to measure these on.
+            item.new_share = new_shares.get(item.name, 0.0)
         settings, plan = make_plan(Settings(**asdict(run.settings)), dataset.encoder, len(dataset.train))
         trainer = self.trainer(dataset, settings, "refit", run.best["epoch"])
         self.train(trainer)
@@ -185,4 +190,4 @@ class Job:
         del plan["settings"]
         report = run.scorer.report | plan | {"refitted": True, "seconds": dict(self.seconds)}
         provenance = replace(run.scorer.provenance, fingerprints=dataset.fingerprints)
-        return replace(trainer.finish(run.best), report=report, provenance=provenance)
+        return replace(trainer.finish(run.best), report=report, provenance=provenance, tables=self.log.tables)

@@ -104,7 +104,7 @@ class Trainer:
                 logits, part.labels, part.weights, reduction="sum"
             )
             loss.backward(factor)
-            touched.append(embeddings.backward(part.ids, part.values, x0.grad))
+            touched.append(embeddings.backward(part.ids, part.values, x0.grad, optimiser.table_scale))
             self.totals[0] += loss.detach().nan_to_num(0, 0)  # Such a step is skipped, and counted.
         self.totals[1] += weight / group.size
         if touched:
@@ -196,7 +196,10 @@ class Trainer:
 
     def _scorer(self, weights: Arrays) -> Scorer:
         backend = scoring_backend(self.settings.device)
-        return Scorer(self.settings, self.dataset.label, self.dataset.encoder, weights, backend=backend)
+        dataset = self.dataset
+        return Scorer(
+            self.settings, dataset.label, dataset.encoder, weights, backend=backend, live=dataset.live
+        )
 
     def finish(self, calibration: Record | None = None) -> Scorer:
         """End training with the best model seen or, without validation, the last with this calibration."""

@@ -17,7 +17,7 @@ def describe_columns(encoder: Encoder) -> list[dict[str, Any]]:
     }
     for item in encoder.fields:
         described[item.column]["blank_share"] = item.blank_share
-        if not encoder.features[item.column].NUMERIC:
+        if not (encoder.features[item.column].NUMERIC or encoder.features[item.column].COMPUTED):
             vocabulary = encoder.vocabulary(item)
             described[item.column] |= {"values": len(vocabulary.values), "embedded": vocabulary.embedded}
     return list(described.values())

@@ -24,8 +24,14 @@ _REQUEST = "request.json"
 def request(log: ClickLog, init: Scorer | None) -> Request:
     """What a run was asked to do: its settings as given, and the checksums of its data."""
     data = {PART_NAMES[part]: source.digests() for part, source in log.sources.items()}
+    if log.tables:
+        data["join"] = [table.digest() for table in log.tables]
     init_id = (
-        None if init is None else hashlib.sha256(json.dumps(init.report["history"]).encode()).hexdigest()
+        None
+        if init is None
+        else hashlib.sha256(
+            json.dumps(init.report["history"] + (init.live.observed if init.live else [])).encode()
+        ).hexdigest()
     )
     return {"format": FORMAT, "settings": log.settings.as_json(), "data": data, "init": init_id}
 
@@ -42,7 +48,11 @@ def differences(former: Request, asked: Request) -> list[str]:
         for name, value in asked["settings"].items()
         if before[name] != value and name not in RESUMABLE_SETTINGS
     ]
-    found += [f"the {p} data differs" for p in PART_NAMES if former["data"].get(p) != asked["data"].get(p)]
+    found += [
+        f"the {p} data differs"
+        for p in (*PART_NAMES, "join")
+        if former["data"].get(p) != asked["data"].get(p)
+    ]
     return found + ["the --init model differs"] * (former["init"] != asked["init"])
 
 

@@ -3,10 +3,12 @@
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.categorical import CategoricalFeature
 from lowcross.features.kinds.lists import ListFeature
+from lowcross.features.kinds.live import HistoryFeature, LiveFeature
 from lowcross.features.kinds.numeric import NumericFeature
 from lowcross.features.kinds.time import TimeFeature
 
 # Each kind by its role. A column is taken for the first kind that recognises it.
 KINDS: dict[str, type[Feature]] = {
-    kind.ROLE: kind for kind in (TimeFeature, NumericFeature, ListFeature, CategoricalFeature)
+    kind.ROLE: kind
+    for kind in (TimeFeature, NumericFeature, ListFeature, CategoricalFeature, LiveFeature, HistoryFeature)
 }

@@ -12,6 +12,7 @@ from lowcross.features.graph import Value
 from lowcross.features.sample import ColumnSample
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings
+from lowcross.tables.cells import canonical
 from lowcross.tables.chunk import Chunk
 
 
@@ -25,9 +26,9 @@ class Column:
 
 
 class Ids(NamedTuple):
-    """Ids as text, and where each belongs in the flattened (slots, rows) array of some features."""
+    """Ids as text or as hashes, and each one's place in some features' flattened (slots, rows) array."""
 
-    text: pa.Array
+    text: pa.Array | np.ndarray
     places: np.ndarray | slice
 
 
@@ -42,6 +43,7 @@ class Feature(Column, ABC):
     ROLE: ClassVar[str]
     NUMERIC: ClassVar[bool] = False  # whether its fields hold numbers, and not ids
     POOLED: ClassVar[bool] = False  # whether a cell holds several ids, whose embeddings are averaged
+    COMPUTED: ClassVar[bool] = False  # whether the model works its cells out, so that no user gives them
     JSON_SCHEMA: ClassVar[dict[str, Any]]  # of a cell in a request to the server
 
     forced: bool = field(default=False, kw_only=True)  # whether the user chose the role
@@ -95,6 +97,10 @@ class Feature(Column, ABC):
         """How the cells differ from training's in a way that only this kind knows of, if they do."""
         return ""
 
+    def described_fields(self) -> list[Field]:
+        """The fields by whose values an explanation tells of this column."""
+        return self.fields
+
     def value_name(self, item: Field, value: Any) -> str:
         """A value of one of its fields, as a person would write it."""
         return str(value)
@@ -108,6 +114,14 @@ class Feature(Column, ABC):
     def onnx_type(self) -> type:
         """The type of its input in the ONNX file."""
         return str
+
+    def onnx_shape(self) -> tuple[int, ...]:
+        """The shape of one cell of that input."""
+        return ()
+
+    def onnx_cells(self, chunk: Chunk) -> np.ndarray:
+        """Raw cells, in the form of that input."""
+        return np.asarray(canonical(chunk.single(self.name)).fill_null("").to_numpy(zero_copy_only=False))
 
     def onnx_form(self) -> str:
         """How a user of the ONNX file must write the cells."""

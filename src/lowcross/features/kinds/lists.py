@@ -95,14 +95,17 @@ class ListFeature(Feature):
     def training_values(self, chunk: Chunk) -> list[pa.Array]:
         return [self.read([self], chunk).text]
 
+    def _tokens(self, chunk: Chunk) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+        listed = chunk.listed(self.name)
+        for mark in self.other_separators if listed.type == pa.string() else "":
+            listed = pc.replace_substring(listed, mark, self.separator)
+        return cells.tokens(listed, self.separator, self.slots)
+
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:
         texts, places, first_slot = [], [], 0
         for feature in features:
-            listed = chunk.listed(feature.name)
-            for mark in feature.other_separators if listed.type == pa.string() else "":
-                listed = pc.replace_substring(listed, mark, feature.separator)
-            values, rows, slots = cells.tokens(listed, feature.separator, feature.slots)
+            values, rows, slots = feature._tokens(chunk)
             empty = np.flatnonzero(np.bincount(rows, minlength=len(chunk)) == 0)
             texts += [values, pa.nulls(len(empty), pa.string())]
             places += [(first_slot + slots) * len(chunk) + rows, first_slot * len(chunk) + empty]
@@ -111,6 +114,13 @@ class ListFeature(Feature):
 
     def export(self, cells: Value) -> list[Value]:
         return [last_values(cells, [self.separator, *self.other_separators], self.slots, LIST_WRAPPERS)]
+
+    def onnx_cells(self, chunk: Chunk) -> np.ndarray:
+        values, rows, _ = self._tokens(chunk)
+        for mark in (self.separator, *self.other_separators):  # The file would part a value that holds one.
+            values = pc.replace_substring(values, mark, "\ufffd")
+        lists = pa.ListArray.from_arrays(np.searchsorted(rows, np.arange(len(chunk) + 1)), values)
+        return np.asarray(pc.binary_join(lists, self.separator).to_numpy(zero_copy_only=False))
 
     def onnx_form(self) -> str:
         return f"string, values joined by {self.separator!r}"

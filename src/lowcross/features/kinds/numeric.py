@@ -86,6 +86,9 @@ class NumericFeature(Feature):
     def onnx_type(self) -> type:
         return np.float64 if self.offset else np.float32
 
+    def onnx_cells(self, chunk: Chunk) -> np.ndarray:
+        return np.asarray(self.read([self], chunk)[0].astype(self.onnx_type()) + self.offset)
+
     def onnx_form(self) -> str:
         return self.onnx_type().__name__
 

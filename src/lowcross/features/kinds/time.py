@@ -107,12 +107,16 @@ class TimeFeature(Feature):
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
         return np.array([part for feature in features for part in feature._parts(chunk)], np.float32)
 
-    def _parts(self, chunk: Chunk) -> list[np.ndarray]:
+    def _seconds(self, chunk: Chunk) -> np.ndarray:
         seconds, bad = times.seconds(chunk.single(self.name), self.form)
         if len(bad):
             raise chunk.error(
                 self.name, bad[0], "is not a time. Write it as 2024-03-01 14:30, or leave it blank."
             )
+        return seconds
+
+    def _parts(self, chunk: Chunk) -> list[np.ndarray]:
+        seconds = self._seconds(chunk)
         blank = np.isnan(seconds)
         minutes = (np.where(blank, 0, seconds.clip(-1e18, 1e18)) // 60).astype(np.int64) + _EPOCH_MINUTES
         return [np.where(blank, np.nan, calendar.part(minutes, item.kind)) for item in self.fields]
@@ -136,6 +140,11 @@ class TimeFeature(Feature):
         cells.graph.unreadable.append(~(readable | blank))
         parts = (calendar.part(minutes, item.kind) for item in self.fields)
         return [part.cast(np.float32).unless(blank, np.nan).expand() for part in parts]
+
+    def onnx_cells(self, chunk: Chunk) -> np.ndarray:
+        seconds = self._seconds(chunk)
+        written = np.floor(np.nan_to_num(seconds)).astype("datetime64[s]").astype(str)
+        return np.where(np.isnan(seconds), "", written).astype(object)
 
     def onnx_form(self) -> str:
         return "string, an ISO date"

@@ -1,0 +1,59 @@
+"""`demo`: writes made-up logs, trains on one of them, and checks that its planted crosses are found."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import csv
+
+import lowcross
+from lowcross import synthetic
+from lowcross.analysis import wording
+from lowcross.errors import InputError
+from lowcross.files import new_file, write_text
+
+_ROWS, _NEW_ROWS = 40_000, 10_000
+
+
+def _tables() -> dict[str, pa.Table]:
+    """Each file of the demo. The news feed ends now, so that a server can go on from it."""
+    ads = synthetic.click_log(_ROWS + _NEW_ROWS)
+    outcomes, users, items = synthetic.news_feed((_ROWS + _NEW_ROWS) // 5, end=time.time())
+    events = outcomes.drop_columns(["position", "like", "seconds"])
+    return {
+        "clicks.csv": ads[:_ROWS],
+        "new-clicks.csv": ads[_ROWS:],
+        "news/events.csv": events[:_ROWS],
+        "news/new-events.csv": events[_ROWS:],
+        "news/outcomes.csv": outcomes,
+        "news/users.csv": users,
+        "news/items.csv": items,
+    }
+
+
+def run_demo(place: Path) -> tuple[dict[str, Any], list[str]]:
+    """The explanation with the demo's own results, and some closing sentences."""
+    started, tables, marker = time.perf_counter(), _tables(), place / ".lowcross-demo"
+    if any((place / name).exists() for name in (*tables, "model")) and not marker.exists():
+        raise InputError(f"{place} holds files that the demo would replace. Give another --out.")
+    place.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+    for name, rows in tables.items():
+        with new_file(place / name) as draft:
+            csv.write_csv(rows, draft)
+
+    clicks, new, report = place / "clicks.csv", place / "new-clicks.csv", place / "model" / "report.html"
+    trained = lowcross.train(clicks, label="click", time="shown_at", out=report.parent, overwrite=True)
+    metrics, explanation = trained.evaluate(new), trained.explain(new)
+    write_text(report, trained._page(explanation=explanation))
+    top = [set(cross["fields"]) for cross in explanation["crosses"][: len(synthetic.PLANTED)]]
+    found = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
+    planted = ", ".join(f"{name} ({'found' if seen else 'missed'})" for name, seen in found.items())
+    return {"evaluation": metrics, "planted": found, "report": str(report)} | explanation, [
+        wording.verdict(metrics, "newer rows"),
+        f"The log has three planted crosses: {planted}.",
+        f"That took {time.perf_counter() - started:.0f} seconds. The report is in {report}",
+        f"To do the same yourself: lowcross train {clicks} --label click --time shown_at --out my-model",
+        f"{place / 'news'} holds a news feed with side tables, on which the manual shows live features.",
+    ]

@@ -1,0 +1,97 @@
+"""Chooses a log's live features by general rules: their keys, their half-lives and their clock."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.pairs import LEAST_EVIDENCE, pair_evidence
+from lowcross.errors import InputError
+from lowcross.features.kinds.base import Column, Feature
+from lowcross.features.kinds.lists import ListFeature
+from lowcross.live.spec import LiveSpec, hashes
+from lowcross.tables import times
+from lowcross.tables.chunk import Chunk
+
+HALF_LIVES = 4
+USER_PAIRS, ITEM_PAIRS = 3, 2  # the most other columns that each is paired with
+_MOST_SCREENED = 60  # columns
+
+
+def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: np.ndarray) -> LiveSpec:
+    """The live features for a log, from a sample of its training rows."""
+    settings, moments = log.settings, np.sort(log.training_times)
+    assert settings.time and log.time_form
+    span = float(np.ptp(np.quantile(moments, [0.005, 0.995])))
+    if span <= 2 * settings.delay:
+        raise InputError(
+            f"the training rows span {times.span_name(span)}, so with a --delay of"
+            f" {times.span_name(settings.delay)}"
+            " they have no past to learn from. Give a shorter --delay, in the unit of the time column."
+        )
+    keys = _keys(log, columns, sample, labels)
+    used = {name: columns.get(name) for key in keys for name in key}
+    zoned = log.time_form == "number" or times.zoning(sample[settings.time][:1000], log.time_form) != "naive"
+    return LiveSpec(
+        time=settings.time,
+        time_form=log.time_form,
+        naive=not zoned,
+        user=settings.user,
+        item=settings.item,
+        keys=keys,
+        delay=settings.delay,
+        half_lives=_half_lives(moments, settings.delay, span),
+        patience=_patience(moments, settings.delay),
+        span=span,
+        base_rates=[float((labels.sum() + 0.5) / (len(labels) + 1))],
+        history=settings.history,
+        memory=settings.live_memory,
+        negative_rate=settings.negative_rate,
+        separators={name: c.separator for name, c in used.items() if isinstance(c, ListFeature)},
+    )
+
+
+def _half_lives(moments: np.ndarray, delay: float, span: float) -> list[float]:
+    """From the shortest over which the log can tell of a change, up to half of its span, in equal ratios."""
+    pace = float(np.median(np.diff(np.unique(moments))))
+    shortest = min(max(3 * delay, 10 * pace, span / 1e5), span / 32)
+    return np.geomspace(shortest, span / 2, HALF_LIVES).tolist()
+
+
+def _patience(moments: np.ndarray, delay: float) -> float:
+    """A wait for the newest known event that few rows exceed, with room for a server's batching."""
+    seen = np.searchsorted(moments, np.minimum(moments - delay, np.nextafter(moments, -np.inf)), "right")
+    waits = (moments - moments[seen - 1])[seen > 0]
+    return max(5 * delay, float(np.quantile(waits, 0.99)))
+
+
+def _keys(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: np.ndarray) -> list[list[str]]:
+    """The user, the item and their pair; then each with the columns that it shows most taste for."""
+    user, item = log.settings.user, log.settings.item
+    owners = {name: _codes(hashes(sample, name)) for name in (user, item) if name}
+    keys = [[name] for name in owners] + [list(owners)] * (len(owners) == 2)
+    coarse: dict[str, np.ndarray] = {}
+    for name, column in columns.items():
+        if isinstance(column, Feature) and column.role != "time" and name not in owners:
+            values = _codes(hashes(sample, name, getattr(column, "separator", None)))
+            if 0 < values.max() < len(values) / 20 and len(coarse) < _MOST_SCREENED:
+                coarse[name] = values
+    stacked = np.stack([*owners.values(), *coarse.values()])
+    for place, (owner, ids) in enumerate(owners.items()):
+        # A column that is fixed for each id would only repeat the id's own key.
+        varied = [
+            (index, name)
+            for index, (name, values) in enumerate(coarse.items(), len(owners))
+            if len(np.unique(ids * len(ids) + values)) > 1.02 * (ids.max() + 1)
+        ]
+        pairs = np.array([(place, index) for index, _ in varied], int).reshape(-1, 2)
+        evidence = pair_evidence(stacked, labels, pairs)
+        # A sample holds few rows of each user, so a user's pairs are kept without proof.
+        most, least = (USER_PAIRS, -np.inf) if owner == user else (ITEM_PAIRS, LEAST_EVIDENCE)
+        best = np.argsort(-evidence, kind="stable")[:most]
+        keys += [[owner, varied[index][1]] for index in best if evidence[index] > least]
+    return keys
+
+
+def _codes(values: np.ndarray) -> np.ndarray:
+    return np.unique(values, return_inverse=True)[1]

@@ -1,0 +1,139 @@
+"""Keeps the served model's live state up with the event log. An event is stored first, and then applied."""
+
+import hashlib
+import json
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from safetensors import numpy as safetensors
+
+from lowcross.deploy.event_log import Bookmark, EventLog, Unavailable
+from lowcross.deploy.requests import Answer, Refusal, parse
+from lowcross.deploy.rows import read_events
+from lowcross.errors import InputError
+from lowcross.live.state import Records, State
+from lowcross.progress import logger
+from lowcross.scoring.scorer import Scorer
+
+SNAPSHOT_ROWS, SNAPSHOT_SECONDS = 500_000, 3600  # A snapshot is due after this many rows, or this long.
+_RECEIVED = struct.Struct("<d")  # A batch is the time at which it came, and then the request's body.
+
+
+class Follower:
+    """One model's place in the log."""
+
+    def __init__(self, scorer: Scorer, model: str) -> None:
+        assert scorer.live
+        self.scorer, self.live, self.model, self.own_newest = (
+            scorer,
+            scorer.live,
+            model,
+            scorer.live.state.newest,
+        )
+        self.start: int | None = None
+        self.position, self.unsaved_rows, self.saved_at = 0, 0, time.monotonic()
+
+    def events(self, rows: list[Any], received: float, check_clock: bool) -> Records:
+        """The events of a batch. A row without a time happened when the batch came."""
+        chunk = read_events(rows, self.scorer, received)
+        return self.live.events(chunk, self.scorer.label, received if check_clock else None)
+
+    def catch_up(self, log: EventLog, ready: dict[int | None, Records] | None = None) -> None:
+        """Apply every batch that is new to this model. `ready` holds any that have been read already."""
+        if self.start is None:
+            start, self.position, snapshot = log.bookmark(self.model)
+            if snapshot:
+                self.live.state = State(self.live.spec, safetensors.load(snapshot))
+            self.start = start
+        while batches := log.read(self.position):
+            for position, batch in batches:
+                try:
+                    events = (ready or {}).get(position) or self._read(batch)
+                except InputError as error:  # It was sent for a model with other columns.
+                    logger.warning(f"model {self.model} skips a batch of events: {error}")
+                else:
+                    if position <= self.start:  # The model may have been trained on these very rows.
+                        events = events.select(events.times > self.own_newest)
+                    self.live.state.observe(events)
+                    self.unsaved_rows += len(events.times)
+                self.position = position
+
+    def _read(self, batch: bytes) -> Records:
+        rows = json.loads(batch[_RECEIVED.size :])["rows"]
+        return self.events(rows, _RECEIVED.unpack_from(batch)[0], check_clock=False)
+
+    def save_if_due(self, log: EventLog) -> None:
+        """Store a snapshot, from which a restart or a new replica goes on."""
+        late = self.unsaved_rows and time.monotonic() - self.saved_at > SNAPSHOT_SECONDS
+        if self.start is not None and (late or self.unsaved_rows >= SNAPSHOT_ROWS):
+            log.save(
+                self.model, Bookmark(self.start, self.position, safetensors.save(self.live.state.arrays()))
+            )
+            self.unsaved_rows, self.saved_at = 0, time.monotonic()
+
+
+class Feed:
+    """Takes events for the current model. `problem` says why the log cannot be reached, if it cannot."""
+
+    def __init__(self, log: EventLog) -> None:
+        self.log, self.problem = log, ""
+        self._follower: Follower | None = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def _using_log(self) -> Iterator[None]:
+        try:
+            yield
+        except Unavailable as error:
+            if not self.problem:
+                logger.warning(
+                    f"the event log cannot be reached ({error}). Scoring goes on without new events."
+                )
+            self.problem = str(error)
+            raise
+        self.problem = ""
+
+    @contextmanager
+    def switching(self, scorer: Scorer, model: str) -> Iterator[None]:
+        """Bring a new model up to date. No event is taken until the block has put it in service."""
+        with self._lock:
+            follower = Follower(scorer, model) if scorer.live else None
+            if follower:
+                with suppress(Unavailable), self._using_log():
+                    follower.catch_up(self.log)
+            self._follower = follower
+            yield
+
+    def poll(self) -> None:
+        """Apply what other replicas have stored."""
+        with self._lock, suppress(Unavailable), self._using_log():
+            if self._follower:
+                self._follower.catch_up(self.log)
+                self._follower.save_if_due(self.log)
+
+    def post(self, body: bytes) -> Answer:
+        """Answer `/events` with how many `rows` were taken, and whether the id is a `duplicate`."""
+        content, received = parse(body, "rows"), time.time()
+        if not isinstance(name := content.get("id"), str | int | None):
+            raise InputError('"id" must be text.')
+        key = None if name in (None, "") else hashlib.sha256(json.dumps(str(name)).encode()).hexdigest()[:32]
+        try:
+            with self._lock, self._using_log():
+                if self._follower is None:
+                    raise InputError(
+                        "this model has no live features. Train it with --time, and with --user or --item."
+                    )
+                events = self._follower.events(content["rows"], received, check_clock=True)
+                self._follower.catch_up(self.log)  # The model's bookmark must come before the batch.
+                position = self.log.append(key, _RECEIVED.pack(received) + body)
+                self._follower.catch_up(self.log, {position: events})
+        except Unavailable as error:
+            raise Refusal(
+                503, f"the event log cannot be reached ({error}). Send the batch again, with its id."
+            ) from None
+        rows = 0 if position is None else len(content["rows"])
+        return Answer({"rows": rows, "duplicate": position is None}, rows)

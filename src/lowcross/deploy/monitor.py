@@ -1,0 +1,89 @@
+"""What `/metrics` tells of a model: unknown ids, drift, and the age of its events."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from lowcross.features.encoder import Encoded
+from lowcross.progress import logger
+from lowcross.schema.layout import UNKNOWN
+from lowcross.scoring.drift import Drift
+from lowcross.scoring.scorer import Scorer
+from lowcross.tables.chunk import Chunk
+
+WINDOW_ROWS = 100_000  # Drift is judged on at most this many of the latest rows.
+_GATHERED_ROWS = 2000  # Small requests are looked at together, which spares each the fixed cost.
+
+
+class Monitor:
+    """Belongs to one model."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self.scorer, self.unknown_keys, self.stale = scorer, Counter[str](), False
+        encoder = scorer.encoder
+        ids = [f.fields[0] for f in encoder.features.values() if not (f.NUMERIC or f.COMPUTED)]
+        self._id_slots = {item.column: encoder.layout.slots(item)[0] for item in ids}
+        self._unknown_ids = np.zeros(len(ids), np.int64)
+        self._drift, self._drifted = Drift(encoder), set[str]()
+        self._waiting: list[Encoded] = []
+        self._chunks: list[Chunk] = []
+        self._lock = threading.Lock()
+
+    def add(self, rows: Encoded, *chunks: Chunk) -> None:
+        """Take scored rows, and the chunks that they came from."""
+        with self._lock:
+            self._waiting.append(rows)
+            self._chunks = list(chunks)
+            if sum(len(item.codes) + 10 for item in self._waiting) >= _GATHERED_ROWS:
+                self._look()
+
+    def note_staleness(self, stale: bool) -> None:
+        """Warn once each time that events stop coming."""
+        if stale and not self.stale:
+            logger.warning(
+                "no event has come for a long time, so the live features are out of date. Send /events."
+            )
+        self.stale = stale
+
+    def _look(self) -> None:
+        if not self._waiting:
+            return
+        codes, _, numbers = zip(*self._waiting, strict=True)
+        rows, self._waiting = Encoded(np.concatenate(codes), np.empty(0), np.hstack(numbers)), []
+        self._unknown_ids += (rows.codes[:, list(self._id_slots.values())] == UNKNOWN).sum(axis=0)
+        self._drift.add(rows, *self._chunks)
+        if self._drift.rows >= WINDOW_ROWS:
+            self._drifted, self._drift = set(self._drift.columns()), Drift(self.scorer.encoder)
+
+    def metrics(self) -> Iterator[Metric]:
+        """The figures as they stand."""
+        with self._lock:
+            self._look()
+            drifted = set(self._drift.columns()) | (
+                self._drifted if self._drift.rows < _GATHERED_ROWS else set()
+            )
+        ids = CounterMetricFamily(
+            "lowcross_unknown_ids", "Scored ids that training never saw", labels=["column"]
+        )
+        for name, count in zip(self._id_slots, self._unknown_ids.tolist(), strict=True):
+            ids.add_metric([name], count)
+        keys = CounterMetricFamily(
+            "lowcross_unknown_keys", "Keys that a side table lacked", labels=["column"]
+        )
+        for name in dict.fromkeys(table.key for table in self.scorer.tables):
+            keys.add_metric([name], self.unknown_keys[name])
+        drift = GaugeMetricFamily("lowcross_drift", "1 if a column differs from training", labels=["column"])
+        for name, feature in self.scorer.encoder.features.items():
+            if not feature.COMPUTED:
+                drift.add_metric([name], name in drifted)
+        yield from (ids, keys, drift)
+        if live := self.scorer.live:
+            newest, clock = live.state.newest, live.spec.clock(time.time())
+            yield GaugeMetricFamily("lowcross_newest_event_seconds", "The newest event's time", newest)
+            if clock is not None:
+                yield GaugeMetricFamily("lowcross_newest_event_age_seconds", "Its age", clock - newest)
+            yield GaugeMetricFamily("lowcross_live_state_bytes", "The live state's memory", live.state.nbytes)

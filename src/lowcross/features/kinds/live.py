@@ -1,0 +1,117 @@
+"""The columns that `lowcross.live` computes. No log holds them, so they are never detected."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from lowcross.features.graph import Value
+from lowcross.features.index import text_keys
+from lowcross.features.kinds.base import Feature, Ids
+from lowcross.features.sample import ColumnSample
+from lowcross.schema.layout import Field
+from lowcross.tables.chunk import Chunk
+
+
+def _matrix(cells: pa.Array) -> np.ndarray:
+    return np.asarray(cells.flatten().to_numpy().reshape(-1, cells.type.list_size))
+
+
+@dataclass
+class LiveFeature(Feature):
+    """The statistics of one key. Each is a field, and is only scaled."""
+
+    ROLE, NUMERIC, COMPUTED = "live", True, True
+
+    statistics: list[str] = field(default_factory=list)
+
+    @classmethod
+    def detect(cls, sample: ColumnSample) -> None:
+        return None
+
+    def make_fields(self, sample: ColumnSample) -> list[Field]:
+        return [Field(f"{self.name}.{name}", self.name, name) for name in self.statistics]
+
+    def _places(self) -> list[int]:
+        """Where its fields are among the statistics. One that never varied has no field."""
+        return [self.statistics.index(item.kind) for item in self.fields]
+
+    @classmethod
+    def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
+        return np.concatenate([_matrix(chunk[feature.name]).T[feature._places()] for feature in features])
+
+    def described_fields(self) -> list[Field]:
+        return [item for item in self.fields if item.kind.endswith("_ever")][:2] or self.fields[:1]
+
+    def value_name(self, item: Field, value: Any) -> str:
+        return f"{value:.3g} ({item.kind})"
+
+    def onnx_shape(self) -> tuple[int, ...]:
+        return (len(self.statistics),)
+
+    def export(self, cells: Value) -> list[Value]:
+        return [cells.columns([place]) for place in self._places()]
+
+    def onnx_type(self) -> type:
+        return np.float32
+
+    def onnx_form(self) -> str:
+        return f"float32 of shape (rows, {len(self.statistics)}): {', '.join(self.statistics)}"
+
+    def onnx_cells(self, chunk: Chunk) -> np.ndarray:
+        return _matrix(chunk[self.name])
+
+    def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
+        rows = np.zeros((100, len(self.statistics)))
+        for item, place in zip(self.fields, self._places(), strict=True):
+            rows[:, place] = np.interp(
+                random.random(100) * len(item.knots), range(len(item.knots)), item.knots
+            )
+        return list(rows)
+
+
+@dataclass
+class HistoryFeature(Feature):
+    """A user's latest clicked items, as the hashes of their ids. It shares the item's vocabulary."""
+
+    ROLE, POOLED, COMPUTED = "history", True, True
+
+    length: int = 1
+
+    @classmethod
+    def detect(cls, sample: ColumnSample) -> None:
+        return None
+
+    def make_fields(self, sample: ColumnSample) -> list[Field]:
+        return [Field(self.name, self.name, "list", slots=self.length)]
+
+    def training_values(self, chunk: Chunk) -> list[pa.Array]:
+        return [pa.array([], pa.string())]  # Each item was counted when it was shown.
+
+    @classmethod
+    def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:
+        (feature,) = features
+        keys = _matrix(chunk[feature.name]).T.ravel()
+        places = np.flatnonzero((keys != 0) | (np.arange(len(keys)) < len(chunk)))
+        return Ids(keys[places], places)
+
+    def onnx_shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    def export(self, cells: Value) -> list[Value]:
+        return [cells]
+
+    def onnx_type(self) -> type:
+        return np.int64
+
+    def onnx_form(self) -> str:
+        return f"int64 of shape (rows, {self.length}): hashes of ids, padded with 0"
+
+    def onnx_cells(self, chunk: Chunk) -> np.ndarray:
+        return _matrix(chunk[self.name])
+
+    def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
+        keys = random.choice(text_keys(pa.array([*known, "never seen"])), (100, self.length))
+        return list(keys * (np.arange(self.length) < random.integers(self.length + 1, size=(100, 1))))

@@ -1,0 +1,135 @@
+"""What a model remembers of past events, and the ways in which that is used, moved and stored."""
+
+import json
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+
+from lowcross.arrays import Arrays, save_arrays
+from lowcross.errors import InputError
+from lowcross.features.label import Label
+from lowcross.live.spec import LiveSpec, Values
+from lowcross.live.state import Records, State
+from lowcross.live.timeline import Timeline
+from lowcross.progress import Progress, logger
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.source import Source
+
+FILE = "live.safetensors"
+_KEPT_DIGESTS = 1000
+
+
+class LiveMemory:
+    """The `state` holds every event that the model was given.
+
+    The state after the training rows alone is kept too, so that the validation rows can be replayed.
+    """
+
+    def __init__(
+        self, state: State, trained: Arrays | None, given_until: float, observed: Sequence[int] = ()
+    ) -> None:
+        self.spec, self.state, self.trained = state.spec, state, trained
+        self.given_until = given_until  # the time of the newest row that training was given
+        self.observed = list(observed)  # a digest of each log that `observe` has taken since
+
+    def save(self, folder: Path) -> None:
+        """Write the one file."""
+        trained = {f"trained.{name}": array for name, array in (self.trained or {}).items()}
+        description = json.dumps(
+            {"spec": asdict(self.spec), "given_until": self.given_until, "observed": self.observed}
+        )
+        save_arrays(self.state.arrays() | trained, folder / FILE, {"live": description})
+
+    @classmethod
+    def load(cls, folder: Path) -> "LiveMemory | None":
+        """Read what `save` wrote, if it did."""
+        if not (folder / FILE).exists():
+            return None
+        with safe_open(folder / FILE, "np") as file:
+            description = json.loads(file.metadata()["live"])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        trained = {name[8:]: array for name, array in arrays.items() if name.startswith("trained.")}
+        return cls(State(LiveSpec(**description.pop("spec")), arrays), trained or None, **description)
+
+    def state_before(self, seconds: np.ndarray) -> State:
+        """A copy of the fullest state that holds none of the rows of these times. It may be empty."""
+        for stored in (self.state, self.trained):
+            newest = stored.newest if isinstance(stored, State) else stored["newest"] if stored else np.inf
+            # A few late rows are usual, and so is a first moment that was shared with the log before.
+            if (seconds < newest).sum() <= 0.01 * len(seconds) and (seconds <= newest).sum() <= len(
+                seconds
+            ) / 2:
+                return copy(stored) if isinstance(stored, State) else State(self.spec, stored)
+        return State(self.spec)
+
+    def replay(self, source: Source, label: Label, negative_rate: float, progress: Progress) -> Timeline:
+        """A labelled log, ready to be walked. The timeline's state is a copy, so the model stays as it is."""
+        source.find(label.column, ", the label, which a replay learns from")
+        timeline, sampled = Timeline(State(self.spec)), [np.empty(0)]
+        for chunk in progress.track("Reading events", source.chunks([*self.spec.needs, label.column])):
+            values, clicks = self.spec.values(chunk), label.clicks(chunk)
+            require_times(self.spec, chunk, values)
+            timeline.add(values, clicks, self.spec.counted(values, clicks, negative_rate))
+            sampled.append(values[self.spec.time][:: 1 + len(chunk) // 1000].copy())
+        timeline.state = self.state_before(np.concatenate(sampled))
+        return timeline
+
+    def events(self, chunk: Chunk, label: Label, now: float | None) -> Records:
+        """The events among some rows. With `now`, the time of day, one that lies in the future is refused."""
+        values, clicks = self.spec.values(chunk), label.clicks(chunk)
+        require_times(self.spec, chunk, values)
+        if now and len(
+            late := np.flatnonzero(values[self.spec.time] > horizon(self.spec, self.state.newest, now))
+        ):
+            raise chunk.error(
+                self.spec.time, late[0], "lies in the future. Check the sender's clock and zone."
+            )
+        return Records.of(self.spec, values, clicks).select(self.spec.counted(values, clicks, 1.0))
+
+    def observe(self, source: Source, label: Label, progress: Progress) -> int:
+        """Take in a labelled log, all or nothing. Returns how many rows had a label."""
+        source.find(label.column, ", the label")
+
+        def read(task: str) -> Iterator[Chunk]:
+            return progress.track(task, source.chunks([*self.spec.needs, label.column]))
+
+        rows = blank = digest = known = 0
+        for chunk in read("Checking events"):
+            events = self.events(chunk, label, time.time())
+            digest += int((events.keys.sum(axis=1) * (events.times.view(np.int64) | 1)).view(np.uint64).sum())
+            rows, blank = rows + len(chunk), blank + int(np.isnan(label.clicks(chunk)).all(axis=1).sum())
+            known += int((events.times < self.given_until).sum())
+        source.report_omissions(blank)
+        if (digest := zlib.crc32(str(digest % 2**64).encode())) in self.observed and rows > blank:
+            raise InputError(f"the model has observed the rows of {source.name} before. Give only new rows.")
+        if known > 0.01 * rows:
+            logger.warning(
+                f"{known:,} rows are as old as the training rows."
+                " If they were among them, they now count twice."
+            )
+        for chunk in read("Observing events"):
+            self.state.observe(self.events(chunk, label, None))
+        self.observed = [*self.observed, digest][-_KEPT_DIGESTS:]
+        return rows - blank
+
+
+def require_times(spec: LiveSpec, chunk: Chunk, values: Values) -> None:
+    """Refuse rows that have no place in time."""
+    if len(bad := np.flatnonzero(~np.isfinite(values[spec.time]))):
+        raise chunk.error(
+            spec.time, bad[0], "is not a time. An event needs the time at which its row was shown."
+        )
+
+
+def horizon(spec: LiveSpec, newest: float, now: float) -> float:
+    """The latest time that an event can have."""
+    latest = now + (15 if spec.naive else 1) * 3600  # Local clocks are up to 14 hours ahead of UTC.
+    if spec.time_form == "number" or newest > latest:  # This log does not keep to the real clock.
+        return newest + 10 * spec.span
+    return latest

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+from support import QUICK_FLAGS, news, quick
+
+import lowcross
+from lowcross import InputError
+
+EVENTS, (USERS, ITEMS) = news(300)
+WHOLE = EVENTS.merge(USERS, how="left").merge(ITEMS, how="left")
+
+
+@pytest.fixture(scope="module")
+def joined():
+    return quick(EVENTS, join=[USERS, ITEMS])
+
+
+def test_a_join_gives_the_model_of_the_merged_table_and_rows_need_only_their_keys(joined):
+    assert joined.columns == ["time", "user_id", "item_id"]
+    np.testing.assert_allclose(joined.predict(EVENTS), quick(WHOLE).predict(WHOLE), atol=1e-6)
+
+
+def test_an_unknown_key_gives_blanks_and_is_counted(joined, tmp_path):
+    rows = EVENTS[:10].assign(item_id="new")
+    np.testing.assert_allclose(joined.predict(rows), joined.predict(rows.assign(topic=None, words=None)))
+    assert [join["unknown"] for join in joined.predict_to(rows, tmp_path / "out.csv")["joins"]] == [0, 10]
+
+
+def test_the_command_joins_on_a_named_key_and_replaces_a_table_without_training(run):
+    EVENTS.to_csv("events.csv", index=False)
+    items = ITEMS.rename(columns={"item_id": "id"})
+    items.astype({"id": float}).to_csv("items.csv", index=False)
+    items.assign(topic="food").to_parquet("newer.parquet")
+    flags = ["--label", "click", "--out", "model", *QUICK_FLAGS]
+    assert run("train", "events.csv", "--join", "items.csv:item_id=id", *flags).status == 0
+    stored = lowcross.load("model")
+    replaced = lowcross.load("model", join="newer.parquet:item_id=id").predict(EVENTS)
+    np.testing.assert_allclose(replaced, stored.predict(EVENTS.assign(topic="food")))
+    assert np.abs(replaced - stored.predict(EVENTS)).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (ITEMS.iloc[[0, 1, 0]], "row 3, column 'item_id': '0' is also the key of row 1"),
+        ((ITEMS.assign(click=1), "item_id"), "has 'click', and so has"),
+        (ITEMS.assign(item_id="item" + ITEMS["item_id"].astype(str)), "lacks, such as"),
+        (ITEMS.rename(columns={"item_id": "id"}), "no column in common"),
+        (ITEMS.assign(user_id=1), "the key is unclear"),
+        (ITEMS[["item_id"]], "no columns besides its key"),
+    ],
+    ids=range(6),
+)
+def test_a_table_that_cannot_be_joined_is_refused_with_the_cause(table, message):
+    with pytest.raises(InputError, match=message):
+        quick(EVENTS, join=[table])
