@@ -37,9 +37,9 @@ def _table(encoder: Encoder, store: Store, rows: np.ndarray) -> tuple[np.ndarray
     numbers = store.take("values", rows)[:, layout.scaled_columns].copy()
     ids = [codes[:, :0]]
     for item in encoder.fields:
-        if not item.knots:
+        if not item.knots and item.new_share < 0.2:  # Trees overfit the ids that soon give way to new ones.
             ids.append(_newest(codes[:, layout.slots(item)]))
-        elif item.slots:
+        elif item.knots and item.slots:
             numbers[encoder.is_blank(codes, item), layout.value_columns(item)[0]] = np.nan
     return np.hstack(ids) + 1, numbers
 

@@ -10,7 +10,7 @@ from lowcross.errors import InputError, listing
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.live import HistoryFeature, LiveFeature
 from lowcross.live.columns import LiveColumns
-from lowcross.live.memory import LiveMemory, horizon, require_times
+from lowcross.live.memory import LiveMemory, horizon, read_events, require_times
 from lowcross.live.spec import CLOCK, HISTORY, LiveSpec, uniform
 from lowcross.live.state import State
 from lowcross.live.timeline import Timeline
@@ -45,8 +45,7 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
     first_rows, trained_until, given_until = {}, -np.inf, -np.inf
     for part, source in log.sources.items():
         first_rows[part] = timeline.rows
-        for chunk in log.progress.track("Reading events", source.chunks([*spec.needs, log.label.column])):
-            values, clicks = spec.values(chunk), log.label.clicks(chunk)
+        for chunk, values, clicks in read_events(spec, source, log.label, log.progress):
             labelled = spec.counted(values, clicks, spec.negative_rate)
             seconds = values[spec.time] = np.where(labelled, values[spec.time], log.first_time)
             require_times(spec, chunk, values)

@@ -14,14 +14,13 @@ from lowcross.dataset.split import PART_NAMES, TEST, TRAIN, VALID
 from lowcross.dataset.store import Store, StoreWriter
 from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
-from lowcross.features.index import text_keys
+from lowcross.features.index import id_keys
 from lowcross.features.label import Label
 from lowcross.features.storage import load_encoder, save_encoder
 from lowcross.files import new_folder
 from lowcross.live.memory import LiveMemory
 from lowcross.progress import logger
 from lowcross.schema.layout import UNKNOWN
-from lowcross.tables import cells
 
 _SUMMARY = "dataset.json"
 
@@ -105,7 +104,7 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
             weighted_rows += np.bincount(rows.labels.astype(int), arrays["weights"] > 0, minlength=2)
             arrays["periods"] = _periods(rows, log, random)
         elif settings.group:
-            arrays["groups"] = text_keys(cells.canonical(rows.chunk.single(settings.group)))
+            arrays["groups"] = id_keys(rows.chunk.single(settings.group))
         writers[rows.part].append(**arrays)
     stores = [writer.finish() for writer in writers]
     if not totals.all():

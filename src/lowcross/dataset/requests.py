@@ -3,8 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from lowcross.features.index import text_keys
-from lowcross.tables import cells
+from lowcross.features.index import id_keys
 
 _LEAST_REPEATED = 30  # values that must recur, before anything is said of a column
 _LONGEST_VISIT = 3600  # seconds
@@ -12,7 +11,7 @@ _LONGEST_VISIT = 3600  # seconds
 
 def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:
     """Whether the rows of nearly every id lie within a moment, compared with the whole log."""
-    keys = text_keys(cells.canonical(ids))
+    keys = id_keys(ids)
     usable = (keys != 0) & np.isfinite(seconds)
     order = np.lexsort((seconds[usable], keys[usable]))
     keys, seconds = keys[usable][order], seconds[usable][order]

@@ -122,8 +122,10 @@ def _joined(
 
     A row's own cell wins over a side table's, so a new item can bring its attributes along.
     """
-    sent = set[str]().union(*records)
-    given = {name: np.array([name in row for row in records]) for name in sent}
+    sent = set[str]().union(*records) & features.keys()
+    everywhere = sent.intersection(*records) if scorer.tables or origin == "candidates" else sent
+    given = dict.fromkeys(everywhere, np.ones(len(records), bool))
+    given |= {name: np.array([name in row for row in records]) for name in sent - everywhere}
     chunk, unknown = _chunk(records, features, sent, origin), Counter[str]()
     for join in map(Join, scorer.tables):
         if join.table.key in given:
@@ -203,16 +205,16 @@ def _renamed(record: Record, names: Mapping[str, str]) -> Record:
 
 
 def _with_model_names(records: list[Any], features: Columns, origin: str) -> list[Record]:
-    """The records under the model's column names, and without their spare columns."""
-    named, known = [], {}
+    """The records under the model's column names. One that has none of those columns becomes empty."""
+    named, known = [], dict[tuple[str, ...], dict[str, str] | None]()
     for index, record in enumerate(records):
         if not isinstance(record, dict):
             raise InputError(f"{origin}[{index}]: a row must be an object of columns and values.")
-        if not record.keys() <= features.keys():
-            if (keys := tuple(record)) not in known:
-                known[keys] = _model_names(keys, features, f"{origin}[{index}]")
-            record = _renamed(record, known[keys])
-        named.append(record)
+        if (keys := tuple(record)) not in known:
+            names = _model_names(keys, features, f"{origin}[{index}]")
+            known[keys] = None if names and list(names) == list(names.values()) else names
+        renaming = known[keys]
+        named.append(record if renaming is None else _renamed(record, renaming))
     return named
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.jit import lookup
+from lowcross.tables import cells
 
 _NO_ROWS = np.zeros(1, np.int32)
 
@@ -43,6 +44,17 @@ def text_keys(strings: pa.Array) -> np.ndarray:
 def untidy_places(strings: pa.Array, codes: np.ndarray) -> np.ndarray:
     """Where a string has no code, and `cells.canonical` might spell it otherwise."""
     return np.asarray(lookup.untidy_places(*_buffers(strings), codes))
+
+
+def id_keys(values: pa.Array) -> np.ndarray:
+    """A hash of each id's one spelling. Most ids are written so already, and only the others are tidied."""
+    written = cells.text(values)
+    keys = text_keys(written)
+    if not pa.types.is_integer(values.type) and len(
+        odd := untidy_places(written, np.zeros(len(keys), np.int32))
+    ):
+        keys[odd] = text_keys(cells.canonical(written.take(odd)))
+    return keys
 
 
 def number_keys(numbers: np.ndarray) -> np.ndarray:

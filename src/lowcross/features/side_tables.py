@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError, listing
-from lowcross.features.index import KeyIndex, text_keys
+from lowcross.features.index import KeyIndex, id_keys, text_keys
 from lowcross.schema.findings import Finding, finding
-from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
 
 
@@ -66,13 +65,13 @@ class Join:
         self._example: Any = None
 
     def cells(self, chunk: Chunk, names: Sequence[str], offset: int = 0) -> dict[str, pa.Array]:
-        ids = cells.canonical(chunk.single(self.table.key))
-        keys = text_keys(ids)
+        ids = chunk.single(self.table.key)
+        keys = id_keys(ids)
         places = self.table.places(keys)
         unknown = np.flatnonzero((places < 0) & (keys != 0))
         if offset == 0:  # A source may be read several times.
             self.rows = self.unknown = 0
-        self.rows, self.unknown = self.rows + len(ids) - ids.null_count, self.unknown + len(unknown)
+        self.rows, self.unknown = self.rows + int((keys != 0).sum()), self.unknown + len(unknown)
         if len(unknown):
             self._example = ids[int(unknown[0])].as_py()
         rows = pa.array(places, mask=places < 0)

@@ -34,16 +34,20 @@ def hash_text(offsets: ndarray, data: ndarray) -> ndarray:
 
 @serial
 def untidy_places(offsets: ndarray, data: ndarray, codes: ndarray) -> ndarray:
-    """Where a string has no code, unless it is ASCII letters and digits with a digit among them."""
+    """Where a string has no code, and might be a blank, a truth value or a number in another spelling."""
     places, count = np.empty(len(codes), np.int64), 0
     for i in range(len(codes)):
+        start, length = offsets[i], offsets[i + 1] - offsets[i]
+        if codes[i] or not length:
+            continue
         digits = letters = 0
-        for byte in data[offsets[i] : offsets[i] if codes[i] else offsets[i + 1]]:
+        for byte in data[start : start + length]:
             digits += ord("0") <= byte <= ord("9")
-            letters += ord("a") <= byte | 32 <= ord("z")
-        length = offsets[i + 1] - offsets[i]
+            letters += (ord("a") <= byte | 32 <= ord("z")) | (byte == ord("_"))
+        first = data[start] | 32
+        word = digits == 0 and length <= 5 and (first == ord("n") or first == ord("t") or first == ord("f"))
         places[count] = i
-        count += codes[i] == 0 and length > 0 and (digits == 0 or digits + letters < length)
+        count += word or digits + letters < length
     return places[:count]
 
 

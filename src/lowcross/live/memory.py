@@ -20,6 +20,7 @@ from lowcross.live.timeline import Timeline
 from lowcross.progress import Progress, logger
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
+from lowcross.threads import prefetched
 
 FILE = "live.safetensors"
 _KEPT_DIGESTS = 1000
@@ -72,8 +73,7 @@ class LiveMemory:
         """A labelled log, ready to be walked. The timeline's state is a copy, so the model stays as it is."""
         source.find(label.column, ", the label, which a replay learns from")
         timeline, sampled = Timeline(State(self.spec)), [np.empty(0)]
-        for chunk in progress.track("Reading events", source.chunks([*self.spec.needs, label.column])):
-            values, clicks = self.spec.values(chunk), label.clicks(chunk)
+        for chunk, values, clicks in read_events(self.spec, source, label, progress):
             require_times(self.spec, chunk, values)
             timeline.add(values, clicks, self.spec.counted(values, clicks, negative_rate))
             sampled.append(values[self.spec.time][:: 1 + len(chunk) // 1000].copy())
@@ -117,6 +117,14 @@ class LiveMemory:
             self.state.observe(self.events(chunk, label, None))
         self.observed = [*self.observed, digest][-_KEPT_DIGESTS:]
         return rows - blank
+
+
+def read_events(
+    spec: LiveSpec, source: Source, label: Label, progress: Progress
+) -> Iterator[tuple[Chunk, Values, np.ndarray]]:
+    """Each chunk of a labelled log, with its keys' values and its clicks."""
+    chunks = progress.track("Reading events", source.chunks([*spec.needs, label.column]))
+    return prefetched((chunk, spec.values(chunk), label.clicks(chunk)) for chunk in chunks)
 
 
 def require_times(spec: LiveSpec, chunk: Chunk, values: Values) -> None:

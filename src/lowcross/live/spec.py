@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.features.index import text_keys
+from lowcross.features.index import id_keys, text_keys
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
@@ -97,7 +97,7 @@ class LiveSpec:
 def hashes(chunk: Chunk, name: str, separator: str | None = None) -> np.ndarray:
     """A hash of each id, or of each list's set of ids. Models store these, so they can never change."""
     if separator is None:
-        return text_keys(cells.canonical(chunk.single(name)))
+        return id_keys(chunk.single(name))
     ids, rows, _ = cells.tokens(chunk.listed(name), separator, 8)
     sums = np.zeros(len(chunk), np.int64)
     np.add.at(sums, rows, text_keys(ids))

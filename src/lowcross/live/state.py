@@ -77,7 +77,7 @@ class KeyTable:
             del self.rows
             if size >= self.most_rows:
                 entries = entries[np.sort(np.argpartition(worth(entries), self.used // 4)[self.used // 4 :])]
-            self._fill(entries, max(min(2 * size, self.most_rows), size))
+            self._fill(entries, max(min(4 * size, self.most_rows), size))
 
 
 class State:

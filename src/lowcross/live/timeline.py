@@ -18,6 +18,7 @@ from lowcross.arrays import Arrays
 from lowcross.live.spec import Values
 from lowcross.live.state import Readings, Records, State
 from lowcross.progress import Progress
+from lowcross.threads import prefetched
 
 RUN_ROWS = 1 << 16
 WINDOW_RECORDS = 1 << 16  # that are walked at a time
@@ -78,7 +79,7 @@ class Timeline:
 
     def _write_run(self) -> None:
         records, first = np.concatenate(self._waiting), self._written_rows()
-        records, self._waiting = records.take(np.argsort(records["moment"], kind="stable")), []
+        records, self._waiting = records.take(np.argsort(records["moment"])), []
         self._runs.append(_Run(first, self.rows - first, len(records), self._records.tell()))
         self._records.write(records.view(np.uint8).data)
         self._moments.append(records["moment"][:: max(WINDOW_RECORDS // 256, 1)].copy())
@@ -106,19 +107,25 @@ class Timeline:
             if window % 2 and edges[window // 2] in pauses:
                 yield float(edges[window // 2])
 
+    def _load(self, pieces: list[tuple[Any, ...]] | float) -> tuple[Any, ...] | float:
+        """A window's pieces, their records apart and together, and the order of those in time."""
+        if isinstance(pieces, float):
+            return pieces
+        parts = [self._read_records(self._runs[index], start, stop) for index, start, stop in pieces]
+        records = np.concatenate([part.view(np.uint8) for part in parts]).view(self._record)
+        return pieces, parts, records, np.argsort(records["moment"], kind="stable")
+
     def walk(self, progress: Progress, pauses: Sequence[float] = ()) -> dict[float, Arrays]:
         """Move the state through the whole log. Returns a copy of it at each of the moments in `pauses`."""
         if self.rows > self._written_rows():
             self._write_run()
         progress.start("Replaying events", self.rows)
         filled, copies = [run.first_row for run in self._runs], {}
-        for pieces in self._windows(pauses):
-            if isinstance(pieces, float):
-                copies[pieces] = self.state.arrays()
+        for window in prefetched(map(self._load, self._windows(pauses))):
+            if isinstance(window, float):
+                copies[window] = self.state.arrays()
                 continue
-            parts = [self._read_records(self._runs[index], start, stop) for index, start, stop in pieces]
-            records = np.concatenate(parts)
-            order = np.argsort(records["moment"], kind="stable")
+            pieces, parts, records, order = window
             seen = self.state.walk(Records(*(records[name] for name in Records._fields)), order)
             results = np.empty(len(seen.overdue), self._result)
             for name, array in (("row", records["row"][~records["is_event"]]), *seen._asdict().items()):
@@ -143,5 +150,5 @@ class Timeline:
         if self._last_run is None or self._last_run[0] != run:
             self._results.seek(run.first_row * self._result.itemsize)
             results = np.frombuffer(self._results.read(run.rows * self._result.itemsize), self._result)
-            self._last_run = run, results.take(np.argsort(results["row"], kind="stable"))
+            self._last_run = run, results.take(np.argsort(results["row"]))
         return self._last_run[1]

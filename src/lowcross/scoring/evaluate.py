@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lowcross.errors import InputError
-from lowcross.features.index import text_keys
+from lowcross.features.index import id_keys, text_keys
 from lowcross.progress import Progress
 from lowcross.schema.findings import announce
 from lowcross.scoring.accumulator import MetricAccumulator
@@ -72,7 +72,7 @@ def evaluate(
                 slice_names |= zip(
                     text_keys(names).tolist(), names.fill_null("(blank)").to_pylist(), strict=True
                 )
-        groups = text_keys(cells.canonical(chunk.single(group))) if group else None
+        groups = id_keys(chunk.single(group)) if group else None
         weights = undo_sampling(label.weights(chunk), labels, rate)
         accumulator.add(Scored(logits[labelled], labels, weights, groups), **extras)
     source.report_omissions(blank)

@@ -1,6 +1,8 @@
 """Recognises dates and timestamps, and reads them as seconds since 1970 in UTC."""
 
+import re
 import time
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +42,7 @@ _PATTERNS = {
     "yyyymmdd": r"(?P<year>(?:19|20)\d\d)" + _DIGITS,
     "yymmdd": r"(?P<year>\d\d)" + _DIGITS,
 }
+_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?Z?"
 _VERSION = r"^(\d\.\d\d?|\d\d\.\d)\.\d\d$"  # such as 1.2.10, which is no date
 
 
@@ -112,8 +115,11 @@ def seconds(values: pa.Array, form: str) -> tuple[np.ndarray, np.ndarray]:
         stamps = values if pa.types.is_timestamp(values.type) else values.cast(pa.timestamp("s"))
         ticks = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return ticks / PER_SECOND[stamps.type.unit], none
-    if form == "number":
+    if form == "number" or values.null_count == len(values):
         return cells.numbers(values)
+    if values.type == pa.string() and re.fullmatch(_ISO, first := values[0].as_py() or ""):
+        with suppress(pa.ArrowInvalid):  # Arrow is quickest, if it can read every cell.
+            return seconds(values.cast(pa.timestamp("us", "UTC" if first.endswith("Z") else None)), form)
     if form in PER_SECOND and cells.is_number(values):
         numbers = cells.numbers(values)[0]
         blank = np.isnan(numbers) | (numbers == 0) | (numbers == -1)
