@@ -182,6 +182,8 @@ def test_a_full_state_forgets_its_faintest_keys_and_keeps_the_busy_ones(live):
     assert state.nbytes <= 1.1e6
     seen = state.read({"time": np.full(3, 2e5), "user_id": np.array([7, 2, 200_000])})
     assert seen.statistics[:, 0, 4].round().tolist() == [20_001, 0, 1]
+    everyone = state.read({"time": np.full(200_000, 2e5), "user_id": np.arange(1, 200_001)})
+    assert (everyone.statistics[:, 0, 4] > 0).sum() == len(state)  # Every key that is kept is still found.
 
 
 def test_plan_explain_and_compare_know_the_new_columns(live):

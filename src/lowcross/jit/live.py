@@ -33,11 +33,27 @@ def _find(bits: ndarray, key: int) -> np.int64:
 
 @serial
 def insert_rows(bits: ndarray, rows: ndarray) -> None:
-    """Copy rows into a table."""
+    """Copy the rows that have a key into a table."""
     for i in range(len(rows)):
-        at = _find(bits, rows[i, KEY])
-        for column in range(rows.shape[1]):
-            bits[at, column] = rows[i, column]
+        if rows[i, KEY] != 0:
+            at = _find(bits, rows[i, KEY])
+            for column in range(rows.shape[1]):
+                bits[at, column] = rows[i, column]
+
+
+@serial
+def remove_rows(bits: ndarray, removed: ndarray) -> None:
+    """Free the marked rows, and move each other row up into any gap between its home and itself."""
+    start = _find(bits, 0)  # No run of rows reaches across a free one.
+    for step in range(1, len(bits)):
+        row = (start + step) % len(bits)
+        if bits[row, KEY] == 0:
+            continue
+        at = -1 if removed[row] else _find(bits, bits[row, KEY])
+        for column in range(bits.shape[1] if at != row else 0):
+            if at >= 0:
+                bits[at, column] = bits[row, column]
+            bits[row, column] = 0
 
 
 @serial

@@ -51,12 +51,11 @@ class KeyTable:
 
     def __init__(self, entries: np.ndarray, most_bytes: float) -> None:
         self.most_rows = max(int(most_bytes) // (8 * entries.shape[1]), _SMALLEST)
-        self._fill(
-            entries, max(min(2 * len(entries), self.most_rows), int(len(entries) / _FULLEST), _SMALLEST)
-        )
+        self.used = len(entries)
+        self._fill(entries, max(min(2 * self.used, self.most_rows), int(self.used / _FULLEST), _SMALLEST))
 
     def _fill(self, entries: np.ndarray, size: int) -> None:
-        self.rows, self.used = np.zeros((size, entries.shape[1])), len(entries)
+        self.rows = np.zeros((size, entries.shape[1]))
         live.insert_rows(self.rows.view(np.int64), entries.view(np.int64))
 
     def entries(self) -> np.ndarray:
@@ -73,11 +72,17 @@ class KeyTable:
             self.used, order = self.used + added, order[done:]
             if not len(order):
                 return
-            entries, size = self.entries(), len(self.rows)
-            del self.rows
-            if size >= self.most_rows:
-                entries = entries[np.sort(np.argpartition(worth(entries), self.used // 4)[self.used // 4 :])]
-            self._fill(entries, max(min(4 * size, self.most_rows), size))
+            if len(self.rows) < self.most_rows:
+                self._fill(self.rows, min(4 * len(self.rows), self.most_rows))
+            else:
+                self._forget(worth(self.rows))
+
+    def _forget(self, worths: np.ndarray) -> None:
+        bits, removed, count = self.rows.view(np.int64), np.zeros(len(self.rows), bool), self.used // 4
+        used = np.flatnonzero(bits[:, KEY])
+        removed[used[np.argpartition(worths[used], count)[:count]]] = True
+        live.remove_rows(bits, removed)
+        self.used -= count
 
 
 class State:
@@ -155,5 +160,5 @@ class State:
     def _faded_count(self, entries: np.ndarray) -> np.ndarray:
         """The logarithm of each key's count under the longest half-life, up to a constant."""
         first = SUMS + 2 * (len(self._rates) - 2) * len(self._priors)
-        count = entries[:, first : first + 2 * len(self._priors)].sum(axis=1)
+        count = entries[:, first] + entries[:, first + 1]
         return np.asarray(np.log2(count + 1e-30) + entries[:, LAST] * self._rates[-2])
