@@ -20,9 +20,9 @@ def test_growing_changes_no_old_score_and_keeps_new_unknown_and_blank_apart(new,
     old, today = model._scorer, rich_clicks(400, seed=5)
     for index in range(new):
         today.loc[index::4, ["城市", "item"]] = f"new {index}", 100 + index
-    encoder, _ = grow_encoder(old.encoder, old.label, ClickLog(today, None, None, old.settings, Progress()))
+    encoder, _ = grow_encoder(old.encoder, old.labels, ClickLog(today, None, None, old.settings, Progress()))
     grown = lowcross.Model(
-        Scorer(old.settings, old.label, encoder, grow_weights(old.weights, old.encoder, encoder))
+        Scorer(old.settings, old.labels, encoder, grow_weights(old.weights, old.encoder, encoder))
     )
     np.testing.assert_allclose(grown.predict(today), model.predict(today), atol=1e-6)
     cities = ["never seen", None, "北京", *(f"new {index}" for index in range(new))]

@@ -65,8 +65,7 @@ def test_each_row_of_uneven_files_trains_once_an_epoch(ranks, tmp_path, monkeypa
         frame[start:stop].to_csv(path, index=False)
     dataset, settings = prepared(paths, tmp_path, valid=frame, weight="number", batch_size=64)
     loaders = [
-        Batches(dataset.train, dataset.encoder, resolve(settings, dataset.encoder, 441), rank, ranks)
-        for rank in range(ranks)
+        Batches(dataset, resolve(settings, dataset.encoder, 441), rank, ranks) for rank in range(ranks)
     ]
     orders = [
         [float(row) for loader in loaders for batch in loader.epoch(epoch) for row in batch.weights]
@@ -81,7 +80,7 @@ def test_a_log_sorted_by_label_is_mixed_although_it_is_shuffled_in_windows(tmp_p
     monkeypatch.setattr(batches, "WINDOW_BYTES", 100_000)
     monkeypatch.setattr(batches, "RUN_BYTES", 500)
     dataset, settings = prepared(clicks(20_000).sort_values("click"), tmp_path, batch_size=1000)
-    loader = Batches(dataset.train, dataset.encoder, resolve(settings, dataset.encoder, 16_000))
+    loader = Batches(dataset, resolve(settings, dataset.encoder, 16_000))
     assert all(0.25 < batch.labels.mean() < 0.6 for batch in list(loader.epoch(0))[:-1])
 
 

@@ -46,9 +46,9 @@ def activate(backend, dtype):
 
 
 def dots(backend, dtype):
-    x, weight, logits = wide(dtype), torch.randn(WIDTH) / 5, torch.randn(ROWS)
+    x, weight, logits = wide(dtype), torch.randn(2, WIDTH) / 5, torch.randn(ROWS, 2)
     backend.add_dots(x, weight, logits)
-    grad_x, grad_weight = backend.dots_backward(torch.randn(ROWS), x, weight)
+    grad_x, grad_weight = backend.dots_backward(torch.randn(ROWS, 2), x, weight)
     return logits, grad_x, grad_weight / 10
 
 

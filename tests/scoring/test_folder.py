@@ -45,6 +45,8 @@ CHANGES = [
     },
     {"user": "user_id", "item": "item", "time": "shown", "delay": "1h", "history": 2, "live_memory": "9MB"},
     {"attend": "history=item"},
+    {"value_label": "visits", "position": "colour", "blend": "click=2,visits=1", "focus": "visits"},
+    {"given": "bought=click", "label": "click,bought"},
     {"preset": "dcn42"},
     {"preset": "dcn42-prose", "arrangement": "cross-first"},
     {
@@ -111,7 +113,10 @@ def test_the_changes_cover_every_setting():
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: "{}={}".format(*next(iter(change.items()))))
 def test_every_option_survives_saving_and_one_row_scores_as_among_many(change, tmp_path):
-    model = quick(rich_clicks(300), **change)
+    frame = rich_clicks(300)
+    model = quick(
+        frame.assign(bought=frame["click"] * (frame["item"] % 2)) if "given" in change else frame, **change
+    )
     model.save(tmp_path / "model")
     loaded, scores = lowcross.load(tmp_path / "model"), model.predict(ROWS)
     assert loaded.settings == model.settings

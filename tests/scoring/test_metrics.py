@@ -7,8 +7,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 from support import clicks, quick, rich_clicks
 
 from lowcross import InputError
+from lowcross.features.outputs import sigmoid
 from lowcross.scoring import accumulator, metrics
-from lowcross.scoring.metrics import Scored, sigmoid
+from lowcross.scoring.metrics import Scored
 
 
 def scored(rows, seed=0, groups=None):

@@ -220,4 +220,4 @@ def test_a_format_1_model_still_reads_a_duration_in_its_own_unit(tmp_path):
 def test_a_label_may_be_sparks_decimal_zero():
     chunk = next(Source({"click": ["0E-10", "1.0000000000", "0"]}).chunks(["click"]))
     for negative in ("0", "0e-10"):
-        assert Label("click", "1", negative).labels(chunk).tolist() == [0, 1, 0]
+        assert Label("click", "1", negative).read(chunk).tolist() == [0, 1, 0]

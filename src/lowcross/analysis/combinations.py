@@ -7,7 +7,7 @@ import numpy as np
 
 from lowcross.features.encoder import Encoder
 from lowcross.schema.layout import Field
-from lowcross.scoring.metrics import Scored, sigmoid
+from lowcross.scoring.metrics import Scored
 
 LEAST_ROWS, SHOWN = 20, 3
 _MOST_VALUES, _MOST_CODES, _BINS, _LIST_SLOTS = 300, 40, 5, 6
@@ -59,7 +59,7 @@ def _cells(first: _Levels, second: _Levels, rows: Scored) -> list[dict[str, Any]
         support + LEAST_ROWS
     )  # shrunk, so that a few rows do not win by luck
     weight, clicks, scores = (
-        np.bincount(cell, rows.weights * x) for x in (1, rows.labels, sigmoid(rows.logits))
+        np.bincount(cell, rows.weights * x) for x in (1, rows.labels, rows.predictions())
     )
     return [
         {

@@ -21,7 +21,7 @@ from lowcross.training.history import selection_score
 from lowcross.training.job import Job
 from lowcross.training.leaks import check_leaks
 from lowcross.training.plan import make_plan
-from lowcross.training.validation import score_store
+from lowcross.training.validation import loss_rows, store_logits
 
 MOST_ROWS = 500_000  # that the models are measured on
 
@@ -53,7 +53,8 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     store = _measured(dataset)
     chosen = store.spaced(MOST_ROWS)
     groups = store.take("groups", chosen) if "groups" in store.arrays else None
-    rows = Scored(np.zeros(len(chosen)), store.take("labels", chosen), store.take("weights", chosen), groups)
+    focus, blank = dataset.labels.index(given.focus), np.zeros((len(chosen), len(dataset.labels)))
+    rows = replace(loss_rows(dataset.labels, store, chosen, blank, given.negative_rate)[focus], groups=groups)
     models: list[dict[str, Any]] = []
     influences, failed = [], []
     for name in names:
@@ -61,7 +62,9 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
         if not runs:
             failed.append(name)
             continue
-        scored = [replace(rows, logits=run.logits).unsampled(given.negative_rate) for run in runs]
+        scored = [
+            replace(rows, logits=run.logits).unsampled(1.0 if focus else given.negative_rate) for run in runs
+        ]
         summary, influence = _summarise(runs, scored)
         models.append({"name": name, "overrides": dict(overrides)} | summary)
         influences.append(influence)
@@ -81,6 +84,7 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
         "failed": failed,
         "models": [models[index] for index in order],
         "measured_on": "test" if store is dataset.test else "valid",
+        "label": dataset.labels.columns[focus],
         "rows": len(chosen),
         "seeds": seeds,
         "counters": dataset.encoder.counters is not None,
@@ -118,17 +122,21 @@ def _tries(given: Settings, name: str) -> list[dict[str, Any]]:
 
 
 def _run(job: Job, dataset: Dataset, name: str, seed: int, overrides: dict[str, Any]) -> _Run:
+    store, focus = _measured(dataset), dataset.labels.index(job.log.settings.focus)
     if name not in MODELS:
         job.progress.start("Growing trees")
-        store = _measured(dataset)
-        return _Run(*trees.run(name, dataset, store, store.spaced(MOST_ROWS), seed))
+        return _Run(
+            *trees.run(
+                name, dataset, store, store.spaced(MOST_ROWS), seed, focus, job.log.settings.negative_rate
+            )
+        )
     given = replace(job.log.settings, model=name, seed=seed, **overrides)
-    settings, _ = make_plan(given, dataset.encoder, len(dataset.train))
+    settings, _ = make_plan(given, dataset.encoder, dataset.labels, len(dataset.train))
     started = time.perf_counter()
     trainer = job.trainer(dataset, settings, "run")
     job.train(trainer)
     scorer, seconds = trainer.finish(), time.perf_counter() - started
-    logits = score_store(scorer, _measured(dataset), MOST_ROWS).logits
+    logits = store_logits(scorer, store, store.spaced(MOST_ROWS))[:, focus]
     total, embeddings = scorer.spec.count_parameters()
     epoch_seconds = len(dataset.train) / (trainer.history.rows_per_second or 1)
     assert trainer.history.best is not None

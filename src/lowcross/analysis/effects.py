@@ -11,6 +11,7 @@ from itertools import combinations, islice
 
 import numpy as np
 
+from lowcross.features.outputs import overall_logits
 from lowcross.progress import Progress
 from lowcross.scoring.scorer import Scorer
 
@@ -22,7 +23,10 @@ _PASS_ROWS = 4096
 class Swaps:
     """Scores rows in which some columns are the donor's. Counters are looked up anew."""
 
-    def __init__(self, scorer: Scorer, codes: np.ndarray, values: np.ndarray, progress: Progress) -> None:
+    def __init__(
+        self, scorer: Scorer, codes: np.ndarray, values: np.ndarray, label: int, progress: Progress
+    ) -> None:
+        self.label = label
         self.scorer, self.codes, self.values, self.progress = scorer, codes, values, progress
         self.places = scorer.encoder.places
         self.order = np.random.default_rng(0).permutation(len(codes))
@@ -42,7 +46,8 @@ class Swaps:
             codes, values = (array.reshape(len(group) * len(ours), -1) for array in (codes, values))
             if encoder.counters:
                 values[:, encoder.layout.counter_columns] = encoder.counters.features(codes)
-            found.append(self.scorer.logits(codes, values).reshape(len(group), -1))
+            logits = overall_logits(self.scorer.labels, self.scorer.logits(codes, values), self.label)
+            found.append(logits.reshape(len(group), -1))
             self.progress.advance(len(codes))
         return np.concatenate(found)
 

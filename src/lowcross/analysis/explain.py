@@ -12,7 +12,8 @@ from lowcross.dataset.store import Store
 from lowcross.errors import InputError
 from lowcross.progress import Progress
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.metrics import Scored, undo_sampling
+from lowcross.scoring.measurement import scored_label
+from lowcross.scoring.metrics import undo_sampling
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.source import Source
 
@@ -42,17 +43,21 @@ def sample_store(scorer: Scorer, store: Store) -> Sample:
 
 def sample_source(scorer: Scorer, source: Source, progress: Progress) -> Sample:
     """Rows taken at random from all of a source, in one pass: those with the lowest random draws."""
-    label, size, random = scorer.label, _sample_size(scorer), np.random.default_rng(0)
+    labels, size, random = scorer.labels, _sample_size(scorer), np.random.default_rng(0)
     inputs = Inputs(scorer)
-    source = inputs.replaying(source, progress) if source.has(label.column) else inputs.of_source(source)
-    extras = [name for name in (label.column, label.weight) if name and source.has(name)]
+    source = inputs.replaying(source, progress) if source.has(labels.columns[0]) else inputs.of_source(source)
+    extras = [name for name in (*labels.columns, labels.weight) if name and source.has(name)]
     kept: list[np.ndarray] = []
     highest = 1.0
     for chunk in progress.track("Sampling rows", source.chunks([*scorer.encoder.inputs, *extras])):
         draws = random.random(len(chunk))
         chunk = chunk.select(draws < highest)
-        labels = label.labels(chunk) if label.column in extras else np.full(len(chunk), np.nan)
-        new = [draws[draws < highest], *scorer.encoder.encode(chunk)[:2], labels, label.weights(chunk)]
+        new = [
+            draws[draws < highest],
+            *scorer.encoder.encode(chunk)[:2],
+            labels.read(chunk),
+            labels.weights(chunk),
+        ]
         kept = [np.concatenate(pair) for pair in zip(kept, new, strict=True)] if kept else new
         if len(kept[0]) > 1.25 * size:
             highest = np.partition(kept[0], size)[size]
@@ -68,7 +73,7 @@ def _is_strong(score: float, first: float, second: float) -> bool:
 
 
 def explain(
-    scorer: Scorer, sample: Sample | None, progress: Progress, budget: int = 400_000
+    scorer: Scorer, sample: Sample | None, progress: Progress, budget: int = 400_000, label: int = 0
 ) -> dict[str, Any]:
     """Rank the columns and their pairs: by effect on a sample of rows, or without one by weight."""
     if sample is None:
@@ -90,10 +95,12 @@ def explain(
             "layers": weights.spectra(scorer),
         }
     progress.start("Explaining")
-    columns, pairs = effects(Swaps(scorer, sample.codes, sample.values, progress), budget)
+    columns, pairs = effects(Swaps(scorer, sample.codes, sample.values, label, progress), budget)
     norms = weights.block_norms(scorer, list({name for pair in pairs for name in pair})) if pairs else {}
-    row_weights = undo_sampling(sample.weights, sample.labels, scorer.settings.negative_rate)
-    rows = Scored(scorer.logits(sample.codes, sample.values), sample.labels, row_weights)
+    row_weights = undo_sampling(sample.weights, sample.labels[:, 0], scorer.settings.negative_rate)
+    rows = scored_label(
+        scorer.labels, label, scorer.logits(sample.codes, sample.values), sample.labels, row_weights
+    )
     crosses = [
         {
             "fields": list(pair),
@@ -111,6 +118,8 @@ def explain(
     fields = [{"name": name, "score": score} for name, score in columns.items()]
     return {
         "view": "effects",
+        "label": scorer.labels.columns[label],
+        "numeric": scorer.labels[label].numeric,
         "rows": len(rows.logits),
         "fields": fields,
         "crosses": crosses,

@@ -24,12 +24,19 @@ def page(
             training["test"] or training["valid"],
             "test rows" if training["test"] else "validation rows",
         )
-    history, deciles = training.get("history", []), (metrics or {}).get("deciles", [])
+    history, deciles = (
+        training.get("history", []),
+        (metrics or {}).get("with_position", metrics or {}).get("deciles", []),
+    )
     reach = max([0, *(max(row["mean_score"], row["click_rate"]) for row in deciles)])
 
     def curve(key: str) -> list[tuple[Any, Any]]:
         return [(record["epoch"], record[key]) for record in history]
 
+    position = training.get("position", {}).get("curve", [])
+    odds = [
+        (point["position"], point["odds"]) for point in position if not isinstance(point["position"], str)
+    ]
     calibration = [(row["mean_score"], row["click_rate"]) for row in deciles]
     layers = explanation["layers"] if explanation else []
     spectra = {
@@ -56,7 +63,10 @@ def page(
         auc_chart=line_chart("epoch", "AUC", {"validation": curve("auc")}),
         calibration_chart=deciles
         and line_chart(
-            "mean score", "click rate", {"deciles": calibration, "ideal": [(0, 0), (reach, reach)]}
+            "mean score",
+            "mean label" if "mse" in (metrics or {}) else "click rate",
+            {"deciles": calibration, "ideal": [(0, 0), (reach, reach)]},
         ),
+        position_chart=line_chart("position", "odds, against the first position", {"learned": odds}),
         spectra_chart=line_chart("direction", "singular value", spectra),  # type: ignore[arg-type]
     )

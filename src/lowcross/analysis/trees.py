@@ -51,17 +51,28 @@ def _newest(codes: np.ndarray) -> np.ndarray:
     return np.take_along_axis(backwards, order[:, :_LIST_SLOTS], axis=1)
 
 
-def run(name: str, dataset: Dataset, store: Store, rows: np.ndarray, seed: int) -> tuple[np.ndarray, float]:
+def run(
+    name: str,
+    dataset: Dataset,
+    store: Store,
+    rows: np.ndarray,
+    seed: int,
+    label: int = 0,
+    negative_rate: float = 1.0,
+) -> tuple[np.ndarray, float]:
     """Train with the library's defaults and early stopping. Returns the rows' logits, and the seconds."""
     parts = [
         (dataset.train, np.arange(len(dataset.train))),
         (dataset.valid, np.arange(len(dataset.valid))),
         (store, rows),
     ]
-    tables = [
-        (*_table(dataset.encoder, *part), *(part[0].take(n, part[1]) for n in ("labels", "weights")))
-        for part in parts
-    ]
+    tables = []
+    for own, chosen in parts:
+        codes, numbers = _table(dataset.encoder, own, chosen)
+        if dataset.labels.positions:  # The networks are measured with it too.
+            numbers = np.column_stack([numbers, own.take("positions", chosen)])
+        shares, masses = dataset.labels.targets(own.take("labels", chosen), negative_rate)
+        tables.append((codes, numbers, shares[:, label], masses[:, label] * own.take("weights", chosen)))
     started = time.perf_counter()
     grow = _catboost if name == "catboost" else _lightgbm_apart if _LIGHTGBM_APART else _lightgbm
     logits = grow(tables, seed % 2**31, thread_count())
@@ -78,7 +89,7 @@ def _lightgbm(tables: list[Any], seed: int, threads: int) -> Any:
         for array, (_, _, labels, weights) in zip(arrays[:2], tables, strict=False)
     )
     options = {
-        "objective": "binary",
+        "objective": "cross_entropy" if (tables[0][2] % 1).any() else "binary",
         "learning_rate": 0.05,
         "seed": seed,
         "num_threads": threads,
@@ -117,7 +128,11 @@ def _catboost(tables: list[Any], seed: int, threads: int) -> Any:
         for codes, numbers, labels, weights in tables
     )
     model = catboost.CatBoostClassifier(
-        random_seed=seed, thread_count=threads, verbose=False, allow_writing_files=False
+        loss_function="CrossEntropy" if (tables[0][2] % 1).any() else "Logloss",
+        random_seed=seed,
+        thread_count=threads,
+        verbose=False,
+        allow_writing_files=False,
     )
     model.fit(train, eval_set=valid, early_stopping_rounds=_PATIENCE)
     return model.predict(test, prediction_type="RawFormulaVal", thread_count=threads)

@@ -79,7 +79,7 @@ def tune(
     After each trial `record` is called, with the model if it is the best so far.
     """
     dataset, given = job.prepare(), job.log.settings
-    default, plan = make_plan(given, dataset.encoder, len(dataset.train))
+    default, plan = make_plan(given, dataset.encoder, dataset.labels, len(dataset.train))
     job.progress.planned(plan)
     space = _space(default, fixed)
     study = _study(space, default, trials)
@@ -88,7 +88,9 @@ def tune(
         trial: Trial = {"number": len(trials), "settings": asked.params}
         best = max((earlier["merit"] for earlier in trials if "merit" in earlier), default=-float("inf"))
         try:
-            settings, plan = make_plan(replace(given, **asked.params), dataset.encoder, len(dataset.train))
+            settings, plan = make_plan(
+                replace(given, **asked.params), dataset.encoder, dataset.labels, len(dataset.train)
+            )
             trainer = job.trainer(dataset, settings, "trial")
             with job.progress.within(f"trial {len(trials)}"):
                 trial |= _run(trainer, asked, deadline)

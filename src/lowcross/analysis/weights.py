@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.features.counters import FEATURES
 from lowcross.schema.network import CrossSpec
 from lowcross.scoring.forward import batch_norm
 from lowcross.scoring.scorer import Scorer
@@ -22,9 +21,10 @@ def _x0_columns(scorer: Scorer) -> dict[str, list[int]]:
     columns: dict[str, list[int]] = {name: [] for name in encoder.inputs}
     for item in encoder.fields:
         columns[item.column] += layout.x0_columns(item, scorer.spec.embedding_size)
-    for index, slot in enumerate(encoder.counters.slots if encoder.counters else ()):
-        first = layout.counter_columns.start + FEATURES * index
-        columns[layout.slot_fields[slot].column] += range(first, first + FEATURES)
+    counted, each = (encoder.counters.slots, encoder.counters.inputs) if encoder.counters else ((), 0)
+    for index, slot in enumerate(counted):
+        first = layout.counter_columns.start + each * index
+        columns[layout.slot_fields[slot].column] += range(first, first + each)
     return columns
 
 

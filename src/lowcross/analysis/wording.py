@@ -31,7 +31,16 @@ def interval(bounds: Sequence[float] | None, form: str = ".4f") -> str:
 
 def verdict(metrics: Result, rows_name: str) -> str:
     """How good the model is, against always predicting the click rate."""
-    rows, loss = f"On {metrics['rows']:,} {rows_name}", f"log loss {metrics['logloss']:.4f}"
+    rows = f"On {metrics['rows']:,} {rows_name}" + (f", for {metrics['label']}" if "label" in metrics else "")
+    if "with_position" in metrics:
+        rows, metrics = f"{rows}, at the positions where they were shown", metrics["with_position"]
+    if "mse" in metrics:
+        return (
+            f"{rows}: a root mean squared error of {metrics['rmse']:.4g} and an R² of"
+            f" {number(metrics['r2'], '.3f')}."
+            f" The mean is {metrics['mean_label']:.4g}, and the model expects {metrics['mean_score']:.4g}."
+        )
+    loss = f"log loss {metrics['logloss']:.4f}"
     if metrics["auc"] is None:
         return f"{rows}: {loss}. They hold one class only, so there is no AUC."
     gain = 1 - metrics["normalised_entropy"]
@@ -42,16 +51,41 @@ def verdict(metrics: Result, rows_name: str) -> str:
 
 
 def metrics_table(parts: dict[str, Result], first: str = "") -> Table:
-    """One row for each named set of rows."""
-    grouped = any("group_auc" in metrics for metrics in parts.values())
-    headings = [first, " rows", " AUC", " 95% interval", " log loss", " norm. entropy", " calibration"]
+    """One row for each named set of rows, with the columns that any of them has."""
+    forms = {"rows": ("rows", ","), "auc": ("AUC", ".4f"), "auc_interval": ("95% interval", "")}
+    forms |= {"logloss": ("log loss", ".4f"), "normalised_entropy": ("norm. entropy", ".4f")}
+    forms |= {"rmse": ("RMSE", ".4g"), "r2": ("R²", ".3f"), "calibration": ("calibration", ".3f")}
+    forms |= {"group_auc": ("group AUC", ".4f"), "ndcg": ("NDCG", ".4f"), "mrr": ("MRR", ".4f")}
+    shown = {key: form for key, form in forms.items() if any(m.get(key) is not None for m in parts.values())}
     rows: list[Sequence[str]] = [
-        [name, f"{m['rows']:,}", number(m["auc"]), interval(m["auc_interval"]), number(m["logloss"])]
-        + [number(m["normalised_entropy"]), number(m["calibration"], ".3f")]
-        + [number(m.get(key)) for key in ("group_auc", "ndcg", "mrr")] * grouped
+        [name, *(number(m.get(key), form) if form else interval(m[key]) for key, (_, form) in shown.items())]
         for name, m in parts.items()
     ]
-    return Table(headings + [" group AUC", " NDCG", " MRR"] * grouped, rows)
+    return Table([first, *(f" {heading}" for heading, _ in shown.values())], rows)
+
+
+def labels_table(parts: dict[str, Result]) -> Table:
+    """The same, with a row for each label if there are several, and one that allows for any positions."""
+    rows = {}
+    for part, metrics in parts.items():
+        for label, own in metrics.get("labels", {"": metrics}).items():
+            rows[name := f"{part}: {label}" if label else part] = own
+            if "with_position" in own:
+                rows[f"{name}, with position"] = own["with_position"]
+    return metrics_table(rows)
+
+
+def position_sentence(position: Result) -> str:
+    """Which position the scores are for, and how much the others matter."""
+    weakest = min(position["curve"], key=lambda point: point["odds"])
+    first, last = (
+        f"{name:g}" if isinstance(name, float) else name
+        for name in (position["reference"], weakest["position"])
+    )
+    return (
+        f"Scores are for {position['column']} {first}."
+        f" At {last}, the odds are {weakest['odds']:.2f} times as high."
+    )
 
 
 def slices_table(metrics: Result) -> Table:
@@ -65,14 +99,16 @@ def deciles_table(metrics: Result) -> Table:
         [str(row["decile"]), number(row["mean_score"]), number(row["click_rate"]), number(row["lift"], ".2f")]
         for row in metrics["deciles"]
     ]
-    return Table([" decile", " mean score", " click rate", " lift"], rows)
+    return Table(
+        [" decile", " mean score", " mean label" if "mse" in metrics else " click rate", " lift"], rows
+    )
 
 
 def against_baseline(baseline: Result) -> str:
     """The paired differences from a baseline, and whether they beat chance."""
     sentences = []
-    for key, name, sign in (("auc", "AUC", 1), ("logloss", "log loss", -1)):
-        if bounds := baseline[f"{key}_difference_interval"]:
+    for key, name, sign in (("auc", "AUC", 1), ("logloss", "log loss", -1), ("mse", "squared error", -1)):
+        if bounds := baseline.get(f"{key}_difference_interval"):
             difference = baseline[f"{key}_difference"]
             direction = "better" if sign * difference > 0 else "worse"
             outcome = "within noise" if bounds[0] <= 0 <= bounds[1] else direction
@@ -144,15 +180,22 @@ def crosses_table(explanation: Result, most: int) -> Table:
     return Table(["cross", *([" effect", ""] if effects else [" weight"]), " weights by layer"], rows)
 
 
-def combinations_table(cross: Result) -> Table:
+def combinations_table(cross: Result, numeric: bool = False) -> Table:
     """The values of a pair that raise and lower the logit most."""
     rows: list[Sequence[str]] = [
         [*cell["values"], f"{cell['effect']:+.2f}", f"{cell['rows']:,}"]
-        + [number(cell[key], ".1%") for key in ("mean_score", "click_rate")]
+        + [number(cell[key], ".3g" if numeric else ".1%") for key in ("mean_score", "click_rate")]
         for cell in cross["raise"] + cross["lower"][::-1]
     ]
     return Table(
-        [*(name.strip() for name in cross["fields"]), " logit", " rows", " mean score", " click rate"], rows
+        [
+            *(name.strip() for name in cross["fields"]),
+            " logit",
+            " rows",
+            " mean score",
+            " mean label" if numeric else " click rate",
+        ],
+        rows,
     )
 
 

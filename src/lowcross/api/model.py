@@ -20,7 +20,7 @@ from lowcross.scoring import folder
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.evaluate import evaluate
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.predict import chunk_probabilities, completed, probabilities, write_probabilities
+from lowcross.scoring.predict import chunk_outputs, completed, source_outputs, write_outputs
 from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
@@ -83,21 +83,32 @@ class Model:
         return dict(self._scorer.report)
 
     def _source(self, data: Any, encoding: str, skip_bad: bool = False) -> Source:
-        label = self._scorer.label.column
-        source = Source(data, encoding, [*self.columns[:50], label], skip_bad=skip_bad)
-        return source.without_label(label, self._scorer.encoder.columns)
+        labels = self._scorer.labels.columns
+        source = Source(data, encoding, [*self.columns[:50], *labels], skip_bad=skip_bad)
+        return source.without_labels(labels, self._scorer.encoder.columns)
 
-    @_computing
     def predict(self, data: Any, *, encoding: str = "utf-8", replay: bool = False) -> np.ndarray:
-        """The probability of a click for each row, in order.
+        """The probability of a click for each row, in order. If every label is a number, the first's value.
 
         Args:
             replay: Score a labelled log as it would have gone, with live features that learn from its
                 earlier rows.
         """
-        if not replay and (chunk := small_chunk(data, self._scorer.columns, self._scorer.joined)):
-            return chunk_probabilities(self._scorer, chunk)
-        return probabilities(self._scorer, self._source(data, encoding), replay, current_progress())
+        return next(iter(self.outputs(data, encoding=encoding, replay=replay).values()))
+
+    @_computing
+    def outputs(
+        self, data: Any, *, encoding: str = "utf-8", replay: bool = False, blend: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Every output: `probability`, with several labels `probability_LABEL` or `value_LABEL`, and `score`.
+
+        Args:
+            blend: The labels' weights in `score`, such as {"click": 1, "buy": 5}, in place of training's.
+        """
+        scorer = self._scorer.blending(blend)
+        if not replay and (chunk := small_chunk(data, scorer.columns, scorer.joined)):
+            return chunk_outputs(scorer, chunk)
+        return source_outputs(scorer, self._source(data, encoding), replay, current_progress())
 
     @_computing
     def predict_to(
@@ -109,10 +120,10 @@ class Model:
         encoding: str = "utf-8",
         replay: bool = False,
     ) -> dict[str, Any]:
-        """Write the `keep` columns and the probabilities to a text or Parquet file, in bounded memory."""
+        """Write the `keep` columns and the outputs to a text or Parquet file, in bounded memory."""
         source, kept = self._source(data, encoding), items(text)(keep)
         check_output(out, source)
-        return write_probabilities(self._scorer, source, as_path(out), kept, replay, current_progress())
+        return write_outputs(self._scorer, source, as_path(out), kept, replay, current_progress())
 
     @_computing
     def observe(self, data: Any, *, encoding: str = "utf-8") -> dict[str, Any]:
@@ -123,7 +134,7 @@ class Model:
                 "this model has no live features. Train it with --time, and with --user or --item."
             )
         rows = scorer.live.observe(
-            inputs.joined(self._source(data, encoding)), scorer.label, current_progress()
+            inputs.joined(self._source(data, encoding)), scorer.labels, current_progress()
         )
         state = {"rows": rows, "keys": len(scorer.live.state), "state_bytes": scorer.live.state.nbytes}
         return state | {"findings": announce(inputs.findings())} | inputs.summary()
@@ -151,6 +162,7 @@ class Model:
         encoding: str = "utf-8",
         skip_bad_rows: bool = False,
         report: AnyPath | None = None,
+        label: str | None = None,
     ) -> dict[str, Any]:
         """Measure the model on labelled rows.
 
@@ -161,6 +173,7 @@ class Model:
             weight: The column of row weights. By default, training's, if the data has it.
             negative_rate: The share of non-clicks that this data kept. By default, training's.
             report: Write an HTML report to this file.
+            label: Of several labels, the one that gets the headline, the slices and the baseline.
         """
         source = self._source(data, encoding, skip_bad_rows)
         check_output(report, source)
@@ -174,6 +187,7 @@ class Model:
             by=by,
             baseline=baseline._scorer if isinstance(baseline, Model) else baseline and str(baseline),  # type: ignore[arg-type]
             weight=weight,
+            label=label,
             negative_rate=parse_options({"negative_rate": negative_rate}).get("negative_rate"),
         )
         if report:
@@ -182,16 +196,21 @@ class Model:
 
     @_computing
     def explain(
-        self, data: Any = None, *, encoding: str = "utf-8", report: AnyPath | None = None
+        self,
+        data: Any = None,
+        *,
+        encoding: str = "utf-8",
+        report: AnyPath | None = None,
+        label: str | None = None,
     ) -> dict[str, Any]:
         """Rank the columns and their crosses by their effect on these rows or, without data, by weight."""
         check_output(report)
-        sample, progress = None, current_progress()
+        sample, progress, index = None, current_progress(), self._scorer.labels.index(label)
         if data is not None:
             source = self._source(data, encoding)
             check_output(report, source)
             sample = sample_source(self._scorer, source, progress)
-        found = explain(self._scorer, sample, progress)
+        found = explain(self._scorer, sample, progress, label=index)
         if report:
             write_text(as_path(report), self._page(explanation=found))
         return found
@@ -211,7 +230,7 @@ class Model:
     def _page(self, **parts: Any) -> str:
         from lowcross.analysis.report import page  # Its template engine would slow the start of scoring.
 
-        return page(f"Predicting {self._scorer.label.column}", self._scorer.report, **parts)
+        return page(f"Predicting {', '.join(self._scorer.labels.columns)}", self._scorer.report, **parts)
 
 
 def load(
@@ -221,6 +240,7 @@ def load(
     threads: int | None = None,
     join: Any = None,
     encoding: str = "utf-8",
+    blend: Any = None,
 ) -> Model:
     """Open a model folder. Every file is checked first, and nothing in it can run code.
 
@@ -229,12 +249,13 @@ def load(
         threads: The CPU threads that the model uses. By default, what the container and the affinity allow.
         join: Side tables that replace the stored ones with the same keys. The folder does not change.
         encoding: The encoding of those tables, if they are text files.
+        blend: The labels' weights in the output `score`, in place of training's.
     """
     if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
     threads = parse_options({"threads": threads}).get("threads")
     with limited(threads):
-        scorer = folder.load_model(as_path(path), backend_on(device))
+        scorer = folder.load_model(as_path(path), backend_on(device)).blending(blend)
         return Model(replace(scorer, tables=replace_tables(scorer.tables, join, encoding)), threads=threads)
 
 

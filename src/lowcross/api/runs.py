@@ -161,7 +161,8 @@ def plan(
     join, settings = chosen.pop("join", None), with_preset(chosen)
     with training_threads(settings.threads):
         log = _log(data, valid, test, settings, join)
-        return make_plan(log.settings, *fit_encoder(log))[1]
+        encoder, rows = fit_encoder(log)
+        return make_plan(log.settings, encoder, log.labels, rows)[1]
 
 
 def compare(
@@ -194,7 +195,7 @@ def compare(
         with _temporary_job(log) as job:
             found = compare_models(job, names, seeds)
     if report:
-        write_text(as_path(report), page(f"Models for {log.label.column}", comparison=found))
+        write_text(as_path(report), page(f"Models for {found['label']}", comparison=found))
     return found
 
 

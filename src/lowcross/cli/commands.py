@@ -32,9 +32,10 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
     refitted = ", then trained again on all rows" * report["refitted"]
     return [
         "",
-        wording.metrics_table(parts),
+        wording.labels_table(parts),
         "",
         wording.verdict(report["test"] or report["valid"], rows),
+        *([wording.position_sentence(report["position"])] if "position" in report else []),
         f"Trained at {report['rows_per_second']:,.0f} rows a second;"
         f" epoch {report['best']['epoch']:.3g} was best{refitted}.",
         f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
@@ -68,7 +69,7 @@ def tune(out: str, **arguments: Any) -> Outcome:
 
 def _load(folder: str, arguments: dict[str, Any]) -> lowcross.Model:
     """Open a model, and take the arguments that belong to that out of a command's."""
-    own = {name: arguments.pop(name) for name in ("device", "join") if name in arguments}
+    own = {name: arguments.pop(name) for name in ("device", "join", "blend") if name in arguments}
     return lowcross.load(folder, encoding=arguments.get("encoding", "utf-8"), **own)
 
 
@@ -79,7 +80,10 @@ def _unknown_keys(result: dict[str, Any]) -> Lines:
 
 def predict(folder: str, **arguments: Any) -> Outcome:
     result = _load(folder, arguments).predict_to(**arguments)
-    return result, [*_unknown_keys(result), f"Wrote {result['rows']:,} probabilities to {result['out']}"]
+    written = (
+        "probabilities" if result["outputs"] == ["probability"] else f"rows of {', '.join(result['outputs'])}"
+    )
+    return result, [*_unknown_keys(result), f"Wrote {result['rows']:,} {written} to {result['out']}"]
 
 
 def observe(folder: str, **arguments: Any) -> Outcome:
@@ -98,7 +102,7 @@ def _report_line(arguments: dict[str, Any]) -> Lines:
 def evaluate(folder: str, **arguments: Any) -> Outcome:
     result = _load(folder, arguments).evaluate(**arguments)
     parts = {"model": result} | ({"baseline": result["baseline"]} if "baseline" in result else {})
-    lines = [wording.metrics_table(parts), "", wording.deciles_table(result), ""]
+    lines = [wording.labels_table(parts), "", wording.deciles_table(result), ""]
     if "slices" in result:
         left_out = [f"{result['slices_left_out']:,} smaller slices are not shown."] * bool(
             result["slices_left_out"]
@@ -132,7 +136,7 @@ def _explained(result: dict[str, Any]) -> Lines:
         lines += [wording.crosses_table(result, 8), ""]
     for cross in result["crosses"][:3]:
         if cross.get("raise"):
-            lines += [wording.combinations_table(cross), ""]
+            lines += [wording.combinations_table(cross, result["numeric"]), ""]
     return [
         *lines,
         wording.crosses_verdict(result),
@@ -155,8 +159,8 @@ def compare(**arguments: Any) -> Outcome:
     ]
 
 
-def export(folder: str, out: str) -> Outcome:
-    result = lowcross.load(folder).export(out)
+def export(folder: str, out: str, blend: str | None = None) -> Outcome:
+    result = lowcross.load(folder, blend=blend).export(out)
     inputs = wording.Table(
         ["input", "type"], [[name, kind] for name, kind in list(result["inputs"].items())[:60]]
     )

@@ -19,6 +19,8 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
         "FILE[:KEY]",
         "a side table, joined on the column that both have, on KEY or on LOG_KEY=FILE_KEY",
     ),
+    "blend": ("A=X", "the labels' weights in the output `score` (default: as in training)"),
+    "label": ("COL", "of several labels, the one to speak of (default: the first)"),
     "replay": (None, "score a labelled log as it would have gone: each row sees the rows before it"),
     "events": ("PATH_OR_URL", "the log of events: a SQLite file (default: DIR.events.sqlite) or redis://..."),
     "token": ("TEXT", "the bearer token that /events requires (default: $LOWCROSS_TOKEN)"),
@@ -103,19 +105,19 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "predict DIR DATA --out FILE",
         "write each row's probability",
-        "keep replay join encoding device",
+        "keep replay blend join encoding device",
         out="a .csv or .parquet file",
     )
     command(
         "evaluate DIR DATA",
         "measure a model on labelled rows",
-        "group by baseline weight negative_rate encoding skip_bad_rows report join device",
+        "label group by baseline weight negative_rate encoding skip_bad_rows report join device",
     )
     command(
         "observe DIR DATA", "move the live features with labelled rows, without training", "join encoding"
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
-    command("explain DIR [DATA]", "rank the columns and their crosses", "encoding report join")
+    command("explain DIR [DATA]", "rank the columns and their crosses", "label encoding report join")
     command(
         "compare DATA --label COL",
         "train several models on one split, and tabulate them",
@@ -131,13 +133,13 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "export DIR --out FILE.onnx",
         "write one ONNX file that scores raw values",
-        "",
+        "blend",
         out="the file to write",
     )
     command(
         "serve DIR",
         "score and rank over HTTP; a new model in DIR is swapped in",
-        "host port events token join device",
+        "host port blend events token join device",
     )
     demo = command("demo", "make a click log with planted crosses, then train, evaluate and explain", "")
     demo.add_argument("--out", metavar="DIR", help="where its files go (default: lowcross-demo)")

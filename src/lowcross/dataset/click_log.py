@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from lowcross.dataset.label_survey import LabelSurvey
 from lowcross.dataset.overlap import Overlap
 from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_rows
 from lowcross.errors import InputError, listing
 from lowcross.features.joins import joined, read_tables, replace_tables
 from lowcross.features.kinds.time import time_form
-from lowcross.features.label import Label, spellings
+from lowcross.features.label import Labels, is_labelled
+from lowcross.features.outputs import blend_weights
+from lowcross.features.position import Positions
 from lowcross.features.sample import ColumnSample
 from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
@@ -34,7 +38,7 @@ class Rows:
 
     part: int
     chunk: Chunk
-    labels: np.ndarray
+    labels: np.ndarray  # (rows, labels)
     times: np.ndarray | None
 
 
@@ -56,9 +60,14 @@ class ClickLog:
         join: Any = None,
         stored: Sequence[SideTable] = (),
     ) -> None:
+        expected = list(
+            filter(
+                None, dict.fromkeys([settings.label, *settings.label.split(",")[:50], *settings.value_label])
+            )
+        )
         given = {TRAIN: data, VALID: valid, TEST: test}
         self.sources = {
-            part: Source(rows, settings.encoding, [settings.label], skip_bad=settings.skip_bad_rows)
+            part: Source(rows, settings.encoding, expected, skip_bad=settings.skip_bad_rows)
             for part, rows in given.items()
             if rows is not None
         }
@@ -77,18 +86,8 @@ class ClickLog:
                 logger.warning(
                     f"{part.name} has {listing(extra)}, which {self.source.name} lacks. They are not used."
                 )
-        special = {
-            option: getattr(settings, option)
-            for option in ("label", "weight", "group", "time", "user", "item")
-        }
-        found = {
-            option: self.source.find(name, f" for --{option}") for option, name in special.items() if name
-        }
-        if list(found.values()).count(found["label"]) > 1:
-            raise InputError(
-                f"the label {found['label']!r} cannot also be --weight, --group, --time, --user or --item."
-            )
-        _check_live(replace(settings, **found))  # type: ignore[arg-type]
+        survey = LabelSurvey(self.source, settings)
+        found = self._named_columns(settings, survey.columns)
         own = {HISTORY: HISTORY} if settings.history else {}
         attend = [
             [own.get(n) or self.source.find(n, " for --attend") for n in pair.split("=")]
@@ -97,11 +96,38 @@ class ClickLog:
         self.settings = settings = replace(settings, attend=tuple(map("=".join, attend)), **found)  # type: ignore[arg-type]
         self.time_form: str | None = None
         self.everything_trains = False
-        seen, sampled_times = self._survey()
-        self.label = Label.infer(settings.label, seen, settings.positive, settings.weight)
+        self.labels, sampled_times = self._survey(survey)
+        # The columns that are never features, each with the option that named it.
+        self.special: dict[str, str] = {
+            found[option]: option for option in ("weight", "position") if option in found
+        }
+        self.special |= dict.fromkeys(survey.columns, "label")
+        self.labels.index(settings.focus, "--focus")
+        blend_weights(self.labels, settings.blend)
         self.cuts, self.training_share = self._cuts(sampled_times)
         if settings.time:
             self._choose_period(sampled_times[np.searchsorted(self.cuts, sampled_times, "right") == TRAIN])
+
+    def _named_columns(self, settings: Settings, labels: list[str]) -> dict[str, str]:
+        """The settings that name columns, as the log spells them."""
+        named = {
+            option: getattr(settings, option)
+            for option in ("weight", "group", "time", "user", "item", "position")
+        }
+        found = {option: self.source.find(name, f" for --{option}") for option, name in named.items() if name}
+        for option, name in found.items():
+            if name in labels:
+                raise InputError(f"the label {name!r} cannot also be --{option}.")
+        if (settings.user or settings.item) and not settings.time:
+            raise InputError(
+                "--user and --item turn on live features, which need --time. Name the column of times."
+            )
+        keys = [found[option] for option in ("user", "item", "time", "position") if option in found]
+        if len(set(keys)) < len(keys):
+            raise InputError("--user, --item, --time and --position must name different columns.")
+        if settings.history and not (settings.user and settings.item):
+            raise InputError("--history needs --user and --item.")
+        return found | {"label": ",".join(labels)}
 
     def _choose_period(self, sampled_times: np.ndarray) -> None:
         """A day, or one unit of a plain number; longer where that would make too many periods."""
@@ -120,26 +146,29 @@ class ClickLog:
         whole.sources = self._joined  # Its live features come from a walk of its own.
         return whole
 
-    def _survey(self) -> tuple[set[str], np.ndarray]:
-        """Count the rows, and find the label's values and an even sample of the times."""
-        label, time = self.settings.label, self.settings.time
-        seen: set[str] = set()
-        sample, stride, self.rows, blank = np.empty(0), 1, 0, 0
-        chunks = self.source.chunks([label, time] if time else [label])
-        for chunk in self.progress.track("Reading labels", chunks):
-            written = spellings(chunk.single(label))
-            seen.update(written.unique().drop_null()[:100].to_pylist())
-            if len(seen) > 2:
-                break
-            chunk = chunk.select(cells.mask(written.is_valid()))
+    def _survey(self, survey: LabelSurvey) -> tuple[Labels, np.ndarray]:
+        """Count the rows, and find the labels' values and an even sample of the times."""
+        time, position = self.settings.time, self.settings.position
+        sample, stride, self.rows, positions = np.empty(0), 1, 0, []
+        for chunk in self.progress.track(
+            "Reading labels", self.source.chunks([*survey.columns, *filter(None, [time, position])])
+        ):
+            chunk = chunk.select(survey.add(chunk))
             if time and len(chunk):
                 sample = np.concatenate([sample, self._times(chunk)[-self.rows % stride :: stride]])
                 if len(sample) > _TIME_SAMPLE:
                     sample, stride = sample[::2], stride * 2
-            self.rows, blank = self.rows + len(chunk), blank + written.null_count
-        if not seen and not blank:
+            drawn = np.random.default_rng(self.rows).random(len(chunk)) < 2000 / max(len(chunk), 1)
+            positions.append(cells.text(chunk.single(position).filter(drawn)) if position else None)
+            self.rows += len(chunk)
+        if not positions:
             raise InputError(f"{self.source.name} has no rows.")
-        return seen, sample
+        items = survey.labels()
+        return Labels(
+            items,
+            self.settings.weight,
+            Positions.fit(position, pa.concat_arrays(positions)) if position else None,
+        ), sample
 
     def _times(self, chunk: Chunk) -> np.ndarray:
         name = self.settings.time
@@ -183,37 +212,25 @@ class ClickLog:
         self, part: int, source: Source, names: list[str], task: str, report: bool, overlap: Overlap | None
     ) -> Iterator[Rows]:
         time = self.settings.time if part == TRAIN or self.everything_trains else None
-        if part != TRAIN and self.label.weight in names and not source.has(self.label.weight):
-            logger.warning(f"{source.name} has no column {self.label.weight!r}, so its rows weigh 1 each.")
-            names.remove(self.label.weight)
-        chunks = source.chunks([*names, self.label.column, *([time] if time else [])])
+        if part != TRAIN and self.labels.weight in names and not source.has(self.labels.weight):
+            logger.warning(f"{source.name} has no column {self.labels.weight!r}, so its rows weigh 1 each.")
+            names.remove(self.labels.weight)
+        chunks = source.chunks([*names, *self.labels.columns, *([time] if time else [])])
         drawn, blank = np.random.default_rng(self.settings.seed).random(2), 0
         for chunk in self.progress.track(task, chunks, self.rows if part == TRAIN else None):
-            labels = self.label.labels(chunk)
-            labelled = ~np.isnan(labels)
+            labels = self.labels.read(chunk)
+            labelled = is_labelled(labels)
             chunk, labels, blank = chunk.select(labelled), labels[labelled], blank + (~labelled).sum()
             when = self._times(chunk) if time and len(chunk) else None
             parts = np.full(len(chunk), part)
             if part == TRAIN:
                 parts = np.searchsorted(
-                    self.cuts, draw_rows(labels, drawn) if when is None else when, "right"
+                    self.cuts, draw_rows(labels[:, 0] > 0, drawn) if when is None else when, "right"
                 )
             if overlap:
-                overlap.add(chunk, labels, (parts == TRAIN) | self.everything_trains)
+                overlap.add(chunk, labels[:, 0] > 0, (parts == TRAIN) | self.everything_trains)
             for found in np.unique(parts):
                 keep = parts == found
                 yield Rows(int(found), chunk.select(keep), labels[keep], None if when is None else when[keep])
         if report:
             source.report_omissions(blank)
-
-
-def _check_live(settings: Settings) -> None:
-    if (settings.user or settings.item) and not settings.time:
-        raise InputError(
-            "--user and --item turn on live features, which need --time. Name the column of times."
-        )
-    named = [name for name in (settings.user, settings.item, settings.time) if name]
-    if len(set(named)) < len(named):
-        raise InputError("--user, --item and --time must name different columns.")
-    if settings.history and not (settings.user and settings.item):
-        raise InputError("--history needs --user and --item.")

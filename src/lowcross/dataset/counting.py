@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.store import Store
 from lowcross.features.counters import Counters, pair_keys
-from lowcross.progress import Progress
+from lowcross.jit.lookup import add_counts
 
 FOLDS = 20
 MAX_PAIR_VALUES = 4_000_000  # over all pairs; past it, the largest keep only their most frequent
@@ -24,23 +25,22 @@ def pair_values_at_most(counters: Counters, rows: int) -> int:
     return min(int(np.minimum(possible, rows).sum()), MAX_PAIR_VALUES)
 
 
-def count_clicks(
-    start: Counters, store: Store, columns: slice, by_time: bool, progress: Progress
-) -> Counters:
+def count_clicks(start: Counters, store: Store, columns: slice, log: ClickLog) -> Counters:
     """Add the training rows to the counts, and write into each row's `columns` what it is allowed to see."""
+    progress, by_time = log.progress, bool(log.settings.time)
     progress.start("Counting clicks", 2 * len(store))
     keys, singles = _frequent_pair_keys(start, store), 1 + start.sizes.sum()
-    counts = np.zeros((singles + len(keys), 2))
+    counts = np.zeros((singles + len(keys), start.counts.shape[1]))
     counts[:singles] = start.counts[:singles]
     counts[singles:] = start.counts[start.pair_entries(keys)]
     counters = replace(start, pair_keys=keys, counts=counts)
     periods = np.unique(np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()]))
 
     def add(rows: np.ndarray | slice, sign: int) -> None:
-        cells = 2 * counters.entries(store["codes"][rows]) + (store["labels"][rows, None] == 0)
-        weights = np.repeat(sign * store["weights"][rows].astype(np.float64), cells.shape[1])
-        np.add.at(counts.reshape(-1), cells.ravel(), weights)
-        counts[0] = 0
+        shares, masses = log.labels.targets(store["labels"][rows], log.settings.negative_rate)
+        masses = sign * masses.astype(np.float64) * store["weights"][rows, None]
+        amounts = np.stack([masses * shares, masses * (1 - shares)], axis=2).reshape(len(masses), -1)
+        add_counts(counts, counters.entries(store["codes"][rows]), amounts)
 
     if not by_time:
         for block in store.blocks():
@@ -67,7 +67,7 @@ def _rows_of(store: Store, period: int) -> Iterator[np.ndarray]:
 
 
 def _frequent_pair_keys(start: Counters, store: Store) -> np.ndarray:
-    weights = start.counts[1 + start.sizes.sum() :].sum(axis=1)
+    weights = start.counts[1 + start.sizes.sum() :, :2].sum(axis=1)
     owners = np.searchsorted(np.cumsum(start.sizes), [start.pair_keys >> 32, start.pair_keys & 0xFFFFFFFF])
     earlier = ((owners == pair[:, None]).all(axis=0) for pair in start.pairs)
     kept = [(start.pair_keys[ours], weights[ours]) for ours in earlier]

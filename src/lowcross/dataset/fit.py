@@ -34,11 +34,11 @@ MOST_EMBEDDED_NUMBERS = 100  # With more numeric columns than this, `--numbers a
 def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
     """The encoder, whose counters are yet to be filled, and the number of training rows."""
     settings, shared = log.settings, _shared_columns(log)
-    columns, sample, labels = _choose_roles(log, {*shared, *shared.values()})
+    columns, sample, clicks = _choose_roles(log, {*shared, *shared.values()})
     _note_joins(log, columns)
     _drop_passing_ids(log, columns, sample)
     if settings.user or settings.item:
-        spec = choose_live(log, columns, sample, labels)
+        spec = choose_live(log, columns, sample, clicks)
         walk_log(log, spec)
         live, _ = sample_rows(log, spec.columns, len(_sampled_names(log)))
         sample = replace(sample, columns={**sample.columns, **live.columns})
@@ -73,7 +73,7 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
     elif settings.counters:
         codes = encoder.encode(sample).codes
         encoder = encoder.with_counters(
-            choose_counters(encoder, codes, labels, statistics.rows, settings.pairs)
+            choose_counters(encoder, codes, clicks, statistics.rows, settings.pairs)
         )
     return encoder, statistics.rows
 
@@ -140,17 +140,17 @@ def _check_attention(settings: Settings, columns: dict[str, Column]) -> None:
 
 def _sampled_names(log: ClickLog) -> list[str]:
     """The columns that may become features, and those that live features need."""
-    settings, chosen = log.settings, chosen_roles(log.source, log.settings)
+    settings, chosen = log.settings, chosen_roles(log.source, log.settings, log.special)
     live = (settings.user, settings.item, settings.time) if settings.user or settings.item else ()
-    unused = {settings.weight, settings.label, *(name for name in chosen if chosen[name] == "drop")}
+    unused = {*log.special, *(name for name in chosen if chosen[name] == "drop")}
     return [name for name in log.source.columns if name not in unused or name in live]
 
 
 def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], Chunk, np.ndarray]:
     """Every column with its role, and the sample of rows that decided them, with its labels."""
-    settings, chosen = log.settings, chosen_roles(log.source, log.settings)
-    special = {settings.weight: "weight", settings.label: "label"}
-    sample, labels = sample_rows(log, _sampled_names(log))
+    settings, chosen = log.settings, chosen_roles(log.source, log.settings, log.special)
+    special = log.special
+    sample, clicks = sample_rows(log, _sampled_names(log))
     columns = {}
     for name in log.source.columns:
         if name in special:
@@ -171,7 +171,7 @@ def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], 
                 column = CategoricalFeature(name, "--share")
             column.forced = True
         columns[name] = column
-    return columns, sample, labels
+    return columns, sample, clicks
 
 
 def _fit_scales(feature: Feature, sample: Chunk, statistics: Statistics, settings: Settings) -> None:

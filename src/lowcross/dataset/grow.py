@@ -16,7 +16,7 @@ from lowcross.errors import InputError, listing
 from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds.base import Feature
-from lowcross.features.label import Label
+from lowcross.features.label import Labels
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.memory import LiveMemory
 from lowcross.progress import logger
@@ -25,20 +25,18 @@ from lowcross.schema.network import TABLE
 
 
 def grow_encoder(
-    old: Encoder, old_label: Label, log: ClickLog, live: LiveMemory | None = None
+    old: Encoder, old_labels: Labels, log: ClickLog, live: LiveMemory | None = None
 ) -> tuple[Encoder, int]:
     """The encoder with the log's values added and its counters as they were, and how many rows train."""
-    if log.label.column.casefold() in map(str.casefold, old.inputs):
-        raise InputError(
-            f"the --init model reads {log.label.column!r}, so it cannot predict it. Train afresh."
-        )
+    same = old_labels.same_outcomes(log.labels)
+    log.labels = _continued(old_labels, log.labels, old)
     known = {name.strip().casefold() for name in old.columns}
     if new := [name for name in log.source.columns if name.strip().casefold() not in known]:
         logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
     if live:
         if log.settings.time is None or log.settings.time.casefold() != live.spec.time.casefold():
             raise InputError(f"the --init model's live features go by {live.spec.time!r}. Leave out --time.")
-        walk_log(log, live.spec, live if old_label.same_click(log.label) else None)
+        walk_log(log, live.spec, live if same else None)
     columns = deepcopy(list(old.columns.values()))
     features = [column for column in columns if isinstance(column, Feature)]
     for feature in features:
@@ -65,10 +63,14 @@ def grow_encoder(
             item.unknown_share = _unknown_share(
                 encoder.vocabulary(item), values, counts, statistics.total(item)
             )
-    if not old_label.same_click(log.label):
+    if not same:
+        before, now = (
+            ", ".join(f"{x.column} = {x.positive}" if x.positive else x.column for x in labels.items)
+            for labels in (old_labels, log.labels)
+        )
         logger.warning(
-            f"the --init model predicts {old_label.column} = {old_label.positive}, and this run"
-            f" {log.label.column} = {log.label.positive}. So its counters start again from this data alone."
+            f"the --init model predicts {before}, and this run {now}."
+            " So its counters start again from this data alone."
         )
         counters = counters and counters.emptied()
     if counters:
@@ -77,6 +79,21 @@ def grow_encoder(
             old, _moved(counters, [grown[item.vocabulary or 0] for item in singles])
         )
     return encoder, statistics.rows
+
+
+def _continued(old: Labels, new: Labels, encoder: Encoder) -> Labels:
+    """The new log's labels, with the scales and the positions that the network has learned."""
+    if [label.numeric for label in old.items] != [label.numeric for label in new.items]:
+        raise InputError(
+            f"the --init model has outputs for {listing(old.columns)}, and no others. Train afresh."
+        )
+    if read := [label.column for label in new.items if any(map(label.is_named, encoder.inputs))]:
+        raise InputError(f"the --init model reads {read[0]!r}, so it cannot predict it. Train afresh.")
+    items = [
+        replace(label, low=before.low, scale=before.scale) if label.same_outcome(before) else label
+        for label, before in zip(new.items, old.items, strict=True)
+    ]
+    return replace(new, items=tuple(items), positions=old.positions)
 
 
 def _unknown_share(vocabulary: Vocabulary, values: pa.Array, counts: np.ndarray, total: int) -> float:
@@ -110,7 +127,7 @@ def _moved(old: Counters, grown: list[tuple[Vocabulary, np.ndarray]]) -> Counter
     entry = np.concatenate(
         [[0], *(1 + start + places for start, (_, places) in zip(starts, grown, strict=True))]
     )
-    counts = np.zeros((1 + sizes.sum() + len(old.pair_keys), 2), np.float32)
+    counts = np.zeros((1 + sizes.sum() + len(old.pair_keys), old.counts.shape[1]), np.float32)
     counts[entry], counts[1 + sizes.sum() :] = old.counts[: len(entry)], old.counts[len(entry) :]
     keys = entry[old.pair_keys >> 32] << 32 | entry[old.pair_keys & 0xFFFFFFFF]
     return replace(old, sizes=sizes, pair_keys=keys, counts=counts)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.pairs import LEAST_EVIDENCE, pair_evidence
+from lowcross.dataset.pairs import LEAST_EVIDENCE, first_label, pair_evidence
 from lowcross.errors import InputError
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.lists import ListFeature
@@ -18,7 +18,7 @@ USER_PAIRS, ITEM_PAIRS = 3, 2  # the most other columns that each is paired with
 _MOST_SCREENED = 60  # columns
 
 
-def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: np.ndarray) -> LiveSpec:
+def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, clicks: np.ndarray) -> LiveSpec:
     """The live features for a log, from a sample of its training rows."""
     settings, moments = log.settings, np.sort(log.training_times)
     assert settings.time and log.time_form
@@ -29,7 +29,7 @@ def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, lab
             f" {times.span_name(settings.delay)}"
             " they have no past to learn from. Give a shorter --delay, in the unit of the time column."
         )
-    keys = _keys(log, columns, sample, labels)
+    keys = _keys(log, columns, sample, first_label(clicks))
     used = {name: columns.get(name) for key in keys for name in key}
     zoned = log.time_form == "number" or times.zoning(sample[settings.time][:1000], log.time_form) != "naive"
     return LiveSpec(
@@ -43,7 +43,7 @@ def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, lab
         half_lives=_half_lives(moments, settings.delay, span),
         patience=_patience(moments, settings.delay),
         span=span,
-        base_rates=[float((labels.sum() + 0.5) / (len(labels) + 1))],
+        base_rates=((np.nansum(clicks, axis=0) + 0.5) / (np.isfinite(clicks).sum(axis=0) + 1)).tolist(),
         history=settings.history,
         memory=settings.live_memory,
         negative_rate=settings.negative_rate,

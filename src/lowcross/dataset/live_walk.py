@@ -45,7 +45,7 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
     first_rows, trained_until, given_until = {}, -np.inf, -np.inf
     for part, source in log.sources.items():
         first_rows[part] = timeline.rows
-        for chunk, values, clicks in read_events(spec, source, log.label, log.progress):
+        for chunk, values, clicks in read_events(spec, source, log.labels, log.progress):
             labelled = spec.counted(values, clicks, spec.negative_rate)
             seconds = values[spec.time] = np.where(labelled, values[spec.time], log.first_time)
             require_times(spec, chunk, values)

@@ -16,9 +16,10 @@ _CELLS = 65521  # a prime; a pair's values are hashed into this many cells for t
 
 
 def choose_counters(
-    encoder: Encoder, codes: np.ndarray, labels: np.ndarray, rows: int, wanted: int | Auto
+    encoder: Encoder, codes: np.ndarray, clicks: np.ndarray, rows: int, wanted: int | Auto
 ) -> Counters | None:
     """Counters of their final width that have counted nothing, chosen on a sample of the training `rows`."""
+    count, labels = clicks.shape[1], first_label(clicks)
     single = [item for item in encoder.fields if item.slots and not encoder.features[item.column].POOLED]
     if not single:
         return None
@@ -35,7 +36,13 @@ def choose_counters(
         evidence = pair_evidence(codes[:, slots].T.astype(np.int64, order="C"), labels, pairs)
         best = np.argsort(-evidence, kind="stable")[:most]
         pairs = pairs[np.sort(best[evidence[best] > least])]
-    return empty_counters(slots, sizes, pairs, base_rate=0.5)
+    return empty_counters(slots, sizes, pairs, [0.5] * count)
+
+
+def first_label(clicks: np.ndarray) -> np.ndarray:
+    """The first label of some rows, with its mean in place of a blank. It decides which pairs are of use."""
+    known = ~np.isnan(clicks[:, 0])
+    return np.where(known, clicks[:, 0], clicks[known, 0].sum() / max(known.sum(), 1))
 
 
 def pair_evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -9,13 +9,14 @@ from safetensors import SafetensorError
 
 from lowcross.dataset.click_log import ClickLog, Rows
 from lowcross.dataset.counting import FOLDS, count_clicks
+from lowcross.dataset.label_totals import LabelTotals
 from lowcross.dataset.overlap import Overlap
 from lowcross.dataset.split import PART_NAMES, TEST, TRAIN, VALID
 from lowcross.dataset.store import Store, StoreWriter
 from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import id_keys
-from lowcross.features.label import Label
+from lowcross.features.label import Labels
 from lowcross.features.storage import load_encoder, save_encoder
 from lowcross.files import new_folder
 from lowcross.live.memory import LiveMemory
@@ -30,11 +31,12 @@ class Dataset:
     """Everything that training reads."""
 
     encoder: Encoder
-    label: Label
+    labels: Labels
     train: Store
     valid: Store
     test: Store
-    base_rate: float  # the weighted share of clicks among the training rows
+    base_rates: list[float]  # for each label, the weighted share of clicks among the training rows
+    balance: list[float]  # the factor on each label's loss
     fingerprints: list[int]  # of the rows in the counters; see `Overlap`
     live: LiveMemory | None = None
 
@@ -54,15 +56,12 @@ def open_dataset(folder: Path) -> Dataset:
     try:
         train, valid, test = (Store(folder / name) for name in PART_NAMES)
         summary = json.loads((folder / _SUMMARY).read_bytes())
-        return Dataset(
-            *load_encoder(folder),
-            train,
-            valid,
-            test,
-            summary["base_rate"],
-            summary["marks"],
-            LiveMemory.load(folder),
-        )
+        if "base_rate" in summary:  # Format 1 had one label.
+            summary |= {"base_rates": [summary["base_rate"]], "balance": [1.0]}
+            for store in filter(len, (train, valid, test)):
+                store.arrays["labels"] = store["labels"][:, None]
+        known = (summary[name] for name in ("base_rates", "balance", "marks"))
+        return Dataset(*load_encoder(folder), train, valid, test, *known, live=LiveMemory.load(folder))  # type: ignore[misc]
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 
@@ -75,14 +74,16 @@ def encode_log(log: ClickLog, encoder: Encoder, folder: Path, fingerprints: list
             encoder,
             draft,
             Overlap(
-                [n for n, f in encoder.features.items() if not f.COMPUTED] or [log.label.column], fingerprints
+                [n for n, f in encoder.features.items() if not f.COMPUTED] or log.labels.columns, fingerprints
             ),
         )
-        save_encoder(encoder, log.label, draft)
+        save_encoder(encoder, log.labels, draft)
         if log.live:
             log.live.save(draft)
         (draft / _SUMMARY).write_text(
-            json.dumps({"base_rate": dataset.base_rate, "marks": dataset.fingerprints})
+            json.dumps(
+                {"base_rates": dataset.base_rates, "balance": dataset.balance, "marks": dataset.fingerprints}
+            )
         )
         dataset.close()
     dataset.train, dataset.valid, dataset.test = (Store(folder / name) for name in PART_NAMES)
@@ -93,41 +94,37 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
     settings = log.settings
     writers = [StoreWriter(folder / name) for name in PART_NAMES]
     random = np.random.default_rng(settings.seed)
-    names = [*encoder.inputs, *filter(None, [settings.weight, settings.group])]
-    totals, weighted_rows = np.zeros(2), np.zeros(2)  # of non-clicks and clicks
+    names = [*encoder.inputs, *filter(None, [settings.weight, settings.group, settings.position])]
+    totals = LabelTotals(log.labels, settings.negative_rate)
     for rows in log.read(names, "Encoding", overlap=overlap if encoder.counters else None):
         codes, values, _ = encoder.encode(rows.chunk, count=False)
         arrays = {"codes": codes, "values": values, "labels": rows.labels}
-        arrays["weights"] = log.label.weights(rows.chunk)
+        arrays["weights"] = log.labels.weights(rows.chunk)
+        if log.labels.positions:
+            arrays["positions"] = log.labels.positions.codes(rows.chunk)
         if rows.part == TRAIN:
-            totals += np.bincount(rows.labels.astype(int), arrays["weights"], minlength=2)
-            weighted_rows += np.bincount(rows.labels.astype(int), arrays["weights"] > 0, minlength=2)
+            totals.add(rows.labels, arrays["weights"])
             arrays["periods"] = _periods(rows, log, random)
         elif settings.group:
             arrays["groups"] = id_keys(rows.chunk.single(settings.group))
         writers[rows.part].append(**arrays)
-    stores = [writer.finish() for writer in writers]
-    if not totals.all():
-        raise InputError(
-            f"the training rows have no {'clicks' if totals[0] else 'non-clicks'} with any weight."
-            " Give more rows, or check --split and --weight."
-        )
+    stores, base_rates = [writer.finish() for writer in writers], totals.base_rates()
     if not log.everything_trains and not any(
         stores[VALID]["weights"][b].any() for b in stores[VALID].blocks()
     ):
         raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
     if settings.weight:
-        _rescale_weights(stores, (totals / weighted_rows).min())
+        _rescale_weights(stores, totals.usual_weight())
     if settings.time and len(stores[VALID]):
         _note_new_ids(encoder, stores[VALID])
-    base_rate = float(totals[1] / totals.sum())
     dataset = Dataset(
         encoder,
-        log.label,
+        log.labels,
         stores[TRAIN],
         stores[VALID],
         stores[TEST],
-        base_rate,
+        base_rates,
+        totals.balance(),
         overlap.fingerprints,
         log.live,
     )
@@ -164,12 +161,12 @@ def _periods(rows: Rows, log: ClickLog, random: np.random.Generator) -> np.ndarr
 
 
 def _fill_counters(dataset: Dataset, log: ClickLog) -> None:
-    encoder, by_time = dataset.encoder, bool(log.settings.time)
+    encoder = dataset.encoder
     assert encoder.counters is not None
     if not encoder.counters.counts.any():  # counts carried over keep the scale that the network knows
-        encoder.counters.base_rate = dataset.base_rate
+        encoder.counters.base_rates = dataset.base_rates
     columns = encoder.layout.counter_columns
-    encoder.counters = count_clicks(encoder.counters, dataset.train, columns, by_time, log.progress)
+    encoder.counters = count_clicks(encoder.counters, dataset.train, columns, log)
     for store in (dataset.valid, dataset.test):
         for block in store.blocks():
             store["values"][block, columns] = encoder.counters.features(store["codes"][block])

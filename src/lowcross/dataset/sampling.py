@@ -10,7 +10,7 @@ SAMPLE_ROWS, SAMPLE_CELLS = 50_000, 4_000_000
 
 
 def sample_rows(log: ClickLog, names: list[str], width: int = 0) -> tuple[Chunk, np.ndarray]:
-    """Training rows taken at random from the whole log, in their order, and their labels.
+    """Training rows taken at random from the whole log, in their order, and their `Labels.clicks`.
 
     Fewer are taken of more columns.
     To get the same rows as an earlier call, give its number of columns as `width`.
@@ -26,4 +26,4 @@ def sample_rows(log: ClickLog, names: list[str], width: int = 0) -> tuple[Chunk,
         labels.append(found.labels[taken])
     if not sum(map(len, chunks)):
         raise InputError("no rows are left to train on. Check --split.")
-    return concatenate(chunks, names, log.source.name), np.concatenate(labels)
+    return concatenate(chunks, names, log.source.name), log.labels.clicks(np.concatenate(labels))

@@ -38,15 +38,15 @@ def choose_cuts(
     return cuts, float((sampled_times < cuts[0]).mean())
 
 
-def draw_rows(labels: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+def draw_rows(clicked: np.ndarray, drawn: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each row. `drawn` holds each class's last one, and is updated.
 
     Steps of the golden ratio spread any stretch of a class evenly, so the split is stratified and close
     to exact, in one pass and whatever the order of the log.
     """
-    draws = np.empty(len(labels))
+    draws = np.empty(len(clicked))
     for label in (0, 1):
-        members = np.flatnonzero(labels == label)
+        members = np.flatnonzero(clicked == label)
         if len(members):
             draws[members] = (drawn[label] + _GOLDEN * np.arange(1, len(members) + 1)) % 1
             drawn[label] = draws[members[-1]]

@@ -18,11 +18,10 @@ from lowcross.errors import InputError, JobError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.graph import Body, Graph, Node, Value, join
 from lowcross.features.graph_text import trimmed
+from lowcross.features.outputs import LARGEST_LOGIT, expectations, named_outputs
 from lowcross.files import drafts, writing
 from lowcross.progress import logger
 from lowcross.scoring.forward import forward
-from lowcross.scoring.metrics import sigmoid
-from lowcross.scoring.predict import OUTPUT
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 from lowcross.threads import thread_count
@@ -39,8 +38,9 @@ _CONTRACT = (
     " dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
     " Side tables must be joined first, and live features are inputs of shape (rows, n)."
     " White space around a cell or a list's value is ignored."
-    " The output `probability` has shape (rows), and is NaN for a row with a date that cannot be read."
-    " If an input has the output's name, the output's name ends in underscores."
+    " Each output, such as `probability`, has shape (rows), and is NaN for a row with a date that cannot"
+    " be read."
+    " If an input has an output's name, the output's name ends in underscores."
 )
 
 
@@ -67,12 +67,13 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
                 f"the export differs from the library by {difference:.1e}, so nothing was written."
             )
         files = [path.replace(out.with_name(path.name)) for path in sorted(folder.iterdir(), reverse=True)]
-    if OUTPUT in encoder.features:
-        logger.warning(f"a column is named {OUTPUT!r}, so the output is {_free_name(OUTPUT, encoder)!r}.")
+    for name in encoder.features.keys() & scorer.output_names:
+        logger.warning(f"a column is named {name!r}, so the output is {_free_name(name, encoder)!r}.")
     return {
         "files": [str(path) for path in reversed(files)],
         "bytes": sum(path.stat().st_size for path in files),
         "inputs": _described_inputs(encoder),
+        "outputs": [_free_name(name, encoder) for name in scorer.output_names],
         "checked_rows": _CHECKED_ROWS,
         "largest_difference": difference,
     }
@@ -137,22 +138,34 @@ def _cells(graph: Graph, encoder: Encoder) -> dict[str, Value]:
     return cells
 
 
+def _outputs(scorer: Scorer, graph: Graph) -> dict[str, Value]:
+    network = forward(scorer.spec, scorer.weights, OnnxOps(graph))
+    matrix = network(*scorer.encoder.export(graph, _cells(graph, scorer.encoder)))
+    logits = [matrix.columns(index) for index in range(len(scorer.labels))]
+    logits[0] += math.log(scorer.settings.negative_rate)
+    expected = expectations(
+        scorer.labels,
+        logits,
+        # ONNX Runtime's Sigmoid is an approximation that is coarse near 0, where click rates live.
+        sigmoid=lambda z: ((z * -1).op("Exp") + 1).op("Reciprocal"),
+        odds=lambda z: z.op("Min", LARGEST_LOGIT).op("Exp"),
+    )
+    for rows in graph.unreadable:
+        expected = [value.unless(rows, np.nan) for value in expected]
+    return named_outputs(scorer.labels, expected, scorer.settings.blend)
+
+
 def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
     """The model. If its weights need more than `room` bytes, they are written beside `path`."""
-    graph, output_name = Graph(scorer.encoder.features), _free_name(OUTPUT, scorer.encoder)
-    network = forward(scorer.spec, scorer.weights, OnnxOps(graph))
-    encoded = scorer.encoder.export(graph, _cells(graph, scorer.encoder))
-    logits = network(*encoded).columns(0) + math.log(scorer.settings.negative_rate)
-    # ONNX Runtime's Sigmoid is an approximation that is coarse near 0, where click rates live.
-    scores = ((logits * -1).op("Exp") + 1).op("Reciprocal")
-    for rows in graph.unreadable:
-        scores = scores.unless(rows, np.nan)
-    nodes = [_onnx_node(node) for node in (*graph.nodes, Node("Identity", [scores.name], [output_name], {}))]
+    graph = Graph(scorer.encoder.features)
+    named = {_free_name(name, scorer.encoder): value for name, value in _outputs(scorer, graph).items()}
+    naming = [Node("Identity", [value.name], [name], {}) for name, value in named.items()]
+    nodes = [_onnx_node(node) for node in (*graph.nodes, *naming)]
     features = scorer.encoder.features.values()
     inputs = [
         _declared(item, ["rows", *f.onnx_shape()]) for item, f in zip(graph.inputs, features, strict=True)
     ]
-    output = helper.make_tensor_value_info(output_name, onnx.TensorProto.FLOAT, ["rows"])
+    outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows"]) for name in named]
     used = set(_used_names(graph.nodes))
     external = sum(array.nbytes for array in graph.constants.values()) > room
     constants = [
@@ -163,7 +176,7 @@ def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
         if name in used  # ONNX Runtime warns of any other.
     ]
     model = helper.make_model(
-        helper.make_graph(nodes, "lowcross", inputs, [output], constants),
+        helper.make_graph(nodes, "lowcross", inputs, outputs, constants),
         opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
         ir_version=9,
         producer_name="lowcross",
@@ -208,12 +221,14 @@ def _difference(scorer: Scorer, path: Path) -> float:
         else pa.array(x, from_pandas=True)
         for name, x in rows.items()
     }
-    ours = sigmoid(scorer.score(Chunk(columns, "the trial rows", np.arange(_CHECKED_ROWS) + 1)))
+    ours = scorer.outputs(scorer.score(Chunk(columns, "the trial rows", np.arange(_CHECKED_ROWS) + 1)))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {name: rows[column] for column, name in _input_names(scorer.encoder).items()}
-    return float(np.abs(session.run(None, feed)[0] - ours).max())
+    # A value or a score may be of any size, so its difference counts beside that size.
+    pairs = zip(session.run(None, feed), ours.values(), strict=True)
+    return float(np.max([np.abs(theirs - own).max() / np.abs(own).max(initial=1) for theirs, own in pairs]))
 
 
 def file_inputs(encoder: Encoder, chunks: Iterable[Chunk]) -> dict[str, np.ndarray]:

@@ -40,7 +40,7 @@ class Follower:
     def events(self, rows: list[Any], received: float, check_clock: bool) -> Records:
         """The events of a batch. A row without a time happened when the batch came."""
         chunk = read_events(rows, self.scorer, received)
-        return self.live.events(chunk, self.scorer.label, received if check_clock else None)
+        return self.live.events(chunk, self.scorer.labels, received if check_clock else None)
 
     def catch_up(self, log: EventLog, ready: dict[int | None, Records] | None = None) -> None:
         """Apply every batch that is new to this model. `ready` holds any that have been read already."""

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.deploy.monitor import Monitor
-from lowcross.deploy.rows import probabilities, read_candidates, read_rows
+from lowcross.deploy.rows import outputs, read_candidates, read_rows
 from lowcross.errors import InputError
+from lowcross.features.outputs import PROBABILITY, SCORE
 from lowcross.scoring.scorer import Scorer
 
 MAX_ROWS = 10_000
@@ -51,8 +52,9 @@ def parse(body: bytes, key: str) -> dict[str, Any]:
 def predict(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     """{"rows": [...]} -> {"probabilities": [...]}"""
     rows = read_rows(parse(body, "rows")["rows"], scorer)
-    scores = probabilities(scorer, rows, monitor)
-    return Answer({"probabilities": scores.tolist()}, len(scores))
+    found = {name: values.tolist() for name, values in outputs(scorer, rows, monitor).items()}
+    content = {"probabilities": found[PROBABILITY]} if PROBABILITY in found else {}
+    return Answer(content if list(found) == [PROBABILITY] else content | {"outputs": found}, len(rows.own))
 
 
 def rank(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
@@ -61,10 +63,14 @@ def rank(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     if (most := content.get("top_k")) is not None and not (type(most) is int and most >= 1):
         raise InputError('"top_k" must be a whole number of at least 1.')
     rows = read_candidates(content.get("context", {}), content["candidates"], scorer)
-    scores = probabilities(scorer, rows, monitor)
-    order = np.argsort(-scores, kind="stable")[:most].tolist()
-    ranking = [{"index": index, "probability": float(scores[index])} for index in order]
-    return Answer({"ranking": ranking}, len(scores))
+    found = outputs(scorer, rows, monitor)
+    order = np.argsort(-found[SCORE if SCORE in found else next(iter(found))], kind="stable")[:most]
+    keys, columns = (
+        ("index", *found),
+        [order.tolist(), *(values[order].tolist() for values in found.values())],
+    )
+    ranking = [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
+    return Answer({"ranking": ranking}, len(rows.own))
 
 
 def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
@@ -73,10 +79,8 @@ def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
     cells = {name: features[name].JSON_SCHEMA if name in features else any_value for name in scorer.needs}
     row = {"type": "object", "properties": cells}
     required = [name for name in scorer.columns if name != scorer.settings.time]
-    live, label = scorer.live, scorer.label.column
-    event = {name: cells[name] for name in (scorer.with_keys(live.spec.needs) if live else ())} | {
-        label: any_value
-    }
+    event = {name: cells[name] for name in (scorer.with_keys(scorer.live.spec.needs) if scorer.live else ())}
+    event |= dict.fromkeys(scorer.labels.columns, any_value)
     rows = {"type": "array", "maxItems": MAX_ROWS}
     return {
         "/predict": {
@@ -98,7 +102,7 @@ def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
             "required": ["rows"],
             "properties": {
                 "id": {"type": "string"},
-                "rows": rows | {"items": {"type": "object", "properties": event, "required": [label]}},
+                "rows": rows | {"items": {"type": "object", "properties": event}},
             },
         },
     }

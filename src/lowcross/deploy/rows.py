@@ -1,4 +1,4 @@
-"""The rows of a request: from JSON objects to chunks, and from chunks to probabilities."""
+"""The rows of a request: from JSON objects to chunks, and from chunks to outputs."""
 
 import time
 from collections import Counter
@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from lowcross.arrays import Arrays
 from lowcross.deploy.monitor import Monitor
 from lowcross.errors import InputError, listing, suggestion
 from lowcross.features.kinds.time import TimeFeature
+from lowcross.features.label import is_labelled
 from lowcross.features.side_tables import Join
 from lowcross.live.columns import as_columns, is_stale
-from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
@@ -87,13 +88,15 @@ def read_rows(records: list[Any], scorer: Scorer) -> Rows:
 def read_events(records: list[Any], scorer: Scorer, received: float) -> Chunk:
     """Labelled rows. Of the columns that live features read, each must have the user and the item."""
     assert scorer.live
-    spec, label = scorer.live.spec, scorer.label.column
-    features = _columns(scorer, [*scorer.with_keys(spec.needs), label])
+    spec, labels = scorer.live.spec, scorer.labels
+    features = _columns(scorer, [*scorer.with_keys(spec.needs), *labels.columns])
     named = _timed(_with_model_names(records, features, "rows"), _now(scorer, received), blanks_too=True)
-    _require(named, {label, *filter(None, [spec.user, spec.item])} - set(scorer.joined), features, "rows")
+    _require(named, set(filter(None, [spec.user, spec.item])) - set(scorer.joined), features, "rows")
     chunk, _, _ = _joined(named, features, "rows", scorer)
-    if len(blank := np.flatnonzero(np.isnan(scorer.label.clicks(chunk)).all(axis=1))):
-        raise chunk.error(label, blank[0], "is no label. Send an event once its outcome is known.")
+    if len(blank := np.flatnonzero(~is_labelled(labels.read(chunk)))):
+        raise chunk.error(
+            labels.columns[0], blank[0], "is no label. Send an event once its outcome is known."
+        )
     return chunk
 
 
@@ -162,13 +165,16 @@ def _with_live_features(scorer: Scorer, rows: Rows, monitor: Monitor) -> Rows:
     return replace(rows, own=own, context=context, given=given)
 
 
-def probabilities(scorer: Scorer, rows: Rows, monitor: Monitor) -> np.ndarray:
-    """The score of each row. The context is encoded once, however many rows share it."""
+def outputs(scorer: Scorer, rows: Rows, monitor: Monitor) -> Arrays:
+    """The outputs of each row. The context is encoded once, however many rows share it."""
     if scorer.live and len(rows.own):
         rows = _with_live_features(scorer, rows, monitor)
     encoder, own, context = scorer.encoder, rows.own, [] if rows.context is None else [rows.context]
     shared = encoder.encode(context[0], count=False) if context and len(own) else None
-    size, logits = max(BATCH_BYTES // encoder.layout.row_bytes, 1), [np.empty(0, np.float32)]
+    size, logits = (
+        max(BATCH_BYTES // encoder.layout.row_bytes, 1),
+        [np.empty((0, len(scorer.labels)), np.float32)],
+    )
     for start in range(0, len(own), size):
         part = slice(start, start + size)
         chunk = replace(
@@ -179,7 +185,7 @@ def probabilities(scorer: Scorer, rows: Rows, monitor: Monitor) -> np.ndarray:
         logits.append(scorer.logits(encoded.codes, encoded.values))
         monitor.add(encoded, chunk, *context)
     monitor.unknown_keys += rows.unknown_keys
-    return sigmoid(np.concatenate(logits))
+    return scorer.outputs(np.concatenate(logits))
 
 
 def _model_names(keys: Iterable[str], features: Columns, place: str) -> dict[str, str]:

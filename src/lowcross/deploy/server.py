@@ -123,7 +123,11 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
         text = json.dumps(content | {"model": served.id})
         return Response(text, status, _REFUSAL_HEADERS.get(status), "application/json")
 
-    @app.post("/predict", description="Returns `probabilities`, one for each row, and the `model`'s id.")
+    @app.post(
+        "/predict",
+        description="Returns `probabilities`, one for each row, and the `model`'s id."
+        " With several labels or a blend, `outputs` holds every output.",
+    )
     async def predict(request: Request) -> Response:
         return await answer(
             request,
@@ -134,7 +138,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
 
     @app.post(
         "/rank",
-        description="Returns the candidates' `ranking`: `index` and `probability`, best first."
+        description="Returns the candidates' `ranking`: `index` and every output, best first."
         " `top_k` keeps the best few.",
     )
     async def rank(request: Request) -> Response:
@@ -194,7 +198,7 @@ def http_server(app: FastAPI) -> uvicorn.Server:
 def serve(
     folder: Path, host: str, port: int, backend: Backend, token: str | None = None, **sources: Any
 ) -> None:
-    """Answer requests until Ctrl-C or SIGTERM. `sources` are the `events` and `join` of a `Watcher`."""
+    """Answer requests until Ctrl-C or SIGTERM. `sources` are a `Watcher`'s own arguments."""
     watcher = Watcher(folder, backend, **sources)
     try:
         listener = socket.create_server(

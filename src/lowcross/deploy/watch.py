@@ -34,17 +34,23 @@ class Watcher:
     Args:
         events: Where the event log is. By default it is a file beside the folder.
         join: Side tables that replace each model's own.
+        blend: Weights that replace each model's own --blend.
     """
 
     def __init__(
-        self, folder: Path, backend: Backend | None = None, events: str | None = None, join: Any = None
+        self,
+        folder: Path,
+        backend: Backend | None = None,
+        events: str | None = None,
+        join: Any = None,
+        blend: Any = None,
     ) -> None:
         self.folder, self.backend, self.join, self.refused = folder, backend or CpuBackend(), join, ""
         named = (
             folder if folder.name.strip(".") else folder.resolve()
         )  # A link keeps its log when it is moved on.
         self.feed = Feed(open_log(events or f"{named}.events.sqlite"))
-        self._seen = self._stamps()
+        self.blend, self._seen = blend, self._stamps()
         self._load()
 
     def _stamps(self) -> list[tuple[int, ...]]:
@@ -57,7 +63,7 @@ class Watcher:
             return []
 
     def _load(self) -> None:
-        scorer, name = load_model(self.folder, self.backend), model_id(self.folder)
+        scorer, name = load_model(self.folder, self.backend).blending(self.blend), model_id(self.folder)
         if self._stamps() != self._seen:
             raise InputError(f"{self.folder} changed while it was read. Try again.")
         if self.join:

@@ -7,7 +7,6 @@ import numpy as np
 from lowcross.features.graph import Value, join
 from lowcross.features.index import KeyIndex
 
-FEATURES = 3  # for each counter: the smoothed log-odds, and the log counts of clicks and of non-clicks
 SMOOTHING = 2.0  # rows at the base rate that every count starts with
 
 
@@ -19,18 +18,19 @@ class Counters:
     sizes: np.ndarray  # the size of each one's vocabulary
     pairs: np.ndarray  # (pairs, 2), as places in `slots`
     pair_keys: np.ndarray  # the pairs of values that are counted, each as first entry * 2^32 + second entry
-    counts: np.ndarray  # (entries, 2): the weights of clicks and of non-clicks
-    base_rate: float
+    counts: np.ndarray  # (entries, 2 * labels): for each label, the weights of clicks and of non-clicks
+    base_rates: list[float]
 
     def __post_init__(self) -> None:
         self._starts = (np.cumsum(self.sizes) - self.sizes).astype(np.int32)
         self._index = KeyIndex(self.pair_keys, 1 + self.sizes.sum() + np.arange(len(self.pair_keys)))
-        self.width = FEATURES * (len(self.slots) + len(self.pairs))
+        self.inputs = len(self.base_rates) + 2  # that each counter gives
+        self.width = self.inputs * (len(self.slots) + len(self.pairs))
         self._described: np.ndarray | None = None
 
     def emptied(self) -> "Counters":
         """Counters of the same fields and pairs that have counted nothing."""
-        return empty_counters(self.slots, self.sizes, self.pairs, self.base_rate)
+        return empty_counters(self.slots, self.sizes, self.pairs, self.base_rates)
 
     def single_entries(self, codes: np.ndarray) -> np.ndarray:
         """Each row's entry for each counted slot."""
@@ -47,14 +47,19 @@ class Counters:
         return np.hstack([singles, self.pair_entries(pair_keys(singles, self.pairs))])
 
     def describe(self, counts: np.ndarray) -> np.ndarray:
-        """(..., 2) counts as (..., FEATURES) inputs of about unit size."""
-        clicks, others = counts[..., 0].astype(np.float32), counts[..., 1].astype(np.float32)
+        """Counts as inputs of about unit size: each label's log-odds, then the first one's counts."""
+        clicks, others = counts[..., ::2].astype(np.float32), counts[..., 1::2].astype(np.float32)
+        rates = np.array(self.base_rates)
         # The rarer class sets how many rows a count needs before it says much.
-        prior = np.float32(max(SMOOTHING, 1 / min(self.base_rate, 1 - self.base_rate)))
-        odds = np.log1p(clicks / (prior * self.base_rate)) - np.log1p(others / (prior * (1 - self.base_rate)))
+        prior = np.maximum(SMOOTHING, 1 / np.minimum(rates, 1 - rates))
+        units = [(prior * share).astype(np.float32) for share in (rates, 1 - rates)]
+        odds = np.log1p(clicks / units[0]) - np.log1p(others / units[1])
         # The second term sets "never" well apart from "once", which a logarithm alone does not.
-        sizes = (np.log1p(count) / 8 - np.float32(0.7) / (1 + count) for count in (clicks, others))
-        return np.stack([odds, *sizes], axis=-1)
+        sizes = (
+            np.log1p(count) / 8 - np.float32(0.7) / (1 + count)
+            for count in (clicks[..., :1], others[..., :1])
+        )
+        return np.concatenate([odds, *sizes], axis=-1)
 
     def features(self, codes: np.ndarray) -> np.ndarray:
         """The inputs of rows that were not counted, (rows, width)."""
@@ -77,6 +82,9 @@ def pair_keys(singles: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     return np.asarray(singles[:, pairs[:, 0]].astype(np.int64) << 32 | singles[:, pairs[:, 1]])
 
 
-def empty_counters(slots: np.ndarray, sizes: np.ndarray, pairs: np.ndarray, base_rate: float) -> Counters:
+def empty_counters(
+    slots: np.ndarray, sizes: np.ndarray, pairs: np.ndarray, base_rates: list[float]
+) -> Counters:
     """Counters of the right width that have counted nothing."""
-    return Counters(slots, sizes, pairs, np.empty(0, np.int64), np.zeros((1 + sizes.sum(), 2)), base_rate)
+    counts = np.zeros((1 + sizes.sum(), 2 * len(base_rates)))
+    return Counters(slots, sizes, pairs, np.empty(0, np.int64), counts, base_rates)

@@ -1,18 +1,28 @@
-"""Reads the label and the row weights."""
+"""Reads the labels and the row weights, and turns them into what the loss takes.
 
-from collections.abc import Collection
+Every label is learned by the same weighted log loss. A number y counts as y / scale clicks beside one
+non-click, so the odds that the network learns are the mean of y / scale, whatever its distribution.
+"""
+
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lowcross.errors import InputError, listing
+from lowcross.errors import listing
+from lowcross.features.position import Positions
+from lowcross.schema.layout import RowLayout
+from lowcross.schema.network import NetworkSpec
+from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
+from lowcross.tables.source import Source, find_column
 
 # Pairs that need no --positive, the click first.
-_USUAL = [("1", "0"), ("1", "-1"), ("true", "false"), ("yes", "no"), ("是", "否")]
+USUAL_PAIRS = [("1", "0"), ("1", "-1"), ("true", "false"), ("yes", "no"), ("是", "否")]
+LARGEST_VALUE = 1e30
 
 
 def spellings(values: pa.Array) -> pa.Array:
@@ -22,60 +32,160 @@ def spellings(values: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class Label:
-    """Which column is the label, which of its values is a click, and how much each row counts."""
+    """A column with two values, of which the `positive` one is a click, or else a column of numbers."""
 
     column: str
-    positive: str
-    negative: str
-    weight: str | None = None
+    positive: str = ""
+    negative: str = ""
+    given: str | None = None  # the label without which this one cannot happen
+    blank_unless_given: bool = False  # whether the log leaves it blank where it could not happen
+    low: float = 0.0  # This is taken off a number, before it is divided by the scale.
+    scale: float = 1.0
 
-    @classmethod
-    def infer(cls, column: str, seen: Collection[str], positive: str | None, weight: str | None) -> "Label":
-        """Decide which value is the click, from the spellings that the label has in the data."""
-        values = sorted(seen)
-        if len(values) != 2:
-            found = f"has only {listing(values)}" if len(values) == 1 else f"has {listing(values) or 'none'}"
-            raise InputError(
-                f"the label {column!r} must have two values, and {found}. Check --label, or mend those rows."
-            )
-        if positive is not None:
-            click = spellings(pa.array([positive]))[0].as_py()
-            if click not in values:
-                raise InputError(f"--positive {positive!r} is not a value of {column!r}: {listing(values)}.")
-        elif usual := [pair for pair in _USUAL if set(pair) == set(values)]:
-            click = usual[0][0]
-        else:
-            raise InputError(
-                f"the label {column!r} has the values {listing(values)}."
-                f" Say which is a click, as in --positive {values[1]}."
-            )
-        return cls(column, click, values[values[0] == click], weight)
+    @property
+    def numeric(self) -> bool:
+        return not self.positive
 
-    def same_click(self, other: "Label") -> bool:
+    def is_named(self, name: str) -> bool:
+        """Whether this is its column, in any letter case."""
+        return self.column.strip().casefold() == name.strip().casefold()
+
+    def same_outcome(self, other: "Label") -> bool:
         """Whether both count the same rows as clicks."""
         ours, theirs = ((label.positive, label.negative) for label in (self, other))
-        same_values = ours == theirs or {ours, theirs} <= set(_USUAL)
-        return same_values and self.column.strip().casefold() == other.column.strip().casefold()
+        return self.is_named(other.column) and (ours == theirs or {ours, theirs} <= set(USUAL_PAIRS))
 
-    def labels(self, chunk: Chunk) -> np.ndarray:
-        """1 for a click, 0 for none and NaN for a blank. One usual pair of values stands for any other."""
+    def read(self, chunk: Chunk) -> np.ndarray:
+        """The number, or 1 for a click and 0 for none.
+
+        A blank is NaN. One usual pair stands for any other.
+        """
+        if self.numeric:
+            numbers = chunk.numbers(self.column, "A label with more than two values must hold numbers.")
+            if len(bad := np.flatnonzero(np.abs(numbers) > LARGEST_VALUE)):
+                raise chunk.error(
+                    self.column, bad[0], "is too large for a label. Mend it, or leave it blank."
+                )
+            return numbers.astype(np.float32)
         pair = tuple(spellings(pa.array([self.positive, self.negative])).to_pylist())  # format 1 saved 0e-10
-        pairs = _USUAL if pair in _USUAL else [pair]
-        written = spellings(chunk.single(self.column))
+        pairs = USUAL_PAIRS if pair in USUAL_PAIRS else [pair]
+        distinct = cells.text(chunk.single(self.column)).dictionary_encode(null_encoding="encode")
+        written, places = spellings(distinct.dictionary), distinct.indices.to_numpy()
         clicks, others = (cells.mask(pc.is_in(written, pa.array(side))) for side in zip(*pairs, strict=True))
-        if len(bad := np.flatnonzero(~clicks & ~others & cells.mask(written.is_valid()))):
-            raise chunk.error(self.column, bad[0], f"is neither of the label's values, {listing(pair)}.")
-        return np.where(clicks | others, clicks, np.nan).astype(np.float32)
+        if (bad := ~clicks & ~others & cells.mask(written.is_valid())).any():
+            raise chunk.error(
+                self.column, bad[places].argmax(), f"is neither of the label's values, {listing(pair)}."
+            )
+        return np.asarray(np.where(clicks | others, clicks, np.nan).astype(np.float32)[places])
 
-    def clicks(self, chunk: Chunk) -> np.ndarray:
-        """The labels as the live features count them, (rows, 1)."""
-        return self.labels(chunk)[:, None]
+
+@dataclass(frozen=True)
+class Labels:
+    """What a model predicts, how much each row counts, and where its item was shown."""
+
+    items: tuple[Label, ...]
+    weight: str | None = None
+    positions: Positions | None = None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> Label:
+        return self.items[index]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The labels' columns."""
+        return [label.column for label in self.items]
+
+    @cached_property
+    def conditions(self) -> list[list[int]]:
+        """For each label, the one that it is given, then the one which that is given, and so on."""
+        found: list[list[int]] = [[] for _ in self.items]
+        for label, chain in zip(self.items, found, strict=True):
+            while label.given is not None:
+                chain.append(self.columns.index(label.given))
+                if len(chain) >= len(self):
+                    raise ValueError("the labels are given each other")
+                label = self.items[chain[-1]]
+        return found
+
+    @property
+    def plain(self) -> bool:
+        """Whether there is just one label, with two values."""
+        return len(self) == 1 and not self.items[0].numeric
+
+    def network(self, settings: ResolvedSettings, layout: RowLayout) -> NetworkSpec:
+        """The network that predicts these labels from such rows."""
+        return NetworkSpec(settings, layout, len(self), len(self.positions or ()))
+
+    def index(self, name: str | None, option: str = "--label") -> int:
+        """The place of the label that the user named, or else of the first."""
+        return (
+            self.columns.index(find_column(name, self.columns, "the list of labels", f" for {option}"))
+            if name
+            else 0
+        )
+
+    def same_outcomes(self, other: "Labels") -> bool:
+        """Whether what was counted for one holds for the other."""
+        return len(self) == len(other) and all(map(Label.same_outcome, self.items, other.items))
+
+    def among(self, source: Source, needed: int = 0) -> list[str]:
+        """The labels' columns that a source has. It must have the `needed` one."""
+        source.find(self.columns[needed], ", the label")
+        return list(filter(source.has, self.columns))
+
+    def read(self, chunk: Chunk) -> np.ndarray:
+        """(rows, labels), with NaN for a blank and for a label that the chunk lacks."""
+        values = np.full((len(chunk), len(self)), np.nan, np.float32)
+        for index, label in enumerate(self.items):
+            if label.column in chunk.columns:
+                values[:, index] = label.read(chunk)
+        for index, label in enumerate(self.items):
+            for condition in self.conditions[index]:
+                impossible = values[:, condition] == 0
+                if len(bad := np.flatnonzero(impossible & (np.abs(values[:, index]) > 0))):
+                    problem = f"contradicts --given, since that row has no {self.columns[condition]!r}."
+                    raise chunk.error(
+                        label.column, bad[0], f"{problem} Mend such rows, or leave out --given."
+                    )
+                if label.blank_unless_given and label.column in chunk.columns:
+                    values[impossible, index] = 0
+        return values
+
+    def targets(self, values: np.ndarray, negative_rate: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
+        """For each row and label, the share of clicks that it stands for, and for how many rows.
+
+        A label that is given another learns only from the rows where that one happened.
+        """
+        masses, shares = (~np.isnan(values)).astype(np.float32), np.nan_to_num(values)
+        for index, label in enumerate(self.items):
+            if label.numeric:
+                clicks = ((shares[:, index] - label.low) / label.scale).clip(min=0)
+                shares[:, index] = clicks / (1 + clicks)
+                masses[:, index] *= 1 + clicks
+            if label.given:
+                masses[:, index] *= values[:, self.conditions[index][0]] == 1
+        if negative_rate < 1:  # The first label's logit is corrected afterwards, and the others' cannot be.
+            masses[values[:, 0] == 0, 1:] /= np.float32(negative_rate)
+        return shares, masses
+
+    def clicks(self, values: np.ndarray) -> np.ndarray:
+        """The labels as the live features count them: from 0 to 1, or NaN where nothing is learned."""
+        shares, masses = self.targets(values)
+        return np.where(masses > 0, shares, np.nan)
 
     def weights(self, chunk: Chunk) -> np.ndarray:
         """Each row's weight: 1 where the chunk has no weight column."""
         if self.weight is None or self.weight not in chunk.columns:
             return np.ones(len(chunk), np.float32)
         weights = chunk.numbers(self.weight, "Give every row a weight.")
-        if len(bad := np.flatnonzero(~((weights >= 0) & (weights < 1e30)))):
+        if len(bad := np.flatnonzero(~((weights >= 0) & (weights < LARGEST_VALUE)))):
             raise chunk.error(self.weight, bad[0], "is not a weight. Give every row a number of 0 or more.")
         return weights.astype(np.float32)
+
+
+def is_labelled(values: np.ndarray) -> np.ndarray:
+    """The rows that have any label."""
+    return np.asarray(~np.isnan(values).all(axis=1))

@@ -1,6 +1,7 @@
 """Decides what each column is taken for, from the user's flags or else from a sample of its cells."""
 
 import re
+from collections.abc import Mapping
 
 from lowcross.errors import InputError
 from lowcross.features.kinds import KINDS
@@ -11,7 +12,7 @@ from lowcross.tables import cells
 from lowcross.tables.source import Source
 
 
-def chosen_roles(source: Source, settings: Settings) -> dict[str, str]:
+def chosen_roles(source: Source, settings: Settings, special: Mapping[str, str]) -> dict[str, str]:
     """The option that the user gave each column. A column's own name wins over a glob."""
     by_glob: dict[str, str] = {}
     by_name: dict[str, str] = {}
@@ -21,8 +22,8 @@ def chosen_roles(source: Source, settings: Settings) -> dict[str, str]:
             for name in source.matching(pattern, f" for --{option}"):
                 if roles.setdefault(name, option) != option:
                     raise InputError(f"column {name!r} is in both --{roles[name]} and --{option}. Keep one.")
-    for name, option in ((settings.label or "", "label"), (settings.weight or "", "weight")):
-        if name in by_name and (by_name[name] != "drop" or option == "label"):
+    for name, option in special.items():
+        if name in by_name and (by_name[name] != "drop" or option != "weight"):
             raise InputError(f"column {name!r} is in both --{option} and --{by_name[name]}. Keep one.")
     return by_glob | by_name
 

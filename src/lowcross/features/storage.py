@@ -17,7 +17,8 @@ from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
-from lowcross.features.label import Label
+from lowcross.features.label import Label, Labels
+from lowcross.features.position import Positions
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.schema.layout import KNOTS, QUANTILE_SHARES, Field
 
@@ -25,7 +26,7 @@ FILES = DESCRIPTION, ARRAYS = "encoder.json", "encoder.safetensors"
 _COUNTER_ARRAYS = ("slots", "sizes", "pairs", "pair_keys", "counts")
 
 
-def save_encoder(encoder: Encoder, label: Label, folder: Path) -> None:
+def save_encoder(encoder: Encoder, labels: Labels, folder: Path) -> None:
     """Write the two files."""
     arrays: Arrays = {}
     for index, vocabulary in enumerate(encoder.vocabularies):
@@ -34,10 +35,10 @@ def save_encoder(encoder: Encoder, label: Label, folder: Path) -> None:
         arrays |= {f"counters.{name}": getattr(encoder.counters, name) for name in _COUNTER_ARRAYS}
     save_arrays(arrays, folder / ARRAYS)
     description = {
-        "label": asdict(label),
+        "labels": asdict(labels),
         "columns": [asdict(column) for column in encoder.columns.values()],
         "embedded": [vocabulary.embedded for vocabulary in encoder.vocabularies],
-        "counter_base_rate": encoder.counters and encoder.counters.base_rate,
+        "counter_base_rates": encoder.counters and encoder.counters.base_rates,
     }
     (folder / DESCRIPTION).write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
 
@@ -51,24 +52,38 @@ def _vocabulary_arrays(vocabulary: Vocabulary) -> Arrays:
     return {"counts": vocabulary.counts, "offsets": offsets, "text": text}
 
 
-def load_encoder(folder: Path) -> tuple[Encoder, Label]:
+def load_encoder(folder: Path) -> tuple[Encoder, Labels]:
     """Read the two files. Kernels check no bounds, so whatever they will index by is checked here."""
     description, arrays = json.loads((folder / DESCRIPTION).read_bytes()), load_file(folder / ARRAYS)
     if "target" in description:
         description = _from_format_1(description)
     vocabularies = [_vocabulary(arrays, *entry) for entry in enumerate(description["embedded"])]
     columns = [_column(saved, len(vocabularies)) for saved in description["columns"]]
-    base_rate = description["counter_base_rate"]
-    encoder = Encoder(columns, vocabularies, None if base_rate is None else _counters(arrays, base_rate))
+    labels, rates = _labels(**description["labels"]), description["counter_base_rates"]
+    encoder = Encoder(columns, vocabularies, None if rates is None else _counters(arrays, rates, len(labels)))
     if counters := encoder.counters:
         sizes = [len(encoder.vocabulary(encoder.layout.slot_fields[slot]).values) for slot in counters.slots]
         if sizes != counters.sizes.tolist():
             raise ValueError("the counters do not fit the vocabularies")
-    label = Label(**description["label"])
-    names = [label.column, label.positive, label.negative, *encoder.columns]
-    if not all(isinstance(name, str) for name in names) or not isinstance(label.weight, str | None):
-        raise ValueError("a column's name or a label's value is not text")
-    return encoder, label
+    if not all(isinstance(name, str) for name in encoder.columns):
+        raise ValueError("a column's name is not text")
+    return encoder, labels
+
+
+def _labels(
+    items: list[dict[str, Any]], weight: str | None, positions: dict[str, Any] | None = None
+) -> Labels:
+    labels = Labels(
+        tuple(Label(**item) for item in items), weight, Positions(**positions) if positions else None
+    )
+    names = [
+        weight or "",
+        *(text for label in labels.items for text in (label.column, label.positive, label.negative)),
+    ]
+    scales = np.array([(label.low, label.scale) for label in labels.items], np.float32)
+    if not (all(isinstance(name, str) for name in names) and np.isfinite(scales).all() and labels.conditions):
+        raise ValueError("the labels are impossible")
+    return labels
 
 
 def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +99,13 @@ def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
             column["raw_durations"] = True
     for item in description["fields"]:
         columns[item["column"]]["fields"].append(item)
-    return description | {"label": description["target"], "columns": list(columns.values())}
+    label, rate = description["target"], description["counter_base_rate"]
+    labels = {"weight": label.pop("weight"), "items": [label]}
+    return description | {
+        "labels": labels,
+        "columns": list(columns.values()),
+        "counter_base_rates": None if rate is None else [rate],
+    }
 
 
 def _column(saved: dict[str, Any], vocabularies: int) -> Column:
@@ -129,9 +150,11 @@ def _vocabulary(arrays: Arrays, index: int, embedded: int) -> Vocabulary:
     return Vocabulary(values, counts, embedded)
 
 
-def _counters(arrays: Arrays, base_rate: float) -> Counters:
+def _counters(arrays: Arrays, base_rates: list[float], labels: int) -> Counters:
     slots, sizes, pairs, keys, counts = (arrays[f"counters.{name}"] for name in _COUNTER_ARRAYS)
-    whole = counts.shape == (1 + sizes.sum() + len(keys), 2) and np.isfinite(counts).all()
-    if not (whole and counts.min() >= 0 and 0 < base_rate < 1):
+    whole = counts.shape == (1 + sizes.sum() + len(keys), 2 * labels) and np.isfinite(counts).all()
+    if not (
+        whole and counts.min() >= 0 and len(base_rates) == labels and all(0 < rate < 1 for rate in base_rates)
+    ):
         raise ValueError("the counters are incomplete")
-    return Counters(slots, sizes, pairs, keys, counts, base_rate)
+    return Counters(slots, sizes, pairs, keys, counts, base_rates)

@@ -60,12 +60,13 @@ def activate_backward(grad: ndarray, y: ndarray, dropout: float, out: ndarray, s
 
 @Threaded
 def add_dots(x: ndarray, weight: ndarray, logits: ndarray) -> None:
-    """logits += x·weight."""
+    """logits += x·weight.T."""
     for i in prange(len(x)):
-        total = float32(0)
-        for j in range(len(weight)):
-            total += load(x[i, j]) * weight[j]
-        logits[i] += total
+        for output in range(len(weight)):
+            total = float32(0)
+            for j in range(weight.shape[1]):
+                total += load(x[i, j]) * weight[output, j]
+            logits[i, output] += total
 
 
 @Threaded
@@ -73,11 +74,13 @@ def dots_backward(grad: ndarray, x: ndarray, weight: ndarray, grad_x: ndarray, s
     """Write x's gradient, and sum the weight's by block of rows."""
     for block in prange(len(sums)):
         for i in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
-            factor = grad[i]
-            for j in range(len(weight)):
-                grad_x[i, j] = store(grad_x, factor * weight[j])
-            for j in range(len(weight)):
-                sums[block, j] += factor * load(x[i, j])
+            for output in range(len(weight)):
+                factor = grad[i, output]
+                for j in range(weight.shape[1]):
+                    earlier = load(grad_x[i, j]) if output else float32(0)
+                    grad_x[i, j] = store(grad_x, earlier + factor * weight[output, j])
+                for j in range(weight.shape[1]):
+                    sums[block, output, j] += factor * load(x[i, j])
 
 
 @Threaded

@@ -105,6 +105,16 @@ def hide_ids(ids: ndarray, chances: ndarray, least: ndarray, unknown_rows: ndarr
 
 
 @serial
+def add_counts(counts: ndarray, entries: ndarray, amounts: ndarray) -> None:
+    """Add each row's `amounts` to the counts of all its entries, but for entry 0."""
+    for i in range(len(entries)):
+        for counter in range(entries.shape[1]):
+            prefetch(counts, entries[min(i + 1, len(entries) - 1), counter])
+            for column in range(amounts.shape[1] if entries[i, counter] else 0):
+                counts[entries[i, counter], column] += amounts[i, column]
+
+
+@serial
 def interpolate(numbers: ndarray, knots: ndarray, levels: ndarray, blanks: ndarray) -> ndarray:
     """For each column, `np.interp` on its own knots and levels; NaN gives its entry of `blanks`.
 

@@ -85,7 +85,7 @@ def add_dots(x: Tensor, weight: Tensor, logits: Tensor) -> None:
 
 
 def dots_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    grad_x, sums = torch.empty_like(x), _block_sums(x)
+    grad_x, sums = torch.empty_like(x), weight.new_zeros(-(-len(x) // BLOCK), *weight.shape)
     launch(dense.dots_backward, grad, x, weight, grad_x, sums)
     return grad_x, sums.sum(dim=0)
 

@@ -40,14 +40,14 @@ def activate_backward(grad: Tensor, y: Tensor, dropout: float) -> tuple[Tensor, 
 
 
 def add_dots(x: Tensor, weight: Tensor, logits: Tensor) -> None:
-    """logits += x·weight. The weight and the logits may be more precise than x."""
-    logits += x @ weight.to(x.dtype)
+    """logits += x·weight.T. The weight and the logits may be more precise than x."""
+    logits += x @ weight.to(x.dtype).T
 
 
 def dots_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `add_dots`'s x and weight, from that of the logits."""
     grad = grad.to(x.dtype)
-    return grad.outer(weight.to(x.dtype)), (grad @ x).to(weight.dtype)
+    return grad @ weight.to(x.dtype), (grad.T @ x).to(weight.dtype)
 
 
 class AdamStep(NamedTuple):

@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from lowcross.arrays import Arrays, save_arrays
 from lowcross.errors import InputError
-from lowcross.features.label import Label
+from lowcross.features.label import Labels, is_labelled
 from lowcross.live.spec import LiveSpec, Values
 from lowcross.live.state import Records, State
 from lowcross.live.timeline import Timeline
@@ -69,20 +69,19 @@ class LiveMemory:
                 return copy(stored) if isinstance(stored, State) else State(self.spec, stored)
         return State(self.spec)
 
-    def replay(self, source: Source, label: Label, negative_rate: float, progress: Progress) -> Timeline:
+    def replay(self, source: Source, labels: Labels, negative_rate: float, progress: Progress) -> Timeline:
         """A labelled log, ready to be walked. The timeline's state is a copy, so the model stays as it is."""
-        source.find(label.column, ", the label, which a replay learns from")
         timeline, sampled = Timeline(State(self.spec)), [np.empty(0)]
-        for chunk, values, clicks in read_events(self.spec, source, label, progress):
+        for chunk, values, clicks in read_events(self.spec, source, labels, progress):
             require_times(self.spec, chunk, values)
             timeline.add(values, clicks, self.spec.counted(values, clicks, negative_rate))
             sampled.append(values[self.spec.time][:: 1 + len(chunk) // 1000].copy())
         timeline.state = self.state_before(np.concatenate(sampled))
         return timeline
 
-    def events(self, chunk: Chunk, label: Label, now: float | None) -> Records:
+    def events(self, chunk: Chunk, labels: Labels, now: float | None) -> Records:
         """The events among some rows. With `now`, the time of day, one that lies in the future is refused."""
-        values, clicks = self.spec.values(chunk), label.clicks(chunk)
+        values, clicks = self.spec.values(chunk), labels.clicks(labels.read(chunk))
         require_times(self.spec, chunk, values)
         if now and len(
             late := np.flatnonzero(values[self.spec.time] > horizon(self.spec, self.state.newest, now))
@@ -92,18 +91,17 @@ class LiveMemory:
             )
         return Records.of(self.spec, values, clicks).select(self.spec.counted(values, clicks, 1.0))
 
-    def observe(self, source: Source, label: Label, progress: Progress) -> int:
+    def observe(self, source: Source, labels: Labels, progress: Progress) -> int:
         """Take in a labelled log, all or nothing. Returns how many rows had a label."""
-        source.find(label.column, ", the label")
 
         def read(task: str) -> Iterator[Chunk]:
-            return progress.track(task, source.chunks([*self.spec.needs, label.column]))
+            return progress.track(task, source.chunks([*self.spec.needs, *labels.among(source)]))
 
         rows = blank = digest = known = 0
         for chunk in read("Checking events"):
-            events = self.events(chunk, label, time.time())
+            events = self.events(chunk, labels, time.time())
             digest += int((events.keys.sum(axis=1) * (events.times.view(np.int64) | 1)).view(np.uint64).sum())
-            rows, blank = rows + len(chunk), blank + int(np.isnan(label.clicks(chunk)).all(axis=1).sum())
+            rows, blank = rows + len(chunk), blank + int((~is_labelled(labels.read(chunk))).sum())
             known += int((events.times < self.given_until).sum())
         source.report_omissions(blank)
         if (digest := zlib.crc32(str(digest % 2**64).encode())) in self.observed and rows > blank:
@@ -114,17 +112,17 @@ class LiveMemory:
                 " If they were among them, they now count twice."
             )
         for chunk in read("Observing events"):
-            self.state.observe(self.events(chunk, label, None))
+            self.state.observe(self.events(chunk, labels, None))
         self.observed = [*self.observed, digest][-_KEPT_DIGESTS:]
         return rows - blank
 
 
 def read_events(
-    spec: LiveSpec, source: Source, label: Label, progress: Progress
+    spec: LiveSpec, source: Source, labels: Labels, progress: Progress
 ) -> Iterator[tuple[Chunk, Values, np.ndarray]]:
     """Each chunk of a labelled log, with its keys' values and its clicks."""
-    chunks = progress.track("Reading events", source.chunks([*spec.needs, label.column]))
-    return prefetched((chunk, spec.values(chunk), label.clicks(chunk)) for chunk in chunks)
+    chunks = progress.track("Reading events", source.chunks([*spec.needs, *labels.among(source)]))
+    return prefetched((chunk, spec.values(chunk), labels.clicks(labels.read(chunk))) for chunk in chunks)
 
 
 def require_times(spec: LiveSpec, chunk: Chunk, values: Values) -> None:

@@ -11,22 +11,21 @@ from lowcross.nn.cross import CrossLayer, CrossNet, VectorCrossNet
 from lowcross.nn.embeddings import Embeddings
 from lowcross.nn.norm import BatchNorm
 from lowcross.nn.tower import Tower
-from lowcross.schema.network import CrossSpec, NetworkSpec, TowerSpec, VectorCrossSpec
+from lowcross.schema.network import POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec, VectorCrossSpec
 
 _MODULES = {CrossSpec: CrossNet, VectorCrossSpec: VectorCrossNet, TowerSpec: Tower}
 
 
 class _Head(torch.autograd.Function):
-    """A linear layer with one output. Each input meets its own part of the weight, so none is copied."""
+    """A linear layer with few outputs. Each input meets its own part of the weight, so none is copied."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor, *inputs: Tensor) -> Tensor:
-        logits = bias.expand(len(inputs[0])).clone()
-        parts = weight[0].split([x.shape[1] for x in inputs])
-        for x, part in zip(inputs, parts, strict=True):
+        logits = bias.repeat(len(inputs[0]), 1)
+        ctx.parts = [part.contiguous() for part in weight.split([x.shape[1] for x in inputs], dim=1)]
+        for x, part in zip(inputs, ctx.parts, strict=True):
             backend_for(x).add_dots(x, part, logits)
         ctx.save_for_backward(*inputs)
-        ctx.parts = parts
         return logits
 
     @staticmethod
@@ -35,7 +34,7 @@ class _Head(torch.autograd.Function):
         grad_inputs, grad_parts = zip(
             *(backend_for(x).dots_backward(grad, x, part) for x, part in pairs), strict=True
         )
-        return torch.cat(grad_parts)[None], grad.sum(dim=0, keepdim=True), *grad_inputs
+        return torch.cat(grad_parts, dim=1), grad.sum(dim=0), *grad_inputs
 
 
 class _Dropout(nn.Dropout):
@@ -46,14 +45,17 @@ class _Dropout(nn.Dropout):
 
 
 class Network(nn.Module):
-    """x0 -> logits, (rows,). Its `embeddings` make x0, starting with weights of the given `deviation`."""
+    """x0 -> logits, (rows, labels).
+
+    Its `embeddings` make x0, starting with weights of the given `deviation`.
+    """
 
     pairwise: Tensor | None  # the factor on a factorisation machine's sum of products
 
     def __init__(self, spec: NetworkSpec, deviation: float) -> None:
         super().__init__()
         self.embeddings = Embeddings(spec, deviation)
-        self.register_buffer("pairwise", torch.tensor(0.5) if spec.pairwise else None)
+        self.register_buffer("pairwise", torch.full((spec.outputs,), 0.5) if spec.pairwise else None)
         self.input_norm = BatchNorm(spec.width) if spec.input_norm else nn.Identity()
         self.branches = nn.ModuleDict()
         for name, blocks in spec.branches.items():
@@ -61,14 +63,17 @@ class Network(nn.Module):
             self.branches[name] = modules[0] if len(modules) == 1 else nn.Sequential(*modules)
         for layer in [module for module in self.modules() if isinstance(module, CrossLayer)]:
             layer.dropout = _Dropout(layer.dropout.p)
-        self.head = nn.Linear(sum(map(spec.output_width, spec.branches)), 1)
+        self.head = nn.Linear(sum(map(spec.output_width, spec.branches)), spec.outputs)
+        self.position = nn.Parameter(torch.zeros(spec.positions, spec.outputs)) if spec.positions else None
 
-    def forward(self, x0: Tensor) -> Tensor:
+    def forward(self, x0: Tensor, positions: Tensor | None = None) -> Tensor:
         x0 = self.input_norm(x0)
         outputs = (branch(x0).contiguous() for branch in self.branches.values())
         logits: Tensor = _Head.apply(self.head.weight, self.head.bias, *outputs)
         if self.pairwise is not None:
             fields = x0[:, self.embeddings.dense :].unflatten(1, (-1, self.embeddings.size)).to(logits.dtype)
             products = fields.sum(dim=1).square() - fields.square().sum(dim=1)
-            logits = logits + self.pairwise * products.sum(dim=1)
+            logits = logits + self.pairwise * products.sum(dim=1, keepdim=True)
+        if self.position is not None and positions is not None:
+            logits = logits + POSITION_SCALE * self.position.index_select(0, positions)
         return logits

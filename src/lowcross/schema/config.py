@@ -16,7 +16,8 @@ from lowcross.schema.settings import AUTO, MACHINE_SETTINGS, OPTIONS, ResolvedSe
 _FIXED = (
     "categorical numeric multi drop share negative_rate numbers counters model rank cross_layers norm"
     " embedding_size tower separator max_length scaling pairs arrangement input_norm batch_norm_after"
-    " tower_norm curve_scale whiten user item delay history attend live_memory"
+    " tower_norm curve_scale whiten user item delay history attend"
+    " live_memory given position"
 ).split()
 # It does not inherit these, which belong to one run or one machine.
 _OWN = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)
@@ -59,7 +60,7 @@ def _joins(options: dict[str, Any]) -> dict[str, Any]:
 
 def with_preset(chosen: Mapping[str, Any]) -> Settings:
     """The chosen options, with their preset's defaults for the rest."""
-    if "label" not in chosen:
+    if not chosen.get("label") and not chosen.get("value_label"):
         raise InputError("name the column to predict with --label.")
     return Settings(**PRESETS[chosen.get("preset", "default")] | dict(chosen))
 

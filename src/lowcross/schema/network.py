@@ -12,6 +12,7 @@ from lowcross.schema.settings import ResolvedSettings
 
 CROSS_MODELS = ("lowrank", "full", "vector")
 TABLE, ATTENTION = "embeddings.table", "embeddings.attention"
+POSITION, POSITION_SCALE = "position", 10.0  # The factor lets those terms learn before other weights can.
 LIKENESS_EPSILON = 1e-3  # is added to an embedding's squared length, before a cosine is taken
 
 Rank = int | Literal["auto", "sqrt"] | None
@@ -110,7 +111,10 @@ Block = CrossSpec | VectorCrossSpec | TowerSpec
 class NetworkSpec:
     """The embeddings make x0, each branch passes it through its blocks, and one head reads all branches."""
 
-    def __init__(self, settings: ResolvedSettings, layout: RowLayout) -> None:
+    def __init__(
+        self, settings: ResolvedSettings, layout: RowLayout, outputs: int = 1, positions: int = 0
+    ) -> None:
+        self.outputs, self.positions = outputs, positions  # how many labels, and how many codes of --position
         self.layout, self.curve_scale, self.input_norm = layout, settings.curve_scale, settings.input_norm
         self.embedding_size = 1 if settings.model == "lr" else settings.embedding_size
         self.width = layout.dense + len(layout.embedded) * self.embedding_size
@@ -143,15 +147,17 @@ class NetworkSpec:
         shapes: Shapes = {
             TABLE: (self.layout.table_rows, self.embedding_size),
             "embeddings.steps": (len(self.layout.curves), KNOTS, self.embedding_size),
-            "head.weight": (1, sum(map(self.output_width, self.branches))),
-            "head.bias": (1,),
+            "head.weight": (self.outputs, sum(map(self.output_width, self.branches))),
+            "head.bias": (self.outputs,),
         }
         if self.whitened:
             shapes["embeddings.whitening"] = (self.whitened, self.whitened)
         if self.attended:
             shapes[ATTENTION] = (len(self.attended), 1 + self.embedding_size)
         if self.pairwise:
-            shapes["pairwise"] = ()
+            shapes["pairwise"] = (self.outputs,)
+        if self.positions:
+            shapes[POSITION] = (self.positions, self.outputs)
         if self.input_norm:
             shapes |= _batch_norm("input_norm", self.width, "weight", "bias")
         for branch in self.branches:

@@ -88,6 +88,22 @@ def pairs(value: Any) -> tuple[str, ...]:
     return found
 
 
+def names(value: Any) -> str:
+    """One name or a list of them, kept as text until the columns are known, since a name may hold a comma."""
+    return text(",".join(map(text, value)) if isinstance(value, list | tuple) else value)
+
+
+def weighted(value: Any) -> tuple[str, ...]:
+    """Items of the form name=number, or a mapping."""
+    try:
+        found = pairs(value)
+        for item in found:
+            number(-1e30)(item.split("=")[1])
+    except ValueError:
+        raise ValueError("labels with their weights, such as click=1,buy=5") from None
+    return found
+
+
 def quantity(units: Mapping[str, float], example: str, least: float = 1e-9) -> Parser:
     """A positive number with an optional unit, as a multiple of the smallest unit."""
 

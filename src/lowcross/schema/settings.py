@@ -45,7 +45,12 @@ class BaseSettings(Generic[Open]):
     and the network's spec or the encoder holds its outcome.
     """
 
-    label: str = _option(COLUMNS, "", text, "the column to predict", "COL")
+    label: str = _option(COLUMNS, "", parsers.names, "the column to predict, or several", "COLS")
+    value_label: tuple[str, ...] = _option(COLUMNS, (), _columns, "labels that are numbers", "COLS")
+    given: tuple[str, ...] = _option(
+        COLUMNS, (), parsers.pairs, "label A can happen only where label B did", "A=B")
+    position: str | None = _option(
+        COLUMNS, None, text, "where the item was shown; it explains clicks, and moves no score", "COL")
     positive: str | None = _option(COLUMNS, None, text, "the label's value that means a click", "VALUE")
     categorical: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these columns for ids", "COLS")
     numeric: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these for quantities", "COLS")
@@ -72,6 +77,8 @@ class BaseSettings(Generic[Open]):
 
     preset: str = _option(
         COMMON, "default", Choice("default", "dcn42", "dcn42-prose"), "a set of defaults for all the rest")
+    blend: tuple[str, ...] = _option(
+        COMMON, (), parsers.weighted, "the labels' weights in the output `score`, as click=1,buy=5", "A=X")
     model: str = _option(COMMON, "lowrank", Choice(*MODELS), "the kind of network")
     rank: int | Literal["auto", "sqrt", "full"] = _option(
         COMMON, "auto", Choice("sqrt", "full", otherwise=count(1, 4096)),
@@ -148,6 +155,8 @@ class BaseSettings(Generic[Open]):
     warmup: int | Open = _option(OPTIMISER, AUTO, count(0), "steps over which the learning rate rises")
     clip: float = _option(OPTIMISER, 10.0, number(0), "the largest norm of a step's gradient; 0 for any", "X")
     monitor: str = _option(OPTIMISER, "logloss", Choice("logloss", "auc"), "what picks the best weights")
+    focus: str | None = _option(
+        OPTIMISER, None, text, "judge weights, trials and compared models by this one label", "COL")
     patience: float | Open = _option(
         OPTIMISER, AUTO, _positive, "stop after X epochs without a better model", "X")
     validations: int | Open = _option(

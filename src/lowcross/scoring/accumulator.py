@@ -26,7 +26,10 @@ class MetricAccumulator:
         self.pieces: list[dict[str, np.ndarray]] = []
 
     def add(self, rows: Scored, **extras: np.ndarray) -> None:
-        """Take more rows. The extras are `baseline`, its logits, and `slices`, a key for each row."""
+        """Take more rows.
+
+        The extras are `baseline`, its logits or expected values, and `slices`, a key for each row.
+        """
         bins = np.rint((rows.logits.clip(-_REACH, _REACH) + _REACH) * _BINS_A_UNIT).astype(np.int64)
         np.add.at(self.histogram, 2 * bins + (rows.labels > 0), rows.weights.astype(np.float64))
         count = len(rows.labels)
@@ -53,13 +56,18 @@ class MetricAccumulator:
         if not self.histogram.any():
             return None
         kept = {name: np.concatenate([piece[name] for piece in self.pieces]) for name in self.pieces[0]}
-        sample = Scored(kept["logits"], kept["labels"], kept["weights"], kept.get("groups"))
+        sample = Scored(
+            kept["logits"], kept["labels"], kept["weights"], kept.get("groups"), kept.get("expected")
+        )
         usable = sample.weights.any()  # a few huge groups leave no sample
         found = metrics.measure(sample) if usable else {}
         if self.stride > 1:
-            found = self._from_histogram(found) | {"sampled_rows": len(sample.labels)}
+            found = found | {"rows": self.rows} if "expected" in kept else self._from_histogram(found)
+            found["sampled_rows"] = len(sample.labels)
         if "baseline" in kept and usable:
-            baseline = replace(sample, logits=kept["baseline"])
+            baseline = replace(
+                sample, logits=kept["baseline"], expected=kept["baseline"] if "expected" in kept else None
+            )
             found["baseline"] = metrics.summary(baseline) | metrics.paired_difference(sample, baseline)
         if slice_names is not None:
             keys, counts = np.unique(kept["slices"], return_counts=True)

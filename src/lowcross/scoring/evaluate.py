@@ -8,12 +8,13 @@ import numpy as np
 
 from lowcross.errors import InputError
 from lowcross.features.index import id_keys, text_keys
+from lowcross.features.label import Label, is_labelled
+from lowcross.features.outputs import expectations, overall_logits
 from lowcross.progress import Progress
 from lowcross.schema.findings import announce
-from lowcross.scoring.accumulator import MetricAccumulator
 from lowcross.scoring.drift import Drift
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.metrics import Scored, undo_sampling
+from lowcross.scoring.measurement import Measurement
 from lowcross.scoring.predict import scored_chunks
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables import cells
@@ -33,6 +34,7 @@ def evaluate(
     baseline: Scorer | str | None = None,
     weight: str | None = None,
     negative_rate: float | None = None,
+    label: str | None = None,
 ) -> dict[str, Any]:
     """The metrics of raw rows. Training's group, weight and negative rate apply unless others are given."""
 
@@ -43,27 +45,31 @@ def evaluate(
         name = given or (trained if trained and source.has(trained) else None)
         return name and source.find(name, f" for --{option}")
 
-    label = replace(scorer.label, weight=column(weight, scorer.label.weight, "weight"))
+    labels = replace(scorer.labels, weight=column(weight, scorer.labels.weight, "weight"))
+    headline, position = labels.index(label), column(None, scorer.settings.position, "position")
     group, by = column(group, scorer.settings.group, "group"), column(by, None, "by")
-    source.find(label.column, ", the label")
     if isinstance(baseline, str):
         baseline = source.find(baseline, " for --baseline, and there is no such model folder")
     compared = baseline if isinstance(baseline, str) else None
-    also = [name for name in (label.column, label.weight, group, by, compared) if name]
+    also = [
+        *labels.among(source, headline),
+        *filter(None, [labels.weight, group, by, compared, position and scorer.settings.position]),
+    ]
     rate = negative_rate or scorer.settings.negative_rate
     source = _replayed(inputs, raw, progress, rate, "the model")
-    theirs = _Logits(baseline, raw, progress, rate) if isinstance(baseline, Scorer) else None
-    accumulator, drift, blank = MetricAccumulator(), Drift(scorer.encoder), 0
+    theirs = (
+        _Baseline(baseline, labels[headline], raw, progress, rate) if isinstance(baseline, Scorer) else None
+    )
+    measurement, drift, blank = Measurement(scorer, rate, headline), Drift(scorer.encoder), 0
     slice_names: dict[int, str] = {}
     for chunk, logits in scored_chunks(scorer, source, drift, progress, also):
-        labels = label.labels(chunk)
-        labelled = ~np.isnan(labels)
-        chunk, labels, blank = chunk.select(labelled), labels[labelled], blank + int((~labelled).sum())
+        labelled = is_labelled(outcomes := labels.read(chunk))
+        chunk, outcomes, blank = chunk.select(labelled), outcomes[labelled], blank + int((~labelled).sum())
         extras = {}
         if theirs:
             extras["baseline"] = theirs.take(len(labelled))[labelled]
         elif compared:
-            extras["baseline"] = _logits_in(chunk, compared)
+            extras["baseline"] = _scores_in(chunk, compared, labels[headline])
         if by:
             values = cells.canonical(chunk.single(by))
             extras["slices"] = text_keys(values)
@@ -73,13 +79,13 @@ def evaluate(
                     text_keys(names).tolist(), names.fill_null("(blank)").to_pylist(), strict=True
                 )
         groups = id_keys(chunk.single(group)) if group else None
-        weights = undo_sampling(label.weights(chunk), labels, rate)
-        accumulator.add(Scored(logits[labelled], labels, weights, groups), **extras)
+        positions = labels.positions.codes(chunk) if position and labels.positions else None
+        measurement.add(logits[labelled], outcomes, labels.weights(chunk), groups, positions, **extras)
     source.report_omissions(blank)
-    if (found := accumulator.measure(slice_names if by else None)) is None:
+    if (found := measurement.result(slice_names if by else None)) is None:
         raise InputError(f"{source.name} has no rows with a label and a weight above 0. Check the data.")
     findings = announce(inputs.findings() + drift.findings())
-    return found | {"weight": label.weight, "negative_rate": rate, "findings": findings} | inputs.summary()
+    return found | {"weight": labels.weight, "negative_rate": rate, "findings": findings} | inputs.summary()
 
 
 def _replayed(inputs: Inputs, source: Source, progress: Progress, negative_rate: float, who: str) -> Source:
@@ -93,26 +99,46 @@ def _replayed(inputs: Inputs, source: Source, progress: Progress, negative_rate:
     return replayed
 
 
-class _Logits:
-    """Another model's logits for a source, in pieces of any size. That model has inputs of its own."""
+class _Baseline:
+    """Another model's scores for one label, in pieces of any size. That model has inputs of its own."""
 
-    def __init__(self, scorer: Scorer, source: Source, progress: Progress, negative_rate: float) -> None:
+    def __init__(
+        self, scorer: Scorer, label: Label, source: Source, progress: Progress, negative_rate: float
+    ) -> None:
+        labels = scorer.labels
+        index = labels.index(label.column, "the baseline") if len(labels) > 1 else 0
+        if labels[index].numeric != label.numeric:
+            raise InputError(
+                f"only one of the two models takes {label.column!r} for a number, so they cannot be compared."
+            )
+
+        def scores(chunk: Chunk) -> np.ndarray:
+            logits = scorer.score(chunk)
+            return (
+                expectations(labels, list(logits.T))[index]
+                if label.numeric
+                else overall_logits(labels, logits, index)
+            )
+
         source = _replayed(Inputs(scorer), source, progress, negative_rate, "the baseline")
-        self._chunks: Iterator[np.ndarray] = map(scorer.score, source.chunks(scorer.encoder.inputs))
+        self._chunks: Iterator[np.ndarray] = map(scores, source.chunks(scorer.encoder.inputs))
         self._waiting = np.empty(0, np.float32)
 
     def take(self, rows: int) -> np.ndarray:
-        """The logits of the next rows."""
+        """The logits, or expected values, of the next rows."""
         while len(self._waiting) < rows:
             self._waiting = np.concatenate([self._waiting, next(self._chunks)])
         taken, self._waiting = self._waiting[:rows], self._waiting[rows:]
         return taken
 
 
-def _logits_in(chunk: Chunk, name: str) -> np.ndarray:
-    remedy = "--baseline needs a probability from 0 to 1 in every row."
+def _scores_in(chunk: Chunk, name: str, label: Label) -> np.ndarray:
+    """A column of probabilities as logits, or a column of expected values."""
+    remedy = f"--baseline needs {'a number' if label.numeric else 'a probability from 0 to 1'} in every row."
     scores = chunk.numbers(name, remedy)
-    if len(bad := np.flatnonzero(~((scores >= 0) & (scores <= 1)))):
-        raise chunk.error(name, bad[0], f"is not a probability. {remedy}")
+    if len(bad := np.flatnonzero(~(np.isfinite(scores) if label.numeric else (scores >= 0) & (scores <= 1)))):
+        raise chunk.error(name, bad[0], f"is not a {'number' if label.numeric else 'probability'}. {remedy}")
+    if label.numeric:
+        return scores
     scores = scores.clip(1e-15, 1 - 1e-15)
     return np.asarray(np.log(scores) - np.log1p(-scores))

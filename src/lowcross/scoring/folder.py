@@ -69,7 +69,7 @@ def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None
     """Write the folder in one move. `page` is the HTML report."""
     check_destination(folder, overwrite)
     with new_folder(folder) as draft:
-        storage.save_encoder(scorer.encoder, scorer.label, draft)
+        storage.save_encoder(scorer.encoder, scorer.labels, draft)
         save_arrays(scorer.weights, draft / WEIGHTS)
         _write_json(draft / SETTINGS, asdict(scorer.settings))
         _write_json(draft / HISTORY, scorer.report | {"origin": asdict(scorer.provenance)})
@@ -130,14 +130,15 @@ def load_model(folder: Path, backend: Backend) -> Scorer:
 
 def _read(folder: Path, optional: list[str], backend: Backend) -> Scorer:
     settings = ResolvedSettings(**parse_options(json.loads((folder / SETTINGS).read_bytes()), f"{folder}: "))
-    encoder, label = storage.load_encoder(folder)
+    encoder, labels = storage.load_encoder(folder)
     report = dict(json.loads((folder / HISTORY).read_bytes()))
     origin = report.pop("origin")
     if "marks" in origin:  # their name in format 1
         origin["fingerprints"] = origin.pop("marks")
-    scorer = Scorer(
-        settings, label, encoder, load_file(folder / WEIGHTS), report, Provenance(**origin), backend
-    )
+    weights = load_file(folder / WEIGHTS)
+    if "pairwise" in weights:  # Format 1 stored one number.
+        weights["pairwise"] = weights["pairwise"].reshape(-1)
+    scorer = Scorer(settings, labels, encoder, weights, report, Provenance(**origin), backend)
     tables = sum(name != memory.FILE for name in optional)
     scorer.tables = [SideTable.load(_member(folder, f"side-{index}.arrow")) for index in range(tables)]
     scorer.live = memory.LiveMemory.load(folder) if memory.FILE in optional else None
@@ -150,5 +151,5 @@ def _read(folder: Path, optional: list[str], backend: Backend) -> Scorer:
             raise ValueError(f"{name} is not finite float32")
     # This proves that the parts fit, and loads the kernels before the first request.
     blanks = RecordChunk({name: [None] for name in scorer.columns}, str(folder), np.ones(1, int))
-    scorer.score(Inputs(scorer).of_chunk(blanks))
+    scorer.outputs(scorer.score(Inputs(scorer).of_chunk(blanks)))
     return scorer

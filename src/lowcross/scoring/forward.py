@@ -51,7 +51,7 @@ class Ops(Protocol):
 
 
 def forward(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
-    """The network as a function: (ids, values) -> logits of shape (rows, 1)."""
+    """The network as a function: (ids, values) -> logits of shape (rows, labels)."""
     make_x0 = _input(spec, weights, ops)
     branches = [_chain([_block(*pair, weights, ops) for pair in spec.blocks(name)]) for name in spec.branches]
     # Each branch meets its own part of the head, so that their outputs need not be joined.
@@ -59,7 +59,7 @@ def forward(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
     heads = [_product(part, ops) for part in np.split(weights["head.weight"].T, ends[:-1])]
     terms = [_chain(steps) for steps in zip(branches, heads, strict=True)]
     if spec.pairwise:
-        terms.append(_pairwise(spec, float(weights["pairwise"]), ops))
+        terms.append(_pairwise(spec, weights["pairwise"], ops))
     bias = ops.constant(weights["head.bias"])
 
     def logits(ids: Tensor, values: Tensor) -> Tensor:
@@ -168,11 +168,11 @@ def _vector_layer(weight: np.ndarray, bias: np.ndarray, ops: Ops) -> Step:
     return lambda x0, x: x0 * dot(x) + shift + x
 
 
-def _pairwise(spec: NetworkSpec, factor: float, ops: Ops) -> Step:
+def _pairwise(spec: NetworkSpec, factors: np.ndarray, ops: Ops) -> Step:
     """A factorisation machine's term: the square of the embeddings' sum, less the sum of their squares."""
     size, layout = spec.embedding_size, spec.layout
     adding = np.zeros((spec.width, size), np.float32)
     adding[layout.dense :] = np.tile(np.eye(size), (len(layout.embedded), 1))
-    column = np.full((size, 1), factor, np.float32)
+    column = np.tile(factors, (size, 1))
     add, plus, minus = (_product(weight, ops) for weight in (adding, column, -adding @ column))
     return lambda x0: plus((total := add(x0)) * total) + minus(x0 * x0)

@@ -44,7 +44,7 @@ class Inputs:
     def replaying(self, source: Source, progress: Progress, negative_rate: float = 1.0) -> Source:
         """The same for a labelled log, in which each row also sees the rows before it."""
         if live := self.scorer.live:
-            timeline = live.replay(self.joined(source), self.scorer.label, negative_rate, progress)
+            timeline = live.replay(self.joined(source), self.scorer.labels, negative_rate, progress)
             self.seen_before = timeline.rows > 0 and not len(timeline.state)
             if len(timeline.state) > 0 and timeline.state.newest < live.state.newest:
                 logger.info(

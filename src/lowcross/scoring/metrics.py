@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from lowcross.features.outputs import sigmoid
+
 Z95 = 1.959964
 
 
-def sigmoid(logits: np.ndarray) -> np.ndarray:
-    """Probabilities, in float64."""
-    return np.asarray(np.exp(-np.logaddexp(0, -logits.astype(np.float64))))
-
-
 def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each row's log loss."""
-    return np.asarray(np.logaddexp(0, np.where(labels > 0, -logits, logits).astype(np.float64)))
+    """Each row's log loss. A label may lie between 0 and 1."""
+    logits = logits.astype(np.float64)
+    return np.asarray(np.log1p(np.exp(-np.abs(logits))) + logits * ((logits > 0) - labels))
 
 
 def entropy(rate: float) -> float:
@@ -34,17 +32,21 @@ def _runs(*ordered: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Scored:
-    """Labelled rows and their logits."""
+    """Labelled rows and their logits. For a numeric label, `expected` holds the predicted values."""
 
     logits: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
     groups: np.ndarray | None = None
+    expected: np.ndarray | None = None
 
     def select(self, rows: np.ndarray) -> "Scored":
         """Some of the rows."""
-        groups = None if self.groups is None else self.groups[rows]
-        return Scored(self.logits[rows], self.labels[rows], self.weights[rows], groups)
+        return replace(self, **{name: array[rows] for name, array in vars(self).items() if array is not None})
+
+    def predictions(self) -> np.ndarray:
+        """The probabilities, or the expected values."""
+        return sigmoid(self.logits) if self.expected is None else self.expected
 
     def calibrated(self, slope: float, shift: float) -> "Scored":
         """The rows with each logit replaced by slope * logit + shift."""
@@ -61,17 +63,23 @@ class Scored:
 
     def logloss(self) -> tuple[float, np.ndarray]:
         """The log loss, and each row's influence on it."""
-        each = losses(self.logits, self.labels)
+        return self._mean_with_influence(losses(self.logits, self.labels))
+
+    def mse(self) -> tuple[float, np.ndarray]:
+        """The mean squared error, and each row's influence on it."""
+        return self._mean_with_influence(np.square(self.predictions() - self.labels))
+
+    def _mean_with_influence(self, each: np.ndarray) -> tuple[float, np.ndarray]:
         mean = self.mean(each)
         return mean, (each - mean) * self.weights / self.weights.sum(dtype=np.float64)
 
     def auc(self) -> tuple[float | None, np.ndarray]:
-        """The AUC, or None if a class is absent; and each row's influence on it."""
+        """The AUC, or None unless there are just two classes; and each row's influence on it."""
         order = np.argsort(self.logits)
         level = np.empty(len(order), np.int64)
         level[order] = _runs(self.logits[order])
         clicks, others = (np.bincount(level, self.weights * (self.labels == side)) for side in (1, 0))
-        if not clicks.sum() or not others.sum():
+        if not clicks.sum() or not others.sum() or (self.labels % 1).any():
             return None, np.zeros(len(order))
         beaten = (np.cumsum(others) - others / 2) / others.sum()  # by a click at each level
         beating = 1 - (np.cumsum(clicks) - clicks / 2) / clicks.sum()  # a non-click at each level
@@ -136,6 +144,8 @@ class Scored:
 
 def summary(rows: Scored) -> dict[str, Any]:
     """The headline metrics. Those that need both classes are None without them."""
+    if rows.expected is not None:
+        return _numeric_summary(rows)
     (auc, influence), (logloss, _) = rows.auc(), rows.logloss()
     rate, score = rows.mean(rows.labels), rows.mean(sigmoid(rows.logits))
     found: dict[str, Any] = {
@@ -155,13 +165,30 @@ def summary(rows: Scored) -> dict[str, Any]:
     return found
 
 
+def _numeric_summary(rows: Scored) -> dict[str, Any]:
+    mean, predicted, (mse, _) = rows.mean(rows.labels), rows.mean(rows.predictions()), rows.mse()
+    variance = rows.mean(np.square(rows.labels.astype(np.float64) - mean))
+    return (
+        {"rows": len(rows.labels)}
+        | dict.fromkeys(["auc", "auc_interval", "logloss"])
+        | {
+            "mse": mse,
+            "rmse": mse**0.5,
+            "r2": 1 - mse / variance if variance else None,
+            "mean_label": mean,
+            "mean_score": predicted,
+            "calibration": predicted / mean if mean else None,
+        }
+    )
+
+
 def deciles(rows: Scored) -> list[dict[str, Any]]:
     """Tenths of the weight, from the highest scores down. Equal scores stay together."""
     _, level = np.unique(-rows.logits, return_inverse=True)
     mass = np.bincount(level, rows.weights)
     tenth = np.minimum((np.cumsum(mass) - mass / 2) / mass.sum() * 10, 9).astype(int)[level]
     weight, score, clicks = (
-        np.bincount(tenth, rows.weights * x, 10) for x in (1, sigmoid(rows.logits), rows.labels)
+        np.bincount(tenth, rows.weights * x, 10) for x in (1, rows.predictions(), rows.labels)
     )
     rate = clicks.sum() / weight.sum()
     return [
@@ -185,8 +212,8 @@ def measure(rows: Scored) -> dict[str, Any]:
 def paired_difference(rows: Scored, baseline: Scored) -> dict[str, Any]:
     """How the same rows' metrics differ from a baseline's, with intervals that use the pairing."""
     found: dict[str, Any] = {}
-    for name, metric in (("auc", Scored.auc), ("logloss", Scored.logloss)):
-        (ours, our_influence), (theirs, their_influence) = metric(rows), metric(baseline)
+    for name in ("auc", "logloss") if rows.expected is None else ("mse",):
+        (ours, our_influence), (theirs, their_influence) = getattr(rows, name)(), getattr(baseline, name)()
         found[f"{name}_difference"] = found[f"{name}_difference_interval"] = None
         if ours is not None and theirs is not None:
             found[f"{name}_difference"] = ours - theirs
@@ -198,12 +225,15 @@ def paired_difference(rows: Scored, baseline: Scored) -> dict[str, Any]:
 
 def undo_sampling(weights: np.ndarray, labels: np.ndarray, negative_rate: float) -> np.ndarray:
     """Weights under which a log with sampled non-clicks stands for the whole log."""
-    return np.where(labels > 0, weights, weights.astype(np.float64) / negative_rate)
+    return np.where(labels != 0, weights, weights.astype(np.float64) / negative_rate)
 
 
 def fit_calibration(rows: Scored) -> tuple[float, float]:
     """The slope and shift that best calibrate the logits, drawn towards 1 and 0 when rows are few."""
-    logits, weights = rows.logits.astype(np.float64), rows.weights / rows.weights.mean(dtype=np.float64)
+    logits, weights = (
+        rows.logits.astype(np.float64),
+        rows.weights / rows.weights[rows.weights > 0].mean(dtype=np.float64),
+    )
     centre = rows.mean(logits)
     design = np.stack([logits - centre, np.ones_like(logits)])
     prior, change = np.diag([100.0, 100.0]), np.zeros(2)  # a deviation of 0.1 in either is expected

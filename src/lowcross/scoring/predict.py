@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from lowcross.arrays import Arrays
 from lowcross.errors import InputError
 from lowcross.files import new_file
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import announce
 from lowcross.scoring.drift import Drift, drift_of
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.metrics import sigmoid
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.writer import TableWriter
 from lowcross.threads import prefetched
-
-OUTPUT = "probability"
 
 
 def scored_chunks(
@@ -37,12 +35,12 @@ def scored_chunks(
             progress.advance(len(chunk))
 
 
-def chunk_probabilities(scorer: Scorer, chunk: Chunk) -> np.ndarray:
-    """The probabilities of a few rows, without the fixed costs of going through a source."""
+def chunk_outputs(scorer: Scorer, chunk: Chunk) -> Arrays:
+    """The outputs of a few rows, without the fixed costs of going through a source."""
     inputs = Inputs(scorer)
     rows = scorer.encoder.encode(chunk := inputs.of_chunk(chunk))
     announce(inputs.findings() + drift_of(scorer.encoder, chunk, rows))
-    return sigmoid(scorer.logits(rows.codes, rows.values))
+    return scorer.outputs(scorer.logits(rows.codes, rows.values))
 
 
 def completed(inputs: Inputs, source: Source, replay: bool, progress: Progress) -> Source:
@@ -57,30 +55,37 @@ def completed(inputs: Inputs, source: Source, replay: bool, progress: Progress) 
     return source
 
 
-def probabilities(scorer: Scorer, source: Source, replay: bool, progress: Progress) -> np.ndarray:
-    """One probability for each row, in order."""
+def source_outputs(scorer: Scorer, source: Source, replay: bool, progress: Progress) -> Arrays:
+    """The outputs of every row, in order."""
     drift, inputs = Drift(scorer.encoder), Inputs(scorer)
     chunks = scored_chunks(scorer, completed(inputs, source, replay, progress), drift, progress)
     logits = [logits for _, logits in chunks]
     announce(inputs.findings() + drift.findings())
-    return sigmoid(np.concatenate([np.empty(0), *logits]))
+    return scorer.outputs(np.concatenate([np.empty((0, len(scorer.labels))), *logits]))
 
 
-def write_probabilities(
+def write_outputs(
     scorer: Scorer, source: Source, out: Path, keep: Sequence[str], replay: bool, progress: Progress
 ) -> dict[str, Any]:
-    """Write the kept columns and the probability to a file."""
+    """Write the kept columns and the outputs to a file."""
     inputs = Inputs(scorer)
     names = list(
         dict.fromkeys(
             name for pattern in keep for name in inputs.joined(source).matching(pattern, " for --keep")
         )
     )
-    if OUTPUT in names:
-        raise InputError(f"--keep {OUTPUT} would give two columns of that name. Rename the data's column.")
+    if clashes := [name for name in names if name in scorer.output_names]:
+        raise InputError(
+            f"--keep {clashes[0]} would give two columns of that name. Rename the data's column."
+        )
     drift, source = Drift(scorer.encoder), completed(inputs, source, replay, progress)
-    with new_file(out) as draft, closing(TableWriter(draft, names, [OUTPUT])) as writer:
+    with new_file(out) as draft, closing(TableWriter(draft, names, scorer.output_names)) as writer:
         for chunk, logits in scored_chunks(scorer, source, drift, progress, names):
-            writer.write([chunk[name] for name in names], [sigmoid(logits)])
+            writer.write([chunk[name] for name in names], list(scorer.outputs(logits).values()))
     findings = announce(inputs.findings() + drift.findings())
-    return {"rows": drift.rows, "out": str(out), "findings": findings} | inputs.summary()
+    return {
+        "rows": drift.rows,
+        "out": str(out),
+        "outputs": scorer.output_names,
+        "findings": findings,
+    } | inputs.summary()

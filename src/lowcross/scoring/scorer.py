@@ -1,7 +1,7 @@
 """An encoder and a network's weights together, which is everything that scoring needs."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -10,10 +10,12 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
-from lowcross.features.label import Label
+from lowcross.features.label import Labels
+from lowcross.features.outputs import blend_weights, expectations, named_outputs
 from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
-from lowcross.schema.network import NetworkSpec
+from lowcross.schema.config import parse_options
+from lowcross.schema.network import POSITION, POSITION_SCALE, NetworkSpec
 from lowcross.schema.provenance import Provenance
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.scoring.cpu import CpuBackend
@@ -33,7 +35,7 @@ class Scorer:
     """A trained model."""
 
     settings: ResolvedSettings
-    label: Label
+    labels: Labels
     encoder: Encoder
     weights: Arrays  # with the names and shapes of `NetworkSpec.shapes`
     report: dict[str, Any] = field(default_factory=dict)  # the history, metrics and speed of its training
@@ -67,7 +69,7 @@ class Scorer:
 
     @cached_property
     def spec(self) -> NetworkSpec:
-        return NetworkSpec(self.settings, self.encoder.layout)
+        return self.labels.network(self.settings, self.encoder.layout)
 
     @cached_property
     def _network(self) -> Step:
@@ -76,14 +78,35 @@ class Scorer:
 
     def sampled_logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """The network's own logits, which speak of a log that kept only some of its non-clicks."""
-        return self.backend.run(self._network, self.encoder.ids(codes), values)[:, 0]
+        return self.backend.run(self._network, self.encoder.ids(codes), values)
 
     def logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The logits of encoded rows, corrected for sampled non-clicks."""
+        """Each label's logit where its condition holds, (rows, labels), corrected for sampled non-clicks."""
         logits = self.sampled_logits(codes, values)
         if np.isnan(logits).any():
             raise InputError("the model's weights give no score. Copy its folder again, or train it again.")
-        return logits + np.float32(math.log(self.settings.negative_rate))
+        logits[:, 0] += np.float32(math.log(self.settings.negative_rate))
+        return logits
+
+    def position_terms(self, codes: np.ndarray) -> np.ndarray:
+        """What each row's position adds to its logits."""
+        return np.asarray(self.weights[POSITION][codes] * np.float32(POSITION_SCALE))
+
+    def outputs(self, logits: np.ndarray) -> Arrays:
+        """Every output by its name."""
+        return named_outputs(self.labels, expectations(self.labels, list(logits.T)), self.settings.blend)
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return list(self.outputs(np.empty((0, len(self.labels)))))
+
+    def blending(self, blend: Any) -> "Scorer":
+        """The same model with another --blend, unless that is None."""
+        if blend is None:
+            return self
+        settings = replace(self.settings, **parse_options({"blend": blend}))
+        blend_weights(self.labels, settings.blend)
+        return replace(self, settings=settings)
 
     def score(self, chunk: Chunk) -> np.ndarray:
         """The logits of rows that have every column of the encoder."""

@@ -101,12 +101,16 @@ class Source:
         pairs = zip(self.parts, self._partitions, strict=True)
         return [part.digest() + (f" {values}" if values else "") for part, values in pairs]
 
-    def without_label(self, label: str, trained: Iterable[str]) -> "Source":
-        """Name a headerless file's columns as they were named in training, if it only lacks the label."""
+    def without_labels(self, labels: Collection[str], trained: Iterable[str]) -> "Source":
+        """Name a headerless file's columns as they were named in training, if it only lacks the labels."""
         names = [name for name in trained if re.fullmatch(r"column\d+", name)]
         for part in self.parts:
-            if not part.has_header and len(part.columns) == len(names) - 1 and label in names:
-                part.columns = [name for name in names if name != label]
+            if (
+                not part.has_header
+                and len(part.columns) == len(names) - len(labels)
+                and set(labels) <= set(names)
+            ):
+                part.columns = [name for name in names if name not in labels]
         return self
 
     def protect(self, out: Any) -> None:

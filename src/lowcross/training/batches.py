@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowcross.dataset.store import Store
-from lowcross.features.encoder import Encoder
+from lowcross.dataset.prepare import Dataset
 from lowcross.jit.lookup import hide_ids
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.threads import prefetched
@@ -25,8 +24,10 @@ class Batch(NamedTuple):
 
     ids: Tensor
     values: Tensor
-    labels: Tensor
-    weights: Tensor
+    labels: Tensor  # (rows, labels), from 0 to 1
+    label_weights: Tensor  # (rows, labels): each one's weight in the loss
+    weights: Tensor  # of the rows
+    positions: Tensor
 
     def rows(self, start: int, stop: int) -> "Batch":
         """A view of some of the rows."""
@@ -36,10 +37,11 @@ class Batch(NamedTuple):
 class Batches:
     """The steps of training. Each row is in one step of each epoch, and goes to one of the `ranks`."""
 
-    def __init__(
-        self, store: Store, encoder: Encoder, settings: ResolvedSettings, rank: int = 0, ranks: int = 1
-    ) -> None:
+    def __init__(self, dataset: Dataset, settings: ResolvedSettings, rank: int = 0, ranks: int = 1) -> None:
+        store, encoder = dataset.train, dataset.encoder
         self.store, self.encoder, self.rank, self.ranks = store, encoder, rank, ranks
+        self.labels, self.negative_rate = dataset.labels, settings.negative_rate
+        self.balance = np.array(dataset.balance, np.float32)
         self.seed, self.device = settings.seed, torch.device(settings.device)
         self.step_rows = min(settings.batch_size * settings.accumulate, len(store))
         self.steps = -(-len(store) // self.step_rows)
@@ -79,12 +81,18 @@ class Batches:
     def _load(self, rows: np.ndarray, epoch: int, block: int) -> Batch:
         if self.ranks > 1:
             rows = rows[np.arange(len(rows)) % self.step_rows % self.ranks == self.rank]
-        codes, *rest = (
+        codes, values, labels, weights = (
             self.store[name].take(rows, axis=0) for name in ("codes", "values", "labels", "weights")
         )
-        ids = self.encoder.ids(codes)
+        positions = (
+            self.store["positions"].take(rows) if self.labels.positions else np.zeros(len(rows), np.int32)
+        )
+        ids, (shares, masses) = self.encoder.ids(codes), self.labels.targets(labels, self.negative_rate)
         if self.hide_chances is not None:
             seed = np.random.default_rng([self.seed, epoch, block + 1, self.rank]).integers(2**62)
             hide_ids(ids, self.hide_chances, self.new_shares, self.encoder.unknown_rows, seed)
-        tensors = map(torch.from_numpy, (ids, *rest))
+        tensors = map(
+            torch.from_numpy,
+            (ids, values, shares, masses * weights[:, None] * self.balance, weights, positions),
+        )
         return Batch(*(tensor.pin_memory() if self.device.type == "cuda" else tensor for tensor in tensors))

@@ -15,7 +15,7 @@ from lowcross.scoring.metrics import entropy
 from lowcross.scoring.scorer import Scorer
 from lowcross.training.history import History
 from lowcross.training.loop import Trainer
-from lowcross.training.validation import score_store
+from lowcross.training.validation import loss_rows, store_logits
 
 LEAST_WAIT = 3.0  # seconds; a shorter wait for the loader is not worth a warning
 _SAMPLE_ROWS = 20_000
@@ -60,9 +60,10 @@ def check_steps(trainer: Trainer) -> Iterator[Finding]:
 
 def _swing(trainer: Trainer) -> str | None:
     dataset, losses = trainer.dataset, [record["train_logloss"] for record in trainer.history.records]
-    rarer = min(dataset.base_rate, 1 - dataset.base_rate) * len(dataset.train) / trainer.settings.validations
-    margin, base = 1.1 + 5 / math.sqrt(rarer), entropy(dataset.base_rate)
-    if losses and min(losses) > margin * base:
+    rate = dataset.base_rates[0]
+    rarer = min(rate, 1 - rate) * len(dataset.train) / trainer.settings.validations
+    margin, base = 1.1 + 5 / math.sqrt(rarer), entropy(rate)
+    if losses and dataset.labels.plain and min(losses) > margin * base:
         return (
             f"the training loss never fell below {min(losses):.3f}, where a constant score gives {base:.3f}."
         )
@@ -76,6 +77,11 @@ def check_learning(
     scorer: Scorer, dataset: Dataset, history: History, valid: dict[str, Any]
 ) -> Iterator[Finding]:
     """Whether the model learned too little, too slowly, or the training rows by heart."""
+    if (
+        "mse" in valid or scorer.labels[0].given or scorer.labels.index(scorer.settings.focus)
+    ):  # These checks need the history of plain clicks.
+        return
+    valid = valid.get("with_position", valid)
     if valid["auc"] is None:
         evidence = "the validation rows hold one class only, so they cannot tell a good model from a bad one."
         yield finding("one-class", evidence, "Give more rows to validation, with --split or --valid.")
@@ -102,7 +108,9 @@ def check_learning(
                 f"Try --epochs {2 * scorer.settings.epochs}, or a higher --learning-rate with --warmup"
                 f" {min(best['step'] // 5, 500)}.",
             )
-    fitted = score_store(scorer, dataset.train, _SAMPLE_ROWS).auc()[0] or 0.5
+    rows = dataset.train.spaced(_SAMPLE_ROWS)
+    logits = store_logits(scorer, dataset.train, rows)
+    fitted = loss_rows(scorer.labels, dataset.train, rows, logits, 1.0)[0].auc()[0] or 0.5
     remedy = "Try a higher --dropout, --id-dropout or --embedding-decay, or fewer --cross-layers"
     last = records[-1]
     if fitted > valid["auc_interval"][1] + 0.1:

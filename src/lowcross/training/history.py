@@ -27,4 +27,5 @@ class History:
 def selection_score(record: Record, settings: ResolvedSettings) -> float:
     """The number by which models are chosen. Higher is better."""
     use_auc = settings.monitor == "auc" and record["auc"] is not None
-    return float(record["auc"] if use_auc else -record["logloss"])
+    loss: Any = record["logloss"] if settings.focus else record.get("balanced_loss", record["logloss"])
+    return float(record["auc"] if use_auc else -loss)

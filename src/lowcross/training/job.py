@@ -11,12 +11,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lowcross import __version__
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import fit_encoder
 from lowcross.dataset.grow import grow_encoder, grow_weights
 from lowcross.dataset.prepare import Dataset, encode_log, is_encoded, open_dataset
 from lowcross.errors import InputError
+from lowcross.features.position import REFERENCE
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
 from lowcross.schema.provenance import Provenance, Request
@@ -100,9 +103,11 @@ class Job:
         with self._phase("fitting"):
             log.scratch, init = self.folder, self.init
             encoder, rows = (
-                grow_encoder(init.encoder, init.label, log, init.live) if init else fit_encoder(log)
+                grow_encoder(init.encoder, init.labels, log, init.live) if init else fit_encoder(log)
             )
-            make_plan(log.settings, encoder, rows)  # A model that cannot fit is refused before encoding.
+            make_plan(
+                log.settings, encoder, log.labels, rows
+            )  # A model that cannot fit is refused before encoding.
         with self._phase("encoding"):
             return encode_log(log, encoder, place, self.init.provenance.fingerprints if self.init else [])
 
@@ -137,7 +142,9 @@ class Job:
     def run(self) -> Run:
         """Prepare the rows, train, and measure the best model."""
         dataset = self.prepare()
-        settings, plan = make_plan(self.log.settings, dataset.encoder, len(dataset.train), bool(self.init))
+        settings, plan = make_plan(
+            self.log.settings, dataset.encoder, dataset.labels, len(dataset.train), bool(self.init)
+        )
         self.memory |= plan["memory"]
         self.progress.planned(plan)
         trainer = self.trainer(dataset, settings, "measured")
@@ -156,7 +163,10 @@ class Job:
             valid, test = (
                 evaluate_store(scorer, store, self.progress) for store in (dataset.valid, dataset.test)
             )
-            assert valid is not None
+            if valid is None:
+                raise InputError(
+                    f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
+                )
             findings += health.check_learning(scorer, dataset, history, valid)
             findings += check_leaks(dataset, valid["auc"])
         scorer.report = {name: value for name, value in plan.items() if name != "settings"} | {
@@ -171,6 +181,8 @@ class Job:
             "history": history.records,
             "refitted": False,
         }
+        scorer.report |= {"labels": (test or valid)["labels"]} if "labels" in valid else {}
+        scorer.report |= _position_curve(scorer)
         scorer.tables = self.log.tables
         scorer.provenance = Provenance(self.request, self.log.settings.as_json(), dataset.fingerprints)
         return scorer
@@ -182,7 +194,9 @@ class Job:
         new_shares = {item.name: item.new_share for item in run.dataset.encoder.fields}
         for item in dataset.encoder.fields:  # No rows are left to measure these on.
             item.new_share = new_shares.get(item.name, 0.0)
-        settings, plan = make_plan(Settings(**asdict(run.settings)), dataset.encoder, len(dataset.train))
+        settings, plan = make_plan(
+            Settings(**asdict(run.settings)), dataset.encoder, dataset.labels, len(dataset.train)
+        )
         trainer = self.trainer(dataset, settings, "refit", run.best["epoch"])
         self.train(trainer)
         if run.scorer is None:
@@ -190,4 +204,16 @@ class Job:
         del plan["settings"]
         report = run.scorer.report | plan | {"refitted": True, "seconds": dict(self.seconds)}
         provenance = replace(run.scorer.provenance, fingerprints=dataset.fingerprints)
-        return replace(trainer.finish(run.best), report=report, provenance=provenance, tables=self.log.tables)
+        scorer = trainer.finish(run.best)
+        return replace(
+            scorer, report=report | _position_curve(scorer), provenance=provenance, tables=self.log.tables
+        )
+
+
+def _position_curve(scorer: Scorer) -> dict[str, Any]:
+    """For the report: each position's factor on the first label's odds. Scores are for the first position."""
+    if not (positions := scorer.labels.positions):
+        return {}
+    factors = np.exp(scorer.position_terms(np.arange(REFERENCE, len(positions)))[:, 0]).tolist()
+    curve = [{"position": value, "odds": odds} for value, odds in zip(positions.values, factors, strict=True)]
+    return {"position": {"column": positions.column, "reference": positions.values[0], "curve": curve}}

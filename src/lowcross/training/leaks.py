@@ -48,7 +48,8 @@ def check_leaks(dataset: Dataset, auc: float | None) -> Iterator[Finding]:
 
 def _sample(store: Store) -> dict[str, np.ndarray]:
     rows = store.spaced(min(max(_SAMPLE_BYTES // store.row_bytes, 1000), 50_000))
-    return {name: store.take(name, rows) for name in ("codes", "values", "labels")}
+    sample = {name: store.take(name, rows) for name in ("codes", "values", "labels")}
+    return sample | {"labels": sample["labels"][:, 0] > 0}
 
 
 def _auc_alone(
@@ -74,7 +75,7 @@ def _repeated_share(dataset: Dataset, valid: dict[str, np.ndarray]) -> float:
 
     Where few columns make rows repeat by chance, their twins have both labels.
     """
-    layout, train, rarer = dataset.encoder.layout, dataset.train, float(dataset.base_rate < 0.5)
+    layout, train, rarer = dataset.encoder.layout, dataset.train, float(dataset.base_rates[0] < 0.5)
     factors = np.random.default_rng(0).integers(2**63, size=len(layout.slot_fields) + len(layout.scaled)) | 1
 
     def keys(codes: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -90,7 +91,7 @@ def _repeated_share(dataset: Dataset, valid: dict[str, np.ndarray]) -> float:
         theirs = keys(train["codes"][block], train["values"][block])
         nearest = np.searchsorted(ours, theirs).clip(max=len(ours) - 1)
         same = ours[nearest] == theirs
-        np.add.at(twins, ((train["labels"][block] == rarer)[same].astype(int), nearest[same]), 1)
+        np.add.at(twins, (((train["labels"][block, 0] > 0) == rarer)[same].astype(int), nearest[same]), 1)
     agreeing = (twins[1] > 0) & (twins[0] == 0)
     # By chance too some rows have a single twin that agrees, but then others have one that does not.
     return float(agreeing[places].mean()) if agreeing.sum() > 4 * (twins[0] > 0).sum() else 0.0

@@ -13,20 +13,20 @@ from safetensors.numpy import load_file
 from lowcross.arrays import Arrays, reuse_freed_memory, save_arrays
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
+from lowcross.features.position import REFERENCE
 from lowcross.kernels import backend_for
 from lowcross.kernels.randomness import InitialisingWith, dropping_with
 from lowcross.nn.network import Network
 from lowcross.progress import Progress
-from lowcross.schema.network import NetworkSpec
+from lowcross.schema.network import POSITION, POSITION_SCALE
 from lowcross.schema.settings import ResolvedSettings
-from lowcross.scoring.metrics import fit_calibration
 from lowcross.scoring.scorer import Scorer
 from lowcross.training.batches import Batch, Batches
 from lowcross.training.distributed import ProcessGroup
 from lowcross.training.hardware import DTYPES, scoring_backend, synchronise
 from lowcross.training.history import History, Record, selection_score
 from lowcross.training.optimiser import Optimiser
-from lowcross.training.validation import score_store
+from lowcross.training.validation import judge, loss_rows, store_logits
 
 DIVERGED_LOSS = 20.0  # a mean log loss that no working model has
 _WHITENING_ROWS = 20_000
@@ -54,7 +54,7 @@ class Trainer:
         self.dataset, self.settings, self.folder, self.progress = dataset, settings, folder, progress
         self.group, self.history = group or ProcessGroup(), History()
         self.device, self.dtype = torch.device(settings.device), DTYPES[settings.precision]
-        self.batches = Batches(dataset.train, dataset.encoder, settings, self.group.rank, self.group.size)
+        self.batches = Batches(dataset, settings, self.group.rank, self.group.size)
         steps, count = self.batches.steps, 0 if epochs else settings.validations
         self.last_step = math.ceil((epochs or settings.epochs) * steps)
         self.validation_steps = {math.ceil(steps * (index + 1) / count) for index in range(count)}
@@ -66,7 +66,7 @@ class Trainer:
 
     def _initial_network(self, start: Arrays | None) -> Network:
         settings = self.settings
-        spec = NetworkSpec(settings, self.dataset.encoder.layout)
+        spec = self.dataset.labels.network(settings, self.dataset.encoder.layout)
         # Where no weight stands between the embeddings and the logit, they must start small.
         deviation = (
             min(settings.embedding_init, 0.01) if "linear" in spec.branches else settings.embedding_init
@@ -78,7 +78,7 @@ class Trainer:
             return network
         if settings.model == "lr":  # Each embedding is a coefficient, so the head starts by adding them up.
             network.head.weight.data[:, spec.layout.dense :] = 1
-        network.head.bias.data.fill_(math.log(self.dataset.base_rate / (1 - self.dataset.base_rate)))
+        network.head.bias.data.copy_(torch.tensor(self.dataset.base_rates, dtype=torch.float64).logit())
         if self.settings.whiten:
             sample = self.dataset.train.take("values", self.dataset.train.spaced(_WHITENING_ROWS))
             network.embeddings.fit_whitening(torch.from_numpy(sample), self.settings.whiten)
@@ -99,9 +99,9 @@ class Trainer:
             x0 = embeddings(part.ids, part.values, self.dtype, optimiser.table_scale).requires_grad_()
             autocast = torch.autocast(where.type, self.dtype, enabled=self.dtype != torch.float32)
             with autocast, dropping_with(self._generator):
-                logits = self.network(x0)
+                logits = self.network(x0, part.positions)
             loss = torch.nn.functional.binary_cross_entropy_with_logits(
-                logits, part.labels, part.weights, reduction="sum"
+                logits, part.labels, part.label_weights, reduction="sum"
             )
             loss.backward(factor)
             touched.append(embeddings.backward(part.ids, part.values, x0.grad, optimiser.table_scale))
@@ -162,23 +162,19 @@ class Trainer:
         loss, weight = self.totals.tolist()
         self.totals.zero_()
         weights, group, history = self.optimiser.averaged(), self.group, self.history
-        rows = score_store(
-            self._scorer(weights), self.dataset.valid, MOST_VALIDATION_ROWS, group.rank, group.size
-        )
-        group.sum(torch.from_numpy(rows.logits))
-        if not (loss <= DIVERGED_LOSS * weight and np.abs(rows.logits).max() < 1e20):
+        labels, valid = self.dataset.labels, self.dataset.valid
+        rows = valid.spaced(MOST_VALIDATION_ROWS)
+        logits = store_logits(self._scorer(weights), valid, rows, group.rank, group.size)
+        group.sum(torch.from_numpy(logits))
+        if not (loss <= DIVERGED_LOSS * len(labels) * weight and np.abs(logits).max() < 1e20):
             history.diverged = True
             return
-        slope, shift = fit_calibration(rows)
-        rows = rows.calibrated(slope, shift).unsampled(self.settings.negative_rate)
+        by_label = loss_rows(labels, valid, rows, logits, self.settings.negative_rate)
         record = {
             "step": self.optimiser.steps,
             "epoch": self.optimiser.steps / self.batches.steps,
             "train_logloss": loss / (weight or 1),
-            "auc": rows.auc()[0],
-            "logloss": rows.logloss()[0],
-            "slope": slope,
-            "shift": shift,
+            **judge(labels, by_label, self.dataset.balance, self.settings),
             "seconds": history.seconds,
         }
         history.records.append(record)
@@ -198,7 +194,7 @@ class Trainer:
         backend = scoring_backend(self.settings.device)
         dataset = self.dataset
         return Scorer(
-            self.settings, dataset.label, dataset.encoder, weights, backend=backend, live=dataset.live
+            self.settings, dataset.labels, dataset.encoder, weights, backend=backend, live=dataset.live
         )
 
     def finish(self, calibration: Record | None = None) -> Scorer:
@@ -212,7 +208,13 @@ class Trainer:
                 "training diverged: the loss became huge or NaN, and no model was saved. Try a"
                 f" --learning-rate below {self.settings.learning_rate:g}, --init-scale 0.5 or --norm layer."
             )
-        for name in weights.keys() & {"head.weight", "head.bias", "pairwise"}:
-            weights[name] *= np.float32(calibration["slope"])
-        weights["head.bias"] += np.float32(calibration["shift"])
+        each = calibration.get("labels", {"": calibration}).values()
+        slopes, shifts = np.array([(label["slope"], label["shift"]) for label in each], np.float32).T
+        weights["head.weight"] *= slopes[:, None]
+        for name in weights.keys() & {"head.bias", "pairwise", POSITION}:
+            weights[name] = weights[name] * slopes
+        weights["head.bias"] += shifts
+        if POSITION in weights:  # Scores are for the reference position, whose term becomes zero.
+            weights["head.bias"] += np.float32(POSITION_SCALE) * weights[POSITION][REFERENCE]
+            weights[POSITION] = weights[POSITION] - weights[POSITION][REFERENCE]
         return self._scorer(weights)

@@ -9,6 +9,7 @@ import torch
 from lowcross.dataset import counting, store
 from lowcross.errors import InputError, megabytes
 from lowcross.features.encoder import Encoder
+from lowcross.features.label import Labels
 from lowcross.nn import tiled
 from lowcross.schema.network import CrossSpec, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
@@ -28,9 +29,9 @@ _ADVICE = {
 }
 
 
-def memory_plan(settings: ResolvedSettings, encoder: Encoder, rows: int) -> dict[str, int]:
+def memory_plan(settings: ResolvedSettings, encoder: Encoder, labels: Labels, rows: int) -> dict[str, int]:
     """Bytes by part, at the peak of training on this many rows."""
-    spec = NetworkSpec(settings, encoder.layout)
+    spec = labels.network(settings, encoder.layout)
     total, table = spec.count_parameters()[0], spec.layout.table_rows * spec.embedding_size
     if total > MAX_PARAMETERS:
         raise InputError(
@@ -75,7 +76,11 @@ def _data(encoder: Encoder, rows: int) -> int:
     values = sum(len(vocabulary.values) for vocabulary in encoder.vocabularies)
     kept = sum(vocabulary.values.nbytes for vocabulary in encoder.vocabularies) + 60 * values
     if encoder.counters:
-        kept += 28 * values + 90 * counting.pair_values_at_most(encoder.counters, rows)
+        pairs, more_labels = (
+            counting.pair_values_at_most(encoder.counters, rows),
+            len(encoder.counters.base_rates) - 1,
+        )
+        kept += 28 * values + 90 * pairs + 28 * more_labels * (values + pairs)
     stored = rows * (encoder.layout.row_bytes + 12)  # with the label, the weight and the period
     mapped = 3 * batches.WINDOW_BYTES  # the system maps the neighbours of a window's runs too
     loading = min(stored, mapped) + min(stored, 2 * store.BLOCK_BYTES + 4 * batches.PREFETCH_BYTES)
@@ -91,13 +96,13 @@ def peak(parts: dict[str, int], settings: ResolvedSettings) -> int:
 
 
 def fit_memory(
-    settings: ResolvedSettings, encoder: Encoder, rows: int
+    settings: ResolvedSettings, encoder: Encoder, labels: Labels, rows: int
 ) -> tuple[ResolvedSettings, str | None]:
     """The settings nearest to these that keep within `settings.memory`, and a sentence on the change."""
     if settings.memory is None:
         return settings, None
     for option in _leaner(settings):
-        parts = memory_plan(option, encoder, rows)
+        parts = memory_plan(option, encoder, labels, rows)
         if 1.1 * peak(parts, option) <= settings.memory:  # a tenth is left for the plan's own error
             break
     else:

@@ -4,7 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from lowcross.features.encoder import Encoder
-from lowcross.schema.network import CrossSpec, NetworkSpec
+from lowcross.features.label import Labels
+from lowcross.schema.network import CrossSpec
 from lowcross.schema.settings import ResolvedSettings, Settings
 from lowcross.training.defaults import resolve
 from lowcross.training.memory import fit_memory, memory_plan, peak
@@ -24,11 +25,11 @@ def describe_columns(encoder: Encoder) -> list[dict[str, Any]]:
 
 
 def make_plan(
-    given: Settings, encoder: Encoder, rows: int, warm: bool = False
+    given: Settings, encoder: Encoder, labels: Labels, rows: int, warm: bool = False
 ) -> tuple[ResolvedSettings, dict[str, Any]]:
     """Make every choice that the settings leave open, and describe the outcome."""
-    settings, adjustment = fit_memory(resolve(given, encoder, rows, warm), encoder, rows)
-    parts, spec = memory_plan(settings, encoder, rows), NetworkSpec(settings, encoder.layout)
+    settings, adjustment = fit_memory(resolve(given, encoder, rows, warm), encoder, labels, rows)
+    parts, spec = memory_plan(settings, encoder, labels, rows), labels.network(settings, encoder.layout)
     parameters, embedding_parameters = spec.count_parameters()
     cross, counters = spec.cross_stack()[1], encoder.counters
     return settings, {

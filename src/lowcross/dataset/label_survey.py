@@ -1,0 +1,149 @@
+"""Finds the labels' columns, and learns from their values what kind of label each is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+
+import numpy as np
+import pyarrow as pa
+
+from lowcross.errors import InputError, listing
+from lowcross.features.label import LARGEST_VALUE, USUAL_PAIRS, Label, spellings
+from lowcross.schema.settings import Settings
+from lowcross.tables import cells
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.source import Source, find_column
+
+MOST_LABELS = 32
+
+
+def _listed_columns(written: str, source: Source, option: str) -> list[str]:
+    """The columns in a list with commas. A column whose own name holds a comma wins."""
+    pieces, found = written.split(",") if written else [], []
+    while pieces:
+        count = next((n for n in range(len(pieces), 1, -1) if source.has(",".join(pieces[:n]))), 1)
+        found.append(source.find(",".join(pieces[:count]), f" for {option}"))
+        pieces = pieces[count:]
+    return found
+
+
+class LabelSurvey:
+    """Takes every chunk of a log, and then gives its `labels`."""
+
+    def __init__(self, source: Source, settings: Settings) -> None:
+        if settings.label.count(",") > 10 * MOST_LABELS:
+            raise InputError(f"there may be at most {MOST_LABELS} labels.")
+        named = _listed_columns(settings.label, source, "--label")
+        self.settings, self.numeric = (
+            settings,
+            _listed_columns(",".join(settings.value_label), source, "--value-label"),
+        )
+        self.columns = list(dict.fromkeys([*named, *self.numeric]))
+        if len(set(named)) < len(named) or len(self.columns) > MOST_LABELS:
+            raise InputError(f"--label must name different columns, and at most {MOST_LABELS}.")
+        self.given = self._conditions(settings.given)
+        self._seen: dict[str, set[str]] = {name: set() for name in self.columns}
+        self._ranges = dict.fromkeys(self.columns, (np.inf, -np.inf))
+        self._sums = {name: np.zeros(3) for name in self.columns}  # of 1, y and y squared
+        self._filled_beside: dict[str, set[str]] = {name: set() for name in self.given}
+
+    def _conditions(self, pairs: Sequence[str]) -> dict[str, str]:
+        given: dict[str, str] = {}
+        for pair in pairs:
+            later, earlier = (
+                find_column(name, self.columns, "--label", " for --given") for name in pair.split("=")
+            )
+            if given.setdefault(later, earlier) != earlier:
+                raise InputError(f"--given names two conditions for {later!r}. Keep the nearer one.")
+        try:
+            TopologicalSorter({later: [earlier] for later, earlier in given.items()}).prepare()
+        except CycleError as error:
+            circle = " → ".join(error.args[1])
+            raise InputError(f"--given is circular: {circle}. Write each as LATER=EARLIER.") from None
+        return given
+
+    def add(self, chunk: Chunk) -> np.ndarray:
+        """Take more rows. Returns which of them have a label."""
+        filled = {}
+        for name, seen in self._seen.items():
+            distinct = cells.text(chunk.single(name)).dictionary_encode(null_encoding="encode")
+            written = spellings(distinct.dictionary)
+            filled[name] = cells.mask(written.is_valid())[distinct.indices.to_numpy()]
+            seen.update(written.unique().drop_null()[: 100 * (len(seen) < 100)].to_pylist())
+            if len(self.columns) > 1 or self.numeric:
+                self._add_numbers(name, chunk)
+            elif len(seen) > 2:
+                self.labels()  # It says what is wrong, without waiting for the rest of the log.
+        for later, earlier in self.given.items():
+            beside = spellings(chunk[earlier].filter(filled[later]).unique())
+            self._filled_beside[later].update(beside.drop_null()[:3].to_pylist())
+        return np.any(list(filled.values()), axis=0)
+
+    def _add_numbers(self, name: str, chunk: Chunk) -> None:
+        numbers, (low, high) = cells.numbers(chunk[name], chunk.decimal_comma)[0], self._ranges[name]
+        numbers = numbers[np.abs(numbers) <= LARGEST_VALUE]
+        self._ranges[name] = numbers.min(initial=low), numbers.max(initial=high)
+        self._sums[name] += len(numbers), numbers.sum(), numbers @ numbers
+
+    def labels(self) -> tuple[Label, ...]:
+        """Each label, in order."""
+        several, positive = len(self.columns) > 1, self.settings.positive
+        click = positive and spellings(pa.array([positive]))[0].as_py()
+        found = {
+            name: self._numeric(name)
+            if name in self.numeric or (several and len(seen) > 2)
+            else _two_valued(name, sorted(seen), click)
+            for name, seen in self._seen.items()
+        }
+        if positive is not None and not any(label.positive == click for label in found.values()):
+            name = self.columns[0]
+            raise InputError(
+                f"--positive {positive!r} is not a value of {name!r}: {listing(sorted(self._seen[name]))}."
+            )
+        for later, earlier in self.given.items():
+            if found[earlier].numeric:
+                raise InputError(
+                    f"--given {later}={earlier} needs a label with two values on its right side."
+                )
+            blank = found[earlier].negative not in self._filled_beside[later]
+            found[later] = replace(found[later], given=earlier, blank_unless_given=blank)
+        if self.settings.negative_rate < 1 and found[self.columns[0]].numeric:
+            raise InputError("--negative-rate speaks of the first label, which must then have two values.")
+        return tuple(found.values())
+
+    def _numeric(self, name: str) -> Label:
+        (low, high), (count, total, squares) = self._ranges[name], self._sums[name]
+        if not low < high:
+            raise InputError(
+                f"the label {name!r} has {listing(sorted(self._seen[name])) or 'no values'}. It must have two"
+                " values, or else numbers that vary. Check --label, or mend those rows."
+            )
+        low = min(low, 0.0) if name in self.given else low
+        # With this scale a number varies about as much as a click of the same mean, so both learn alike.
+        scale = (squares - 2 * low * total + count * low**2) / (total - count * low)
+        return Label(name, low=float(low), scale=float(np.clip(scale, (high - low) / count, high - low)))
+
+
+def _two_valued(column: str, values: list[str], click: str | None) -> Label:
+    if len(values) != 2:
+        found = f"has only {listing(values)}" if len(values) == 1 else f"has {listing(values) or 'none'}"
+        numbers = len(values) > 2 and not len(cells.numbers(pa.array(values))[1])
+        hint = f" To predict a number, pass --value-label {column}." * numbers
+        raise InputError(
+            f"the label {column!r} must have two values, and {found}."
+            f" Check --label, or mend those rows.{hint}"
+        )
+    if click not in values:
+        usual = [pair[0] for pair in USUAL_PAIRS if set(pair) == set(values)]
+        if not usual:
+            problem = (
+                f"--positive {click!r} is not a value of {column!r}:"
+                if click
+                else f"the label {column!r} has the values"
+            )
+            raise InputError(
+                f"{problem} {listing(values)}. Say which is a click, as in --positive {values[1]}."
+            )
+        click = usual[0]
+    assert click is not None
+    return Label(column, click, values[values[0] == click])
