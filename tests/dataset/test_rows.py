@@ -91,7 +91,7 @@ def test_a_training_row_sees_the_weighted_counts_of_other_folds_or_of_the_past(b
     dataset, _ = prepared(frame, tmp_path, weight="w", drop="price,day", pairs=1, **options)
     train, counters = dataset.train, dataset.encoder.counters
     codes, labels, weights, periods = (
-        np.array(train[name]) for name in ("codes", "labels", "weights", "periods")
+        np.array(train[name]).squeeze() for name in ("codes", "labels", "weights", "periods")
     )
 
     def expected(row_codes, allowed):

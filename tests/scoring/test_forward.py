@@ -35,7 +35,7 @@ def test_each_backend_equals_the_training_network_in_float64(options, tmp_path):
     expected = network.double()(network.embeddings(ids, values.double(), torch.float64)).detach()
     for backend in (CpuBackend(), TorchBackend(torch.device("cpu"))):
         logits = backend.run(forward(spec, weights, backend), ids.numpy(), values.numpy())
-        np.testing.assert_allclose(logits[:, 0], expected, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

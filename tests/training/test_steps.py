@@ -115,7 +115,8 @@ def test_accumulation_equals_one_large_batch(tmp_path):
 def test_weight_two_equals_a_repeated_row(tmp_path):
     weighted, repeated = (trainer(clicks(), tmp_path, batch_size=64, **PLAIN) for _ in range(2))
     batch = first_batch(weighted).rows(0, 20)
-    weighted.step(batch._replace(weights=1.0 + (torch.arange(20) < 5)))
+    weights = 1.0 + (torch.arange(20) < 5)
+    weighted.step(batch._replace(weights=weights, label_weights=weights[:, None]))
     repeated.step(Batch(*(torch.cat([tensor, tensor[:5]]) for tensor in batch)))
     torch.testing.assert_close(weighted.totals, repeated.totals)
     torch.testing.assert_close(state(weighted), state(repeated), atol=1e-6, rtol=1e-4)

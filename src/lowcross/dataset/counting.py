@@ -40,6 +40,8 @@ def count_clicks(start: Counters, store: Store, columns: slice, log: ClickLog) -
         shares, masses = log.labels.targets(store["labels"][rows], log.settings.negative_rate)
         masses = sign * masses.astype(np.float64) * store["weights"][rows, None]
         amounts = np.stack([masses * shares, masses * (1 - shares)], axis=2).reshape(len(masses), -1)
+        if log.labels.positions:  # A non-click says less where few people look.
+            amounts[:, 1] *= np.exp(log.labels.positions.terms)[store["positions"][rows]]
         add_counts(counts, counters.entries(store["codes"][rows]), amounts)
 
     if not by_time:

@@ -7,7 +7,7 @@ import numpy as np
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import live_features, walk_log
-from lowcross.dataset.pairs import choose_counters
+from lowcross.dataset.pairs import additive_model, choose_counters, first_label
 from lowcross.dataset.requests import never_returns
 from lowcross.dataset.sampling import sample_rows
 from lowcross.dataset.statistics import Statistics
@@ -65,6 +65,8 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
     if not encoder.fields:
         reasons = listing(f"{c.name}: {c.reason}" for c in columns.values() if c.role == "dropped")
         raise InputError(f"no column is left to learn from: {reasons}. Check the data and --drop.")
+    if log.labels.positions:
+        _estimate_positions(log, encoder, sample, clicks)
     if settings.counters and settings.time and log.training_periods < 3:
         logger.warning(
             "the training rows span fewer than three periods, so there is little past to count and counters"
@@ -76,6 +78,20 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
             choose_counters(encoder, codes, clicks, statistics.rows, settings.pairs)
         )
     return encoder, statistics.rows
+
+
+def _estimate_positions(log: ClickLog, encoder: Encoder, sample: Chunk, clicks: np.ndarray) -> None:
+    """Counters must allow for positions before the network has learned them, so a simple model does first."""
+    positions = log.labels.positions
+    assert positions
+    places, slots = (
+        positions.codes(sample),
+        [encoder.layout.slots(item)[0] for item in encoder.fields if item.slots],
+    )
+    columns = np.vstack([places, encoder.encode(sample).codes[:, slots[:100]].T]).astype(np.int64)
+    found = additive_model(columns, first_label(clicks), rounds=15)[1][0]
+    terms = np.pad(found - np.log(np.exp(found[places]).mean()), (0, len(positions) - len(found)))
+    log.labels = replace(log.labels, positions=replace(positions, terms=terms.tolist()))
 
 
 def least_count(item: Field, settings: Settings) -> int:
@@ -139,11 +155,11 @@ def _check_attention(settings: Settings, columns: dict[str, Column]) -> None:
 
 
 def _sampled_names(log: ClickLog) -> list[str]:
-    """The columns that may become features, and those that live features need."""
+    """The columns that may become features, and those that live features and positions need."""
     settings, chosen = log.settings, chosen_roles(log.source, log.settings, log.special)
     live = (settings.user, settings.item, settings.time) if settings.user or settings.item else ()
     unused = {*log.special, *(name for name in chosen if chosen[name] == "drop")}
-    return [name for name in log.source.columns if name not in unused or name in live]
+    return [name for name in log.source.columns if name not in unused or name in (*live, settings.position)]
 
 
 def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], Chunk, np.ndarray]:

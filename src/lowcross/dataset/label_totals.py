@@ -39,9 +39,7 @@ class LabelTotals:
         rates = np.array(self.base_rates())
         signs = np.stack([rates, rates - 1])
         sizes = np.sqrt(np.einsum("al,abl,bl->l", signs, self._products, signs).clip(min=1e-30))
-        return list(
-            ((sizes[0] / sizes) ** float(__import__("os").environ.get("BAL", 1))).clip(0.01, 100).tolist()
-        )
+        return list((sizes[0] / sizes).clip(0.01, 100).tolist())
 
     def usual_weight(self) -> float:
         """The mean weight of a row in the lighter class."""

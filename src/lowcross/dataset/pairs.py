@@ -47,7 +47,7 @@ def first_label(clicks: np.ndarray) -> np.ndarray:
 
 def pair_evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """For each pair, a z-score: how far rows that agree in both fields share an additive model's errors."""
-    scores = _additive_scores(columns, labels)
+    scores, _ = additive_model(columns, labels)
     errors, variances = labels - scores, scores * (1 - scores)
     evidence = np.zeros(len(pairs))
     for index, (first, second) in enumerate(pairs):
@@ -61,15 +61,17 @@ def pair_evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) ->
     return evidence
 
 
-def _additive_scores(columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A ridge logistic regression on the codes, fitted by Newton steps on one field at a time."""
+def additive_model(
+    columns: np.ndarray, labels: np.ndarray, rounds: int = 4
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The scores and effects of a ridge logistic regression, fitted by Newton steps on a field at a time."""
     logits = np.full(len(labels), np.log((labels.sum() + 1) / ((1 - labels).sum() + 1)))
     effects = [np.zeros(column.max() + 1) for column in columns]
-    for _ in range(4):
+    for _ in range(rounds):
         for column, effect in zip(columns, effects, strict=True):
             scores = (1 + np.tanh(logits / 2)) / 2
             pull = np.bincount(column, labels - scores) - 5 * effect
             step = (pull / (np.bincount(column, scores * (1 - scores)) + 5)).clip(-1, 1)
             effect += step
             logits += step[column]
-    return np.asarray((1 + np.tanh(logits / 2)) / 2)
+    return (1 + np.tanh(logits / 2)) / 2, effects

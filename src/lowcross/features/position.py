@@ -1,6 +1,6 @@
 """Where an item was shown. Each position has a term of its own on the logit, which only training adds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Positions:
 
     column: str
     values: list[Any]
+    terms: list[float] = field(default_factory=list)  # a first estimate for each code, made before training
 
     @classmethod
     def fit(cls, column: str, sample: pa.Array) -> "Positions":

@@ -79,6 +79,8 @@ class Trainer:
         if settings.model == "lr":  # Each embedding is a coefficient, so the head starts by adding them up.
             network.head.weight.data[:, spec.layout.dense :] = 1
         network.head.bias.data.copy_(torch.tensor(self.dataset.base_rates, dtype=torch.float64).logit())
+        if network.position is not None and (positions := self.dataset.labels.positions):
+            network.position.data[:, 0] = torch.tensor(positions.terms) / POSITION_SCALE
         if self.settings.whiten:
             sample = self.dataset.train.take("values", self.dataset.train.spaced(_WHITENING_ROWS))
             network.embeddings.fit_whitening(torch.from_numpy(sample), self.settings.whiten)
