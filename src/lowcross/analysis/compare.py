@@ -50,6 +50,7 @@ def check_models(names: Sequence[str] | None) -> list[str]:
 def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     """Train each model with each seed, and measure it on the test rows, or without any on validation rows."""
     dataset, given = job.prepare(), job.log.settings
+    announce(dataset.findings)
     store = _measured(dataset)
     chosen = store.spaced(MOST_ROWS)
     groups = store.take("groups", chosen) if "groups" in store.arrays else None

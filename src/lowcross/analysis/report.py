@@ -19,6 +19,7 @@ def page(
     """The report of whichever parts there are. Without `metrics`, it shows those measured in training."""
     training, rows_name = training or {}, "rows"
     findings = [*training.get("findings", []), *(metrics or {}).get("findings", [])]
+    measured_in = training if metrics is None else None
     if metrics is None and training:
         metrics, rows_name = (
             training["test"] or training["valid"],
@@ -53,6 +54,7 @@ def page(
         training=training,
         metrics=metrics,
         rows_name=rows_name,
+        headline=wording.headline(metrics, rows_name, measured_in) if metrics else [],
         findings=findings,
         explanation=explanation,
         comparison=comparison,

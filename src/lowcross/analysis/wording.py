@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowcross.errors import megabytes
+from lowcross.errors import listing, megabytes
 
 Result = dict[str, Any]
 
@@ -90,7 +90,11 @@ def position_sentence(position: Result) -> str:
 
 def slices_table(metrics: Result) -> Table:
     """The metrics of each slice."""
-    return metrics_table({part["value"]: part for part in metrics["slices"]}, "slice")
+    table = metrics_table({part["value"]: part for part in metrics["slices"]}, "slice")
+    if "verdict" not in metrics:
+        return table
+    verdicts = {part["value"]: part["verdict"] for part in metrics["slices"]}
+    return Table([*table.headings, "verdict"], [[*row, verdicts[row[0]]] for row in table.rows])
 
 
 def deciles_table(metrics: Result) -> Table:
@@ -104,16 +108,44 @@ def deciles_table(metrics: Result) -> Table:
     )
 
 
-def against_baseline(baseline: Result) -> str:
-    """The paired differences from a baseline, and whether they beat chance."""
-    sentences = []
-    for key, name, sign in (("auc", "AUC", 1), ("logloss", "log loss", -1), ("mse", "squared error", -1)):
-        if bounds := baseline.get(f"{key}_difference_interval"):
-            difference = baseline[f"{key}_difference"]
-            direction = "better" if sign * difference > 0 else "worse"
-            outcome = "within noise" if bounds[0] <= 0 <= bounds[1] else direction
-            sentences.append(f"{name} {difference:+.4f} ({interval(bounds, '+.4f')}), {outcome}")
-    return f"Against the baseline: {'; '.join(sentences)}."
+def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> str:
+    """The verdict, with the paired differences that it rests on."""
+    baseline, parts = metrics["baseline"], []
+    names = {"auc": "AUC", "logloss": "log loss", "group_auc": "group AUC", "mse": "squared error"}
+    for key, verdict in baseline["verdicts"].items():
+        bounds = interval(baseline[f"{key}_difference_interval"], "+.4f")
+        outcome = "within noise" if verdict == "unclear" else verdict
+        parts.append(f"{names[key]} {baseline[f'{key}_difference']:+.4f} ({bounds}), {outcome}")
+    relation = {"unclear": "not clearly better or worse"}.get(metrics["verdict"], metrics["verdict"])
+    worse = [part["value"] for part in metrics.get("slices", []) if part["verdict"] == "worse"]
+    slices = f" It is worse in the slices {listing(worse)}." * bool(worse)
+    return f"The model is {relation} than {baseline_name}: {'; '.join(parts)}.{slices}"
+
+
+def headline(metrics: Result, rows_name: str, training: Result | None = None) -> list[str]:
+    """The verdict against any baseline, the figures, and what could make those mislead.
+
+    `training` is the report of the run that measured them, if one did.
+    """
+    report, lines = training or {}, [verdict(metrics, rows_name)]
+    if "verdict" in metrics:
+        lines.insert(0, against_baseline(metrics, "the earlier model" if report else "the baseline"))
+    if report.get("previous"):
+        lines.append(verdict(report["previous"], "new rows, before it learned them"))
+    if report and report["best"]["step"] == 0:
+        lines.append(
+            "Training did not beat the earlier weights, so they were kept, with the new rows' counts."
+        )
+    if clock := report.get("split", {}).get("unused_time"):
+        lines.append(
+            f"The split was random, though column {clock!r} holds times. To split by it, pass --time."
+        )
+    if report.get("newest"):
+        lines.append(verdict(report["newest"], "newest rows, for a model of the older ones"))
+    checks = {item["check"] for item in (report or metrics).get("findings", [])}
+    if checks & {"leak", "shared-rows", "seen-rows"}:
+        lines.append("These figures may be far too good. See the warning.")
+    return lines
 
 
 def columns_table(columns: list[Result], most: int) -> Table:

@@ -190,6 +190,7 @@ class Model:
             label=label,
             negative_rate=parse_options({"negative_rate": negative_rate}).get("negative_rate"),
         )
+        announce(found["findings"])
         if report:
             write_text(as_path(report), self._page(metrics=found))
         return found
@@ -279,6 +280,14 @@ def observe_in_place(
     except TimeoutError:
         raise InputError(f"another command is adding rows to {path}. Wait for it.") from None
     return result
+
+
+def swap(new: AnyPath, path: AnyPath) -> dict[str, Any]:
+    """Put a copy of one model folder in the place of another, which is kept beside it."""
+    place = as_path(path)
+    replaced = folder.holds_model(place)
+    folder.swap_in(as_path(new), place)
+    return {"model": folder.model_id(place), "previous": str(folder.previous_of(place)) if replaced else None}
 
 
 def backend_on(device: str) -> Backend:

@@ -28,10 +28,10 @@ from lowcross.schema.settings import Settings
 from lowcross.scoring import folder
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.scorer import Scorer
-from lowcross.training import workspace
+from lowcross.training import outlook, workspace
 from lowcross.training.distributed import joined_group
 from lowcross.training.hardware import choose_device, training_threads
-from lowcross.training.job import Job
+from lowcross.training.job import Job, Run
 from lowcross.training.plan import make_plan
 
 _REPORT_BUDGET = 50_000  # rows through the network for the crosses in training's report
@@ -114,6 +114,8 @@ def train(
     place = as_path(out)
     with training_threads(settings.threads), joined_group() as group, ExitStack() as held:
         group.lead(lambda: folder.check_destination(place, overwrite or resume))
+        if earlier and folder.holds_model(place):
+            group.lead(lambda: folder.check_destination(folder.previous_of(place), overwrite=True))
         group.lead(lambda: held.enter_context(workspace.claimed(place)))
         log, scratch = _log(data, valid, test, settings, join, earlier), workspace.scratch_folder(place)
         job = Job(log, scratch, group, workspace.request(log, earlier), earlier, store, resumable=True)
@@ -145,10 +147,20 @@ def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
     return False
 
 
+def _complete_report(job: Job, run: Run) -> dict[str, Any]:
+    """Add what takes further passes over the log, and return the explanation."""
+    assert run.scorer
+    if job.init:
+        run.scorer.report["previous"] = outlook.previous_metrics(job)
+    if job.log.clock:
+        outlook.add_newest(job, run.scorer.report)
+    return _explanation(run.scorer, run.dataset)
+
+
 def _finished(job: Job) -> Model | None:
     """The leader's model."""
     run = job.run()
-    explanation = job.group.lead(lambda: _explanation(run.scorer, run.dataset) if run.scorer else None)
+    explanation = job.group.lead(lambda: _complete_report(job, run))
     scorer = job.refit(run) if job.log.settings.refit else run.scorer
     return _model(scorer, explanation) if scorer else None
 
@@ -162,7 +174,7 @@ def plan(
     with training_threads(settings.threads):
         log = _log(data, valid, test, settings, join)
         encoder, rows = fit_encoder(log)
-        return make_plan(log.settings, encoder, log.labels, rows)[1]
+        return make_plan(log.settings, encoder, log.labels, rows)[1] | {"findings": announce(log.findings)}
 
 
 def compare(

@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             elif terminal.is_leader():
                 terminal.show(lines)
             sys.stdout.flush()
+        return 0 if result.get("passed", True) else 1
     except InputError as error:
         return _fail(f"error: {error}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

@@ -1,18 +1,21 @@
 """One function for each command. It returns the object for --json, and the lines to show without it."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 import lowcross
 from lowcross.analysis import wording
 from lowcross.api.model import backend_on, observe_in_place
+from lowcross.api.model import swap as swap_folders
 from lowcross.cli.terminal import Lines, plan_lines
-from lowcross.errors import megabytes, needs_extra
+from lowcross.errors import InputError, megabytes, needs_extra
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.threads import limited
 
 Outcome = tuple[dict[str, Any], Lines]
+_PASSING = {"better": ["better"], "not-worse": ["better", "unclear"]}  # the verdicts that meet each --require
 
 
 def run(name: str, arguments: dict[str, Any]) -> Outcome:
@@ -34,7 +37,7 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
         "",
         wording.labels_table(parts),
         "",
-        wording.verdict(report["test"] or report["valid"], rows),
+        *wording.headline(report["test"] or report["valid"], rows, report),
         *([wording.position_sentence(report["position"])] if "position" in report else []),
         f"Trained at {report['rows_per_second']:,.0f} rows a second;"
         f" epoch {report['best']['epoch']:.3g} was best{refitted}.",
@@ -99,23 +102,41 @@ def _report_line(arguments: dict[str, Any]) -> Lines:
     return [f"The report is in {arguments['report']}"] if "report" in arguments else []
 
 
-def evaluate(folder: str, **arguments: Any) -> Outcome:
+def swap(new: str, folder: str) -> Outcome:
+    result = swap_folders(new, folder)
+    back = f" To go back: lowcross swap {shlex.quote(result['previous'] or '')} {shlex.quote(folder)}"
+    return result, [f"{folder} now holds model {result['model']}.{back * bool(result['previous'])}"]
+
+
+def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outcome:
+    if require is not None:
+        require = parse_value("require", require, parsers.Choice(*_PASSING))
+        if "baseline" not in arguments:
+            raise InputError("--require needs a --baseline to compare with.")
     result = _load(folder, arguments).evaluate(**arguments)
     parts = {"model": result} | ({"baseline": result["baseline"]} if "baseline" in result else {})
-    lines = [wording.labels_table(parts), "", wording.deciles_table(result), ""]
+    lines = [
+        *wording.headline(result, "rows"),
+        "",
+        wording.labels_table(parts),
+        "",
+        wording.deciles_table(result),
+        "",
+    ]
     if "slices" in result:
         left_out = [f"{result['slices_left_out']:,} smaller slices are not shown."] * bool(
             result["slices_left_out"]
         )
         lines += [wording.slices_table(result), *left_out, ""]
-    lines += [*_unknown_keys(result), wording.verdict(result, "rows")]
+    lines += _unknown_keys(result)
     if result["negative_rate"] != 1:
         lines.append(
             f"These rows are taken to keep {result['negative_rate']:g} of the non-clicks."
             " If they keep all, pass --negative-rate 1."
         )
-    if "baseline" in result:
-        lines.append(wording.against_baseline(result["baseline"]))
+    if require:
+        result["passed"] = result.get("verdict") in _PASSING[require]
+        lines.append(f"--require {require} is {'met' if result['passed'] else 'not met'}.")
     return result, [*lines, *_report_line(arguments)]  # type: ignore[list-item]
 
 

@@ -33,6 +33,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "group": ("COL", "also give AUC within each value of this, and resample by it"),
     "by": ("COL", "also give the metrics of each value of this"),
     "baseline": ("DIR|COL", "compare with another model, or with a column of probabilities"),
+    "require": ("better|not-worse", "exit with status 1 unless the verdict against --baseline is so"),
     "weight": ("COL", "row weights (default: as in training, if the column is there)"),
     "negative_rate": ("RATE", "the share of non-clicks that DATA kept (default: as in training)"),
     "encoding": ("NAME", "the encoding of text files, such as gbk"),
@@ -74,7 +75,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
         )
-        if words[:1] == ["DIR"]:
+        if words[:1] == ["NEW"]:
+            parser.add_argument("new", metavar="NEW", help="the model folder to copy")
+        if words[:1] in (["DIR"], ["NEW"]):
             parser.add_argument("folder", metavar="DIR", help="a model folder")
         if "DATA" in usage:
             parser.add_argument("data", metavar="DATA", nargs="*" if "[DATA]" in words else "+", help=_DATA)
@@ -111,7 +114,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "evaluate DIR DATA",
         "measure a model on labelled rows",
-        "label group by baseline weight negative_rate encoding skip_bad_rows report join device",
+        "label group by baseline require weight negative_rate encoding skip_bad_rows report join device",
     )
     command(
         "observe DIR DATA", "move the live features with labelled rows, without training", "join encoding"
@@ -141,6 +144,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "score and rank over HTTP; a new model in DIR is swapped in",
         "host port blend events token join device",
     )
+    command("swap NEW DIR", "put a model in DIR, and keep the one that was there as DIR.previous", "")
     demo = command("demo", "make a click log with planted crosses, then train, evaluate and explain", "")
     demo.add_argument("--out", metavar="DIR", help="where its files go (default: lowcross-demo)")
     return root, commands.choices

@@ -94,7 +94,10 @@ class _Bar(Progress):
     def validated(self, record: dict[str, Any]) -> None:
         if not self.run:
             valid = f"validation log loss {record['logloss']:.4f}, AUC {wording.number(record['auc'])}"
-            line = f"epoch {record['epoch']:5.2f}  training loss {record['train_logloss']:.4f}  {valid}"
+            line = (
+                f"epoch {record['epoch']:5.2f}  training loss"
+                f" {wording.number(record['train_logloss']):6}  {valid}"
+            )
             self.console.print(
                 Text(line + " *" * record["best"], "" if record["best"] else "dim"), soft_wrap=True
             )

@@ -11,8 +11,10 @@ import pyarrow as pa
 
 from lowcross.dataset.label_survey import LabelSurvey
 from lowcross.dataset.overlap import Overlap
-from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_rows
+from lowcross.dataset.requests import find_clock, find_request
+from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_requests, draw_rows
 from lowcross.errors import InputError, listing
+from lowcross.features.index import id_keys
 from lowcross.features.joins import joined, read_tables, replace_tables
 from lowcross.features.kinds.time import time_form
 from lowcross.features.label import Labels, is_labelled
@@ -23,6 +25,7 @@ from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import HISTORY
 from lowcross.progress import Progress, logger
+from lowcross.schema.findings import Finding
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
@@ -104,8 +107,34 @@ class ClickLog:
         self.special |= dict.fromkeys(survey.columns, "label")
         self.labels.index(settings.focus, "--focus")
         blend_weights(self.labels, settings.blend)
+        self.findings: list[Finding] = []
+        self.clock, self.request = self._requests()
+        self._since = -np.inf  # Older rows are left out.
+        self._split(sampled_times)
+
+    def _requests(self) -> tuple[str | None, str | None]:
+        """In a random split: the column that could split by time, and the one that marks a request."""
+        if self.settings.time or VALID in self.sources:
+            return None, None
+        names = [name for name in self.source.columns if name not in self.special]
+        start = next(self.source.chunks(names))
+        clock, seconds = find_clock(start, self.settings)
+        return clock, find_request(start, self.settings, clock, seconds)
+
+    def by_clock(self, most_rows: int) -> "ClickLog":
+        """The newest rows of a log that was split at random, split by time."""
+        timed = copy(self)
+        timed.sources, timed.clock, timed.request = {TRAIN: self._joined[TRAIN]}, None, None
+        timed.settings = replace(self.settings, time=self.clock, split=None)
+        timed.labels, sampled = timed._survey(LabelSurvey(self.source, self.settings))
+        if timed.rows > most_rows:
+            timed._since, timed.rows = np.quantile(sampled, 1 - most_rows / timed.rows), most_rows
+        timed._split(sampled[sampled >= timed._since])
+        return timed
+
+    def _split(self, sampled_times: np.ndarray) -> None:
         self.cuts, self.training_share = self._cuts(sampled_times)
-        if settings.time:
+        if self.settings.time:
             self._choose_period(sampled_times[np.searchsorted(self.cuts, sampled_times, "right") == TRAIN])
 
     def _named_columns(self, settings: Settings, labels: list[str]) -> dict[str, str]:
@@ -215,7 +244,9 @@ class ClickLog:
         if part != TRAIN and self.labels.weight in names and not source.has(self.labels.weight):
             logger.warning(f"{source.name} has no column {self.labels.weight!r}, so its rows weigh 1 each.")
             names.remove(self.labels.weight)
-        chunks = source.chunks([*names, *self.labels.columns, *([time] if time else [])])
+        chunks = source.chunks(
+            [*names, *self.labels.columns, *filter(None, [time, self.request if part == TRAIN else None])]
+        )
         drawn, blank = np.random.default_rng(self.settings.seed).random(2), 0
         for chunk in self.progress.track(task, chunks, self.rows if part == TRAIN else None):
             labels = self.labels.read(chunk)
@@ -224,12 +255,13 @@ class ClickLog:
             when = self._times(chunk) if time and len(chunk) else None
             parts = np.full(len(chunk), part)
             if part == TRAIN:
-                parts = np.searchsorted(
-                    self.cuts, draw_rows(labels[:, 0] > 0, drawn) if when is None else when, "right"
-                )
+                draws = draw_rows(labels[:, 0] > 0, drawn) if when is None else when
+                if self.request:
+                    draws = draw_requests(id_keys(chunk.single(self.request)), self.settings.seed, draws)
+                parts = np.where(draws < self._since, -1, np.searchsorted(self.cuts, draws, "right"))
             if overlap:
-                overlap.add(chunk, labels[:, 0] > 0, (parts == TRAIN) | self.everything_trains)
-            for found in np.unique(parts):
+                overlap.add(chunk, labels[:, 0] > 0)
+            for found in np.unique(parts[parts >= 0]):
                 keep = parts == found
                 yield Rows(int(found), chunk.select(keep), labels[keep], None if when is None else when[keep])
         if report:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.leaks import find_leaks
 from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import live_features, walk_log
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
@@ -65,22 +66,25 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
     if not encoder.fields:
         reasons = listing(f"{c.name}: {c.reason}" for c in columns.values() if c.role == "dropped")
         raise InputError(f"no column is left to learn from: {reasons}. Check the data and --drop.")
+    encoded = encoder.encode(sample)
+    log.findings = find_leaks(log, encoder, encoded, clicks)
     if log.labels.positions:
-        _estimate_positions(log, encoder, sample, clicks)
+        _estimate_positions(log, encoder, sample, encoded.codes, clicks)
     if settings.counters and settings.time and log.training_periods < 3:
         logger.warning(
             "the training rows span fewer than three periods, so there is little past to count and counters"
             " are off. For a log this short, pass a shorter period, as in --period 1h."
         )
     elif settings.counters:
-        codes = encoder.encode(sample).codes
         encoder = encoder.with_counters(
-            choose_counters(encoder, codes, clicks, statistics.rows, settings.pairs)
+            choose_counters(encoder, encoded.codes, clicks, statistics.rows, settings.pairs)
         )
     return encoder, statistics.rows
 
 
-def _estimate_positions(log: ClickLog, encoder: Encoder, sample: Chunk, clicks: np.ndarray) -> None:
+def _estimate_positions(
+    log: ClickLog, encoder: Encoder, sample: Chunk, codes: np.ndarray, clicks: np.ndarray
+) -> None:
     """Counters must allow for positions before the network has learned them, so a simple model does first."""
     positions = log.labels.positions
     assert positions
@@ -88,7 +92,7 @@ def _estimate_positions(log: ClickLog, encoder: Encoder, sample: Chunk, clicks: 
         positions.codes(sample),
         [encoder.layout.slots(item)[0] for item in encoder.fields if item.slots],
     )
-    columns = np.vstack([places, encoder.encode(sample).codes[:, slots[:100]].T]).astype(np.int64)
+    columns = np.vstack([places, codes[:, slots[:100]].T]).astype(np.int64)
     found = additive_model(columns, first_label(clicks), rounds=15)[1][0]
     terms = np.pad(found - np.log(np.exp(found[places]).mean()), (0, len(positions) - len(found)))
     log.labels = replace(log.labels, positions=replace(positions, terms=terms.tolist()))
@@ -138,6 +142,9 @@ def _drop_passing_ids(log: ClickLog, columns: dict[str, Column], sample: Chunk) 
     if settings.time and settings.time in sample.columns and log.time_form:
         clocks = [times.seconds(sample[settings.time], log.time_form)[0]]
     for name, column in columns.items():
+        if name == log.request != log.clock and isinstance(column, Feature) and not column.forced:
+            columns[name] = Column(name, "the id of a request, whose rows stay on one side of the split")
+            continue
         guessed = isinstance(column, CategoricalFeature) and not column.forced
         keyed = name in (settings.user, settings.item)
         if guessed and not keyed and any(never_returns(sample[name], seconds) for seconds in clocks):
@@ -172,7 +179,7 @@ def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], 
         if name in special:
             column = Column(name, f"--{special[name]}", role=special[name])
         elif chosen.get(name) == "drop":
-            column = Column(name, "--drop")
+            column = Column(name, "left out by --features" if settings.features else "--drop")
         elif name == settings.time and name not in chosen and log.time_form == "number":
             column = Column(name, "--time; it only orders the rows")
         elif name in (settings.user, settings.item) and name not in chosen:

@@ -1,8 +1,10 @@
 """Encodes every row of a log once, and keeps the result on disk for training to read."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -11,19 +13,30 @@ from lowcross.dataset.click_log import ClickLog, Rows
 from lowcross.dataset.counting import FOLDS, count_clicks
 from lowcross.dataset.label_totals import LabelTotals
 from lowcross.dataset.overlap import Overlap
-from lowcross.dataset.split import PART_NAMES, TEST, TRAIN, VALID
+from lowcross.dataset.split import PART_NAMES, TRAIN, VALID
 from lowcross.dataset.store import Store, StoreWriter
 from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
+from lowcross.features.seen import SeenRows, row_keys
 from lowcross.features.storage import load_encoder, save_encoder
 from lowcross.files import new_folder
 from lowcross.live.memory import LiveMemory
 from lowcross.progress import logger
+from lowcross.schema.findings import Finding
 from lowcross.schema.layout import UNKNOWN
+from lowcross.tables.chunk import Chunk
 
 _SUMMARY = "dataset.json"
+
+
+class Earlier(NamedTuple):
+    """What encoding needs of the model that a run goes on from."""
+
+    seen: SeenRows
+    fingerprints: list[int]
+    score: Callable[[Chunk], np.ndarray] | None  # gives held-out rows a baseline, if it has the same labels
 
 
 @dataclass
@@ -37,8 +50,9 @@ class Dataset:
     test: Store
     base_rates: list[float]  # for each label, the weighted share of clicks among the training rows
     balance: list[float]  # the factor on each label's loss
-    fingerprints: list[int]  # of the rows in the counters; see `Overlap`
-    live: LiveMemory | None = None
+    findings: list[Finding]  # of the checks before training
+    seen: SeenRows  # the rows that train, and those that any earlier model learned
+    live: LiveMemory | None
 
     def close(self) -> None:
         """Unmap the rows' files."""
@@ -57,32 +71,34 @@ def open_dataset(folder: Path) -> Dataset:
         train, valid, test = (Store(folder / name) for name in PART_NAMES)
         summary = json.loads((folder / _SUMMARY).read_bytes())
         if "base_rate" in summary:  # Format 1 had one label.
-            summary |= {"base_rates": [summary["base_rate"]], "balance": [1.0]}
+            summary |= {"base_rates": [summary["base_rate"]], "balance": [1.0], "findings": []}
             for store in filter(len, (train, valid, test)):
                 store.arrays["labels"] = store["labels"][:, None]
-        known = (summary[name] for name in ("base_rates", "balance", "marks"))
-        return Dataset(*load_encoder(folder), train, valid, test, *known, live=LiveMemory.load(folder))  # type: ignore[misc]
+        known = (summary[name] for name in ("base_rates", "balance", "findings"))
+        return Dataset(
+            *load_encoder(folder),
+            train,
+            valid,
+            test,
+            *known,
+            seen=SeenRows.load(folder),
+            live=LiveMemory.load(folder),
+        )  # type: ignore[misc]
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 
 
-def encode_log(log: ClickLog, encoder: Encoder, folder: Path, fingerprints: list[int]) -> Dataset:
+def encode_log(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier | None = None) -> Dataset:
     """Encode every row once and fill the counters. The folder appears whole or not at all."""
     with new_folder(folder) as draft:
-        dataset = _encode(
-            log,
-            encoder,
-            draft,
-            Overlap(
-                [n for n, f in encoder.features.items() if not f.COMPUTED] or log.labels.columns, fingerprints
-            ),
-        )
+        dataset = _encode(log, encoder, draft, earlier or Earlier(SeenRows(), [], None))
+        dataset.seen.save(draft)
         save_encoder(encoder, log.labels, draft)
         if log.live:
             log.live.save(draft)
         (draft / _SUMMARY).write_text(
             json.dumps(
-                {"base_rates": dataset.base_rates, "balance": dataset.balance, "marks": dataset.fingerprints}
+                {"base_rates": dataset.base_rates, "balance": dataset.balance, "findings": dataset.findings}
             )
         )
         dataset.close()
@@ -90,14 +106,16 @@ def encode_log(log: ClickLog, encoder: Encoder, folder: Path, fingerprints: list
     return dataset
 
 
-def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> Dataset:
+def _encode(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier) -> Dataset:
     settings = log.settings
     writers = [StoreWriter(folder / name) for name in PART_NAMES]
     random = np.random.default_rng(settings.seed)
     names = [*encoder.inputs, *filter(None, [settings.weight, settings.group, settings.position])]
     totals = LabelTotals(log.labels, settings.negative_rate)
-    for rows in log.read(names, "Encoding", overlap=overlap if encoder.counters else None):
-        codes, values, _ = encoder.encode(rows.chunk, count=False)
+    overlap, seen = Overlap(encoder.inputs, earlier.fingerprints), [SeenRows() for _ in PART_NAMES]
+    for rows in log.read(names, "Encoding", overlap=overlap if earlier.fingerprints else None):
+        codes, values, numbers = encoder.encode(rows.chunk, count=False)
+        seen[rows.part].add(row_keys(encoder, rows.chunk, numbers, rows.labels))
         arrays = {"codes": codes, "values": values, "labels": rows.labels}
         arrays["weights"] = log.labels.weights(rows.chunk)
         if log.labels.positions:
@@ -107,6 +125,8 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
             arrays["periods"] = _periods(rows, log, random)
         elif settings.group:
             arrays["groups"] = id_keys(rows.chunk.single(settings.group))
+        if rows.part != TRAIN and earlier.score:
+            arrays["baseline"] = earlier.score(rows.chunk)
         writers[rows.part].append(**arrays)
     stores, base_rates = [writer.finish() for writer in writers], totals.base_rates()
     if not log.everything_trains and not any(
@@ -117,18 +137,24 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, overlap: Overlap) -> 
         _rescale_weights(stores, totals.usual_weight())
     if settings.time and len(stores[VALID]):
         _note_new_ids(encoder, stores[VALID])
+    repeated = overlap.found or earlier.seen.learned_share(seen[TRAIN])
+    seen[TRAIN].add(earlier.seen.keys)
+    share, sampled = seen[TRAIN].share_of(seen[VALID])
+    seen[TRAIN].chance = min(share + 2 * (share * (1 - share) / max(sampled, 1)) ** 0.5, 1.0)
+    train, valid, test = stores
     dataset = Dataset(
         encoder,
         log.labels,
-        stores[TRAIN],
-        stores[VALID],
-        stores[TEST],
+        train,
+        valid,
+        test,
         base_rates,
         totals.balance(),
-        overlap.fingerprints,
+        log.findings,
+        seen[TRAIN],
         log.live,
     )
-    if overlap.found and (old := encoder.counters):
+    if repeated and (old := encoder.counters):
         logger.warning(
             "the --init model has already counted some of these rows, which would show them their own"
             " labels. Its counters start again from this data alone. To keep them, give only new rows."

@@ -1,12 +1,24 @@
 """Recognises the ids of requests, whose rows belong together and whose values are never met again."""
 
+import re
+from contextlib import suppress
+
 import numpy as np
 import pyarrow as pa
 
+from lowcross.errors import InputError
 from lowcross.features.index import id_keys
+from lowcross.features.kinds.time import time_form
+from lowcross.features.sample import ColumnSample, name_words
+from lowcross.schema.settings import Settings
+from lowcross.tables import times
+from lowcross.tables.chunk import Chunk
 
 _LEAST_REPEATED = 30  # values that must recur, before anything is said of a column
 _LONGEST_VISIT = 3600  # seconds
+_REQUEST = re.compile(
+    r"(impression|imp|request|req|session|auction|page ?view|pv|slate|search|srch|q) ?(id|key|uuid)"
+)
 
 
 def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:
@@ -21,3 +33,47 @@ def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:
     lifetimes = seconds[first + counts - 1] - seconds[first]
     brief = lifetimes < min(np.ptp(seconds) / 200, _LONGEST_VISIT)
     return bool(np.average(brief, weights=counts - 1) > 0.95)
+
+
+def find_clock(chunk: Chunk, settings: Settings) -> tuple[str | None, np.ndarray]:
+    """The column that most likely tells when each row happened, which is the finest one, and its times."""
+    clocks = {}
+    for name in chunk.columns:
+        with suppress(InputError):  # Ambiguous dates are refused later, unless they are dropped.
+            if not pa.types.is_nested(chunk[name].type) and (
+                form := time_form(ColumnSample(name, _head(chunk), settings))
+            ):
+                clocks[name] = times.seconds(chunk[name], form)[0]
+    filled = [name for name, seconds in clocks.items() if np.isfinite(seconds).mean() > 0.99]
+    if not filled:
+        return None, np.empty(0)
+    finest = max(filled, key=lambda name: ((clocks[name] % 60).any(), len(np.unique(clocks[name]))))
+    return finest, clocks[finest]
+
+
+def _head(chunk: Chunk) -> Chunk:
+    return chunk.select(np.arange(len(chunk)) % (len(chunk) // 300 + 1) == 0)
+
+
+def find_request(chunk: Chunk, settings: Settings, clock: str | None, seconds: np.ndarray) -> str | None:
+    """The column whose equal values mark the rows of one request, if the log's first rows show one."""
+    single = [name for name in chunk.columns if name != clock and not pa.types.is_nested(chunk[name].type)]
+    ids = [
+        name for name in single if name == settings.group or ColumnSample(name, chunk, settings).named_like_id
+    ]
+    for name in single:
+        if _REQUEST.fullmatch(" ".join(name_words(name))) and _repeats(id_keys(chunk[name])):
+            return name
+    if clock is None:
+        return None
+    if settings.group in single and never_returns(chunk[settings.group], seconds):
+        return settings.group
+    if (seconds % 60).any() and _repeats(seconds) and len(np.unique(seconds)) < 0.8 * len(seconds):
+        return clock
+    return next((name for name in ids[:50] if never_returns(chunk[name], seconds)), None)
+
+
+def _repeats(keys: np.ndarray) -> bool:
+    """Whether values recur, and yet are many enough to split by."""
+    counts = np.unique(keys[keys != 0], return_counts=True)[1]
+    return bool((counts > 1).sum() >= _LEAST_REPEATED and counts.max() < 0.05 * len(keys))

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError
+from lowcross.live.spec import uniform
 from lowcross.tables import times
 
 TRAIN, VALID, TEST = range(3)
@@ -51,6 +52,11 @@ def draw_rows(clicked: np.ndarray, drawn: np.ndarray) -> np.ndarray:
             draws[members] = (drawn[label] + _GOLDEN * np.arange(1, len(members) + 1)) % 1
             drawn[label] = draws[members[-1]]
     return draws
+
+
+def draw_requests(keys: np.ndarray, seed: int, otherwise: np.ndarray) -> np.ndarray:
+    """A number in [0, 1) that equal keys share. A row without a key keeps its own."""
+    return np.where(keys != 0, uniform(np.full(len(keys), seed), keys), otherwise)
 
 
 def _shares(written: str, by_time: bool) -> np.ndarray | None:

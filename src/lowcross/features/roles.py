@@ -25,7 +25,13 @@ def chosen_roles(source: Source, settings: Settings, special: Mapping[str, str])
     for name, option in special.items():
         if name in by_name and (by_name[name] != "drop" or option != "weight"):
             raise InputError(f"column {name!r} is in both --{option} and --{by_name[name]}. Keep one.")
-    return by_glob | by_name
+    if not settings.features:
+        return by_glob | by_name
+    wanted = {name for pattern in settings.features for name in source.matching(pattern, " for --features")}
+    for name in filter(source.has, settings.features):
+        if option := special.get(name := source.find(name)) or "drop" * (by_name.get(name) == "drop"):
+            raise InputError(f"column {name!r} is in both --features and --{option}. Keep one.")
+    return by_glob | by_name | {name: "drop" for name in source.columns if name not in wanted}
 
 
 def is_saved_index(name: str) -> bool:

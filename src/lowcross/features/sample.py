@@ -24,7 +24,7 @@ _TIME_WORDS = frozenset("time timestamp ts date datetime dt ds day hour at epoch
 _LIST_WORDS = frozenset("history hist seq sequence list ids items tags keywords genres".split())
 
 
-def _words(name: str) -> list[str]:
+def name_words(name: str) -> list[str]:
     """Split a name, so that userID, user_id and "User Id" all give user and id."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
 
@@ -95,7 +95,7 @@ class ColumnSample:
             return self.name.endswith(":token")
         if re.fullmatch(r"(?i)(c|sparse|cat|categorical)[_ ]?(feat|feature|col|var)?[_ ]?\d+", self.name):
             return True
-        words = [word for word in _words(re.sub(r"\d+$", "", self.name)) if not word.isdigit()] or [""]
+        words = [word for word in name_words(re.sub(r"\d+$", "", self.name)) if not word.isdigit()] or [""]
         joined = words[-1].endswith("id") and (
             words[-1][:-2] in _ID_WORDS or not re.fullmatch(_WORDS_IN_ID, words[-1])
         )
@@ -106,9 +106,9 @@ class ColumnSample:
     @property
     def named_like_time(self) -> bool:
         """Whether the name follows a convention for times, such as ts or created_at."""
-        return bool(_TIME_WORDS.intersection(_words(self.name))) or self.name.endswith(("时间", "日期"))
+        return bool(_TIME_WORDS.intersection(name_words(self.name))) or self.name.endswith(("时间", "日期"))
 
     @property
     def named_like_list(self) -> bool:
         """Whether the name follows a convention for lists, such as history or tags."""
-        return bool(_LIST_WORDS.intersection(_words(self.name)))
+        return bool(_LIST_WORDS.intersection(name_words(self.name)))

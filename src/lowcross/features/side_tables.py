@@ -99,7 +99,7 @@ class Join:
             "Their columns are blank."
             " Check that the keys are written alike, or give a newer table with --join."
         )
-        return [finding("unknown-keys", self.evidence(), advice)]
+        return [finding("unknown-keys", self.evidence(), advice, self.table.key)]
 
     def summary(self) -> dict[str, Any]:
         """For the JSON of a command."""

@@ -17,7 +17,7 @@ _FIXED = (
     "categorical numeric multi drop share negative_rate numbers counters model rank cross_layers norm"
     " embedding_size tower separator max_length scaling pairs arrangement input_norm batch_norm_after"
     " tower_norm curve_scale whiten user item delay history attend"
-    " live_memory given position"
+    " live_memory given position features"
 ).split()
 # It does not inherit these, which belong to one run or one machine.
 _OWN = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)

@@ -1,6 +1,6 @@
 """What a health check reports."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from lowcross.progress import logger
 
@@ -11,11 +11,15 @@ class Finding(TypedDict):
     check: str
     evidence: str
     advice: str
+    columns: NotRequired[list[str]]  # if it is about particular ones
 
 
-def finding(check: str, evidence: str, advice: str) -> Finding:
+def finding(check: str, evidence: str, advice: str, *columns: str) -> Finding:
     """What a check found, and what to try."""
-    return Finding(check=check, evidence=evidence, advice=advice)
+    found = Finding(check=check, evidence=evidence, advice=advice)
+    if columns:
+        found["columns"] = list(columns)
+    return found
 
 
 def announce(findings: list[Finding]) -> list[Finding]:

@@ -1,5 +1,7 @@
 """Records where a model came from, which `--resume` and `--init` need to know."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -19,4 +21,11 @@ class Provenance:
 
     request: Request | None = None  # None for a model that was trained without a folder
     given: dict[str, Any] = field(default_factory=dict)  # the settings before any `auto` was resolved
-    fingerprints: list[int] = field(default_factory=list)  # identify the rows that the counters hold
+    fingerprints: list[int] = field(default_factory=list)  # In format 1, they identify the counted rows.
+    parent: str | None = None  # the `identity` of the model that this one went on from
+    rows: int = 0  # that it and its ancestors have trained on
+
+
+def identity(history: list[Any]) -> str:
+    """A name for one run of training, from the history in its report."""
+    return hashlib.sha256(json.dumps(history).encode()).hexdigest()

@@ -55,6 +55,7 @@ class BaseSettings(Generic[Open]):
     categorical: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these columns for ids", "COLS")
     numeric: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these for quantities", "COLS")
     multi: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these for lists of ids", "COLS")
+    features: tuple[str, ...] = _option(COLUMNS, (), _columns, "read only these as features", "COLS")
     drop: tuple[str, ...] = _option(COLUMNS, (), _columns, "leave these out", "COLS")
     share: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "give column A the vocabulary and embeddings of B", "A=B")

@@ -7,6 +7,7 @@ import numpy as np
 
 from lowcross.scoring import metrics
 from lowcross.scoring.metrics import Scored
+from lowcross.scoring.verdict import against
 
 MOST_ROWS = 1_500_000  # that are kept whole
 _BINS_A_UNIT, _REACH = 2048, 40  # the histogram's logits run from -_REACH to _REACH
@@ -64,19 +65,23 @@ class MetricAccumulator:
         if self.stride > 1:
             found = found | {"rows": self.rows} if "expected" in kept else self._from_histogram(found)
             found["sampled_rows"] = len(sample.labels)
-        if "baseline" in kept and usable:
-            baseline = replace(
-                sample, logits=kept["baseline"], expected=kept["baseline"] if "expected" in kept else None
+
+        def compared(rows: Any) -> dict[str, Any]:
+            if "baseline" not in kept:
+                return {}
+            ours, theirs = sample.select(rows), kept["baseline"][rows]
+            return against(
+                ours, replace(ours, logits=theirs, expected=theirs if "expected" in kept else None)
             )
-            found["baseline"] = metrics.summary(baseline) | metrics.paired_difference(sample, baseline)
+
+        found |= compared(slice(None)) if usable else {}
         if slice_names is not None:
             keys, counts = np.unique(kept["slices"], return_counts=True)
             largest = keys[np.argsort(-counts, kind="stable")[:_MOST_SLICES]]
-            slices = ((int(key), sample.select(kept["slices"] == key)) for key in largest)
             found["slices"] = [
-                {"value": slice_names.get(key, "?")} | metrics.summary(rows)
-                for key, rows in slices
-                if rows.weights.any()
+                {"value": slice_names.get(key, "?")} | metrics.summary(sample.select(rows)) | compared(rows)
+                for key, rows in ((int(key), kept["slices"] == key) for key in largest)
+                if sample.weights[rows].any()
             ]
             found["slices_left_out"] = len(keys) - len(found["slices"])
         return found

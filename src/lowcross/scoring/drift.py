@@ -121,7 +121,7 @@ def describe(columns: dict[str, tuple[str, str]]) -> list[Finding]:
     """Findings for the first few of the columns that drifted."""
     more = f" ({len(columns):,} columns drifted in all)" if len(columns) > _MOST_FINDINGS else ""
     return [
-        finding("drift", f"column {name!r} {evidence}{more}.", advice)
+        finding("drift", f"column {name!r} {evidence}{more}.", advice, name)
         for name, (evidence, advice) in list(columns.items())[:_MOST_FINDINGS]
     ]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,15 @@ import numpy as np
 from lowcross.errors import InputError
 from lowcross.features.index import id_keys, text_keys
 from lowcross.features.label import Label, is_labelled
-from lowcross.features.outputs import expectations, overall_logits
+from lowcross.features.seen import SeenRows, row_keys
 from lowcross.progress import Progress
-from lowcross.schema.findings import announce
+from lowcross.schema.findings import Finding, finding
 from lowcross.scoring.drift import Drift
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.measurement import Measurement
+from lowcross.scoring.measurement import Measurement, baseline_scores
 from lowcross.scoring.predict import scored_chunks
 from lowcross.scoring.scorer import Scorer
+from lowcross.scoring.verdict import BETTER, UNCLEAR
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
@@ -62,8 +64,10 @@ def evaluate(
     )
     measurement, drift, blank = Measurement(scorer, rate, headline), Drift(scorer.encoder), 0
     slice_names: dict[int, str] = {}
-    for chunk, logits in scored_chunks(scorer, source, drift, progress, also):
+    given = SeenRows()
+    for chunk, encoded, logits in scored_chunks(scorer, source, drift, progress, also):
         labelled = is_labelled(outcomes := labels.read(chunk))
+        given.add(row_keys(scorer.encoder, chunk, encoded.numbers, outcomes))
         chunk, outcomes, blank = chunk.select(labelled), outcomes[labelled], blank + int((~labelled).sum())
         extras = {}
         if theirs:
@@ -84,8 +88,17 @@ def evaluate(
     source.report_omissions(blank)
     if (found := measurement.result(slice_names if by else None)) is None:
         raise InputError(f"{source.name} has no rows with a label and a weight above 0. Check the data.")
-    findings = announce(inputs.findings() + drift.findings())
+    if (learned := _learned(scorer.seen.learned_share(given))) and found.get("verdict") == BETTER:
+        found["verdict"] = UNCLEAR
+    findings = learned + inputs.findings() + drift.findings()
     return found | {"weight": labels.weight, "negative_rate": rate, "findings": findings} | inputs.summary()
+
+
+def _learned(share: float) -> list[Finding]:
+    evidence = f"the model learned from about {share:.0%} of these rows, so these figures flatter it."
+    return [
+        finding("seen-rows", evidence, "Evaluate on rows that it has not met, such as newer ones.")
+    ] * bool(share)
 
 
 def _replayed(inputs: Inputs, source: Source, progress: Progress, negative_rate: float, who: str) -> Source:
@@ -112,16 +125,10 @@ class _Baseline:
                 f"only one of the two models takes {label.column!r} for a number, so they cannot be compared."
             )
 
-        def scores(chunk: Chunk) -> np.ndarray:
-            logits = scorer.score(chunk)
-            return (
-                expectations(labels, list(logits.T))[index]
-                if label.numeric
-                else overall_logits(labels, logits, index)
-            )
-
         source = _replayed(Inputs(scorer), source, progress, negative_rate, "the baseline")
-        self._chunks: Iterator[np.ndarray] = map(scores, source.chunks(scorer.encoder.inputs))
+        self._chunks: Iterator[np.ndarray] = map(
+            partial(baseline_scores, scorer, index), source.chunks(scorer.encoder.inputs)
+        )
         self._waiting = np.empty(0, np.float32)
 
     def take(self, rows: int) -> np.ndarray:

@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,13 +16,14 @@ from safetensors.numpy import load_file
 from lowcross import __version__
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError
-from lowcross.features import storage
+from lowcross.features import seen, storage
 from lowcross.features.side_tables import SideTable
 from lowcross.files import digest, located, new_folder, recover
 from lowcross.live import memory
 from lowcross.schema.config import parse_options, to_toml
-from lowcross.schema.provenance import Provenance
+from lowcross.schema.provenance import Provenance, identity
 from lowcross.schema.settings import ResolvedSettings
+from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import RecordChunk
@@ -33,7 +37,7 @@ MANIFEST, SETTINGS, WEIGHTS, HISTORY = (
 )
 FILES = (SETTINGS, *storage.FILES, WEIGHTS, HISTORY)
 CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neither
-_OPTIONAL = r"live\.safetensors|side-\d+\.arrow"  # the files that only some models have
+_OPTIONAL = r"(live|seen)\.safetensors|side-\d+\.arrow"  # the files that only some models have
 TRIALS = "trials.json"  # from `tune`
 
 
@@ -68,13 +72,16 @@ def check_output(path: Path) -> None:
 def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None:
     """Write the folder in one move. `page` is the HTML report."""
     check_destination(folder, overwrite)
-    with new_folder(folder) as draft:
+    if scorer.provenance.parent and scorer.provenance.parent == _identity(folder):
+        _copy(folder, previous_of(folder))
+    with _replacing(folder) as draft:
         storage.save_encoder(scorer.encoder, scorer.labels, draft)
         save_arrays(scorer.weights, draft / WEIGHTS)
         _write_json(draft / SETTINGS, asdict(scorer.settings))
         _write_json(draft / HISTORY, scorer.report | {"origin": asdict(scorer.provenance)})
         for index, table in enumerate(scorer.tables):
             table.save(draft / f"side-{index}.arrow")
+        scorer.seen.save(draft)
         if scorer.live:
             scorer.live.save(draft)
         checksums = {path.name: digest(path) for path in sorted(draft.iterdir())}
@@ -83,9 +90,52 @@ def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None
         (draft / REPORT).write_text(page, encoding="utf-8")
         for name in checksums:  # safetensors makes files that only their owner can read
             (draft / name).chmod((draft / MANIFEST).stat().st_mode)
-    for path in folder.iterdir():  # An earlier model may have had more files.
-        if re.fullmatch(_OPTIONAL, path.name) and path.name not in checksums:
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """A draft that takes a model's place. The user's own files stay, and the old model's all go."""
+    with new_folder(folder) as draft:
+        yield draft
+        names = {path.name for path in draft.iterdir()}
+    for path in folder.iterdir():
+        if re.fullmatch(_OPTIONAL, path.name) and path.name not in names:
             path.unlink()
+
+
+def _identity(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return identity(json.loads((folder / HISTORY).read_bytes())["history"])
+    return None
+
+
+def previous_of(folder: Path) -> Path:
+    """Where a model is kept once its successor has taken its place."""
+    return folder.resolve().with_name(f"{folder.resolve().name}.previous")
+
+
+def _fill(draft: Path, source: Path) -> None:
+    for path in source.iterdir():
+        if path.name in (MANIFEST, *FILES, CONFIG, REPORT) or re.fullmatch(_OPTIONAL, path.name):
+            shutil.copy(path, draft)
+
+
+def _copy(source: Path, folder: Path) -> None:
+    check_destination(folder, overwrite=True)
+    with _replacing(folder) as draft:
+        _fill(draft, source)
+
+
+def swap_in(new: Path, folder: Path) -> None:
+    """Copy a model into a folder in one move, and keep the one that was there. `new` may be that kept one."""
+    load_model(new, CpuBackend())
+    check_destination(folder, overwrite=True)
+    if (folder / MANIFEST).exists() and model_id(new) == model_id(folder):
+        raise InputError(f"{folder} already holds the model of {new}.")
+    with _replacing(folder) as draft:
+        _fill(draft, new)
+        if holds_model(folder):
+            _copy(folder, previous_of(folder))
 
 
 def _write_json(path: Path, content: Any) -> None:
@@ -139,8 +189,9 @@ def _read(folder: Path, optional: list[str], backend: Backend) -> Scorer:
     if "pairwise" in weights:  # Format 1 stored one number.
         weights["pairwise"] = weights["pairwise"].reshape(-1)
     scorer = Scorer(settings, labels, encoder, weights, report, Provenance(**origin), backend)
-    tables = sum(name != memory.FILE for name in optional)
+    tables = sum(name.endswith(".arrow") for name in optional)
     scorer.tables = [SideTable.load(_member(folder, f"side-{index}.arrow")) for index in range(tables)]
+    scorer.seen = seen.SeenRows.load(folder) if seen.FILE in optional else scorer.seen
     scorer.live = memory.LiveMemory.load(folder) if memory.FILE in optional else None
     if {name: array.shape for name, array in scorer.weights.items()} != scorer.spec.shapes():
         raise ValueError("the weights do not fit the settings")

@@ -11,6 +11,7 @@ from lowcross.features.outputs import expectations, overall_logits
 from lowcross.scoring.accumulator import MetricAccumulator
 from lowcross.scoring.metrics import Scored, undo_sampling
 from lowcross.scoring.scorer import Scorer
+from lowcross.tables.chunk import Chunk
 
 
 def scored_label(
@@ -19,6 +20,16 @@ def scored_label(
     """One label over all rows, as the model's output gives it."""
     expected = expectations(labels, list(logits.T))[index] if labels[index].numeric else None
     return Scored(overall_logits(labels, logits, index), values[:, index], weights, None, expected)
+
+
+def baseline_scores(scorer: Scorer, index: int, chunk: Chunk) -> np.ndarray:
+    """One label's logits, or expected values, in the form in which a baseline is compared."""
+    labels, logits = scorer.labels, scorer.score(chunk)
+    return (
+        expectations(labels, list(logits.T))[index]
+        if labels[index].numeric
+        else overall_logits(labels, logits, index)
+    )
 
 
 class Measurement:

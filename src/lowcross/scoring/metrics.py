@@ -89,8 +89,8 @@ class Scored:
         )
         return auc, influence * self.weights
 
-    def group_auc(self) -> tuple[float | None, int]:
-        """The mean AUC within groups, by their weight, and how many groups have both classes to count."""
+    def group_auc(self) -> tuple[float | None, np.ndarray]:
+        """The mean AUC within the groups that have both classes, and each row's influence on it."""
         assert self.groups is not None
         order = np.lexsort((self.logits, self.groups))
         rows, groups = self.select(order), self.groups[order]
@@ -102,9 +102,24 @@ class Scored:
         below = np.cumsum(others) - others / 2 - (np.cumsum(group_others) - group_others)[owner]
         both = (group_clicks > 0) & (group_others > 0)
         if not both.any():
-            return None, 0
+            return None, np.zeros(len(order))
         aucs = np.bincount(owner, clicks * below)[both] / (group_clicks * group_others)[both]
-        return float(np.average(aucs, weights=(group_clicks + group_others)[both])), int(both.sum())
+        weights, influence = (group_clicks + group_others)[both], np.zeros(len(order))
+        mean = float(np.average(aucs, weights=weights))
+        # A group's first row stands for the group.
+        influence[self._first_rows()[both]] = (aucs - mean) * weights / weights.sum()
+        return mean, influence
+
+    def _first_rows(self) -> np.ndarray:
+        assert self.groups is not None
+        return np.unique(self.groups, return_index=True)[1]
+
+    def mixed_groups(self) -> int:
+        """How many groups have both classes."""
+        assert self.groups is not None
+        return len(
+            np.intersect1d(*(self.groups[(self.labels == side) & (self.weights > 0)] for side in (0, 1)))
+        )
 
     def ranking(self) -> tuple[float | None, float | None]:
         """The mean NDCG and reciprocal rank of the groups that have a click.
@@ -133,6 +148,10 @@ class Scored:
         )
         return float((gains / np.maximum(ideal, 1))[clicks > 0].mean()), float(reciprocal[clicks > 0].mean())
 
+    def units(self) -> int:
+        """How many independent groups or rows there are."""
+        return len(self.labels if self.groups is None else self._first_rows())
+
     def interval(self, value: float, influence: np.ndarray) -> list[float]:
         """A 95% interval, with groups as the independent units if there are any, and rows if not."""
         if self.groups is not None:
@@ -160,7 +179,7 @@ def summary(rows: Scored) -> dict[str, Any]:
         "calibration": score / rate if rate else None,
     }
     if rows.groups is not None:
-        found["group_auc"], found["groups"] = rows.group_auc()
+        found["group_auc"], found["groups"] = rows.group_auc()[0], rows.mixed_groups()
         found["ndcg"], found["mrr"] = rows.ranking()
     return found
 
@@ -209,34 +228,23 @@ def measure(rows: Scored) -> dict[str, Any]:
     return summary(rows) | {"lift": table[0]["lift"], "deciles": table}
 
 
-def paired_difference(rows: Scored, baseline: Scored) -> dict[str, Any]:
-    """How the same rows' metrics differ from a baseline's, with intervals that use the pairing."""
-    found: dict[str, Any] = {}
-    for name in ("auc", "logloss") if rows.expected is None else ("mse",):
-        (ours, our_influence), (theirs, their_influence) = getattr(rows, name)(), getattr(baseline, name)()
-        found[f"{name}_difference"] = found[f"{name}_difference_interval"] = None
-        if ours is not None and theirs is not None:
-            found[f"{name}_difference"] = ours - theirs
-            found[f"{name}_difference_interval"] = rows.interval(
-                ours - theirs, our_influence - their_influence
-            )
-    return found
-
-
 def undo_sampling(weights: np.ndarray, labels: np.ndarray, negative_rate: float) -> np.ndarray:
     """Weights under which a log with sampled non-clicks stands for the whole log."""
     return np.where(labels != 0, weights, weights.astype(np.float64) / negative_rate)
 
 
-def fit_calibration(rows: Scored) -> tuple[float, float]:
-    """The slope and shift that best calibrate the logits, drawn towards 1 and 0 when rows are few."""
+def fit_calibration(rows: Scored, deviation: float = 0.1) -> tuple[float, float]:
+    """The slope and shift that best calibrate the logits, drawn towards 1 and 0 when rows are few.
+
+    `deviation` is how far either is expected to lie from there.
+    """
     logits, weights = (
         rows.logits.astype(np.float64),
         rows.weights / rows.weights[rows.weights > 0].mean(dtype=np.float64),
     )
     centre = rows.mean(logits)
     design = np.stack([logits - centre, np.ones_like(logits)])
-    prior, change = np.diag([100.0, 100.0]), np.zeros(2)  # a deviation of 0.1 in either is expected
+    prior, change = np.eye(2) / deviation**2, np.zeros(2)
 
     def cost(change: np.ndarray) -> float:
         return float(weights @ losses(logits + change @ design, rows.labels) + change @ prior @ change / 2)

@@ -9,6 +9,7 @@ import numpy as np
 
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError
+from lowcross.features.encoder import Encoded
 from lowcross.files import new_file
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import announce
@@ -23,15 +24,15 @@ from lowcross.threads import prefetched
 
 def scored_chunks(
     scorer: Scorer, source: Source, drift: Drift, progress: Progress, also: Sequence[str] = ()
-) -> Iterator[tuple[Chunk, np.ndarray]]:
-    """Each chunk, with the columns named in `also`, and its logits. `drift` sees every row."""
+) -> Iterator[tuple[Chunk, Encoded, np.ndarray]]:
+    """Each chunk, with the columns named in `also`, encoded and as logits. `drift` sees every row."""
     encoder = scorer.encoder
     progress.start("Scoring")
     encoded = ((chunk, encoder.encode(chunk)) for chunk in source.chunks([*encoder.inputs, *also]))
     with closing(prefetched(encoded)) as ready:
         for chunk, rows in ready:
             drift.add(rows, chunk)
-            yield chunk, scorer.logits(rows.codes, rows.values)
+            yield chunk, rows, scorer.logits(rows.codes, rows.values)
             progress.advance(len(chunk))
 
 
@@ -59,7 +60,7 @@ def source_outputs(scorer: Scorer, source: Source, replay: bool, progress: Progr
     """The outputs of every row, in order."""
     drift, inputs = Drift(scorer.encoder), Inputs(scorer)
     chunks = scored_chunks(scorer, completed(inputs, source, replay, progress), drift, progress)
-    logits = [logits for _, logits in chunks]
+    logits = [logits for _, _, logits in chunks]
     announce(inputs.findings() + drift.findings())
     return scorer.outputs(np.concatenate([np.empty((0, len(scorer.labels))), *logits]))
 
@@ -80,7 +81,7 @@ def write_outputs(
         )
     drift, source = Drift(scorer.encoder), completed(inputs, source, replay, progress)
     with new_file(out) as draft, closing(TableWriter(draft, names, scorer.output_names)) as writer:
-        for chunk, logits in scored_chunks(scorer, source, drift, progress, names):
+        for chunk, _, logits in scored_chunks(scorer, source, drift, progress, names):
             writer.write([chunk[name] for name in names], list(scorer.outputs(logits).values()))
     findings = announce(inputs.findings() + drift.findings())
     return {

@@ -12,6 +12,7 @@ from lowcross.errors import InputError
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
 from lowcross.features.outputs import blend_weights, expectations, named_outputs
+from lowcross.features.seen import SeenRows
 from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
 from lowcross.schema.config import parse_options
@@ -43,6 +44,7 @@ class Scorer:
     backend: Backend = field(default_factory=CpuBackend)
     tables: list[SideTable] = field(default_factory=list)
     live: LiveMemory | None = None
+    seen: SeenRows = field(default_factory=SeenRows)
 
     @cached_property
     def needs(self) -> list[str]:

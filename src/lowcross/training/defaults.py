@@ -14,8 +14,9 @@ LARGE = 50_000  # rows
 LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
 
 
-def resolve(settings: Settings, encoder: Encoder, rows: int, warm: bool = False) -> ResolvedSettings:
-    """Settings with every choice of training made."""
+def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int = 0) -> ResolvedSettings:
+    """Settings with every choice of training made. `earlier_rows` are those that the weights already hold."""
+    new_rows, rows = rows, rows + earlier_rows
     large = rows >= LARGE
     # A small table of measurements: its signal often lies in fine differences between correlated numbers.
     continuous = sum(len(item.knots) > KNOTS // 2 for item in encoder.layout.scaled)
@@ -33,7 +34,7 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, warm: bool = False)
         "curve_scale": 0.2 if measured else 1.0,
         "weight_decay": 0.01,
         "embedding_rate": 0.03,
-        "embedding_decay": 0.0 if warm else round(min(3, 5e5 / rows), 3) if large else 1.0,
+        "embedding_decay": round(min(3, 5e5 / rows), 3) if large else 1.0,
         "id_dropout": 20.0,
         "average": 1.0 if large else 3.0,
         "warmup": 20,
@@ -44,7 +45,29 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, warm: bool = False)
         chosen |= LOOSE | {"learning_rate": 0.01}
     elif settings.model == "fm":  # its products of curves have no weight to tame them
         chosen["curve_scale"] = 0.2
+    if earlier_rows:
+        chosen |= _going_on(chosen, new_rows, new_rows / rows)
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}
     chosen |= {"device": str(device), "precision": choose_precision(settings.precision, device)}
     chosen["threads"] = settings.threads or thread_count()
     return ResolvedSettings(**asdict(settings) | chosen)
+
+
+def _going_on(afresh: dict[str, Any], rows: int, share: float) -> dict[str, Any]:
+    """New rows that are a small `share` of all must only nudge the weights, which hold the rest."""
+    E = lambda k, d: float(__import__("os").environ.get(k, d))
+    batch_size = min(afresh["batch_size"], max(rows // 32, 64))
+    epochs = max(round(afresh["epochs"] * share**2), int(E("EP", 2)))
+    return {
+        "batch_size": batch_size,
+        "learning_rate": afresh["learning_rate"]
+        * E("LR", 1)
+        * share
+        * (batch_size / afresh["batch_size"]) ** 0.5,
+        "embedding_rate": afresh["embedding_rate"] * E("ER", 1),
+        "epochs": epochs,
+        "embedding_decay": afresh["embedding_decay"] * share * E("DE", 0),
+        "average": min(afresh["average"], epochs / 2),
+        "warmup": 5,
+        "validations": 1,
+    }

@@ -59,7 +59,10 @@ def check_steps(trainer: Trainer) -> Iterator[Finding]:
 
 
 def _swing(trainer: Trainer) -> str | None:
-    dataset, losses = trainer.dataset, [record["train_logloss"] for record in trainer.history.records]
+    dataset, losses = (
+        trainer.dataset,
+        [record["train_logloss"] for record in trainer.history.records if record["step"]],
+    )
     rate = dataset.base_rates[0]
     rarer = min(rate, 1 - rate) * len(dataset.train) / trainer.settings.validations
     margin, base = 1.1 + 5 / math.sqrt(rarer), entropy(rate)
@@ -97,7 +100,7 @@ def check_learning(
             "Check the columns' roles with `lowcross plan` and that labels belong to their rows; then try"
             " --input-norm, --embedding-decay 0 or another --learning-rate.",
         )
-    elif best == records[-1] and len(records) > 1 and not history.diverged:
+    elif best == records[-1] and records[0]["step"] and len(records) > 1 and not history.diverged:
         before = records[min(len(records) * 3 // 4, len(records) - 1) - 1]
         learned = valid["base_logloss"] - valid["logloss"]
         if before["logloss"] - best["logloss"] > min(0.01 * before["logloss"], 0.1 * learned):
@@ -116,7 +119,11 @@ def check_learning(
     if fitted > valid["auc_interval"][1] + 0.1:
         evidence = f"AUC is {fitted:.3f} on training rows and only {valid['auc']:.3f} on validation rows."
         yield finding("overfitting", evidence, f"{remedy}; and check that the two kinds of rows are alike.")
-    elif last["auc"] < valid["auc_interval"][0] - 0.02 and last["train_logloss"] < best["train_logloss"]:
+    elif (
+        best["step"]
+        and last["auc"] < valid["auc_interval"][0] - 0.02
+        and last["train_logloss"] < best["train_logloss"]
+    ):
         evidence = (
             f"after epoch {best['epoch']:g} the training loss kept falling, while validation AUC fell from"
             f" {best['auc']:.3f} to {last['auc']:.3f}. The best weights were kept."

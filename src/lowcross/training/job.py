@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +18,15 @@ from lowcross import __version__
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import fit_encoder
 from lowcross.dataset.grow import grow_encoder, grow_weights
-from lowcross.dataset.prepare import Dataset, encode_log, is_encoded, open_dataset
+from lowcross.dataset.prepare import Dataset, Earlier, encode_log, is_encoded, open_dataset
 from lowcross.errors import InputError
+from lowcross.features.label import Labels
 from lowcross.features.position import REFERENCE
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
-from lowcross.schema.provenance import Provenance, Request
+from lowcross.schema.provenance import Provenance, Request, identity
 from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, ResolvedSettings, Settings
+from lowcross.scoring.measurement import baseline_scores
 from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint, health
 from lowcross.training.distributed import ProcessGroup
@@ -109,7 +112,23 @@ class Job:
                 log.settings, encoder, log.labels, rows
             )  # A model that cannot fit is refused before encoding.
         with self._phase("encoding"):
-            return encode_log(log, encoder, place, self.init.provenance.fingerprints if self.init else [])
+            score = partial(baseline_scores, init, 0) if init and self._earlier_rows(log.labels) else None
+            return encode_log(
+                log, encoder, place, Earlier(init.seen, init.provenance.fingerprints, score) if init else None
+            )
+
+    def _earlier_rows(self, labels: Labels) -> int:
+        """From how many rows the --init model has learned these same labels."""
+        if not self.init or not self.init.labels.same_outcomes(labels):
+            return 0
+        return int(self.init.provenance.rows or self.init.report["training_rows"])
+
+    def _provenance(self, dataset: Dataset) -> Provenance:
+        rows, parent = (
+            len(dataset.train) + self._earlier_rows(dataset.labels),
+            identity(self.init.report["history"]) if self.init else None,
+        )
+        return Provenance(self.request, self.log.settings.as_json(), parent=parent, rows=rows)
 
     def trainer(
         self, dataset: Dataset, settings: ResolvedSettings, stage: str, epochs: float | None = None
@@ -143,22 +162,27 @@ class Job:
         """Prepare the rows, train, and measure the best model."""
         dataset = self.prepare()
         settings, plan = make_plan(
-            self.log.settings, dataset.encoder, dataset.labels, len(dataset.train), bool(self.init)
+            self.log.settings,
+            dataset.encoder,
+            dataset.labels,
+            len(dataset.train),
+            self._earlier_rows(dataset.labels),
         )
         self.memory |= plan["memory"]
         self.progress.planned(plan)
+        self.group.lead(lambda: announce(dataset.findings))
         trainer = self.trainer(dataset, settings, "measured")
         self.train(trainer)
         scorer = self.group.lead(lambda: self.finish(trainer, plan))
         if scorer:
-            announce(scorer.report["findings"])
+            announce(scorer.report["findings"][len(dataset.findings) :])
         return Run(dataset, trainer.settings, trainer.history.best, scorer)
 
     def finish(self, trainer: Trainer, plan: dict[str, Any]) -> Scorer:
         """Take the trainer's best network, measure it and check its health."""
         dataset, history = trainer.dataset, trainer.history
         with self._phase("measuring"):
-            findings, steps = list(health.check_steps(trainer)), trainer.optimiser.steps
+            findings, steps = [*dataset.findings, *health.check_steps(trainer)], trainer.optimiser.steps
             scorer = trainer.finish()
             valid, test = (
                 evaluate_store(scorer, store, self.progress) for store in (dataset.valid, dataset.test)
@@ -180,11 +204,16 @@ class Job:
             "best": history.best,
             "history": history.records,
             "refitted": False,
+            "split": {
+                "time": self.log.settings.time,
+                "request": self.log.request,
+                "unused_time": self.log.clock,
+            },
         }
         scorer.report |= {"labels": (test or valid)["labels"]} if "labels" in valid else {}
         scorer.report |= _position_curve(scorer)
         scorer.tables = self.log.tables
-        scorer.provenance = Provenance(self.request, self.log.settings.as_json(), dataset.fingerprints)
+        scorer.provenance = self._provenance(dataset)
         return scorer
 
     def refit(self, run: Run) -> Scorer | None:
@@ -203,8 +232,9 @@ class Job:
             return None
         del plan["settings"]
         report = run.scorer.report | plan | {"refitted": True, "seconds": dict(self.seconds)}
-        provenance = replace(run.scorer.provenance, fingerprints=dataset.fingerprints)
+        provenance = self._provenance(dataset)
         scorer = trainer.finish(run.best)
+        scorer.seen.chance = run.dataset.seen.chance  # No rows are left to measure it on.
         return replace(
             scorer, report=report | _position_curve(scorer), provenance=provenance, tables=self.log.tables
         )

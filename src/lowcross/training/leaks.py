@@ -6,38 +6,23 @@ import numpy as np
 
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.store import Store
-from lowcross.errors import listing
-from lowcross.features.encoder import Encoder
 from lowcross.schema.findings import Finding
-from lowcross.schema.layout import Field
-from lowcross.scoring.metrics import Scored
 
 _SAMPLE_BYTES = 16 << 20
 
 
 def check_leaks(dataset: Dataset, auc: float | None) -> Iterator[Finding]:
-    """Look for a column that gives the label away, and for rows that both train and validate."""
-    if auc is None:
+    """Look for a nearly perfect score, and for rows that both train and validate."""
+    if auc is None or dataset.findings:  # A column that leaks would explain it.
         return
-    train, valid = _sample(dataset.train), _sample(dataset.valid)
-    alone: dict[str, float] = {}
-    for item in dataset.encoder.fields if auc > 0.95 and 0 < valid["labels"].mean() < 1 else ():
-        alone[item.column] = max(alone.get(item.column, 0.0), _auc_alone(item, dataset.encoder, train, valid))
-    if telling := [name for name, found in alone.items() if found > 0.97]:
-        yield Finding(
-            check="leak",
-            evidence=f"column {listing(telling)} alone gives a validation AUC of {max(alone.values()):.3f}.",
-            advice="If it is not known before the click, it gives the label away:"
-            f" pass --drop {','.join(telling)!r}.",
-        )
-    elif auc > 0.999:
+    if auc > 0.999:
         yield Finding(
             check="leak",
             evidence=f"the validation AUC, {auc:.4f}, is nearly perfect.",
             advice="Check that every column is known before the click;"
             " `lowcross explain` shows which matter.",
         )
-    if not telling and (share := _repeated_share(dataset, valid)) > 0.2:
+    if (share := _repeated_share(dataset, _sample(dataset.valid))) > 0.2:
         yield Finding(
             check="shared-rows",
             evidence=f"{share:.0%} of the validation rows checked are also training rows, label and all.",
@@ -50,24 +35,6 @@ def _sample(store: Store) -> dict[str, np.ndarray]:
     rows = store.spaced(min(max(_SAMPLE_BYTES // store.row_bytes, 1000), 50_000))
     sample = {name: store.take(name, rows) for name in ("codes", "values", "labels")}
     return sample | {"labels": sample["labels"][:, 0] > 0}
-
-
-def _auc_alone(
-    item: Field, encoder: Encoder, train: dict[str, np.ndarray], valid: dict[str, np.ndarray]
-) -> float:
-    """The validation AUC of the field's number, or of its values' click rates in training."""
-    scores = []
-    if item.knots:
-        scores.append(valid["values"][:, encoder.layout.value_columns(item)[0]])
-    if item.slots:
-        ours, theirs = (rows["codes"][:, encoder.layout.slots(item)[0]] for rows in (train, valid))
-        size = max(ours.max(), theirs.max()) + 1
-        rates = (np.bincount(ours, train["labels"], size) + train["labels"].mean()) / (
-            np.bincount(ours, None, size) + 1
-        )
-        scores.append(rates[theirs])
-    aucs = [Scored(score, valid["labels"], np.ones(len(score))).auc()[0] or 0.5 for score in scores]
-    return max(max(auc, 1 - auc) for auc in aucs)
 
 
 def _repeated_share(dataset: Dataset, valid: dict[str, np.ndarray]) -> float:

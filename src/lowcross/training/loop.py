@@ -55,9 +55,10 @@ class Trainer:
         self.group, self.history = group or ProcessGroup(), History()
         self.device, self.dtype = torch.device(settings.device), DTYPES[settings.precision]
         self.batches = Batches(dataset, settings, self.group.rank, self.group.size)
-        steps, count = self.batches.steps, 0 if epochs else settings.validations
-        self.last_step = math.ceil((epochs or settings.epochs) * steps)
+        steps, count = self.batches.steps, settings.validations if epochs is None else 0
+        self.last_step = math.ceil((settings.epochs if epochs is None else epochs) * steps)
         self.validation_steps = {math.ceil(steps * (index + 1) / count) for index in range(count)}
+        self.warm = start is not None
         self.network = self._initial_network(start).to(self.device).train()
         self.optimiser = Optimiser(self.network, settings, steps, self.dtype == torch.float16)
         self.totals = torch.zeros(2, device=self.device)  # loss and weight since the last validation
@@ -114,7 +115,14 @@ class Trainer:
             rows, grads = backend_for(grads).merge_repeats(rows, grads)
         else:  # This rank's share of the step was empty.
             rows, grads = batch.ids.new_empty(0), batch.values.new_empty(0, embeddings.size)
-        optimiser.step(*group.join_gradients(optimiser.grads, rows, grads))
+        rows, grads = group.join_gradients(optimiser.grads, rows, grads)
+        if self.warm and optimiser.table and not optimiser.steps:
+            slots = self.batches.step_rows * len(self.dataset.encoder.layout.slot_fields)
+            counts = torch.from_numpy(self.dataset.encoder.row_counts()).to(where)
+            optimiser.table.recall(
+                counts, (grads / optimiser.loss_scale).square().mean(dim=1).sum() / max(slots, 1)
+            )
+        optimiser.step(rows, grads)
 
     def finished(self) -> bool:
         """Whether the epochs or the patience have run out, or training has diverged."""
@@ -125,6 +133,8 @@ class Trainer:
     def run(self) -> Iterator[None]:
         """Train until `finished`. Yields between steps, where the caller may save or stop."""
         with torch.enable_grad():
+            if self.warm and self.validation_steps and not self.optimiser.steps and not self.history.records:
+                self.validate()  # The earlier weights are the first candidate.
             while not self.finished():
                 yield from self._epoch(*divmod(self.optimiser.steps, self.batches.steps))
 
@@ -175,8 +185,8 @@ class Trainer:
         record = {
             "step": self.optimiser.steps,
             "epoch": self.optimiser.steps / self.batches.steps,
-            "train_logloss": loss / (weight or 1),
-            **judge(labels, by_label, self.dataset.balance, self.settings),
+            "train_logloss": loss / (weight or 1) if self.optimiser.steps else None,
+            **judge(labels, by_label, self.dataset.balance, self.settings, self.warm),
             "seconds": history.seconds,
         }
         history.records.append(record)
@@ -196,7 +206,13 @@ class Trainer:
         backend = scoring_backend(self.settings.device)
         dataset = self.dataset
         return Scorer(
-            self.settings, dataset.labels, dataset.encoder, weights, backend=backend, live=dataset.live
+            self.settings,
+            dataset.labels,
+            dataset.encoder,
+            weights,
+            backend=backend,
+            live=dataset.live,
+            seen=dataset.seen,
         )
 
     def finish(self, calibration: Record | None = None) -> Scorer:

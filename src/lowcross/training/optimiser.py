@@ -13,6 +13,7 @@ from lowcross.schema.network import TABLE
 from lowcross.schema.settings import ResolvedSettings
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+_MOST_RECALLED = 100_000  # gradients, since the sum fades
 
 
 def _views(flat: Tensor, parameters: list[torch.nn.Parameter]) -> list[Tensor]:
@@ -46,6 +47,13 @@ class TableOptimiser:
             self.gain += blend * scale / self.fade
         if scale < 1e-3 or self.fade < 1e-20:  # float32 would start to lose digits
             self.settle()
+
+    def recall(self, counts: Tensor, square: Tensor) -> None:
+        """Take it that each row has had `counts` gradients of this mean square already.
+
+        A fresh sum would move a value that was seen a million times as far as a new one.
+        """
+        self.squares += counts.clamp(max=_MOST_RECALLED) * square.nan_to_num(0, 0)
 
     def settle(self) -> None:
         """Apply the scalars, so that `table` is the true table and `lag` its average."""

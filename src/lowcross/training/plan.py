@@ -25,10 +25,10 @@ def describe_columns(encoder: Encoder) -> list[dict[str, Any]]:
 
 
 def make_plan(
-    given: Settings, encoder: Encoder, labels: Labels, rows: int, warm: bool = False
+    given: Settings, encoder: Encoder, labels: Labels, rows: int, earlier_rows: int = 0
 ) -> tuple[ResolvedSettings, dict[str, Any]]:
     """Make every choice that the settings leave open, and describe the outcome."""
-    settings, adjustment = fit_memory(resolve(given, encoder, rows, warm), encoder, labels, rows)
+    settings, adjustment = fit_memory(resolve(given, encoder, rows, earlier_rows), encoder, labels, rows)
     parts, spec = memory_plan(settings, encoder, labels, rows), labels.network(settings, encoder.layout)
     parameters, embedding_parameters = spec.count_parameters()
     cross, counters = spec.cross_stack()[1], encoder.counters

@@ -41,14 +41,16 @@ def loss_rows(
 
 
 def judge(
-    labels: Labels, by_label: list[Scored], balance: list[float], settings: BaseSettings[Any]
+    labels: Labels, by_label: list[Scored], balance: list[float], settings: BaseSettings[Any], warm: bool
 ) -> Record:
-    """Calibrate each label on the validation rows, and measure it there."""
+    """Calibrate each label on the validation rows, and measure it there. A `warm` model is near already."""
     found, total = {}, 0.0
     for index, (name, rows) in enumerate(zip(labels.columns, by_label, strict=True)):
         found[name] = {"auc": None, "logloss": 0.0, "slope": 1.0, "shift": 0.0}
         if rows.weights.any():
-            slope, shift = fit_calibration(rows)
+            slope, shift = fit_calibration(
+                rows, float(__import__("os").environ.get("DEV", 0.03)) if warm else 0.1
+            )
             rows = rows.calibrated(slope, shift)
             total += balance[index] * rows.logloss()[0] * float(rows.weights.mean())
             rows = rows.unsampled(1.0 if index else settings.negative_rate)
@@ -65,7 +67,12 @@ def evaluate_store(scorer: Scorer, store: Store, progress: Progress) -> dict[str
         arrays = {name: array[block] for name, array in store.arrays.items()}
         logits = scorer.logits(arrays["codes"], arrays["values"])
         measurement.add(
-            logits, arrays["labels"], arrays["weights"], arrays.get("groups"), arrays.get("positions")
+            logits,
+            arrays["labels"],
+            arrays["weights"],
+            arrays.get("groups"),
+            arrays.get("positions"),
+            **{name: arrays[name] for name in arrays.keys() & {"baseline"}},
         )
         progress.advance(len(logits))
     return measurement.result()

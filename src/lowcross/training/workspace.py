@@ -1,6 +1,5 @@
 """A run's scratch folder, OUT.partial: its lock, the record of what was asked for, and its checkpoints."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.split import PART_NAMES
 from lowcross.errors import InputError
 from lowcross.files import LOCK, locked, write_text
-from lowcross.schema.provenance import Request
+from lowcross.schema.provenance import Request, identity
 from lowcross.schema.settings import RESUMABLE_SETTINGS, Settings, flag
 from lowcross.scoring.folder import FORMAT
 from lowcross.scoring.scorer import Scorer
@@ -26,14 +25,8 @@ def request(log: ClickLog, init: Scorer | None) -> Request:
     data = {PART_NAMES[part]: source.digests() for part, source in log.sources.items()}
     if log.tables:
         data["join"] = [table.digest() for table in log.tables]
-    init_id = (
-        None
-        if init is None
-        else hashlib.sha256(
-            json.dumps(init.report["history"] + (init.live.observed if init.live else [])).encode()
-        ).hexdigest()
-    )
-    return {"format": FORMAT, "settings": log.settings.as_json(), "data": data, "init": init_id}
+    init_id = init and identity(init.report["history"] + (init.live.observed if init.live else []))
+    return {"format": FORMAT, "settings": log.settings.as_json(), "data": data, "init": init_id or None}
 
 
 def differences(former: Request, asked: Request) -> list[str]:

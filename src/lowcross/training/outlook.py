@@ -1,0 +1,74 @@
+"""Adds to a run's report what its held-out rows cannot tell: how it would do later, and how it did before."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+from lowcross.errors import InputError
+from lowcross.progress import logger
+from lowcross.schema.findings import announce, finding
+from lowcross.scoring.evaluate import evaluate
+from lowcross.training.job import Job
+from lowcross.training.plan import make_plan
+from lowcross.training.validation import evaluate_store
+
+LEAST_ROWS, MOST_ROWS = 2000, 1_000_000  # for a second run that is split by time
+
+
+def previous_metrics(job: Job) -> dict[str, Any] | None:
+    """The --init model's metrics on the new rows, if it can be measured on them."""
+    if job.init and job.init.labels.same_outcomes(job.log.labels):
+        with suppress(InputError), _quiet():
+            return evaluate(job.init, job.log.source, job.progress, group=job.log.settings.group)
+    return None
+
+
+def add_newest(job: Job, report: dict[str, Any]) -> None:
+    """After a random split of timed rows, train again on the older ones, and measure that on the newest."""
+    log, held_out = job.log, report["test"] or report["valid"]
+    report["newest"] = None
+    if log.rows < LEAST_ROWS or job.init:
+        return
+    with (
+        suppress(InputError),  # Some times may be blank.
+        _quiet(),
+        job.progress.within("split by time"),
+        closing(Job(log.by_clock(MOST_ROWS), job.folder / "newest")) as timed,
+    ):
+        dataset = timed.prepare()
+        settings, _ = make_plan(timed.log.settings, dataset.encoder, dataset.labels, len(dataset.train))
+        timed.train(trainer := timed.trainer(dataset, settings, "measured"))
+        report["newest"] = evaluate_store(trainer.finish(), dataset.test, job.progress)
+    newest = report["newest"]
+    if (
+        newest
+        and newest["auc"]
+        and held_out["auc"]
+        and newest["auc_interval"][1] < held_out["auc_interval"][0] - 0.005
+    ):
+        evidence = (
+            f"the split was random, and gave an AUC of {held_out['auc']:.3f}. A model of the older rows"
+            f" gives only {newest['auc']:.3f} on the newest."
+        )
+        advice = (
+            f"If the model will score the future, pass --time {log.clock}, with --user and --item if"
+            f" there are such columns."
+        )
+        report["findings"] += announce([finding("random-split", evidence, advice, str(log.clock))])
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep this thread's warnings back, since the main run has given them already."""
+    thread = threading.get_ident()
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(from_elsewhere)
