@@ -44,7 +44,7 @@ CHANGES = [
         "checkpoint_every": "1s",
     },
     {"user": "user_id", "item": "item", "time": "shown", "delay": "1h", "history": 2, "live_memory": "9MB"},
-    {"attend": "history=item"},
+    {"attend": "history=item", "features": "history,item,price"},
     {"value_label": "visits", "position": "colour", "blend": "click=2,visits=1", "focus": "visits"},
     {"given": "bought=click", "label": "click,bought"},
     {"preset": "dcn42"},

@@ -55,18 +55,15 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
 
 def _going_on(afresh: dict[str, Any], rows: int, share: float) -> dict[str, Any]:
     """New rows that are a small `share` of all must only nudge the weights, which hold the rest."""
-    E = lambda k, d: float(__import__("os").environ.get(k, d))
     batch_size = min(afresh["batch_size"], max(rows // 32, 64))
-    epochs = max(round(afresh["epochs"] * share**2), int(E("EP", 2)))
+    epochs = max(round(afresh["epochs"] * share**2), 2)
+    factor = share * (1 + share) / 2
     return {
         "batch_size": batch_size,
-        "learning_rate": afresh["learning_rate"]
-        * E("LR", 1)
-        * share
-        * (batch_size / afresh["batch_size"]) ** 0.5,
-        "embedding_rate": afresh["embedding_rate"] * E("ER", 1),
+        "learning_rate": afresh["learning_rate"] * factor * (batch_size / afresh["batch_size"]) ** 0.5,
+        "embedding_rate": afresh["embedding_rate"] * factor,
         "epochs": epochs,
-        "embedding_decay": afresh["embedding_decay"] * share * E("DE", 0),
+        "embedding_decay": 0.0,
         "average": min(afresh["average"], epochs / 2),
         "warmup": 5,
         "validations": 1,

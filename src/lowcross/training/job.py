@@ -141,7 +141,16 @@ class Job:
             settings = replace(saved, **{name: getattr(settings, name) for name in RESUMABLE_SETTINGS})
         start = grow_weights(self.init.weights, self.init.encoder, dataset.encoder) if self.init else None
         with advising(self.memory):
-            trainer = Trainer(dataset, settings, folder, self.progress, self.group, start, epochs)
+            trainer = Trainer(
+                dataset,
+                settings,
+                folder,
+                self.progress,
+                self.group,
+                start,
+                epochs,
+                bool(self._earlier_rows(dataset.labels)),
+            )
         if saved:
             checkpoint.restore(trainer)
             logger.info(f"Resuming after step {trainer.optimiser.steps:,}.")

@@ -39,6 +39,7 @@ class Trainer:
     Args:
         start: Weights to go on from, in place of fresh ones.
         epochs: Train exactly this long and never validate, as `--refit` does.
+        warm: Whether `start` has learned these labels already, and so is itself a candidate for the best.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Trainer:
         group: ProcessGroup | None = None,
         start: Arrays | None = None,
         epochs: float | None = None,
+        warm: bool = False,
     ) -> None:
         self.dataset, self.settings, self.folder, self.progress = dataset, settings, folder, progress
         self.group, self.history = group or ProcessGroup(), History()
@@ -58,7 +60,7 @@ class Trainer:
         steps, count = self.batches.steps, settings.validations if epochs is None else 0
         self.last_step = math.ceil((settings.epochs if epochs is None else epochs) * steps)
         self.validation_steps = {math.ceil(steps * (index + 1) / count) for index in range(count)}
-        self.warm = start is not None
+        self.warm = warm
         self.network = self._initial_network(start).to(self.device).train()
         self.optimiser = Optimiser(self.network, settings, steps, self.dtype == torch.float16)
         self.totals = torch.zeros(2, device=self.device)  # loss and weight since the last validation

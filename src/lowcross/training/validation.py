@@ -48,9 +48,7 @@ def judge(
     for index, (name, rows) in enumerate(zip(labels.columns, by_label, strict=True)):
         found[name] = {"auc": None, "logloss": 0.0, "slope": 1.0, "shift": 0.0}
         if rows.weights.any():
-            slope, shift = fit_calibration(
-                rows, float(__import__("os").environ.get("DEV", 0.03)) if warm else 0.1
-            )
+            slope, shift = fit_calibration(rows, 0.01 if warm else 0.1)
             rows = rows.calibrated(slope, shift)
             total += balance[index] * rows.logloss()[0] * float(rows.weights.mean())
             rows = rows.unsampled(1.0 if index else settings.negative_rate)
