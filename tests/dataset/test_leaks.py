@@ -51,7 +51,10 @@ def test_the_advice_comes_before_training_and_ends_the_warning(run):
     assert ran.err.index("--drop colour,a,b,c,d,e,is_like,dwellSeconds.") < ran.err.index("epoch")
     assert "far too good" in ran.out and "nothing wrong" not in Path("model/report.html").read_text()
     kept = run(*command, "--features", "user_id,pri*", "--json").json
-    assert not kept["findings"] and lowcross.load("model").columns == ["user_id", "price"]
+    assert "leak" not in [item["check"] for item in kept["findings"]] and lowcross.load("model").columns == [
+        "user_id",
+        "price",
+    ]
     assert "both --features and --label" in run(*command, "--features", "click").err
 
 

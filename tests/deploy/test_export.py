@@ -102,7 +102,7 @@ def test_large_weights_go_beside_the_file_and_large_vocabularies_are_refused(tmp
 
 
 def test_an_export_that_differs_from_the_library_leaves_no_file(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "sigmoid", lambda logits: logits)
+    monkeypatch.setattr(export, "expectations", lambda labels, logits, **_: logits)
     with pytest.raises(Exception, match="differs"):
         model.export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -10,6 +10,7 @@ from lowcross import InputError
 from lowcross.features.outputs import sigmoid
 from lowcross.scoring import accumulator, metrics
 from lowcross.scoring.metrics import Scored
+from lowcross.scoring.verdict import against
 
 
 def scored(rows, seed=0, groups=None):
@@ -33,7 +34,7 @@ def test_group_auc_skips_groups_with_one_class():
     rows.labels[rows.groups == 6] = 0
     groups = [rows.select(rows.groups == group) for group in range(6)]
     each = [roc_auc_score(group.labels, group.logits, sample_weight=group.weights) for group in groups]
-    assert rows.group_auc() == (
+    assert (rows.group_auc()[0], rows.mixed_groups()) == (
         pytest.approx(np.average(each, weights=[group.weights.sum() for group in groups])),
         6,
     )
@@ -47,7 +48,7 @@ def test_a_paired_interval_matches_resampling_whole_groups():
     )
     draws = [(20 * random.integers(100, size=100)[:, None] + np.arange(20)).ravel() for _ in range(600)]
     spread = np.std([rows.select(draw).auc()[0] - other.select(draw).auc()[0] for draw in draws])
-    assert np.ptp(metrics.paired_difference(rows, other)["auc_difference_interval"]) == pytest.approx(
+    assert np.ptp(against(rows, other)["baseline"]["auc_difference_interval"]) == pytest.approx(
         2 * 1.96 * spread, rel=0.12
     )
 

@@ -14,7 +14,8 @@ LAUNCHER = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 def test_two_ranks_predict_as_one_process_does(run, tmp_path):
     frame = rich_clicks(1537)  # 25 steps an epoch; in the last, one rank has no row
     frame.to_csv("log.csv", index=False)
-    command = ["train", "log.csv", "--valid", "log.csv", "--label", "click", *QUICK_FLAGS, "--json"]
+    command = ["train", "log.csv", "--valid", "log.csv", "--label", "click,visits", *QUICK_FLAGS, "--json"]
+    command += ["--time", "shown", "--user", "user_id", "--position", "colour"]
     command += ["--batch-size", 64, "--dropout", 0, "--id-dropout", 0, "--out"]
     alone = run(*command, "one").json
     team = json.loads(python(*LAUNCHER, "-m", "lowcross", *command, "two"))

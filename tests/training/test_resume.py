@@ -42,7 +42,21 @@ def stop_at(monkeypatch):
 
 @pytest.mark.parametrize(
     ("number", "options"),
-    [(signal.SIGINT, {}), (signal.SIGTERM, {"preset": "dcn42"}), (signal.SIGTERM, {"refit": True})],
+    [
+        (signal.SIGINT, {}),
+        (signal.SIGTERM, {"preset": "dcn42"}),
+        (signal.SIGTERM, {"refit": True}),
+        (
+            signal.SIGTERM,
+            {
+                "refit": True,
+                "label": "click,visits",
+                "position": "colour",
+                "time": "shown",
+                "user": "user_id",
+            },
+        ),
+    ],
 )
 def test_a_signal_saves_and_resuming_gives_the_same_bits(number, options, stop_at, tmp_path, caplog):
     frame, options = rich_clicks(), OPTIONS | options
