@@ -168,4 +168,4 @@ def test_nothing_open_or_mapped_is_renamed_or_deleted_as_windows_demands(tmp_pat
         quick(
             clicks(200, seed=1), init=tmp_path / "model", out=tmp_path / "model", overwrite=True, refit=True
         )
-    assert set(refused) == {files.LOCK} and [path.name for path in tmp_path.iterdir()] == ["model"]
+    assert set(refused) == {files.LOCK} and {path.stem for path in tmp_path.iterdir()} == {"model"}

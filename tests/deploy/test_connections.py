@@ -97,10 +97,10 @@ def gate(monkeypatch):
     gate, predict = threading.Event(), requests.predict
     gate.reached = []
 
-    def waiting(scorer, body):
+    def waiting(scorer, monitor, body):
         gate.reached.append(body)
         assert gate.wait(PATIENCE)
-        return predict(scorer, body)
+        return predict(scorer, monitor, body)
 
     monkeypatch.setattr(requests, "predict", waiting)
     return gate
