@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from numpy import float32, ndarray, uint32
 
-from lowcross.jit.compiler import BLOCK, Threaded, load, store
+from lowcross.jit.compiler import BLOCK, Threaded, load, serial, store
 
 
 @Threaded
@@ -32,6 +32,14 @@ def gate_backward(
                 sums[block, j] += value
 
 
+@serial
+def noise(place: int) -> uint32:
+    """Random bits that depend on nothing but a number."""
+    bits = uint32(uint32(place) * uint32(0x9E3779B1))
+    bits = uint32(uint32(bits ^ (bits >> uint32(15))) * uint32(0x85EBCA6B))
+    return uint32(uint32(bits ^ (bits >> uint32(13))) * uint32(0xC2B2AE35))
+
+
 @Threaded
 def activate(x: ndarray, bias: ndarray, dropout: float, seed: int) -> None:
     """x = dropout(relu(x + bias)). The mask is a hash of the seed and the element's place."""
@@ -39,11 +47,10 @@ def activate(x: ndarray, bias: ndarray, dropout: float, seed: int) -> None:
     for i in prange(len(x)):
         start = uint32(seed + i * len(bias))
         for j in range(len(bias)):
-            noise = uint32(uint32(start + uint32(j)) * uint32(0x9E3779B1))
-            noise = uint32(uint32(noise ^ (noise >> uint32(15))) * uint32(0x85EBCA6B))
-            noise = uint32(uint32(noise ^ (noise >> uint32(13))) * uint32(0xC2B2AE35))
             value = load(x[i, j]) + bias[j]
-            x[i, j] = store(x, float32(0) if (value < 0) | (noise < threshold) else value * scale)
+            x[i, j] = store(
+                x, float32(0) if (value < 0) | (noise(start + uint32(j)) < threshold) else value * scale
+            )
 
 
 @Threaded

@@ -8,7 +8,7 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 from numpy import ndarray
 
 from lowcross.jit.compiler import CPU_FEATURES, serial
@@ -63,7 +63,8 @@ def multiply_patch(_context: Any, left: Any, right: Any, out: Any, _row: Any, _c
 
 
 @serial
-def _patches(left: ndarray, right: ndarray, out: ndarray, add: bool) -> None:
+def patches(left: ndarray, right: ndarray, out: ndarray, add: bool) -> None:
+    """out = left·right, or with `add` out += left·right, for factors that are `operand`s already."""
     for row in range(0, out.shape[0], ROWS):
         for column in range(0, out.shape[1], LANES):
             multiply_patch(left, right, out, row, column, add)
@@ -99,6 +100,22 @@ def _paired(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
     return buffer[: matrix.size // 2].reshape((rows, columns // 2) if axis else (rows // 2, columns))
 
 
+def operand(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
+    """A factor of a product over this axis: the matrix itself or, given an int32 buffer, bfloat16 pairs."""
+    raise NotImplementedError("only a kernel can call this")
+
+
+@overload(operand)
+def _operand(matrix: ndarray, buffer: ndarray, axis: int) -> Any:
+    def plain(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
+        return matrix
+
+    def paired(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
+        return _paired(matrix, buffer, axis)
+
+    return plain if buffer.dtype == numba.float32 else paired
+
+
 @serial
 def product(left: ndarray, right: ndarray, out: ndarray, add: bool, buffer: ndarray) -> None:
     """out = left·right, or with `add` out += left·right.
@@ -107,15 +124,15 @@ def product(left: ndarray, right: ndarray, out: ndarray, add: bool, buffer: ndar
     factors are rounded to pairs of bfloat16 first, one into each of its two rows of int32.
     """
     if PAIRS_ARE_FASTER and buffer.size:
-        _patches(_paired(left, buffer[0], 1), _paired(right, buffer[1], 0), out, add)
+        patches(_paired(left, buffer[0], 1), _paired(right, buffer[1], 0), out, add)
     else:
-        _patches(left, right, out, add)
+        patches(left, right, out, add)
 
 
 @serial
 def add_transposed_product(left: ndarray, right: ndarray, out: ndarray, buffer: ndarray) -> None:
     """out += left.T·right, on the terms of `product`."""
     if PAIRS_ARE_FASTER and buffer.size:
-        _patches(_paired(left, buffer[0], 0).T, _paired(right, buffer[1], 0), out, True)
+        patches(_paired(left, buffer[0], 0).T, _paired(right, buffer[1], 0), out, True)
     else:
-        _patches(left.T, right, out, True)
+        patches(left.T, right, out, True)

@@ -5,10 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.numpy import load_file
+from torch import Tensor
 
 from lowcross.arrays import Arrays, reuse_freed_memory, save_arrays
 from lowcross.dataset.prepare import Dataset
@@ -18,11 +20,12 @@ from lowcross.kernels import backend_for
 from lowcross.kernels.randomness import InitialisingWith, dropping_with
 from lowcross.nn.network import Network
 from lowcross.progress import Progress
-from lowcross.schema.network import POSITION, POSITION_SCALE
+from lowcross.schema.network import POSITION, POSITION_SCALE, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.scoring.scorer import Scorer
 from lowcross.training.batches import Batch, Batches
 from lowcross.training.distributed import ProcessGroup
+from lowcross.training.fused_step import FusedStep, is_fusable
 from lowcross.training.hardware import DTYPES, scoring_backend, synchronise
 from lowcross.training.history import History, Record, selection_score
 from lowcross.training.optimiser import Optimiser
@@ -61,15 +64,18 @@ class Trainer:
         self.last_step = math.ceil((settings.epochs if epochs is None else epochs) * steps)
         self.validation_steps = {math.ceil(steps * (index + 1) / count) for index in range(count)}
         self.warm = warm
-        self.network = self._initial_network(start).to(self.device).train()
+        spec = dataset.labels.network(settings, dataset.encoder.layout)
+        self.network = self._initial_network(spec, start).to(self.device).train()
         self.optimiser = Optimiser(self.network, settings, steps, self.dtype == torch.float16)
+        self._fused = (
+            FusedStep(self.network, self.optimiser, settings) if is_fusable(spec, settings) else None
+        )
         self.totals = torch.zeros(2, device=self.device)  # loss and weight since the last validation
         self._timing, self._generator = self.last_step == 1, torch.Generator(self.device)
         reuse_freed_memory()
 
-    def _initial_network(self, start: Arrays | None) -> Network:
+    def _initial_network(self, spec: NetworkSpec, start: Arrays | None) -> Network:
         settings = self.settings
-        spec = self.dataset.labels.network(settings, self.dataset.encoder.layout)
         # Where no weight stands between the embeddings and the logit, they must start small.
         deviation = (
             min(settings.embedding_init, 0.01) if "linear" in spec.branches else settings.embedding_init
@@ -101,16 +107,12 @@ class Trainer:
         touched = []  # the table rows of each batch, with their gradients
         for start in range(0, len(batch.labels), size):
             part = batch.rows(start, start + size)
-            x0 = embeddings(part.ids, part.values, self.dtype, optimiser.table_scale).requires_grad_()
-            autocast = torch.autocast(where.type, self.dtype, enabled=self.dtype != torch.float32)
-            with autocast, dropping_with(self._generator):
-                logits = self.network(x0, part.positions)
-            loss = torch.nn.functional.binary_cross_entropy_with_logits(
-                logits, part.labels, part.label_weights, reduction="sum"
+            x0 = embeddings(
+                part.ids, part.values, torch.float32 if self._fused else self.dtype, optimiser.table_scale
             )
-            loss.backward(factor)
-            touched.append(embeddings.backward(part.ids, part.values, x0.grad, optimiser.table_scale))
-            self.totals[0] += loss.detach().nan_to_num(0, 0)  # Such a step is skipped, and counted.
+            loss, grad = (self._fused or self._with_autograd)(x0, part, factor, self._generator)
+            touched.append(embeddings.backward(part.ids, part.values, grad, optimiser.table_scale))
+            self.totals[0] += loss.nan_to_num(0, 0)  # Such a step is skipped, and counted.
         self.totals[1] += weight / group.size
         if touched:
             rows, grads = touched[0] if len(touched) == 1 else map(torch.cat, zip(*touched, strict=True))
@@ -125,6 +127,21 @@ class Trainer:
                 counts, (grads / optimiser.loss_scale).square().mean(dim=1).sum() / max(slots, 1)
             )
         optimiser.step(rows, grads)
+
+    def _with_autograd(
+        self, x0: Tensor, batch: Batch, factor: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Any]:
+        """The twin of `FusedStep`, for any network and device."""
+        with (
+            torch.autocast(x0.device.type, self.dtype, enabled=self.dtype != torch.float32),
+            dropping_with(generator),
+        ):
+            logits = self.network(x0.requires_grad_(), batch.positions)
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(
+            logits, batch.labels, batch.label_weights, reduction="sum"
+        )
+        loss.backward(factor)
+        return loss.detach(), x0.grad
 
     def finished(self) -> bool:
         """Whether the epochs or the patience have run out, or training has diverged."""
@@ -221,7 +238,7 @@ class Trainer:
         """End training with the best model seen or, without validation, the last with this calibration."""
         best = self.history.best
         weights = load_file(self.best_path) if best else self.optimiser.averaged()
-        del self.optimiser, self.network
+        del self.optimiser, self.network, self._fused
         calibration = best or calibration
         if calibration is None or not all(np.isfinite(array).all() for array in weights.values()):
             raise InputError(
