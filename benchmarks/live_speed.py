@@ -26,7 +26,7 @@ def walks(model, rows, rounds):
         source, states = Inputs(scorer).joined(Source(events.take(np.random.permutation(count)))), []
 
         def walk(source=source, states=states):
-            timeline = scorer.live.replay(source, scorer.labels, 1.0, Progress())
+            timeline, _ = scorer.live.replay(source, scorer.labels, 1.0, Progress())
             timeline.walk(Progress())
             states[:] = [timeline.state]
 

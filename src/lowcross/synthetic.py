@@ -54,7 +54,8 @@ def news_feed(
 ) -> tuple[pa.Table, pa.Table, pa.Table]:
     """A week of events up to the time `end`, with their users and their items.
 
-    Each request shows five items. An item is shown for about a day, and no column tells how good it is.
+    A visit has four requests, and each shows five items. Every visit has moods of its own.
+    An item is shown for about a day, and no column tells how good it is.
     A click may be followed by a `like` and by some `seconds` of reading, and lower places get fewer clicks.
     """
     random, week, slate = np.random.default_rng(seed), 7 * 86400, 5
@@ -64,14 +65,17 @@ def news_feed(
     taste = 0.7 * random.normal(size=(user_count, len(_CATEGORIES)))
     taste += np.outer((age - 43.5) / 15, random.normal(size=len(_CATEGORIES)) / 2)
 
-    elapsed = np.sort(random.integers(week, size=requests))
+    visit, visits = np.arange(requests) // 4, requests // 4 + 1
+    elapsed = random.integers(week - 900, size=visits)[visit] + random.integers(900, size=requests)
+    visit, elapsed = visit[np.argsort(elapsed)].repeat(slate), np.sort(elapsed)
+    mood = 0.6 * (random.normal(size=(visits, 1)) + random.normal(size=(visits, len(_CATEGORIES))))
     fresh = np.argsort(random.random((requests, 35)), axis=1)[:, :slate]  # among the newest items
     item = (fresh + elapsed[:, None] * (item_count - 35) // week).ravel()
     user, position = (
-        random.integers(user_count, size=requests).repeat(slate),
+        random.integers(user_count, size=visits)[visit],
         np.tile(np.arange(slate), requests),
     )
-    interest = appeal[item] + taste[user, topic[item]]
+    interest = appeal[item] + taste[user, topic[item]] + mood[visit, topic[item]]
     click = random.logistic(size=len(item)) < interest - 1 - 0.2 * position
     like = click & (random.logistic(size=len(item)) < interest - 2.5)
     seconds = click * np.ceil(words[item] / 20 * np.exp(0.3 * interest + 0.7 * random.normal(size=len(item))))

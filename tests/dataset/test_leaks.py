@@ -27,6 +27,7 @@ LEAKS = {
     "c": np.where(CLICK & chance(0.1), "2024-03-01 10:00:00", None),
     "d": np.where(CLICK & chance(0.5), "thanks", RANDOM.choice(["home", "search"], ROWS)),
     "e": (1 - CLICK) * chance(0.3),
+    "f": (CLICK | chance(0.7)) * RANDOM.exponential(size=ROWS),
     "is_like": chance(0.03 + 0.06 * CLICK) * 1,
     "dwellSeconds": RANDOM.exponential(1 + CLICK),
 }
@@ -48,7 +49,7 @@ def test_the_advice_comes_before_training_and_ends_the_warning(run):
     BASE.assign(**LEAKS).to_csv("log.csv", index=False)
     command = ["train", "log.csv", "--label", "click", *QUICK_FLAGS, "--out", "model", "--overwrite"]
     ran = run(*command, "--drop", "colour")
-    assert ran.err.index("--drop colour,a,b,c,d,e,is_like,dwellSeconds.") < ran.err.index("epoch")
+    assert ran.err.index("--drop colour,a,b,c,d,e,f,is_like,dwellSeconds.") < ran.err.index("epoch")
     assert "far too good" in ran.out and "nothing wrong" not in Path("model/report.html").read_text()
     kept = run(*command, "--features", "user_id,pri*", "--json").json
     assert "leak" not in [item["check"] for item in kept["findings"]] and lowcross.load("model").columns == [
@@ -101,3 +102,11 @@ def test_a_user_who_returns_stays_a_feature_in_a_log_that_is_sorted_by_user():
         "user_id"
         in quick(events.sort_values("user_id").drop(columns=["time", "request_id"]), group="user_id").columns
     )
+
+
+@pytest.mark.parametrize("name", ["published_at", "created_at"])
+def test_a_time_that_belongs_to_the_item_is_no_clock(name):
+    events, _ = news()
+    stamps = pd.Timestamp("2024-01-01") + pd.to_timedelta(events["item_id"] * 86_413, "s")
+    model = quick(events.drop(columns=["time", "request_id"]).assign(**{name: stamps}))
+    assert "item_id" in model.columns and not any(model.report["split"].values())

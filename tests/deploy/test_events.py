@@ -87,11 +87,17 @@ def test_a_batch_counts_once_through_retries_and_restarts(place, expected, snaps
         np.testing.assert_allclose(scores(client), expected[1], atol=1e-6)
 
 
-def test_a_model_that_is_swapped_in_takes_only_the_events_that_it_lacks(place, expected):
+@pytest.mark.parametrize("trimmed", [False, True])
+def test_a_model_that_is_swapped_in_takes_just_the_events_that_it_lacks(
+    place, expected, trimmed, monkeypatch
+):
+    monkeypatch.setattr(feed, "SNAPSHOT_ROWS", 1 if trimmed else 10**6)
+    monkeypatch.setattr(event_log, "KEPT_SECONDS", 0)
     watcher, successor = Watcher(place), lowcross.load(place)
     with TestClient(create_app(watcher), client=("127.0.0.1", 1)) as client:
         first = client.post("/events", json=BATCH).json()["model"]
-        successor.observe(LATER[:300])
+        eventually(lambda: len(watcher.feed.log.read(0)) == (not trimmed))
+        successor.observe(LATER[100:300])
         successor.save(place, overwrite=True)
         eventually(lambda: watcher.current.id != first)
         np.testing.assert_allclose(scores(client), expected[1], atol=1e-6)

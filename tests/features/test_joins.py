@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support import QUICK_FLAGS, news, quick
@@ -21,8 +23,15 @@ def test_a_join_gives_the_model_of_the_merged_table_and_rows_need_only_their_key
 
 def test_an_unknown_key_gives_blanks_and_is_counted(joined, tmp_path):
     rows = EVENTS[:10].assign(item_id="new")
-    np.testing.assert_allclose(joined.predict(rows), joined.predict(rows.assign(topic=None, words=None)))
+    np.testing.assert_allclose(joined.predict(rows), joined.predict(rows.assign(item_id=None)))
     assert [join["unknown"] for join in joined.predict_to(rows, tmp_path / "out.csv")["joins"]] == [0, 10]
+
+
+def test_a_row_that_brings_its_attributes_leaves_the_others_theirs(joined):
+    old = {"time": EVENTS["time"][0], "user_id": 1, "item_id": 2}
+    new = old | {"item_id": "new", "topic": "food", "words": 500}
+    alone = [joined.predict([row])[0] for row in (old, new, old | {"item_id": "new"})]
+    assert joined.predict([old, new]) == pytest.approx(alone[:2]) and alone[1] != alone[2]
 
 
 def test_the_command_joins_on_a_named_key_and_replaces_a_table_without_training(run):
@@ -32,6 +41,7 @@ def test_the_command_joins_on_a_named_key_and_replaces_a_table_without_training(
     items.assign(topic="food").to_parquet("newer.parquet")
     flags = ["--label", "click", "--out", "model", *QUICK_FLAGS]
     assert run("train", "events.csv", "--join", "items.csv:item_id=id", *flags).status == 0
+    assert 'join = ["items.csv:item_id=id"]' in Path("model/config.toml").read_text()
     stored = lowcross.load("model")
     replaced = lowcross.load("model", join="newer.parquet:item_id=id").predict(EVENTS)
     np.testing.assert_allclose(replaced, stored.predict(EVENTS.assign(topic="food")))

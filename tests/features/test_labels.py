@@ -148,6 +148,18 @@ def test_every_command_takes_several_labels(run, first):
     )
 
 
+def test_a_day_without_the_rare_label_can_be_learned(shop):
+    quiet = NEW[NEW["buy"] == 0][:1500]
+    after = lowcross.train(quiet, init=shop, refit=True).outputs(NEW)["probability_buy"].mean()
+    assert after == pytest.approx(shop.outputs(NEW)["probability_buy"].mean(), rel=0.1)
+
+
+def test_a_ruined_second_label_fails_the_gate(shop):
+    ruined = PAST.assign(buy=PAST["click"] - PAST["buy"]).drop(columns="amount")
+    found = quick(ruined, label="click,buy", given="buy=click", epochs=4).evaluate(NEW, baseline=shop)
+    assert found["verdict"] == "worse" and "buy" in found["worse_labels"]
+
+
 def test_explain_speaks_of_the_named_label(shop):
     strongest = {
         label: shop.explain(NEW[:2000], label=label)["fields"][0]["name"] for label in (None, "amount")
@@ -202,6 +214,7 @@ def test_position_frees_the_order_of_items_from_the_old_ranker(tmp_path):
         looks * (1 - 0.25) / (1 - 0.25 * looks), rel=0.3
     )
     assert freed.evaluate(log)["with_position"]["calibration"] == pytest.approx(1, abs=0.05)
+    assert freed.evaluate(log.assign(flat=log["click"].mean()), baseline="flat")["verdict"] == "unclear"
     assert "Scores are for place 1" in (tmp_path / "model/report.html").read_text()
 
 

@@ -161,9 +161,17 @@ def test_init_and_refit_count_every_row_once(live):
     for model in (
         lowcross.train(LATER, init=live),
         lowcross.train(EVENTS, init=live, epochs=1),
+        lowcross.train(EVENTS[4500:], init=live, refit=True),
         quick(EVENTS, refit=True, **LIVE),
     ):
         np.testing.assert_allclose(counts(model, probe), expected, atol=0.02)
+
+
+def test_a_stray_date_does_not_move_the_clock_and_a_baseline_gets_the_same_events(live, live_folder):
+    stray = PAST.assign(time=PAST["time"].mask(PAST.index == 9, PAST["time"][9] + pd.Timedelta(days=200)))
+    assert quick(stray, refit=True, **LIVE).evaluate(LATER)["rows"] == len(LATER)
+    live.observe(LATER[:500])
+    assert live.evaluate(LATER[500:], baseline=live_folder)["baseline"]["logloss_difference"] == 0
 
 
 def test_a_model_of_sampled_non_clicks_is_calibrated_on_a_whole_log():

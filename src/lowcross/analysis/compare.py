@@ -12,6 +12,7 @@ from lowcross.analysis import trees
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.store import Store
 from lowcross.errors import InputError, suggestion
+from lowcross.features.outputs import odds
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
 from lowcross.schema.settings import AUTO, MODELS, Settings
@@ -19,8 +20,8 @@ from lowcross.scoring.metrics import Scored
 from lowcross.training.defaults import LOOSE
 from lowcross.training.history import selection_score
 from lowcross.training.job import Job
-from lowcross.training.leaks import check_leaks
 from lowcross.training.plan import make_plan
+from lowcross.training.too_good import check_too_good
 from lowcross.training.validation import loss_rows, store_logits
 
 MOST_ROWS = 500_000  # that the models are measured on
@@ -66,13 +67,21 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
         scored = [
             replace(rows, logits=run.logits).unsampled(1.0 if focus else given.negative_rate) for run in runs
         ]
+        if (label := dataset.labels[focus]).numeric:
+            known = store.take("weights", chosen) * (rows.weights > 0)
+            values = np.nan_to_num(store.take("labels", chosen)[:, focus])
+            scored = [
+                Scored(run.logits, values, known, groups, odds(run.logits) * label.scale + label.low)
+                for run in runs
+            ]
         summary, influence = _summarise(runs, scored)
         models.append({"name": name, "overrides": dict(overrides)} | summary)
         influences.append(influence)
     if not models:
         raise InputError("no model could be trained. The warnings above say why.")
     order = sorted(
-        range(len(models)), key=lambda index: (-(models[index]["auc"] or 0), models[index]["logloss"])
+        range(len(models)),
+        key=lambda index: (-(models[index]["auc"] or 0), models[index].get("mse", models[index]["logloss"])),
     )
     for index in order:
         for metric, row_influences in influences[index].items():
@@ -80,7 +89,7 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
             models[index][f"{metric}_difference"] = difference
             paired = row_influences - influences[order[0]][metric]
             models[index][f"{metric}_difference_interval"] = rows.interval(difference, paired)
-    announce(list(check_leaks(dataset, models[order[0]]["auc"])))
+    announce(list(check_too_good(dataset, models[order[0]]["auc"])))
     return {
         "failed": failed,
         "models": [models[index] for index in order],
@@ -161,7 +170,8 @@ def _summarise(runs: list[_Run], scored: list[Scored]) -> tuple[dict[str, Any], 
         times = [getattr(run, name) for run in runs]
         summary[name] = None if None in times else float(np.median(times))
     influences = {}
-    for metric in ("auc", "logloss"):
+    summary |= {"auc": None, "logloss": None}
+    for metric in ("auc", "logloss") if scored[0].expected is None else ("mse",):
         values, row_influences = zip(*(getattr(rows, metric)() for rows in scored), strict=True)
         summary[metric] = summary[f"{metric}_spread"] = None
         if None not in values:

@@ -31,6 +31,8 @@ def page(
     )
     reach = max([0, *(max(row["mean_score"], row["click_rate"]) for row in deciles)])
 
+    several = any("balanced_loss" in record for record in history)
+
     def curve(key: str) -> list[tuple[Any, Any]]:
         return [(record["epoch"], record[key]) for record in history]
 
@@ -60,7 +62,12 @@ def page(
         comparison=comparison,
         heat=explanation and heat_map(explanation),
         loss_chart=line_chart(
-            "epoch", "log loss", {"validation": curve("logloss"), "training": curve("train_logloss")}
+            "epoch",
+            "balanced loss of all labels" if several else "log loss",
+            {
+                "validation": curve("balanced_loss" if several else "logloss"),
+                "training": curve("train_logloss"),
+            },
         ),
         auc_chart=line_chart("epoch", "AUC", {"validation": curve("auc")}),
         calibration_chart=deciles

@@ -1,5 +1,6 @@
 """Results as sentences and tables of plain text. The terminal and the HTML report both show these."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -119,7 +120,13 @@ def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> st
     relation = {"unclear": "not clearly better or worse"}.get(metrics["verdict"], metrics["verdict"])
     worse = [part["value"] for part in metrics.get("slices", []) if part["verdict"] == "worse"]
     slices = f" It is worse in the slices {listing(worse)}." * bool(worse)
-    return f"The model is {relation} than {baseline_name}: {'; '.join(parts)}.{slices}"
+    labels = (
+        f" Its loss is clearly higher on {listing(metrics['worse_labels'])}."
+        if "worse_labels" in metrics
+        else ""
+    )
+    opening = f". For {metrics['label']}" if "label" in metrics else ""
+    return f"The model is {relation} than {baseline_name}{opening}: {'; '.join(parts)}.{labels}{slices}"
 
 
 def headline(metrics: Result, rows_name: str, training: Result | None = None) -> list[str]:
@@ -250,7 +257,8 @@ def rank_advice(layers: list[Result]) -> str:
 def comparison_verdict(comparison: Result) -> str:
     """Which model is best, and what the comparison rests on."""
     best, *others = comparison["models"]
-    level = [model["name"] for model in others if model.get("auc_difference_interval", [0, 0])[1] >= 0]
+    key = "mse_difference_interval" if "mse" in best else "auc_difference_interval"
+    level = [model["name"] for model in others if math.prod(model.get(key, [0])) <= 0]
     rows = "test" if comparison["measured_on"] == "test" else "validation"
     counters = (
         "on, which hands crosses even to lr; --no-counters shows the networks alone"
@@ -269,12 +277,21 @@ def comparison_verdict(comparison: Result) -> str:
 
 def comparison_table(comparison: Result) -> Table:
     """One row for each model."""
-    forms = {"logloss": ".4f", "parameters": ",", "embedding_parameters": ","}
-    forms |= {"seconds_per_epoch": ".2f", "seconds": ".1f"}
+    main, name, form = (
+        ("mse", "squared error", ".5g") if "mse" in comparison["models"][0] else ("auc", "AUC", ".4f")
+    )
+    forms = {"logloss": ("log loss", ".4f")} if main == "auc" else {}
+    forms |= {"parameters": ("weights", ","), "embedding_parameters": ("embeddings", ",")}
+    forms |= {"seconds_per_epoch": ("s/epoch", ".2f"), "seconds": ("s", ".1f")}
     rows: list[Sequence[str]] = [
-        [m["name"], number(m["auc"]), interval(m.get("auc_difference_interval"), "+.4f") if place else "best"]
-        + [number(m[key], form) for key, form in forms.items()]
+        [
+            m["name"],
+            number(m[main], form),
+            interval(m.get(f"{main}_difference_interval"), f"+{form}") if place else "best",
+        ]
+        + [number(m[key], own) for key, (_, own) in forms.items()]
         for place, m in enumerate(comparison["models"])
     ]
-    headings = ["model", " AUC", " from best (95%)", " log loss", " weights", " embeddings", " s/epoch", " s"]
-    return Table(headings, rows)
+    return Table(
+        ["model", f" {name}", " from best (95%)", *(f" {heading}" for heading, _ in forms.values())], rows
+    )

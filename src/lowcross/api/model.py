@@ -1,6 +1,7 @@
 """A trained model, as users hold it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import wraps
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from lowcross.analysis.explain import explain, sample_source
-from lowcross.errors import InputError, needs_extra
+from lowcross.errors import InputError, listing, needs_extra
 from lowcross.features.joins import replace_tables
 from lowcross.files import AnyPath, as_path, locked, write_text
-from lowcross.progress import current_progress
+from lowcross.progress import current_progress, logger
 from lowcross.schema.config import parse_options
 from lowcross.schema.findings import announce
 from lowcross.schema.parsers import items, text
@@ -126,15 +127,22 @@ class Model:
         return write_outputs(self._scorer, source, as_path(out), kept, replay, current_progress())
 
     @_computing
-    def observe(self, data: Any, *, encoding: str = "utf-8") -> dict[str, Any]:
-        """Take in labelled rows without training. The live features move, and `save` keeps that."""
+    def observe(self, data: Any, *, encoding: str = "utf-8", negative_rate: float = 1.0) -> dict[str, Any]:
+        """Take in labelled rows without training. The live features move, and `save` keeps that.
+
+        Args:
+            negative_rate: The share of non-clicks that this data kept.
+        """
         scorer, inputs = self._scorer, Inputs(self._scorer)
         if not scorer.live:
             raise InputError(
                 "this model has no live features. Train it with --time, and with --user or --item."
             )
         rows = scorer.live.observe(
-            inputs.joined(self._source(data, encoding)), scorer.labels, current_progress()
+            inputs.joined(self._source(data, encoding)),
+            scorer.labels,
+            parse_options({"negative_rate": negative_rate})["negative_rate"],
+            current_progress(),
         )
         state = {"rows": rows, "keys": len(scorer.live.state), "state_bytes": scorer.live.state.nbytes}
         return state | {"findings": announce(inputs.findings())} | inputs.summary()
@@ -261,7 +269,7 @@ def load(
 
 
 def observe_in_place(
-    path: AnyPath, data: Any, *, join: Any = None, encoding: str = "utf-8"
+    path: AnyPath, data: Any, *, join: Any = None, encoding: str = "utf-8", **options: Any
 ) -> dict[str, Any]:
     """Let the model in a folder observe some rows, and replace the folder in one move."""
     place = as_path(path).resolve()
@@ -270,7 +278,11 @@ def observe_in_place(
     try:
         with locked(lock):
             model = load(place, join=join, encoding=encoding)
-            result, report = model.observe(data, encoding=encoding), place / folder.REPORT
+            result, report = model.observe(data, encoding=encoding, **options), place / folder.REPORT
+            if join and any(own["unknown"] > 0.95 * own["rows"] for own in result["joins"]):
+                raise InputError(
+                    f"a side table has hardly any of these rows' keys, so {path} is left as it is."
+                )
             if folder.model_id(place) != identity:
                 raise InputError(
                     f"{path} was replaced meanwhile, and is left as it is. Run the command again."
@@ -285,9 +297,15 @@ def observe_in_place(
 def swap(new: AnyPath, path: AnyPath) -> dict[str, Any]:
     """Put a copy of one model folder in the place of another, which is kept beside it."""
     place = as_path(path)
-    replaced = folder.holds_model(place)
+    after, before = load(new)._scorer, None
+    with suppress(InputError):  # A damaged model is a good reason to go back.
+        before = load(place)._scorer
+    if before and (lacking := [name for name in after.columns if name not in before.columns]):
+        logger.warning(f"the new model needs {listing(lacking)}, which requests for the old one may lack.")
+    if before and before.live and not after.live:
+        logger.warning("the new model has no live features, so its server will refuse events.")
     folder.swap_in(as_path(new), place)
-    return {"model": folder.model_id(place), "previous": str(folder.previous_of(place)) if replaced else None}
+    return {"model": folder.model_id(place), "previous": str(folder.previous_of(place))}
 
 
 def backend_on(device: str) -> Backend:

@@ -43,7 +43,15 @@ def _log(
     settings = replace(settings, device=str(choose_device(settings.device)))
     if earlier and join is not None and not earlier.tables:
         raise InputError("the --init model has no place for a side table. To use one, train afresh.")
-    return ClickLog(data, valid, test, settings, current_progress(), join, earlier.tables if earlier else ())
+    return ClickLog(
+        data,
+        valid,
+        test,
+        settings,
+        current_progress(),
+        join,
+        *((earlier.tables, earlier.labels.items) if earlier else ()),
+    )
 
 
 @contextmanager
@@ -63,7 +71,15 @@ def _explanation(scorer: Scorer, dataset: Dataset) -> dict[str, Any]:
 
 def _model(scorer: Scorer, explanation: dict[str, Any] | None) -> Model:
     encoder = scorer.encoder.for_scoring(scorer.settings.max_length)
-    tables = [table.with_columns(scorer.needs) for table in scorer.tables]  # Unused columns are not stored.
+    settings = scorer.settings
+    used = scorer.with_keys(
+        [
+            *scorer.needs,
+            *scorer.labels.columns,
+            *filter(None, [settings.group, settings.weight, settings.position, settings.time]),
+        ]
+    )
+    tables = [table.with_columns(used) for table in scorer.tables]
     scorer = replace(scorer, encoder=encoder, backend=CpuBackend(), tables=[t for t in tables if t.columns])
     return Model(scorer, explanation, scorer.settings.threads)
 
@@ -151,7 +167,7 @@ def _complete_report(job: Job, run: Run) -> dict[str, Any]:
     """Add what takes further passes over the log, and return the explanation."""
     assert run.scorer
     if job.init:
-        run.scorer.report["previous"] = outlook.previous_metrics(job)
+        outlook.add_previous(job, run.scorer.report)
     if job.log.clock:
         outlook.add_newest(job, run.scorer.report)
     return _explanation(run.scorer, run.dataset)

@@ -104,8 +104,8 @@ def _report_line(arguments: dict[str, Any]) -> Lines:
 
 def swap(new: str, folder: str) -> Outcome:
     result = swap_folders(new, folder)
-    back = f" To go back: lowcross swap {shlex.quote(result['previous'] or '')} {shlex.quote(folder)}"
-    return result, [f"{folder} now holds model {result['model']}.{back * bool(result['previous'])}"]
+    back = f"lowcross swap {shlex.join([result['previous'], folder])}"
+    return result, [f"{folder} now holds model {result['model']}. To go back: {back}"]
 
 
 def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outcome:

@@ -26,7 +26,7 @@ def _tables() -> dict[str, pa.Table]:
         "new-clicks.csv": ads[_ROWS:],
         "news/events.csv": events[:_ROWS],
         "news/new-events.csv": events[_ROWS:],
-        "news/outcomes.csv": outcomes,
+        "news/outcomes.csv": outcomes[:_ROWS],
         "news/users.csv": users,
         "news/items.csv": items,
     }

@@ -35,7 +35,10 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "baseline": ("DIR|COL", "compare with another model, or with a column of probabilities"),
     "require": ("better|not-worse", "exit with status 1 unless the verdict against --baseline is so"),
     "weight": ("COL", "row weights (default: as in training, if the column is there)"),
-    "negative_rate": ("RATE", "the share of non-clicks that DATA kept (default: as in training)"),
+    "negative_rate": (
+        "RATE",
+        "the share of non-clicks that DATA kept (default: in evaluate training's, else 1)",
+    ),
     "encoding": ("NAME", "the encoding of text files, such as gbk"),
     "skip_bad_rows": (None, OPTIONS["skip_bad_rows"].metadata["help"]),
     "report": ("FILE", "write an HTML report"),
@@ -117,7 +120,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "label group by baseline require weight negative_rate encoding skip_bad_rows report join device",
     )
     command(
-        "observe DIR DATA", "move the live features with labelled rows, without training", "join encoding"
+        "observe DIR DATA",
+        "move the live features with labelled rows, without training",
+        "join negative_rate encoding",
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
     command("explain DIR [DATA]", "rank the columns and their crosses", "label encoding report join")

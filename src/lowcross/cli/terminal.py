@@ -93,7 +93,8 @@ class _Bar(Progress):
 
     def validated(self, record: dict[str, Any]) -> None:
         if not self.run:
-            valid = f"validation log loss {record['logloss']:.4f}, AUC {wording.number(record['auc'])}"
+            name, key = ("loss", "balanced_loss") if "balanced_loss" in record else ("log loss", "logloss")
+            valid = f"validation {name} {record[key]:.4f}, AUC {wording.number(record['auc'])}"
             line = (
                 f"epoch {record['epoch']:5.2f}  training loss"
                 f" {wording.number(record['train_logloss']):6}  {valid}"

@@ -15,9 +15,9 @@ from lowcross.dataset.requests import find_clock, find_request
 from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_requests, draw_rows
 from lowcross.errors import InputError, listing
 from lowcross.features.index import id_keys
-from lowcross.features.joins import joined, read_tables, replace_tables
+from lowcross.features.joins import joined, read_tables, replace_tables, written_paths
 from lowcross.features.kinds.time import time_form
-from lowcross.features.label import Labels, is_labelled
+from lowcross.features.label import Label, Labels, is_labelled
 from lowcross.features.outputs import blend_weights
 from lowcross.features.position import Positions
 from lowcross.features.sample import ColumnSample
@@ -51,6 +51,7 @@ class ClickLog:
     Args:
         join: Side tables, as the user gave them.
         stored: The side tables of a model to go on from, which those in `join` replace.
+        known: That model's labels.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class ClickLog:
         progress: Progress,
         join: Any = None,
         stored: Sequence[SideTable] = (),
+        known: Sequence[Label] = (),
     ) -> None:
         expected = list(
             filter(
@@ -74,6 +76,8 @@ class ClickLog:
             for part, rows in given.items()
             if rows is not None
         }
+        self.own_columns = self.sources[TRAIN].columns  # without those of side tables
+        self.join_paths = written_paths(join)
         if stored:
             self.tables = replace_tables(stored, join, settings.encoding)
         else:
@@ -83,13 +87,13 @@ class ClickLog:
         self.source, self.joins, self.progress = self.sources[TRAIN], sources[TRAIN][1], progress
         self.scratch: Path | None = None  # for temporary files
         self.live: LiveMemory | None = None
-        known = {name.strip().casefold() for name in self.source.columns}
+        present = {name.strip().casefold() for name in self.source.columns}
         for part in self.source.parts:
-            if extra := [name for name in part.columns if name.strip().casefold() not in known]:
+            if extra := [name for name in part.columns if name.strip().casefold() not in present]:
                 logger.warning(
                     f"{part.name} has {listing(extra)}, which {self.source.name} lacks. They are not used."
                 )
-        survey = LabelSurvey(self.source, settings)
+        survey = LabelSurvey(self.source, settings, known)
         found = self._named_columns(settings, survey.columns)
         own = {HISTORY: HISTORY} if settings.history else {}
         attend = [
@@ -116,10 +120,13 @@ class ClickLog:
         """In a random split: the column that could split by time, and the one that marks a request."""
         if self.settings.time or VALID in self.sources:
             return None, None
-        names = [name for name in self.source.columns if name not in self.special]
-        start = next(self.source.chunks(names))
+        start = next(self.source.chunks([name for name in self.own_columns if name not in self.special]))
         clock, seconds = find_clock(start, self.settings)
         return clock, find_request(start, self.settings, clock, seconds)
+
+    def join_findings(self) -> list[Finding]:
+        """What the last reading showed of the side tables' keys."""
+        return [item for join in self.joins for item in join.findings()]
 
     def by_clock(self, most_rows: int) -> "ClickLog":
         """The newest rows of a log that was split at random, split by time."""

@@ -9,21 +9,19 @@ from lowcross.dataset.leaks import find_leaks
 from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import live_features, walk_log
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
-from lowcross.dataset.requests import never_returns
+from lowcross.dataset.requests import find_clock, never_returns
 from lowcross.dataset.sampling import sample_rows
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.categorical import CategoricalFeature
-from lowcross.features.kinds.time import TimeFeature
 from lowcross.features.roles import chosen_roles, infer_role
 from lowcross.features.sample import ColumnSample
 from lowcross.features.scaling import fit_scale
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.spec import HISTORY
 from lowcross.progress import logger
-from lowcross.schema.findings import announce
 from lowcross.schema.layout import QUANTILE_SHARES, Field
 from lowcross.schema.settings import AUTO, Settings
 from lowcross.tables import cells, times
@@ -67,7 +65,7 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
         reasons = listing(f"{c.name}: {c.reason}" for c in columns.values() if c.role == "dropped")
         raise InputError(f"no column is left to learn from: {reasons}. Check the data and --drop.")
     encoded = encoder.encode(sample)
-    log.findings = find_leaks(log, encoder, encoded, clicks)
+    log.findings = find_leaks(log, encoder, encoded, clicks) + log.join_findings()
     if log.labels.positions:
         _estimate_positions(log, encoder, sample, encoded.codes, clicks)
     if settings.counters and settings.time and log.training_periods < 3:
@@ -124,7 +122,6 @@ def _note_joins(log: ClickLog, columns: dict[str, Column]) -> None:
     """Check that the keys match, and say of each joined column where it comes from."""
     for join in log.joins:
         join.check_match()
-        announce(join.findings())
         lacking = f", which lacks the key of {join.unknown:,} rows" * bool(join.unknown)
         columns[join.table.key].reason += f"; joins {join.table.name}{lacking}"
         for name in join.columns:
@@ -134,20 +131,21 @@ def _note_joins(log: ClickLog, columns: dict[str, Column]) -> None:
 def _drop_passing_ids(log: ClickLog, columns: dict[str, Column], sample: Chunk) -> None:
     """An id of one request or visit is never met again, so whatever is learned of it is of no use."""
     settings = log.settings
-    clocks = [
-        times.seconds(sample[column.name], column.form)[0]
-        for column in columns.values()
-        if isinstance(column, TimeFeature)
-    ]
     if settings.time and settings.time in sample.columns and log.time_form:
-        clocks = [times.seconds(sample[settings.time], log.time_form)[0]]
+        seconds = times.seconds(sample[settings.time], log.time_form)[0]
+    else:
+        own = {name: sample[name] for name in log.own_columns if name in sample.columns}
+        seconds = find_clock(replace(sample, columns=own), settings)[1]
     for name, column in columns.items():
-        if name == log.request != log.clock and isinstance(column, Feature) and not column.forced:
-            columns[name] = Column(name, "the id of a request, whose rows stay on one side of the split")
+        if (
+            not isinstance(column, Feature)
+            or column.forced
+            or name in (settings.user, settings.item, log.clock)
+        ):
             continue
-        guessed = isinstance(column, CategoricalFeature) and not column.forced
-        keyed = name in (settings.user, settings.item)
-        if guessed and not keyed and any(never_returns(sample[name], seconds) for seconds in clocks):
+        if name == log.request:
+            columns[name] = Column(name, "the id of a request, whose rows stay on one side of the split")
+        elif column.role == "categorical" and len(seconds) and never_returns(sample[name], seconds):
             columns[name] = Column(name, "an id that never returns, such as a request's")
 
 

@@ -20,8 +20,8 @@ from lowcross.features.label import Labels
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.memory import LiveMemory
 from lowcross.progress import logger
-from lowcross.schema.findings import announce
 from lowcross.schema.network import TABLE
+from lowcross.tables import cells
 
 
 def grow_encoder(
@@ -43,8 +43,7 @@ def grow_encoder(
         feature.restart()
     counted = [item for feature in features for item in feature.fields if item.slots]
     statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log)
-    for join in log.joins:
-        announce(join.findings())
+    log.findings = log.join_findings()
     owners, settings = {item.vocabulary: item for item in counted}, log.settings
     grown = [
         _grown(
@@ -57,9 +56,14 @@ def grow_encoder(
     ]
     encoder, counters = Encoder(columns, [vocabulary for vocabulary, _ in grown]), old.counters
     for item in encoder.fields:
-        item.blank_share = statistics.blanks[item] / statistics.rows
+        item.blank_share, item.new_share = statistics.blanks[item] / statistics.rows, 0.0
         if item.slots and not item.knots and not encoder.features[item.column].COMPUTED:
             values, counts = statistics.values(item)
+            if (
+                settings.time and not encoder.features[item.column].POOLED
+            ):  # Tomorrow will bring as many new ids.
+                met = cells.mask(pc.is_in(values, old.vocabulary(item).values))
+                item.new_share = float(counts[~met].sum() / statistics.total(item))
             item.unknown_share = _unknown_share(
                 encoder.vocabulary(item), values, counts, statistics.total(item)
             )

@@ -28,9 +28,13 @@ def _listed_columns(written: str, source: Source, option: str) -> list[str]:
 
 
 class LabelSurvey:
-    """Takes every chunk of a log, and then gives its `labels`."""
+    """Takes every chunk of a log, and then gives its `labels`.
 
-    def __init__(self, source: Source, settings: Settings) -> None:
+    A label that is `known` from an earlier model keeps its kind, since a short log may show few of its
+    values.
+    """
+
+    def __init__(self, source: Source, settings: Settings, known: Sequence[Label] = ()) -> None:
         if settings.label.count(",") > 10 * MOST_LABELS:
             raise InputError(f"there may be at most {MOST_LABELS} labels.")
         named = _listed_columns(settings.label, source, "--label")
@@ -41,6 +45,7 @@ class LabelSurvey:
         self.columns = list(dict.fromkeys([*named, *self.numeric]))
         if len(set(named)) < len(named) or len(self.columns) > MOST_LABELS:
             raise InputError(f"--label must name different columns, and at most {MOST_LABELS}.")
+        self._known = {name: label for label in known for name in self.columns if label.is_named(name)}
         self.given = self._conditions(settings.given)
         self._seen: dict[str, set[str]] = {name: set() for name in self.columns}
         self._ranges = dict.fromkeys(self.columns, (np.inf, -np.inf))
@@ -72,7 +77,7 @@ class LabelSurvey:
             seen.update(written.unique().drop_null()[: 100 * (len(seen) < 100)].to_pylist())
             if len(self.columns) > 1 or self.numeric:
                 self._add_numbers(name, chunk)
-            elif len(seen) > 2:
+            elif len(seen) > 2 and not self._known:
                 self.labels()  # It says what is wrong, without waiting for the rest of the log.
         for later, earlier in self.given.items():
             beside = spellings(chunk[earlier].filter(filled[later]).unique())
@@ -89,12 +94,15 @@ class LabelSurvey:
         """Each label, in order."""
         several, positive = len(self.columns) > 1, self.settings.positive
         click = positive and spellings(pa.array([positive]))[0].as_py()
-        found = {
-            name: self._numeric(name)
-            if name in self.numeric or (several and len(seen) > 2)
-            else _two_valued(name, sorted(seen), click)
-            for name, seen in self._seen.items()
-        }
+        found = {}
+        for name, seen in self._seen.items():
+            known = self._known.get(name)
+            if known and (known.numeric or (len(seen) < 2 and seen <= {known.positive, known.negative})):
+                found[name] = replace(known, column=name)
+            elif name in self.numeric or (several and len(seen) > 2):
+                found[name] = self._numeric(name)
+            else:
+                found[name] = _two_valued(name, sorted(seen), click)
         if positive is not None and not any(label.positive == click for label in found.values()):
             name = self.columns[0]
             raise InputError(
@@ -106,7 +114,9 @@ class LabelSurvey:
                     f"--given {later}={earlier} needs a label with two values on its right side."
                 )
             blank = found[earlier].negative not in self._filled_beside[later]
-            found[later] = replace(found[later], given=earlier, blank_unless_given=blank)
+            found[later] = replace(
+                found[later], given=earlier, blank_unless_given=blank, lenient=self.settings.skip_bad_rows
+            )
         if self.settings.negative_rate < 1 and found[self.columns[0]].numeric:
             raise InputError("--negative-rate speaks of the first label, which must then have two values.")
         return tuple(found.values())

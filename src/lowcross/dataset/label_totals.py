@@ -23,8 +23,8 @@ class LabelTotals:
         self._products += weights @ (sides[:, None] * sides)
         self._classes += [np.bincount(values[:, 0] > 0, amounts, 2) for amounts in (weights, weights > 0)]
 
-    def base_rates(self) -> list[float]:
-        """Each label's share of clicks."""
+    def require_both_classes(self) -> None:
+        """Refuse a label from which a new model could learn nothing."""
         for label, (others, clicks) in zip(self.labels.items, self._sums.T, strict=True):
             if not (others and clicks):
                 raise InputError(
@@ -32,13 +32,19 @@ class LabelTotals:
                     f" in {label.column!r}{f', where {label.given!r} happened' * bool(label.given)}."
                     " Give more rows, or check --split and --weight."
                 )
-        return list((self._sums[1] / self._sums.sum(axis=0)).tolist())
+
+    def base_rates(self) -> list[float]:
+        """Each label's share of clicks. A class that is absent counts as one row."""
+        sums = np.where(self._sums > 0, self._sums, self.usual_weight())
+        return list((sums[1] / sums.sum(axis=0)).tolist())
 
     def balance(self) -> list[float]:
         """Factors under which every label's gradient starts as large as the first one's."""
         rates = np.array(self.base_rates())
         signs = np.stack([rates, rates - 1])
-        sizes = np.sqrt(np.einsum("al,abl,bl->l", signs, self._products, signs).clip(min=1e-30))
+        sizes = np.sqrt(
+            np.einsum("al,abl,bl->l", signs, self._products, signs).clip(min=self.usual_weight() / 4)
+        )
         return list((sizes[0] / sizes).clip(0.01, 100).tolist())
 
     def usual_weight(self) -> float:

@@ -107,7 +107,7 @@ def _alone(levels: np.ndarray, outcome: np.ndarray) -> tuple[float, float]:
 
 
 def _implies(levels: np.ndarray, happened: np.ndarray, outcome: np.ndarray) -> bool:
-    """Whether a filled cell, or one of a few common values, leaves next to no doubt of the label."""
+    """Whether a filled or empty cell, or one of a few common values, leaves next to no doubt of the label."""
     base, rows, clicks = outcome.mean(), np.bincount(levels), np.bincount(levels, outcome)
     common = (clicks > 0.2 * outcome.sum()) & ((rows > 0).sum() <= 20)
     rows, clicks = np.append(rows[common], happened.sum()), np.append(clicks[common], outcome[happened].sum())
@@ -115,7 +115,10 @@ def _implies(levels: np.ndarray, happened: np.ndarray, outcome: np.ndarray) -> b
     surely = (
         (expected_others >= _LEAST_ROWS / 2) & (rows >= _LEAST_ROWS) & (rows - clicks <= expected_others / 40)
     )
-    return bool(surely.any() or (clicks[-1] == 0 and rows[-1] * base >= 2 * _LEAST_ROWS))
+    never = any(
+        not outcome[side].any() and side.sum() * base >= 2 * _LEAST_ROWS for side in (happened, ~happened)
+    )
+    return bool(surely.any() or never)
 
 
 def _follows_an_id(levels: np.ndarray, ids: list[np.ndarray]) -> bool:

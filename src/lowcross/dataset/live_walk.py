@@ -1,6 +1,6 @@
 """Walks a job's rows in time order, so that each has the live features that a server would give it."""
 
-import time
+from copy import copy
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from lowcross.errors import InputError, listing
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.live import HistoryFeature, LiveFeature
 from lowcross.live.columns import LiveColumns
-from lowcross.live.memory import LiveMemory, horizon, read_events, require_times
+from lowcross.live.coverage import Extent, covered, with_period
+from lowcross.live.memory import LiveMemory, read_events, require_times
 from lowcross.live.spec import CLOCK, HISTORY, LiveSpec, uniform
-from lowcross.live.state import State
+from lowcross.live.state import Records, State
 from lowcross.live.timeline import Timeline
 from lowcross.progress import logger
 from lowcross.tables import times
@@ -38,11 +39,14 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
         raise InputError(
             f"{log.source.name} has {listing(clashes)}, which is a live feature's name. Rename it."
         )
-    timeline = Timeline(earlier.state_before(log.training_times) if earlier else State(spec), log.scratch)
-    if earlier and not len(timeline.state):
-        logger.info("These rows begin before the --init model's own end, so the live features start afresh.")
-    latest = horizon(spec, float(np.quantile(log.training_times, 0.99)), time.time())
-    first_rows, trained_until, given_until = {}, -np.inf, -np.inf
+    if log.settings.weight:
+        logger.warning("live features count every row once, whatever its --weight.")
+    start = earlier.state_before(log.training_times) if earlier else None
+    timeline = Timeline(State(spec) if start is None else start, log.scratch)
+    # If the walk must start before the earlier model's end, the new model still keeps all of that one's
+    # events.
+    kept = copy(earlier.state) if earlier and not earlier.precedes(log.training_times) else None
+    periods, first_rows, trained, given = earlier.periods if earlier else [], {}, Extent(), Extent()
     for part, source in log.sources.items():
         first_rows[part] = timeline.rows
         for chunk, values, clicks in read_events(spec, source, log.labels, log.progress):
@@ -53,14 +57,18 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
                 (part == TRAIN) & (np.searchsorted(log.cuts, seconds, "right") == TRAIN)
             )
             timeline.add(values, clicks, labelled, _lags(spec, seconds) * trains)
-            trained_until = seconds.max(where=trains & (seconds <= latest), initial=trained_until)
+            trained.add(seconds[trains & labelled])
             if part != TEST or log.everything_trains:  # Rows given with --test are only measured.
-                given_until = seconds.max(where=seconds <= latest, initial=given_until)
-    copies = timeline.walk(log.progress, [trained_until, given_until])
-    timeline.state = State(spec, copies[given_until])
-    log.live = LiveMemory(
-        timeline.state, copies[trained_until] if trained_until < given_until else None, float(given_until)
-    )
+                given.add(seconds[labelled])
+                if kept is not None:
+                    kept.observe(
+                        Records.of(spec, values, clicks).select(labelled & ~covered(periods, seconds))
+                    )
+    trained_until, period = trained.period()[1], given.period()
+    copies = timeline.walk(log.progress, [trained_until, period[1]])
+    timeline.state = State(spec, copies[period[1]]) if kept is None else kept
+    before_validation = copies[trained_until] if trained_until < timeline.state.newest else None
+    log.live = LiveMemory(timeline.state, before_validation, with_period(periods, period))
     log.sources = {
         part: ExtendedSource(source, LiveColumns(timeline, first_rows[part]))
         for part, source in log.sources.items()

@@ -128,7 +128,11 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier) -> 
         if rows.part != TRAIN and earlier.score:
             arrays["baseline"] = earlier.score(rows.chunk)
         writers[rows.part].append(**arrays)
-    stores, base_rates = [writer.finish() for writer in writers], totals.base_rates()
+    stores = [writer.finish() for writer in writers]
+    if not earlier.score or not any(
+        stores[TRAIN]["weights"][block].any() for block in stores[TRAIN].blocks()
+    ):
+        totals.require_both_classes()
     if not log.everything_trains and not any(
         stores[VALID]["weights"][b].any() for b in stores[VALID].blocks()
     ):
@@ -148,7 +152,7 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier) -> 
         train,
         valid,
         test,
-        base_rates,
+        totals.base_rates(),
         totals.balance(),
         log.findings,
         seen[TRAIN],
@@ -170,7 +174,8 @@ def _note_new_ids(encoder: Encoder, valid: Store) -> None:
     codes = valid.take("codes", valid.spaced(20_000))
     for item in encoder.fields:
         if item.slots == 1 and not encoder.features[item.column].POOLED:
-            item.new_share = float((codes[:, encoder.layout.slots(item)[0]] == UNKNOWN).mean())
+            share = float((codes[:, encoder.layout.slots(item)[0]] == UNKNOWN).mean())
+            item.new_share = max(share, item.new_share)
 
 
 def _rescale_weights(stores: list[Store], unit: float) -> None:

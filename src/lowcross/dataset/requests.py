@@ -21,6 +21,11 @@ _REQUEST = re.compile(
 )
 
 
+_PROPERTY = re.compile(
+    r"publi|birth|dob|born|sign|regist|releas|join|upload|launch|expir|install|first|last|since"
+)
+
+
 def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:
     """Whether the rows of nearly every id lie within a moment, compared with the whole log."""
     keys = id_keys(ids)
@@ -37,22 +42,24 @@ def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:
 
 def find_clock(chunk: Chunk, settings: Settings) -> tuple[str | None, np.ndarray]:
     """The column that most likely tells when each row happened, which is the finest one, and its times."""
-    clocks = {}
-    for name in chunk.columns:
+    head = chunk.select(np.arange(len(chunk)) % (len(chunk) // 300 + 1) == 0)
+    clocks, single = {}, [name for name in chunk.columns if not pa.types.is_nested(chunk[name].type)]
+    for name in (name for name in single if not _PROPERTY.search(name.lower())):
         with suppress(InputError):  # Ambiguous dates are refused later, unless they are dropped.
-            if not pa.types.is_nested(chunk[name].type) and (
-                form := time_form(ColumnSample(name, _head(chunk), settings))
-            ):
+            if form := time_form(ColumnSample(name, head, settings)):
                 clocks[name] = times.seconds(chunk[name], form)[0]
-    filled = [name for name, seconds in clocks.items() if np.isfinite(seconds).mean() > 0.99]
+    entities = [name for name in single if ColumnSample(name, chunk, settings).named_like_entity][:20]
+    filled = [
+        name
+        for name, seconds in clocks.items()
+        # A time that is fixed for each user or item is a property of it.
+        if np.isfinite(seconds).mean() > 0.99
+        and not any(never_returns(chunk[own], seconds) for own in entities)
+    ]
     if not filled:
         return None, np.empty(0)
     finest = max(filled, key=lambda name: ((clocks[name] % 60).any(), len(np.unique(clocks[name]))))
     return finest, clocks[finest]
-
-
-def _head(chunk: Chunk) -> Chunk:
-    return chunk.select(np.arange(len(chunk)) % (len(chunk) // 300 + 1) == 0)
 
 
 def find_request(chunk: Chunk, settings: Settings, clock: str | None, seconds: np.ndarray) -> str | None:

@@ -4,6 +4,7 @@ It is a SQLite file or Redis.
 """
 
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,7 +58,7 @@ def open_log(place: str) -> EventLog:
 
 
 class SqliteLog:
-    """For the servers of one machine. The caller keeps to one thread at a time."""
+    """For the servers of one machine."""
 
     _SETUP = """
         PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
@@ -68,18 +69,19 @@ class SqliteLog:
     """
 
     def __init__(self, path: str) -> None:
-        self.path = as_path(path)
+        self.path, self._lock = as_path(path), threading.Lock()
         self._connection: sqlite3.Connection | None = None
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            if self._connection is None:
-                connection = sqlite3.connect(self.path, check_same_thread=False)
-                connection.executescript(self._SETUP)
-                self._connection = connection
-            with self._connection:
-                yield self._connection
+            with self._lock:
+                if self._connection is None:
+                    connection = sqlite3.connect(self.path, check_same_thread=False)
+                    connection.executescript(self._SETUP)
+                    self._connection = connection
+                with self._connection:
+                    yield self._connection
         except sqlite3.Error as error:
             raise Unavailable(f"{self.path}: {error}") from None
 

@@ -7,14 +7,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import Any
 
 from safetensors import numpy as safetensors
 
 from lowcross.deploy.event_log import Bookmark, EventLog, Unavailable
 from lowcross.deploy.requests import Answer, Refusal, parse
-from lowcross.deploy.rows import read_events
+from lowcross.deploy.rows import missing_columns, read_outcomes
 from lowcross.errors import InputError
+from lowcross.live.coverage import covered
 from lowcross.live.state import Records, State
 from lowcross.progress import logger
 from lowcross.scoring.scorer import Scorer
@@ -28,18 +30,13 @@ class Follower:
 
     def __init__(self, scorer: Scorer, model: str) -> None:
         assert scorer.live
-        self.scorer, self.live, self.model, self.own_newest = (
-            scorer,
-            scorer.live,
-            model,
-            scorer.live.state.newest,
-        )
+        self.scorer, self.live, self.model = scorer, scorer.live, model
         self.start: int | None = None
         self.position, self.unsaved_rows, self.saved_at = 0, 0, time.monotonic()
 
     def events(self, rows: list[Any], received: float, check_clock: bool) -> Records:
         """The events of a batch. A row without a time happened when the batch came."""
-        chunk = read_events(rows, self.scorer, received)
+        chunk = read_outcomes(rows, self.scorer, received)
         return self.live.events(chunk, self.scorer.labels, received if check_clock else None)
 
     def catch_up(self, log: EventLog, ready: dict[int | None, Records] | None = None) -> None:
@@ -57,7 +54,7 @@ class Follower:
                     logger.warning(f"model {self.model} skips a batch of events: {error}")
                 else:
                     if position <= self.start:  # The model may have been trained on these very rows.
-                        events = events.select(events.times > self.own_newest)
+                        events = events.select(~covered(self.live.periods, events.times))
                     self.live.state.observe(events)
                     self.unsaved_rows += len(events.times)
                 self.position = position
@@ -65,6 +62,17 @@ class Follower:
     def _read(self, batch: bytes) -> Records:
         rows = json.loads(batch[_RECEIVED.size :])["rows"]
         return self.events(rows, _RECEIVED.unpack_from(batch)[0], check_clock=False)
+
+    def succeed(self, other: "Follower", log: EventLog) -> None:
+        """Catch up, and take over the other's state if that holds events which the log has dropped."""
+        other.catch_up(log)
+        self.catch_up(log)
+        if (
+            self.scorer.shares_events_with(other.scorer)
+            and other.position == self.position
+            and other.live.state.events > self.live.state.events
+        ):
+            self.live.state, self.unsaved_rows = copy(other.live.state), SNAPSHOT_ROWS
 
     def save_if_due(self, log: EventLog) -> None:
         """Store a snapshot, from which a restart or a new replica goes on."""
@@ -99,12 +107,15 @@ class Feed:
 
     @contextmanager
     def switching(self, scorer: Scorer, model: str) -> Iterator[None]:
-        """Bring a new model up to date. No event is taken until the block has put it in service."""
+        """Bring a new model up to date. Events wait only for the last of that, and for the block."""
+        follower = Follower(scorer, model) if scorer.live else None
+        if follower:
+            with suppress(Unavailable), self._using_log():
+                follower.catch_up(self.log)
         with self._lock:
-            follower = Follower(scorer, model) if scorer.live else None
-            if follower:
+            if follower and self._follower:
                 with suppress(Unavailable), self._using_log():
-                    follower.catch_up(self.log)
+                    follower.succeed(self._follower, self.log)
             self._follower = follower
             yield
 
@@ -128,6 +139,7 @@ class Feed:
                         "this model has no live features. Train it with --time, and with --user or --item."
                     )
                 events = self._follower.events(content["rows"], received, check_clock=True)
+                missing = missing_columns(content["rows"], self._follower.scorer)
                 self._follower.catch_up(self.log)  # The model's bookmark must come before the batch.
                 position = self.log.append(key, _RECEIVED.pack(received) + body)
                 self._follower.catch_up(self.log, {position: events})
@@ -136,4 +148,6 @@ class Feed:
                 503, f"the event log cannot be reached ({error}). Send the batch again, with its id."
             ) from None
         rows = 0 if position is None else len(content["rows"])
-        return Answer({"rows": rows, "duplicate": position is None}, rows)
+        return Answer(
+            {"rows": rows, "duplicate": position is None} | ({"missing": missing} if missing else {}), rows
+        )

@@ -85,7 +85,7 @@ def read_rows(records: list[Any], scorer: Scorer) -> Rows:
     return Rows(chunk, unknown)
 
 
-def read_events(records: list[Any], scorer: Scorer, received: float) -> Chunk:
+def read_outcomes(records: list[Any], scorer: Scorer, received: float) -> Chunk:
     """Labelled rows. Of the columns that live features read, each must have the user and the item."""
     assert scorer.live
     spec, labels = scorer.live.spec, scorer.labels
@@ -98,6 +98,14 @@ def read_events(records: list[Any], scorer: Scorer, received: float) -> Chunk:
             labels.columns[0], blank[0], "is no label. Send an event once its outcome is known."
         )
     return chunk
+
+
+def missing_columns(records: list[Record], scorer: Scorer) -> list[str]:
+    """The columns that live features read and that no event has. The keys that need them do not move."""
+    assert scorer.live
+    sent = {name.strip().casefold() for name in set[str]().union(*records)}
+    needed = [name for name in scorer.with_keys(scorer.live.spec.needs[1:]) if name not in scorer.joined]
+    return [name for name in needed if records and name.strip().casefold() not in sent]
 
 
 def read_candidates(context: Any, records: list[Any], scorer: Scorer) -> Rows:
@@ -121,10 +129,7 @@ def read_candidates(context: Any, records: list[Any], scorer: Scorer) -> Rows:
 def _joined(
     records: list[Record], features: Columns, origin: str, scorer: Scorer
 ) -> tuple[Chunk, dict[str, np.ndarray], Counter[str]]:
-    """The records as a chunk with the side tables' columns, which cells they give, and their unknown keys.
-
-    A row's own cell wins over a side table's, so a new item can bring its attributes along.
-    """
+    """The records as a chunk with the side tables' columns, the cells that they give, and unknown keys."""
     sent = set[str]().union(*records) & features.keys()
     everywhere = sent.intersection(*records) if scorer.tables or origin == "candidates" else sent
     given = dict.fromkeys(everywhere, np.ones(len(records), bool))
@@ -132,14 +137,10 @@ def _joined(
     chunk, unknown = _chunk(records, features, sent, origin), Counter[str]()
     for join in map(Join, scorer.tables):
         if join.table.key in given:
-            columns, keyed = dict(chunk.columns), given[join.table.key]
-            for name, cells in join.cells(chunk, [name for name in join.columns if name in features]).items():
-                if name in sent:
-                    cells = [
-                        row.get(name, cell) for row, cell in zip(records, cells.to_pylist(), strict=True)
-                    ]
-                columns[name], given[name] = cells, keyed | given.get(name, False)
-            chunk = replace(chunk, columns=columns)
+            filled = replace(chunk, columns={name: chunk.columns[name] for name in given})
+            columns = join.cells(filled, [name for name in join.columns if name in features])
+            given |= {name: given[join.table.key] | given.get(name, False) for name in columns}
+            chunk = replace(chunk, columns={**chunk.columns, **columns})
             unknown[join.table.key] += join.unknown
     return chunk, given, unknown
 

@@ -117,11 +117,15 @@ class Encoder:
         assert item.vocabulary is not None
         return self.vocabularies[item.vocabulary]
 
+    def numbers(self, chunk: Chunk) -> np.ndarray:
+        """The `numeric_fields` before scaling, (fields, rows)."""
+        parts = [group[0].read(group, chunk) for group in self._number_groups]
+        return np.concatenate(parts or [np.empty((0, len(chunk)), np.float32)])
+
     def encode(self, chunk: Chunk, count: bool = True) -> Encoded:
         """Encode some rows. Without `count`, the counters' features are left at zero."""
         layout, rows = self.layout, len(chunk)
-        parts = [group[0].read(group, chunk) for group in self._number_groups]
-        numbers = np.concatenate(parts or [np.empty((0, rows), np.float32)])
+        numbers = self.numbers(chunk)
         by_slot = np.empty((len(self._salts), rows), np.int32)
         number_salts = self._salts[self._number_slots, None]
         by_slot[self._number_slots] = self._index.number_codes(numbers[self._looked_up], number_salts)

@@ -35,6 +35,15 @@ def _entries(join: Any) -> list[tuple[Any, str]]:
     return entries
 
 
+def written_paths(join: Any) -> list[str]:
+    """The tables that are files, as `--join` takes them."""
+    return [
+        f"{data}:{key}" if key else str(data)
+        for data, key in _entries(join)
+        if isinstance(data, str | os.PathLike)
+    ]
+
+
 def _key_columns(source: Source, written: str, choices: Sequence[str], owner: str) -> tuple[str, str]:
     """The key's name among the `choices` of the log or the model, and its name in the table."""
     if written:
@@ -82,12 +91,11 @@ def _source(data: Any, number: int, encoding: str, expected: Sequence[str]) -> S
 
 def read_tables(join: Any, log: Source, encoding: str, dropped: Sequence[str]) -> list[SideTable]:
     """The side tables of a log. A later table's key may be a column of an earlier one."""
-    tables: list[SideTable] = []
+    tables, own = list[SideTable](), log.columns
     for number, (data, written) in enumerate(_entries(join), 1):
         source = _source(data, number, encoding, [written.split("=")[-1]] if written else log.columns)
-        key, own_key = _key_columns(
-            source, written, [c for c in log.columns if not is_saved_index(c)], log.name
-        )
+        choices = own if not written and any(map(source.has, own)) else log.columns
+        key, own_key = _key_columns(source, written, [c for c in choices if not is_saved_index(c)], log.name)
         names = [name for name in source.columns if name != own_key and not is_saved_index(name)]
         if clashes := [name for name in names if log.has(name) and name not in dropped]:
             raise InputError(

@@ -39,6 +39,7 @@ class Label:
     negative: str = ""
     given: str | None = None  # the label without which this one cannot happen
     blank_unless_given: bool = False  # whether the log leaves it blank where it could not happen
+    lenient: bool = False  # whether a row that contradicts `given` only teaches it nothing
     low: float = 0.0  # This is taken off a number, before it is divided by the scale.
     scale: float = 1.0
 
@@ -145,10 +146,18 @@ class Labels:
         for index, label in enumerate(self.items):
             for condition in self.conditions[index]:
                 impossible = values[:, condition] == 0
-                if len(bad := np.flatnonzero(impossible & (np.abs(values[:, index]) > 0))):
-                    problem = f"contradicts --given, since that row has no {self.columns[condition]!r}."
+                if (
+                    len(bad := np.flatnonzero(impossible & (np.abs(values[:, index]) > 0)))
+                    and not label.lenient
+                ):
                     raise chunk.error(
-                        label.column, bad[0], f"{problem} Mend such rows, or leave out --given."
+                        label.column,
+                        bad[0],
+                        f"contradicts --given, since that row has no {self.columns[condition]!r}."
+                        " Of the first"
+                        f" {chunk.rows[-1]:,} rows, {len(bad):,} do."
+                        " Check that the later label stands on the left,"
+                        " or train with --skip-bad-rows to learn it from the other rows alone.",
                     )
                 if label.blank_unless_given and label.column in chunk.columns:
                     values[impossible, index] = 0
@@ -174,7 +183,8 @@ class Labels:
     def clicks(self, values: np.ndarray) -> np.ndarray:
         """The labels as the live features count them: from 0 to 1, or NaN where nothing is learned."""
         shares, masses = self.targets(values)
-        return np.where(masses > 0, shares, np.nan)
+        # An outcome that comes late is sent without its condition, which was counted before.
+        return np.where((masses > 0) | (values > 0), shares, np.nan)
 
     def weights(self, chunk: Chunk) -> np.ndarray:
         """Each row's weight: 1 where the chunk has no weight column."""

@@ -12,10 +12,11 @@ from lowcross.schema.settings import Settings
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
-_ID_WORDS = frozenset(
-    "id ids uid uuid guid key idx code user item customer product sku asin ad advertiser creative publisher"
+_PLAIN_ID_WORDS = frozenset("id ids uuid guid key idx code hash".split())
+_ID_WORDS = _PLAIN_ID_WORDS | frozenset(
+    "uid user item customer product sku asin ad advertiser creative publisher"
     " site app device movie shop seller brand category cat cate type zip zipcode postcode city country region"
-    " ip hash os browser platform channel campaign segment author video article".split()
+    " ip os browser platform channel campaign segment author video article".split()
 )
 # Words that end in "id" and name no id.
 _WORDS_IN_ID = r".*([plsr]aid|valid|bid|grid|hybrid|oid|[lq]uid|acid|solid|rapid|lipid|covid|humid|kid)"
@@ -102,6 +103,12 @@ class ColumnSample:
         chinese = self.name.endswith(("编号", "编码", "ID", "类目"))
         named = words[-1] in _ID_WORDS or words[0] == "id" or joined or chinese
         return named and not _COUNT_WORDS.intersection(words)
+
+    @property
+    def named_like_entity(self) -> bool:
+        """Whether the name is that of a user's or an item's id, or of one of their properties."""
+        words = name_words(re.sub(r"(?i)id$", "", self.name))
+        return bool((_ID_WORDS - _PLAIN_ID_WORDS).intersection(words))
 
     @property
     def named_like_time(self) -> bool:

@@ -12,7 +12,8 @@ import pyarrow as pa
 from lowcross.errors import InputError, listing
 from lowcross.features.index import KeyIndex, id_keys, text_keys
 from lowcross.schema.findings import Finding, finding
-from lowcross.tables.chunk import Chunk
+from lowcross.tables import cells
+from lowcross.tables.chunk import Chunk, join_arrays
 
 
 class SideTable:
@@ -75,7 +76,11 @@ class Join:
         if len(unknown):
             self._example = ids[int(unknown[0])].as_py()
         rows = pa.array(places, mask=places < 0)
-        return {name: self.table.columns[name].take(rows) for name in names}
+        found = {name: self.table.columns[name].take(rows) for name in names}
+        return {
+            name: _filled(name, chunk[name], own) if name in chunk.columns else own
+            for name, own in found.items()
+        }
 
     def evidence(self) -> str:
         """How many keys were not found, with one of them beside some of the table's."""
@@ -104,3 +109,11 @@ class Join:
     def summary(self) -> dict[str, Any]:
         """For the JSON of a command."""
         return {"table": self.table.name, "key": self.table.key, "rows": self.rows, "unknown": self.unknown}
+
+
+def _filled(name: str, own: pa.Array, stored: pa.Array) -> pa.Array:
+    """A row's own cell wins, so a new item can bring its attributes along. The table fills the blanks."""
+    blank = cells.mask((own if pa.types.is_nested(own.type) else cells.canonical(own)).is_null())
+    return (
+        join_arrays(name, [own, stored]).take(np.arange(len(own)) + len(own) * blank) if blank.any() else own
+    )

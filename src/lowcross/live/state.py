@@ -97,6 +97,7 @@ class State:
             "counts": np.empty((0, widths[0])),
             "histories": np.empty((0, widths[1])),
             "newest": np.array(-np.inf),
+            "events": np.array(0),
         }
         for name, width in zip(("counts", "histories"), widths, strict=True):
             if stored[name].shape[1:] != (width,) or stored[name].dtype != np.float64:
@@ -104,6 +105,7 @@ class State:
         if not (np.isfinite(stored["counts"][:, SUMS:]).all() and stored["newest"] < np.inf):
             raise ValueError("the live counts are not finite")
         self.newest = float(stored["newest"])  # the time of the newest event
+        self.events = int(stored["events"])  # how many it has taken
         share = 0.25 if spec.history else 0
         self._counts = KeyTable(stored["counts"], (1 - share) * spec.memory)
         self._histories = KeyTable(stored["histories"], share * spec.memory)
@@ -123,7 +125,7 @@ class State:
         """A copy of everything, from which another state can be made."""
         with self._lock:
             tables = {"counts": self._counts.entries(), "histories": self._histories.entries()}
-            return tables | {"newest": np.array(self.newest)}
+            return tables | {"newest": np.array(self.newest), "events": np.array(self.events)}
 
     def observe(self, events: Records) -> None:
         """Take in events."""
@@ -145,7 +147,7 @@ class State:
         keys, clicks = np.ascontiguousarray(records.keys), np.ascontiguousarray(records.clicks)
         with self._lock:
             newest[order] = np.maximum.accumulate(np.where(is_event, records.times, -np.inf)[order])
-            newest = np.maximum(newest, self.newest)
+            newest, self.events = np.maximum(newest, self.newest), self.events + len(order) - count
             self.newest = float(newest.max(initial=self.newest))
             # Without events the clock stops. Otherwise everything would fade, and every item would look new.
             times = np.minimum(records.times, newest + spec.patience)

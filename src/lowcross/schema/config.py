@@ -87,11 +87,11 @@ def _read_config(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def to_toml(given: Mapping[str, Any]) -> str:
+def to_toml(given: Mapping[str, Any], joins: list[str]) -> str:
     """A config file of the settings that differ from their preset's, without those of the machine."""
-    preset = Settings(**PRESETS[given["preset"]]).as_json() | {"preset": "default"}
+    preset = Settings(**PRESETS[given["preset"]]).as_json() | {"preset": "default", "join": []}
     return "".join(
         f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
-        for name, value in given.items()
+        for name, value in {**given, "join": joins}.items()
         if json.dumps(value) != json.dumps(preset[name]) and name not in MACHINE_SETTINGS
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +59,9 @@ def evaluate(
     rate = negative_rate or scorer.settings.negative_rate
     source = _replayed(inputs, raw, progress, rate, "the model")
     theirs = (
-        _Baseline(baseline, labels[headline], raw, progress, rate) if isinstance(baseline, Scorer) else None
+        _Baseline(baseline, scorer, labels[headline], raw, progress, rate)
+        if isinstance(baseline, Scorer)
+        else None
     )
     measurement, drift, blank = Measurement(scorer, rate, headline), Drift(scorer.encoder), 0
     slice_names: dict[int, str] = {}
@@ -73,7 +74,8 @@ def evaluate(
         if theirs:
             extras["baseline"] = theirs.take(len(labelled))[labelled]
         elif compared:
-            extras["baseline"] = _scores_in(chunk, compared, labels[headline])
+            extras["baseline"] = np.full(outcomes.shape, np.nan)
+            extras["baseline"][:, headline] = _scores_in(chunk, compared, labels[headline])
         if by:
             values = cells.canonical(chunk.single(by))
             extras["slices"] = text_keys(values)
@@ -88,14 +90,25 @@ def evaluate(
     source.report_omissions(blank)
     if (found := measurement.result(slice_names if by else None)) is None:
         raise InputError(f"{source.name} has no rows with a label and a weight above 0. Check the data.")
-    if (learned := _learned(scorer.seen.learned_share(given))) and found.get("verdict") == BETTER:
+    doubts = _learned(scorer.seen.learned_share(given), "the model")
+    if (
+        baseline
+        and "with_position" in found
+        and not (isinstance(baseline, Scorer) and baseline.labels.positions)
+    ):
+        evidence = "only the model allows for the rows' positions, so the baseline is at a disadvantage."
+        doubts.append(finding("unfair-baseline", evidence, "Compare the two in an online test."))
+    if theirs and theirs.lacks_events:
+        evidence = "the baseline's live features lack events that the model has, so it is at a disadvantage."
+        doubts.append(finding("unfair-baseline", evidence, "Give it those events with `observe`."))
+    if doubts and found.get("verdict") == BETTER:
         found["verdict"] = UNCLEAR
-    findings = learned + inputs.findings() + drift.findings()
+    findings = doubts + (theirs.findings() if theirs else []) + inputs.findings() + drift.findings()
     return found | {"weight": labels.weight, "negative_rate": rate, "findings": findings} | inputs.summary()
 
 
-def _learned(share: float) -> list[Finding]:
-    evidence = f"the model learned from about {share:.0%} of these rows, so these figures flatter it."
+def _learned(share: float, who: str) -> list[Finding]:
+    evidence = f"{who} learned from about {share:.0%} of these rows, so these figures flatter it."
     return [
         finding("seen-rows", evidence, "Evaluate on rows that it has not met, such as newer ones.")
     ] * bool(share)
@@ -113,26 +126,71 @@ def _replayed(inputs: Inputs, source: Source, progress: Progress, negative_rate:
 
 
 class _Baseline:
-    """Another model's scores for one label, in pieces of any size. That model has inputs of its own."""
+    """Another model's scores for the model's labels, in pieces of any size.
+
+    That model has inputs of its own.
+    """
 
     def __init__(
-        self, scorer: Scorer, label: Label, source: Source, progress: Progress, negative_rate: float
+        self,
+        scorer: Scorer,
+        model: Scorer,
+        label: Label,
+        source: Source,
+        progress: Progress,
+        negative_rate: float,
     ) -> None:
         labels = scorer.labels
-        index = labels.index(label.column, "the baseline") if len(labels) > 1 else 0
-        if labels[index].numeric != label.numeric:
+        if len(labels) * len(model.labels) > 1:
+            labels.index(label.column, "the baseline")
+        # For each of the model's labels, the place of the baseline's own, or -1.
+        self._places = [
+            next(
+                (
+                    i
+                    for i, own in enumerate(labels.items)
+                    if own.numeric == ours.numeric
+                    and (own.is_named(ours.column) or len(labels) * len(model.labels) == 1)
+                ),
+                -1,
+            )
+            for ours in model.labels.items
+        ]
+        if self._places[model.labels.items.index(label)] < 0:
             raise InputError(
                 f"only one of the two models takes {label.column!r} for a number, so they cannot be compared."
             )
-
+        self.lacks_events = False
+        if (
+            model.live
+            and scorer.live
+            and scorer.live.state.newest < model.live.state.newest - model.live.spec.patience
+        ):
+            if scorer.shares_events_with(model):  # Its server would have had these events too.
+                scorer = replace(scorer, live=model.live)
+            else:
+                self.lacks_events = True
         source = _replayed(Inputs(scorer), source, progress, negative_rate, "the baseline")
-        self._chunks: Iterator[np.ndarray] = map(
-            partial(baseline_scores, scorer, index), source.chunks(scorer.encoder.inputs)
+        self._scorer, self._given = scorer, SeenRows()
+        also = filter(source.has, [labels.columns[0], *filter(None, [scorer.settings.position])])
+        self._chunks: Iterator[np.ndarray] = map(self._scores, source.chunks([*scorer.encoder.inputs, *also]))
+        self._waiting = np.empty((0, len(model.labels)))
+
+    def _scores(self, chunk: Chunk) -> np.ndarray:
+        scorer = self._scorer
+        self._given.add(
+            row_keys(scorer.encoder, chunk, scorer.encoder.numbers(chunk), scorer.labels.read(chunk))
         )
-        self._waiting = np.empty(0, np.float32)
+        return np.pad(baseline_scores(scorer, chunk), ((0, 0), (0, 1)), constant_values=np.nan)[
+            :, self._places
+        ]
+
+    def findings(self) -> list[Finding]:
+        """Whether it had learned the rows that it has scored."""
+        return _learned(self._scorer.seen.learned_share(self._given), "the baseline")
 
     def take(self, rows: int) -> np.ndarray:
-        """The logits, or expected values, of the next rows."""
+        """The `baseline_scores` of the next rows."""
         while len(self._waiting) < rows:
             self._waiting = np.concatenate([self._waiting, next(self._chunks)])
         taken, self._waiting = self._waiting[:rows], self._waiting[rows:]

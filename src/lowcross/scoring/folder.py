@@ -23,7 +23,6 @@ from lowcross.live import memory
 from lowcross.schema.config import parse_options, to_toml
 from lowcross.schema.provenance import Provenance, identity
 from lowcross.schema.settings import ResolvedSettings
-from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import RecordChunk
@@ -86,7 +85,9 @@ def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None
             scorer.live.save(draft)
         checksums = {path.name: digest(path) for path in sorted(draft.iterdir())}
         _write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
-        (draft / CONFIG).write_text(to_toml(scorer.provenance.given), encoding="utf-8")
+        (draft / CONFIG).write_text(
+            to_toml(scorer.provenance.given, scorer.provenance.joins), encoding="utf-8"
+        )
         (draft / REPORT).write_text(page, encoding="utf-8")
         for name in checksums:  # safetensors makes files that only their owner can read
             (draft / name).chmod((draft / MANIFEST).stat().st_mode)
@@ -128,14 +129,14 @@ def _copy(source: Path, folder: Path) -> None:
 
 def swap_in(new: Path, folder: Path) -> None:
     """Copy a model into a folder in one move, and keep the one that was there. `new` may be that kept one."""
-    load_model(new, CpuBackend())
     check_destination(folder, overwrite=True)
+    if not holds_model(folder):
+        raise InputError(f"{folder} holds no model to replace. For the first one, copy or move the folder.")
     if (folder / MANIFEST).exists() and model_id(new) == model_id(folder):
         raise InputError(f"{folder} already holds the model of {new}.")
     with _replacing(folder) as draft:
         _fill(draft, new)
-        if holds_model(folder):
-            _copy(folder, previous_of(folder))
+        _copy(folder, previous_of(folder))
 
 
 def _write_json(path: Path, content: Any) -> None:

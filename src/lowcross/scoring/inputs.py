@@ -19,7 +19,7 @@ class Inputs:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer, self.joins = scorer, [Join(table) for table in scorer.tables]
         self.live = LiveColumns(scorer.live.state) if scorer.live else None
-        self.seen_before = False  # whether a replay found that the model has been given these rows
+        self.seen_before = False  # whether a replay found the rows to be as old as the training rows
 
     def _extensions(self) -> list[Extension]:
         return [*self.joins, *filter(None, [self.live])]
@@ -44,13 +44,15 @@ class Inputs:
     def replaying(self, source: Source, progress: Progress, negative_rate: float = 1.0) -> Source:
         """The same for a labelled log, in which each row also sees the rows before it."""
         if live := self.scorer.live:
-            timeline = live.replay(self.joined(source), self.scorer.labels, negative_rate, progress)
-            self.seen_before = timeline.rows > 0 and not len(timeline.state)
-            if len(timeline.state) > 0 and timeline.state.newest < live.state.newest:
-                logger.info(
-                    "The model already holds events as new as these, so the replay starts from its"
-                    " training rows."
-                )
+            timeline, seconds = live.replay(self.joined(source), self.scorer.labels, negative_rate, progress)
+            if (start := live.state_before(seconds)) is None:
+                self.seen_before = True
+            else:
+                timeline.state = start
+                if not live.precedes(seconds):
+                    logger.warning(
+                        "the model holds events as new as these, so the replay starts from its training rows."
+                    )
             timeline.walk(progress)
             self.live = LiveColumns(timeline)
         return self.of_source(source)

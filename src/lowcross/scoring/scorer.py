@@ -102,6 +102,15 @@ class Scorer:
     def output_names(self) -> list[str]:
         return list(self.outputs(np.empty((0, len(self.labels)))))
 
+    def shares_events_with(self, other: "Scorer") -> bool:
+        """Whether either's live state could serve the other, as with a model and its successor."""
+        return bool(
+            self.live
+            and other.live
+            and self.live.spec == other.live.spec
+            and self.labels.same_outcomes(other.labels)
+        )
+
     def blending(self, blend: Any) -> "Scorer":
         """The same model with another --blend, unless that is None."""
         if blend is None:

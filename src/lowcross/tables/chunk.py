@@ -97,12 +97,12 @@ class Chunk:
 
 def concatenate(chunks: Sequence[Chunk], names: Sequence[str], origin: str) -> Chunk:
     """The named columns of several chunks, as one."""
-    columns = {name: _join(name, [chunk[name] for chunk in chunks]) for name in names}
+    columns = {name: join_arrays(name, [chunk[name] for chunk in chunks]) for name in names}
     rows = np.concatenate([chunk.rows for chunk in chunks])
     return Chunk(columns, origin, rows, any(chunk.decimal_comma for chunk in chunks))
 
 
-def _join(name: str, pieces: list[pa.Array]) -> pa.Array:
+def join_arrays(name: str, pieces: list[pa.Array]) -> pa.Array:
     """One array from files that may each have typed the column in their own way."""
     if len({piece.type for piece in pieces}) == 1:
         return pa.concat_arrays(pieces)

@@ -24,7 +24,7 @@ class Extension(Protocol):
 
 
 class ExtendedSource(Source):
-    """A column that the `inner` source has is read from there, unless the extension `overrides` it."""
+    """The extension is shown a column that the `inner` source has too, unless it `overrides` that."""
 
     def __init__(self, inner: Source, extension: Extension, overrides: bool = False) -> None:
         self.inner, self.extension, self.parts, self.name = inner, extension, inner.parts, inner.name
@@ -38,7 +38,11 @@ class ExtendedSource(Source):
         return self.inner.digests()
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        added, offset = [name for name in names if name in self.added], 0
+        usable, offset = (
+            self.extension.columns if all(map(self.inner.has, self.extension.needs)) else self.added,
+            0,
+        )
+        added = [name for name in names if name in usable]
         own = [name for name in names if name not in self.added]
         for chunk in self.inner.chunks([*own, *self.extension.needs] if added else own):
             columns = self.extension.cells(chunk, added, offset) if added else {}

@@ -31,10 +31,10 @@ from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint, health
 from lowcross.training.distributed import ProcessGroup
 from lowcross.training.history import Record
-from lowcross.training.leaks import check_leaks
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
 from lowcross.training.plan import make_plan
+from lowcross.training.too_good import check_too_good
 from lowcross.training.validation import evaluate_store
 
 
@@ -112,7 +112,7 @@ class Job:
                 log.settings, encoder, log.labels, rows
             )  # A model that cannot fit is refused before encoding.
         with self._phase("encoding"):
-            score = partial(baseline_scores, init, 0) if init and self._earlier_rows(log.labels) else None
+            score = partial(baseline_scores, init) if init and self._earlier_rows(log.labels) else None
             return encode_log(
                 log, encoder, place, Earlier(init.seen, init.provenance.fingerprints, score) if init else None
             )
@@ -124,11 +124,15 @@ class Job:
         return int(self.init.provenance.rows or self.init.report["training_rows"])
 
     def _provenance(self, dataset: Dataset) -> Provenance:
-        rows, parent = (
-            len(dataset.train) + self._earlier_rows(dataset.labels),
-            identity(self.init.report["history"]) if self.init else None,
-        )
-        return Provenance(self.request, self.log.settings.as_json(), parent=parent, rows=rows)
+        rows, init = len(dataset.train) + self._earlier_rows(dataset.labels), self.init
+        origin = Provenance(self.request, self.log.settings.as_json(), rows=rows, joins=self.log.join_paths)
+        if init is None:
+            return origin
+        inherited = {
+            "fingerprints": init.provenance.fingerprints,
+            "joins": origin.joins or init.provenance.joins,
+        }
+        return replace(origin, parent=identity(init.report["history"]), **inherited)  # type: ignore[arg-type]
 
     def trainer(
         self, dataset: Dataset, settings: ResolvedSettings, stage: str, epochs: float | None = None
@@ -201,7 +205,7 @@ class Job:
                     f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
                 )
             findings += health.check_learning(scorer, dataset, history, valid)
-            findings += check_leaks(dataset, valid["auc"])
+            findings += check_too_good(dataset, valid["auc"])
         scorer.report = {name: value for name, value in plan.items() if name != "settings"} | {
             "valid": valid,
             "test": test,

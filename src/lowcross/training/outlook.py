@@ -14,15 +14,27 @@ from lowcross.training.job import Job
 from lowcross.training.plan import make_plan
 from lowcross.training.validation import evaluate_store
 
-LEAST_ROWS, MOST_ROWS = 2000, 1_000_000  # for a second run that is split by time
+LEAST_ROWS, MOST_ROWS = 2000, 200_000  # for a second run that is split by time
 
 
-def previous_metrics(job: Job) -> dict[str, Any] | None:
-    """The --init model's metrics on the new rows, if it can be measured on them."""
-    if job.init and job.init.labels.same_outcomes(job.log.labels):
+def add_previous(job: Job, report: dict[str, Any]) -> None:
+    """Measure the --init model on the new rows, if it can be measured on them."""
+    report["previous"], labels = None, job.log.labels
+    if job.init and job.init.labels.same_outcomes(labels):
         with suppress(InputError), _quiet():
-            return evaluate(job.init, job.log.source, job.progress, group=job.log.settings.group)
-    return None
+            report["previous"] = evaluate(
+                job.init, job.log.source, job.progress, group=job.log.settings.group
+            )
+    each = (report["previous"] or {}).get("labels", {labels.columns[0]: report["previous"] or {}})
+    for name, metrics in each.items():
+        ratio = metrics.get("with_position", metrics).get("calibration")
+        if ratio and not 1 / 3 < ratio < 3 and metrics["rows"] * metrics.get("click_rate", 0.1) >= 30:
+            evidence = (
+                f"{name!r} is {1 / ratio:.3g} times as high in these rows as the --init model expected."
+            )
+            report["findings"] += announce(
+                [finding("drift", evidence, "Check its unit and how it is logged.", name)]
+            )
 
 
 def add_newest(job: Job, report: dict[str, Any]) -> None:

@@ -64,13 +64,7 @@ def evaluate_store(scorer: Scorer, store: Store, progress: Progress) -> dict[str
     for block in store.blocks():
         arrays = {name: array[block] for name, array in store.arrays.items()}
         logits = scorer.logits(arrays["codes"], arrays["values"])
-        measurement.add(
-            logits,
-            arrays["labels"],
-            arrays["weights"],
-            arrays.get("groups"),
-            arrays.get("positions"),
-            **{name: arrays[name] for name in arrays.keys() & {"baseline"}},
-        )
+        others = (arrays.get(name) for name in ("groups", "positions", "baseline"))
+        measurement.add(logits, arrays["labels"], arrays["weights"], *others)
         progress.advance(len(logits))
     return measurement.result()
