@@ -199,7 +199,7 @@ def test_plan_explain_and_compare_know_the_new_columns(live):
     roles = {column["name"]: column["role"] for column in plan["columns"]}
     assert (roles["topic"], roles["live(item_id)"], roles["request_id"]) == ("categorical", "live", "dropped")
     assert live.explain(LATER)["fields"][0]["name"] == "live(item_id)"
-    found = lowcross.compare(EVENTS, label="click", models="lightgbm", seeds=1, **QUICK | LIVE)
+    found = lowcross.compare(news(4000)[0], label="click", models="lightgbm", seeds=1, **QUICK | LIVE)
     assert found["models"][0]["auc"] > 0.62
 
 

@@ -65,14 +65,17 @@ class Follower:
 
     def succeed(self, other: "Follower", log: EventLog) -> None:
         """Catch up, and take over the other's state if that holds events which the log has dropped."""
-        other.catch_up(log)
-        self.catch_up(log)
-        if (
-            self.scorer.shares_events_with(other.scorer)
-            and other.position == self.position
-            and other.live.state.events > self.live.state.events
-        ):
-            self.live.state, self.unsaved_rows = copy(other.live.state), SNAPSHOT_ROWS
+        while True:  # A replica may append between the two.
+            other.catch_up(log)
+            self.catch_up(log)
+            if self.position <= other.position:
+                break
+        if self.scorer.shares_events_with(other.scorer) and other.live.state.events > self.live.state.events:
+            self.live.state, self.position, self.unsaved_rows = (
+                copy(other.live.state),
+                other.position,
+                SNAPSHOT_ROWS,
+            )
 
     def save_if_due(self, log: EventLog) -> None:
         """Store a snapshot, from which a restart or a new replica goes on."""

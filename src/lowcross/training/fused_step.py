@@ -9,7 +9,6 @@ from torch import Tensor
 from lowcross.jit import step
 from lowcross.jit.layers import INPUTS, OUTPUTS, PACKED, SUMS
 from lowcross.jit.product import LANES, PAIRS_ARE_FASTER
-from lowcross.kernels import compiled_kernels_allowed
 from lowcross.kernels.cpu import launch
 from lowcross.nn.network import Network
 from lowcross.schema.network import POSITION_SCALE, CrossSpec, NetworkSpec
@@ -33,7 +32,7 @@ def is_fusable(spec: NetworkSpec, settings: ResolvedSettings) -> bool:
     )
     precise = settings.precision == "fp32" or (settings.precision == "bf16" and PAIRS_ARE_FASTER)
     small = total - embeddings <= MOST_WEIGHTS
-    return bool(settings.device == "cpu" and plain and precise and small and compiled_kernels_allowed())
+    return bool(settings.device == "cpu" and plain and precise and small)
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any = torch.float32) -> np.ndarray:

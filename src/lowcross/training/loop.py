@@ -16,7 +16,7 @@ from lowcross.arrays import Arrays, reuse_freed_memory, save_arrays
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
 from lowcross.features.position import REFERENCE
-from lowcross.kernels import backend_for
+from lowcross.kernels import backend_for, compiled_kernels_allowed
 from lowcross.kernels.randomness import InitialisingWith, dropping_with
 from lowcross.nn.network import Network
 from lowcross.progress import Progress
@@ -104,13 +104,14 @@ class Trainer:
         weight = group.sum(batch.weights.sum())
         factor = optimiser.loss_scale / weight.clamp(min=1e-30)
         size, embeddings = -(-self.settings.batch_size // group.size), self.network.embeddings
+        fused = self._fused if compiled_kernels_allowed() else None
         touched = []  # the table rows of each batch, with their gradients
         for start in range(0, len(batch.labels), size):
             part = batch.rows(start, start + size)
             x0 = embeddings(
-                part.ids, part.values, torch.float32 if self._fused else self.dtype, optimiser.table_scale
+                part.ids, part.values, torch.float32 if fused else self.dtype, optimiser.table_scale
             )
-            loss, grad = (self._fused or self._with_autograd)(x0, part, factor, self._generator)
+            loss, grad = (fused or self._with_autograd)(x0, part, factor, self._generator)
             touched.append(embeddings.backward(part.ids, part.values, grad, optimiser.table_scale))
             self.totals[0] += loss.nan_to_num(0, 0)  # Such a step is skipped, and counted.
         self.totals[1] += weight / group.size
