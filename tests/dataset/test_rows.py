@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 from support import clicks, prepared, quick
 
+import lowcross
 from lowcross import InputError
 from lowcross.dataset.counting import _fair_share
 from lowcross.dataset.value_counts import ValueCounts
@@ -134,7 +135,7 @@ def test_only_the_pair_that_interacts_gets_a_counter(fields, tmp_path):
         2.0 * (frame["q03"] == frame["q09"]) + 1.5 * (frame["q00"] == "a") + 1.5 * (frame["q01"] == "b") - 1
     )
     dataset, _ = prepared(frame.assign(click=random.logistic(size=6000) < logits), tmp_path)
-    assert dataset.encoder.counters.pairs.tolist() == [[3, 9]]
+    assert dataset.encoder.counters.combinations.tolist() == [[3, 9]]
 
 
 def test_an_id_that_is_taken_for_a_number_keeps_its_counter(tmp_path):
@@ -158,3 +159,23 @@ def test_a_full_tally_keeps_the_frequent_values():
     values, counts = tally.result()
     assert tally.capped and len(values) == 10
     assert (values[:2].to_pylist(), counts[:2].tolist()) == ([1, 2], [120, 80])
+
+
+def test_small_fields_that_together_name_a_person_get_a_counter(tmp_path):
+    random = np.random.default_rng(0)
+    traits, who = random.integers(6, size=(7, 300)), random.integers(300, size=6000)
+    frame = pd.DataFrame(
+        {f"q{index}": np.char.add("a", trait[who].astype(str)) for index, trait in enumerate(traits)}
+    )
+    frame["click"] = random.logistic(size=6000) < 1.5 * random.normal(size=300)[who]
+    grown, pairs_only = quick(frame, epochs=4), quick(frame, epochs=4, pairs=21)
+    assert max(map(len, grown.report["counters"]["combinations"])) >= 4
+    assert grown.report["test"]["auc"] > pairs_only.report["test"]["auc"] + 0.02
+    assert grown.export(tmp_path / "model.onnx")["largest_difference"] < 1e-5
+    more = (
+        frame.assign(q0=frame["q0"].replace("a0", "new"))
+        .sample(500, random_state=0)
+        .assign(click=lambda rows: ~rows["click"])
+    )
+    later = lowcross.train(more, init=grown).predict(frame)
+    assert np.corrcoef(later, grown.predict(frame))[0, 1] > 0.9

@@ -180,6 +180,8 @@ def network(plan: Result) -> str:
         if counters
         else "no counters"
     )
+    if larger := counters and len(counters.get("combinations", ())):
+        counted = f"{counted.replace(' and ', ', ')} and {_counted(larger, 'larger combination')}"
     rank = f", rank {plan['rank']}" if plan["rank"] else ""
     return (
         f"{plan['training_rows']:,} training rows; {counted}. Width {plan['width']:,}{rank},"

@@ -12,28 +12,28 @@ import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.store import Store
-from lowcross.features.counters import Counters, pair_keys
+from lowcross.features.counters import OWNER_BITS, Counters
 from lowcross.jit.lookup import add_counts
 
 FOLDS = 20
-MAX_PAIR_VALUES = 4_000_000  # over all pairs; past it, the largest keep only their most frequent
+MOST_KEYS = 4_000_000  # of all combinations; past it, the largest keep only their most frequent
 
 
-def pair_values_at_most(counters: Counters, rows: int) -> int:
-    """How many values of pairs will have been counted after this many more rows, at the most."""
-    possible = counters.sizes[counters.pairs].prod(axis=1)
-    return min(int(np.minimum(possible, rows).sum()), MAX_PAIR_VALUES)
+def keys_at_most(counters: Counters, rows: int) -> int:
+    """How many values of combinations will have been counted after this many more rows, at the most."""
+    possible = np.append(counters.sizes, 1.0)[counters.combinations].prod(axis=1)
+    return min(int(np.minimum(possible, rows).sum()), MOST_KEYS)
 
 
 def count_clicks(start: Counters, store: Store, columns: slice, log: ClickLog) -> Counters:
     """Add the training rows to the counts, and write into each row's `columns` what it is allowed to see."""
     progress, by_time = log.progress, bool(log.settings.time)
     progress.start("Counting clicks", 2 * len(store))
-    keys, singles = _frequent_pair_keys(start, store), 1 + start.sizes.sum()
+    keys, singles = _frequent_keys(start, store), 1 + start.sizes.sum()
     counts = np.zeros((singles + len(keys), start.counts.shape[1]))
     counts[:singles] = start.counts[:singles]
-    counts[singles:] = start.counts[start.pair_entries(keys)]
-    counters = replace(start, pair_keys=keys, counts=counts)
+    counts[singles:] = start.counts[start.key_entries(keys)]
+    counters = replace(start, keys=keys, counts=counts)
     periods = np.unique(np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()]))
 
     def add(rows: np.ndarray | slice, sign: int) -> None:
@@ -68,19 +68,16 @@ def _rows_of(store: Store, period: int) -> Iterator[np.ndarray]:
             yield rows + block.start
 
 
-def _frequent_pair_keys(start: Counters, store: Store) -> np.ndarray:
+def _frequent_keys(start: Counters, store: Store) -> np.ndarray:
     weights = start.counts[1 + start.sizes.sum() :, :2].sum(axis=1)
-    owners = np.searchsorted(np.cumsum(start.sizes), [start.pair_keys >> 32, start.pair_keys & 0xFFFFFFFF])
-    earlier = ((owners == pair[:, None]).all(axis=0) for pair in start.pairs)
-    kept = [(start.pair_keys[ours], weights[ours]) for ours in earlier]
-    for block in store.blocks() if len(start.pairs) else ():
-        singles = start.single_entries(store["codes"][block])
-        for index, pair in enumerate(start.pairs):
-            known = singles[(singles[:, pair] > 0).all(axis=1)]
-            new, counts = np.unique(pair_keys(known, pair[None]), return_counts=True)
+    earlier = (start.keys >> OWNER_BITS == index for index in range(len(start.combinations)))
+    kept = [(start.keys[ours], weights[ours]) for ours in earlier]
+    for block in store.blocks() if kept else ():
+        for index, own in enumerate(start.combination_keys(start.single_entries(store["codes"][block])).T):
+            new, counts = np.unique(own[own >= 0], return_counts=True)
             keys, places = np.unique(np.concatenate([kept[index][0], new]), return_inverse=True)
             kept[index] = keys, np.bincount(places, np.concatenate([kept[index][1], counts]))
-        most = _fair_share([len(keys) for keys, _ in kept], MAX_PAIR_VALUES)
+        most = _fair_share([len(keys) for keys, _ in kept], MOST_KEYS)
         for index, (keys, totals) in enumerate(kept):
             if len(keys) > most:
                 best = np.sort(np.argsort(-totals, kind="stable")[:most])

@@ -13,7 +13,7 @@ from lowcross.dataset.fit import least_count
 from lowcross.dataset.live_walk import walk_log
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
-from lowcross.features.counters import Counters
+from lowcross.features.counters import Counters, new_salts
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds.base import Feature
 from lowcross.features.label import Labels
@@ -131,10 +131,11 @@ def _moved(old: Counters, grown: list[tuple[Vocabulary, np.ndarray]]) -> Counter
     entry = np.concatenate(
         [[0], *(1 + start + places for start, (_, places) in zip(starts, grown, strict=True))]
     )
-    counts = np.zeros((1 + sizes.sum() + len(old.pair_keys), old.counts.shape[1]), np.float32)
+    counts = np.zeros((1 + sizes.sum() + len(old.keys), old.counts.shape[1]), np.float32)
     counts[entry], counts[1 + sizes.sum() :] = old.counts[: len(entry)], old.counts[len(entry) :]
-    keys = entry[old.pair_keys >> 32] << 32 | entry[old.pair_keys & 0xFFFFFFFF]
-    return replace(old, sizes=sizes, pair_keys=keys, counts=counts)
+    salts = new_salts(sizes)
+    salts[entry] = old.salts
+    return replace(old, sizes=sizes, salts=salts, counts=counts)
 
 
 def grow_weights(weights: Arrays, old: Encoder, grown: Encoder) -> Arrays:

@@ -1,17 +1,21 @@
-"""Chooses which fields, and which pairs of them, get counters."""
+"""Chooses which fields, and which pairs and larger combinations of them, get counters."""
 
+from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 
 from lowcross.features.counters import Counters, empty_counters
 from lowcross.features.encoder import Encoder
+from lowcross.jit import lookup
 from lowcross.schema.settings import AUTO, Auto
 
 MOST_COUNTED = 200  # fields; past that, those with the most values
 MOST_PAIRS = 45  # every pair of ten fields
 MOST_SCREENED = 60  # fields
 LEAST_EVIDENCE = 3.0  # in standard errors
+MOST_MEMBERS, MOST_SEEDS = 12, 8  # fields in a combination, and pairs that are grown into one
+LEAST_GAIN, LEAST_GROWN_EVIDENCE = 1.2, 10.0  # for a further member: a factor on the evidence, and the result
 _CELLS = 65521  # a prime; a pair's values are hashed into this many cells for the screen
 
 
@@ -29,14 +33,68 @@ def choose_counters(
     slots, sizes = slots[chosen], sizes[chosen]
     least, most = (LEAST_EVIDENCE, MOST_PAIRS) if wanted == AUTO else (-np.inf, wanted)
     pairs = np.array(list(combinations(range(len(slots)), 2)), np.int64).reshape(-1, 2)
+    screened = np.argsort(sizes, kind="stable")[:MOST_SCREENED]
+    candidates = pairs[np.isin(pairs, screened).all(axis=1)] if most else pairs[:0]
+    columns = codes[:, slots].T.astype(np.int64, order="C")
+    errors = _Errors(columns, labels)
+    evidence = errors.of_pairs(columns, candidates)
+    best = np.argsort(-evidence, kind="stable")[:most]
+    best = best[evidence[best] > least]
     # A sample misses pairs whose values recur only in the whole log. So where all pairs fit, it drops none.
-    if len(pairs) > most or len(labels) == rows:
-        screened = np.argsort(sizes, kind="stable")[:MOST_SCREENED]
-        pairs = pairs[np.isin(pairs, screened).all(axis=1)] if most else pairs[:0]
-        evidence = pair_evidence(codes[:, slots].T.astype(np.int64, order="C"), labels, pairs)
-        best = np.argsort(-evidence, kind="stable")[:most]
-        pairs = pairs[np.sort(best[evidence[best] > least])]
-    return empty_counters(slots, sizes, pairs, [0.5] * count)
+    found = (candidates[np.sort(best)] if len(pairs) > most or len(labels) == rows else pairs).tolist()
+    for seed in candidates[best[:MOST_SEEDS]] if wanted == AUTO else ():
+        found += [
+            members for members in _grown(seed.tolist(), columns, screened, errors) if members not in found
+        ]
+    order = max(map(len, found), default=2)
+    padded = np.array([members + [-1] * (order - len(members)) for members in found], np.int64)
+    return empty_counters(slots, sizes, padded.reshape(-1, order), [0.5] * count)
+
+
+def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first * 40503 + second) % _CELLS
+
+
+class _Errors:
+    """What an additive model gets wrong on the sample."""
+
+    def __init__(self, columns: np.ndarray, labels: np.ndarray) -> None:
+        scores, _ = additive_model(columns, labels)
+        self.errors, self.variances = labels - scores, scores * (1 - scores)
+
+    def evidence(self, cells: np.ndarray) -> float:
+        """A z-score for how far the rows of one cell share their errors."""
+        return float(lookup.shared_error(cells, self.errors, self.variances))
+
+    def of_pairs(self, columns: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        """The evidence of each pair of columns."""
+        return np.array([self.evidence(_joined(columns[first], columns[second])) for first, second in pairs])
+
+    def absorb(self, cells: np.ndarray) -> None:
+        """Take out what a counter on these cells explains."""
+        effects = np.bincount(cells, self.errors) / (np.bincount(cells, self.variances) + 5)
+        self.errors = self.errors - self.variances * effects[cells]
+
+
+def _grown(
+    members: list[int], columns: np.ndarray, screened: np.ndarray, errors: _Errors
+) -> Iterator[list[int]]:
+    """Add to a pair the field that raises its evidence most, for as long as that clearly helps.
+
+    Several small fields together often stand for something that has no id, such as a person.
+    """
+    cells = _joined(*columns[members])
+    evidence = max(errors.evidence(cells), LEAST_EVIDENCE)
+    while len(members) < MOST_MEMBERS and (
+        others := [int(place) for place in screened if place not in members]
+    ):
+        higher, place = max((errors.evidence(_joined(cells, columns[place])), place) for place in others)
+        if higher < LEAST_GAIN * evidence:
+            break
+        members, cells, evidence = sorted([*members, place]), _joined(cells, columns[place]), higher
+        if evidence > LEAST_GROWN_EVIDENCE:
+            yield _completed(members, cells, columns, screened)
+    errors.absorb(cells)
 
 
 def first_label(clicks: np.ndarray) -> np.ndarray:
@@ -47,18 +105,7 @@ def first_label(clicks: np.ndarray) -> np.ndarray:
 
 def pair_evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """For each pair, a z-score: how far rows that agree in both fields share an additive model's errors."""
-    scores, _ = additive_model(columns, labels)
-    errors, variances = labels - scores, scores * (1 - scores)
-    evidence = np.zeros(len(pairs))
-    for index, (first, second) in enumerate(pairs):
-        cells = (columns[first] * 40503 + columns[second]) % _CELLS
-        error, variance, own_error, own_variance = (
-            np.bincount(cells, terms) for terms in (errors, variances, errors**2, variances**2)
-        )
-        weight = 1 / (variance + 5)  # large cells count about equally, and tiny ones little
-        spread = 2 * weight**2 @ (variance**2 - own_variance)
-        evidence[index] = weight @ (error**2 - own_error) / np.sqrt(np.maximum(spread, 1e-9))
-    return evidence
+    return _Errors(columns, labels).of_pairs(columns, pairs)
 
 
 def additive_model(
@@ -75,3 +122,23 @@ def additive_model(
             effect += step
             logits += step[column]
     return (1 + np.tanh(logits / 2)) / 2, effects
+
+
+def _completed(members: list[int], cells: np.ndarray, columns: np.ndarray, screened: np.ndarray) -> list[int]:
+    """Add the fields that the members all but settle. They part the few people whom the members mix up."""
+
+    def distinct(cells: np.ndarray) -> int:
+        return int(np.count_nonzero(np.bincount(cells)))
+
+    while len(members) < MOST_MEMBERS:
+        count, settled = distinct(cells), {}
+        for place in (int(place) for place in screened if place not in members):
+            unrelated = np.roll(columns[place], len(cells) // 2)
+            new, by_chance = (distinct(_joined(cells, own)) - count for own in (columns[place], unrelated))
+            if 0.005 * count < new < by_chance / 4:
+                settled[place] = new
+        if not settled:
+            break
+        place = max(settled, key=settled.__getitem__)
+        members, cells = sorted([*members, place]), _joined(cells, columns[place])
+    return members

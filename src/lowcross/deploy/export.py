@@ -51,7 +51,7 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
         raise InputError(f"{out} exists and is no .onnx file. Give a name such as model.onnx.")
     vocabularies = [encoder.vocabulary(item) for item in encoder.fields if item.slots]
     keys = sum(vocabulary.values.nbytes + 8 * len(vocabulary.values) for vocabulary in vocabularies)
-    keys += 16 * len(encoder.counters.pair_keys) if encoder.counters else 0
+    keys += 16 * len(encoder.counters.keys) if encoder.counters else 0
     if keys > MOST_BYTES:
         raise InputError(
             f"the vocabularies take {megabytes(keys)},"

@@ -1,4 +1,4 @@
-"""The counters: how often each value of a field, or of a pair of fields, was and was not clicked."""
+"""The counters: how often each value of a field, or of a combination of fields, was and was not clicked."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,9 @@ import numpy as np
 
 from lowcross.features.graph import Value, join
 from lowcross.features.index import KeyIndex
+from lowcross.jit import lookup
 
+SALT_BITS, OWNER_BITS = 47, 52  # of a salt, and of a key below its combination's number
 SMOOTHING = 2.0  # rows at the base rate that every count starts with
 
 
@@ -16,35 +18,42 @@ class Counters:
 
     slots: np.ndarray  # the slots that have counters
     sizes: np.ndarray  # the size of each one's vocabulary
-    pairs: np.ndarray  # (pairs, 2), as places in `slots`
-    pair_keys: np.ndarray  # the pairs of values that are counted, each as first entry * 2^32 + second entry
+    combinations: np.ndarray  # (combinations, members), as places in `slots`, padded with -1
+    salts: np.ndarray  # a random number for each entry of a single field
+    keys: (
+        np.ndarray
+    )  # of the counted values of combinations: the sum of their salts, below the combination's number
     counts: np.ndarray  # (entries, 2 * labels): for each label, the weights of clicks and of non-clicks
     base_rates: list[float]
 
     def __post_init__(self) -> None:
         self._starts = (np.cumsum(self.sizes) - self.sizes).astype(np.int32)
-        self._index = KeyIndex(self.pair_keys, 1 + self.sizes.sum() + np.arange(len(self.pair_keys)))
+        self._index = KeyIndex(self.keys, len(self.salts) + np.arange(len(self.keys)))
         self.inputs = len(self.base_rates) + 2  # that each counter gives
-        self.width = self.inputs * (len(self.slots) + len(self.pairs))
+        self.width = self.inputs * (len(self.slots) + len(self.combinations))
         self._described: np.ndarray | None = None
 
     def emptied(self) -> "Counters":
-        """Counters of the same fields and pairs that have counted nothing."""
-        return empty_counters(self.slots, self.sizes, self.pairs, self.base_rates)
+        """Counters of the same fields and combinations that have counted nothing."""
+        return empty_counters(self.slots, self.sizes, self.combinations, self.base_rates)
 
     def single_entries(self, codes: np.ndarray) -> np.ndarray:
         """Each row's entry for each counted slot."""
         chosen = codes[:, self.slots]
-        return np.asarray((chosen + self._starts) * (chosen > 0))
+        return np.ascontiguousarray((chosen + self._starts) * (chosen > 0))
 
-    def pair_entries(self, keys: np.ndarray) -> np.ndarray:
-        """The entries of pairs of values."""
+    def combination_keys(self, singles: np.ndarray) -> np.ndarray:
+        """Each row's key for each combination, from its `single_entries`. It is -1 if a member is unknown."""
+        return np.asarray(lookup.combination_keys(singles, self.salts, self.combinations, OWNER_BITS))
+
+    def key_entries(self, keys: np.ndarray) -> np.ndarray:
+        """The entries of combinations' keys."""
         return self._index.find(keys)
 
     def entries(self, codes: np.ndarray) -> np.ndarray:
-        """Each row's entry for every counter: single slots, then pairs."""
+        """Each row's entry for every counter: single slots, then combinations."""
         singles = self.single_entries(codes)
-        return np.hstack([singles, self.pair_entries(pair_keys(singles, self.pairs))])
+        return np.hstack([singles, self.key_entries(self.combination_keys(singles))])
 
     def describe(self, counts: np.ndarray) -> np.ndarray:
         """Counts as inputs of about unit size: each label's log-odds, then the first one's counts."""
@@ -71,20 +80,21 @@ class Counters:
         """The twin of `features` in ONNX."""
         chosen = codes.columns(self.slots)
         entries = (chosen + self._starts).unless(chosen < 1, 0)
-        if len(self.pairs):
-            keys = entries.columns(self.pairs[:, 0]) * 2**32 + entries.columns(self.pairs[:, 1])
-            entries = join([entries, keys.look_up(self.pair_keys, self.pair_entries(self.pair_keys))])
+        if len(self.combinations):
+            salts = entries.pick(self.salts, np.int64).columns(self.combinations) * (self.combinations >= 0)
+            keys = salts.sum(2) + (np.arange(len(self.combinations)) << OWNER_BITS)
+            entries = join([entries, keys.look_up(self.keys, self.key_entries(self.keys))])
         return entries.pick(self.describe(self.counts)).op("Flatten", axis=1)
 
 
-def pair_keys(singles: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """Each row's key for each pair, from its entries for the single slots."""
-    return np.asarray(singles[:, pairs[:, 0]].astype(np.int64) << 32 | singles[:, pairs[:, 1]])
+def new_salts(sizes: np.ndarray) -> np.ndarray:
+    """Salts for vocabularies of these sizes."""
+    return np.random.default_rng(sizes.sum()).integers(2**SALT_BITS, size=1 + sizes.sum())
 
 
 def empty_counters(
-    slots: np.ndarray, sizes: np.ndarray, pairs: np.ndarray, base_rates: list[float]
+    slots: np.ndarray, sizes: np.ndarray, combinations: np.ndarray, base_rates: list[float]
 ) -> Counters:
     """Counters of the right width that have counted nothing."""
     counts = np.zeros((1 + sizes.sum(), 2 * len(base_rates)))
-    return Counters(slots, sizes, pairs, np.empty(0, np.int64), counts, base_rates)
+    return Counters(slots, sizes, combinations, new_salts(sizes), np.empty(0, np.int64), counts, base_rates)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from safetensors.numpy import load_file
 
 from lowcross.arrays import Arrays, save_arrays
-from lowcross.features.counters import Counters
+from lowcross.features.counters import OWNER_BITS, Counters, new_salts
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
@@ -23,7 +23,7 @@ from lowcross.features.vocabulary import Vocabulary
 from lowcross.schema.layout import KNOTS, QUANTILE_SHARES, Field
 
 FILES = DESCRIPTION, ARRAYS = "encoder.json", "encoder.safetensors"
-_COUNTER_ARRAYS = ("slots", "sizes", "pairs", "pair_keys", "counts")
+_COUNTER_ARRAYS = ("slots", "sizes", "combinations", "salts", "keys", "counts")
 
 
 def save_encoder(encoder: Encoder, labels: Labels, folder: Path) -> None:
@@ -57,6 +57,7 @@ def load_encoder(folder: Path) -> tuple[Encoder, Labels]:
     description, arrays = json.loads((folder / DESCRIPTION).read_bytes()), load_file(folder / ARRAYS)
     if "target" in description:
         description = _from_format_1(description)
+        arrays |= _salted(arrays) if "counters.pairs" in arrays else {}
     vocabularies = [_vocabulary(arrays, *entry) for entry in enumerate(description["embedded"])]
     columns = [_column(saved, len(vocabularies)) for saved in description["columns"]]
     labels, rates = _labels(**description["labels"]), description["counter_base_rates"]
@@ -108,6 +109,26 @@ def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _salted(arrays: Arrays) -> Arrays:
+    """Format 1 counted only pairs, and kept a key's two entries in its two halves."""
+    sizes, pairs, keys = (arrays[f"counters.{name}"] for name in ("sizes", "pairs", "pair_keys"))
+    if sizes.min(initial=0) < 0 or sizes.sum() >= len(arrays["counters.counts"]):
+        raise ValueError("the counters are incomplete")
+    salts, entries, owners = (
+        new_salts(sizes),
+        np.stack([keys >> 32, keys & 0xFFFFFFFF]),
+        np.zeros(len(keys), np.int64),
+    )
+    fields = np.searchsorted(np.cumsum(sizes), entries)
+    for index, pair in enumerate(pairs):
+        owners[(fields == pair[:, None]).all(axis=0)] = index
+    return {
+        "counters.combinations": pairs,
+        "counters.salts": salts,
+        "counters.keys": salts[entries].sum(axis=0) + (owners << OWNER_BITS),
+    }
+
+
 def _column(saved: dict[str, Any], vocabularies: int) -> Column:
     if saved["role"] not in KINDS:
         return Column(**saved)
@@ -151,10 +172,16 @@ def _vocabulary(arrays: Arrays, index: int, embedded: int) -> Vocabulary:
 
 
 def _counters(arrays: Arrays, base_rates: list[float], labels: int) -> Counters:
-    slots, sizes, pairs, keys, counts = (arrays[f"counters.{name}"] for name in _COUNTER_ARRAYS)
-    whole = counts.shape == (1 + sizes.sum() + len(keys), 2 * labels) and np.isfinite(counts).all()
+    slots, sizes, combinations, salts, keys, counts = (arrays[f"counters.{name}"] for name in _COUNTER_ARRAYS)
+    shaped = counts.shape == (len(salts) + len(keys), 2 * labels) and salts.shape == (1 + sizes.sum(),)
+    typed = salts.dtype == combinations.dtype == np.int64 and combinations.ndim == 2
+    possible = np.isfinite(counts).all() and counts.min() >= 0 and (combinations < len(slots)).all()
     if not (
-        whole and counts.min() >= 0 and len(base_rates) == labels and all(0 < rate < 1 for rate in base_rates)
+        shaped
+        and typed
+        and possible
+        and len(base_rates) == labels
+        and all(0 < rate < 1 for rate in base_rates)
     ):
         raise ValueError("the counters are incomplete")
-    return Counters(slots, sizes, pairs, keys, counts, base_rates)
+    return Counters(slots, sizes, combinations, salts, keys, counts, base_rates)

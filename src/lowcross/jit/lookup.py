@@ -105,6 +105,41 @@ def hide_ids(ids: ndarray, chances: ndarray, least: ndarray, unknown_rows: ndarr
 
 
 @serial
+def combination_keys(entries: ndarray, salts: ndarray, combinations: ndarray, owner_bits: int) -> ndarray:
+    """For each row and combination, the sum of its members' salts below its own number, or -1 for entry 0."""
+    keys, own = np.empty((len(entries), len(combinations)), np.int64), np.empty(entries.shape[1], np.int64)
+    for i in range(len(entries)):
+        for place in range(len(own)):
+            prefetch(salts, entries[min(i + 1, len(entries) - 1), place])
+            own[place] = salts[entries[i, place]] if entries[i, place] else -(1 << owner_bits)
+        for index in range(len(combinations)):
+            total = 0
+            for member in range(combinations.shape[1]):
+                if combinations[index, member] < 0:
+                    break
+                total += own[combinations[index, member]]
+            keys[i, index] = -1 if total < 0 else total + (index << owner_bits)
+    return keys
+
+
+@serial
+def shared_error(cells: ndarray, errors: ndarray, variances: ndarray) -> float:
+    """The sum of the products of different rows' errors within cells, in its own standard errors."""
+    sums = np.zeros((cells.max() + 1, 4))
+    for i in range(len(cells)):
+        sums[cells[i], 0] += errors[i]
+        sums[cells[i], 1] += variances[i]
+        sums[cells[i], 2] += errors[i] ** 2
+        sums[cells[i], 3] += variances[i] ** 2
+    total = spread = 0.0
+    for cell in range(len(sums)):
+        weight = 1 / (sums[cell, 1] + 5)  # Large cells count about equally, and tiny ones little.
+        total += weight * (sums[cell, 0] ** 2 - sums[cell, 2])
+        spread += 2 * weight**2 * (sums[cell, 1] ** 2 - sums[cell, 3])
+    return total / np.sqrt(max(spread, 1e-9))
+
+
+@serial
 def add_counts(counts: ndarray, entries: ndarray, amounts: ndarray) -> None:
     """Add each row's `amounts` to the counts of all its entries, but for entry 0."""
     for i in range(len(entries)):

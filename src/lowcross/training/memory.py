@@ -77,10 +77,10 @@ def _data(encoder: Encoder, rows: int) -> int:
     kept = sum(vocabulary.values.nbytes for vocabulary in encoder.vocabularies) + 60 * values
     if encoder.counters:
         pairs, more_labels = (
-            counting.pair_values_at_most(encoder.counters, rows),
+            counting.keys_at_most(encoder.counters, rows),
             len(encoder.counters.base_rates) - 1,
         )
-        kept += 28 * values + 90 * pairs + 28 * more_labels * (values + pairs)
+        kept += 36 * values + 90 * pairs + 28 * more_labels * (values + pairs)
     stored = rows * (encoder.layout.row_bytes + 12)  # with the label, the weight and the period
     mapped = 3 * batches.WINDOW_BYTES  # the system maps the neighbours of a window's runs too
     loading = min(stored, mapped) + min(stored, 2 * store.BLOCK_BYTES + 4 * batches.PREFETCH_BYTES)

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
 from lowcross.schema.network import CrossSpec
@@ -24,6 +25,13 @@ def describe_columns(encoder: Encoder) -> list[dict[str, Any]]:
     return list(described.values())
 
 
+def _describe_counters(encoder: Encoder, counters: Counters) -> dict[str, Any]:
+    names = [encoder.layout.slot_fields[slot].name for slot in counters.slots]
+    members = [[names[place] for place in own if place >= 0] for own in counters.combinations]
+    larger = [own for own in members if len(own) > 2]
+    return {"fields": len(names), "pairs": len(members) - len(larger), "combinations": larger}
+
+
 def make_plan(
     given: Settings, encoder: Encoder, labels: Labels, rows: int, earlier_rows: int = 0
 ) -> tuple[ResolvedSettings, dict[str, Any]]:
@@ -36,7 +44,7 @@ def make_plan(
         "columns": describe_columns(encoder),
         "training_rows": rows,
         "max_values": settings.max_values,
-        "counters": {"fields": len(counters.slots), "pairs": len(counters.pairs)} if counters else None,
+        "counters": counters and _describe_counters(encoder, counters),
         "width": spec.width,
         "rank": cross.rank if isinstance(cross, CrossSpec) else None,
         "parameters": parameters,
