@@ -11,7 +11,7 @@ from lowcross.jit import live
 from lowcross.jit.live import KEY, LAST, NEVER, RECENT, SUMS
 from lowcross.live.spec import LiveSpec, Values
 
-_FULLEST = 0.75
+_FULLEST = 0.6  # Past this share of a table, searches grow long.
 _SMALLEST = 1024  # rows of a table
 
 

@@ -121,12 +121,23 @@ class Timeline:
             self._write_run()
         progress.start("Replaying events", self.rows)
         filled, copies = [run.first_row for run in self._runs], {}
-        for window in prefetched(map(self._load, self._windows(pauses))):
+
+        def visit(window: tuple[Any, ...] | float) -> tuple[Any, ...]:
             if isinstance(window, float):
                 copies[window] = self.state.arrays()
-                continue
+                return ()
             pieces, parts, records, order = window
-            seen = self.state.walk(Records(*(records[name] for name in Records._fields)), order)
+            return (
+                pieces,
+                parts,
+                records,
+                self.state.walk(Records(*(records[name] for name in Records._fields)), order),
+            )
+
+        # Reading, walking and writing each go on while the others do.
+        for pieces, parts, records, seen in filter(
+            None, prefetched(map(visit, prefetched(map(self._load, self._windows(pauses)))))
+        ):
             results = np.empty(len(seen.overdue), self._result)
             for name, array in (("row", records["row"][~records["is_event"]]), *seen._asdict().items()):
                 results[name] = array
