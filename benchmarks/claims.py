@@ -1,22 +1,26 @@
-"""The recipe's claims under `--preset dcn42`, with equal epochs: on a real set and on wide generated ones."""
+"""The recipe's claims and its five models, each trained to its early stop at its own best learning rate.
 
+Every model's embeddings start equally small. The rate is chosen on the first seed's validation rows.
+"""
+
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import tables
-from harness import arguments, heading, in_scratch, lowcross, mean, parts, row
+from harness import arguments, data_sets, heading, in_scratch, lowcross, mean, parts, row
 from peer_trees import categorical, read_set
 
-from lowcross import train
+from lowcross import InputError, train
 
+FAIR = {"preset": "dcn42", "embedding_init": 0.01, "epochs": 100, "validations": 2, "patience": 1.5}
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+MODELS = ("lr", "fm", "deepfm", "full", "lowrank")
 # Each claim's number, and the changes to the recipe that test it.
 CHANGES = [("all", {})]
-CHANGES += [(1, {"model": name}) for name in ("lr", "fm", "deepfm", "full")]
-CHANGES += [(4, {"cross_layers": count}) for count in (1, 2, 4, 6)] + [
-    (4, {"cross_layers": 6, "norm": "both"})
-]
-CHANGES += [(5, {"learning_rate": rate}) for rate in (1e-4, 1e-3)]
-CHANGES += [(5, {"input_norm": True, "learning_rate": rate}) for rate in (1e-4, 3e-4, 1e-3)]
+CHANGES += [(4, {"cross_layers": count}) for count in (1, 6)] + [(4, {"cross_layers": 6, "norm": "both"})]
+CHANGES += [(5, {"learning_rate": rate}) for rate in RATES[:3]]
+CHANGES += [(5, {"input_norm": True, "learning_rate": rate}) for rate in RATES[:3]]
 CHANGES += [(6, {"batch_norm_after": True}), (7, {"embedding_size": 32}), (8, {"cross_dropout": 0.3})]
 CHANGES += [(9, {"arrangement": "tower-first"}), (10, {"batch_size": 256, "accumulate": 4})]
 CHANGES += [(10, {"precision": "bf16"})] + [(11, {"rank": rank}) for rank in (2, "sqrt", 64)]
@@ -28,33 +32,67 @@ def flags(changes):
     return " ".join(words)
 
 
-def real(options, folder):
-    data, valid, test = parts(options.set)
-    fixed = {
-        "preset": "dcn42",
-        "epochs": options.epochs,
-        "patience": options.epochs,
-        "device": options.device,
-    }
-    fixed["categorical"] = categorical(read_set(options.set)[0])
-    heading("claim", "change", "test AUC", "last training loss", "dense weights", "findings")
+@cache
+def id_columns(place):
+    return categorical(read_set(place)[0])
+
+
+@cache
+def report(place, folder, device, changes, rate, seed):
+    """The report of one run, or None if it diverged."""
+    (data, valid, test), settings = parts(place), FAIR | dict(changes) | {"learning_rate": rate}
+    settings |= {"categorical": id_columns(place), "seed": seed, "device": device}
+    try:
+        return train(data, valid=valid, test=test, label="label", cache=folder, **settings).report
+    except InputError:
+        return None
+
+
+def best_rate(run):
+    """Step from 0.003 to a neighbouring rate for as long as that raises the validation AUC."""
+
+    def auc(index):
+        found = run(RATES[index], 0) if 0 <= index < len(RATES) else None
+        return found["valid"]["auc"] if found else 0
+
+    index = RATES.index(3e-3)
+    direction = 1 if auc(index + 1) > auc(index) else -1
+    while auc(index + direction) > auc(index):
+        index += direction
+    return RATES[index]
+
+
+def measured(options, folder, place, changes):
+    """The cells of a row of the table."""
+    others = tuple((name, value) for name, value in changes.items() if name != "learning_rate")
+    run = partial(report, place, folder, options.device, others)
+    rate = changes.get("learning_rate") or best_rate(run)
+    reports = [run(rate, seed) for seed in range(options.seeds)]
+    return (
+        f"{rate:g}",
+        f"{np.mean([own['best']['epoch'] for own in reports]):.1f}",
+        mean([own["test"]["auc"] for own in reports]),
+        f"{np.mean([own['test']['logloss'] for own in reports]):.4f}",
+        f"{reports[0]['parameters'] - reports[0]['embedding_parameters']:,}",
+        ", ".join(sorted({item["check"] for own in reports for item in own["findings"]})),
+    )
+
+
+COLUMNS = "rate", "best epoch", "test AUC", "log loss", "dense weights", "findings"
+
+
+def models(options, folder):
+    heading("set", "model", *COLUMNS)
+    for place in data_sets(options.sets, options.large):
+        for model in MODELS:
+            row(place.name, model, *measured(options, folder, place, {"model": model}))
+
+
+def claims(options, folder):
+    heading("claim", "change", *COLUMNS)
     for claim, changes in CHANGES:
-        if any(options.only) and claim not in options.only:
-            continue
-        reports = [
-            train(
-                data, valid=valid, test=test, label="label", cache=folder, seed=seed, **fixed | changes
-            ).report
-            for seed in range(options.seeds)
-        ]
-        row(
-            claim,
-            f"`{flags(changes)}`" if changes else "the recipe",
-            mean([report["test"]["auc"] for report in reports]),
-            f"{np.mean([report['history'][-1]['train_logloss'] for report in reports]):.4f}",
-            f"{reports[0]['parameters'] - reports[0]['embedding_parameters']:,}",
-            ", ".join(sorted({item["check"] for report in reports for item in report["findings"]})),
-        )
+        cells = measured(options, folder, options.sets / options.set, changes)
+        row(claim, f"`{flags(changes)}`" if changes else "the recipe", *cells)
 
 
 def wide(options, folder):
@@ -67,17 +105,7 @@ def wide(options, folder):
     ):
         data = folder / f"{fields}.parquet"
         tables.many_ids(12_800, fields, np.random.default_rng(0)).to_parquet(data)
-        words = [
-            "train",
-            data,
-            "--label",
-            "label",
-            "--preset",
-            "dcn42",
-            "--epochs",
-            2,
-            *flags(changes).split(),
-        ]
+        words = ["train", data, "--label", "label", *flags(FAIR | {"learning_rate": 1e-3} | changes).split()]
         words += ["--device", options.device, "--out", folder / "model", "--overwrite"]
         runs = [lowcross(*words, "--seed", seed) for seed in range(options.seeds)]
         row(
@@ -89,9 +117,11 @@ def wide(options, folder):
 
 
 def main(folder):
-    options = arguments(__doc__, set=Path, seeds=3, epochs=5, only=[0], tables=["real", "wide"])
+    every = {table.__name__: table for table in (models, claims, wide)}
+    large = ["criteo", "frappe", "ml1m"]
+    options = arguments(__doc__, sets=Path, set="criteo", large=large, seeds=3, tables=list(every))
     for name in options.tables:
-        {"real": real, "wide": wide}[name](options, folder)
+        every[name](options, folder)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -16,9 +18,9 @@ from lowcross.schema.config import parse_options, with_preset
 from lowcross.tables import cells
 from lowcross.tables.layouts import lists_like
 from lowcross.tables.source import Source
+from lowcross.training import loop
 from lowcross.training.defaults import resolve
 from lowcross.training.job import Job
-from lowcross.training.loop import Trainer
 
 QUICK = {"epochs": 2, "tower": (16,), "embedding_size": 4, "rank": 4, "precision": "fp32", "device": "cpu"}
 QUICK_FLAGS = "--epochs 2 --tower 16 --embedding-size 4 --rank 4 --precision fp32 --device cpu".split()
@@ -119,7 +121,20 @@ def prepared(data, folder, valid=None, **options):
     return Job(log, folder / "job").prepare(), log.settings
 
 
-def trainer(data, folder, **options):
+def trainer(data, folder, engine=None, **options):
     """A trainer that has taken no step. It validates on its training rows."""
     dataset, settings = prepared(data, folder, valid=data, **options)
-    return Trainer(dataset, resolve(settings, dataset.encoder, len(dataset.train)), folder, Progress())
+    with patch.object(loop, "engine_for", lambda *_: engine) if engine else nullcontext():
+        return loop.Trainer(
+            dataset, resolve(settings, dataset.encoder, len(dataset.train)), folder, Progress()
+        )
+
+
+def steps_of(run):
+    """The rows of each step of the first epoch."""
+    size = run.batches.share_rows
+    return [
+        block.rows(step * size, (step + 1) * size)
+        for block, count in run.batches.epoch(0)
+        for step in range(count)
+    ]

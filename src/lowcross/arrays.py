@@ -1,6 +1,7 @@
 """Helpers for NumPy arrays: saving them as a safetensors file, and keeping their memory at hand."""
 
 import errno
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 Arrays = dict[str, np.ndarray]
+_CACHE_LINE = 64  # bytes
 
 
 def save_arrays(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str, str] | None = None) -> None:
@@ -26,3 +28,11 @@ def save_arrays(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str
 def reuse_freed_memory() -> None:
     """Once it has freed a large block, glibc keeps freed memory for reuse instead of faulting it in anew."""
     np.empty(30 << 20, np.uint8)
+
+
+def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """An array of float32 that starts on a cache line, which NumPy does not promise."""
+    size = math.prod(shape)
+    memory = np.zeros(size + _CACHE_LINE // 4, np.float32)
+    start = -memory.ctypes.data % _CACHE_LINE // 4
+    return memory[start : start + size].reshape(shape)

@@ -17,6 +17,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _asked: ContextVar[int] = ContextVar("lowcross.threads")  # by the current call; 0 for the default
+_ending: ContextVar[ExitStack] = ContextVar("lowcross.limits")  # what is undone when that call ends
 _all_asked: list[int] = []  # by every running call
 
 
@@ -71,19 +72,26 @@ _finding = threading.Lock()  # Two calls that start together must share one list
 
 
 @contextmanager
-def limited(threads: int | None) -> Iterator[int | None]:
+def limited(threads: int | None) -> Iterator[None]:
     """Keep the block to this many threads or else, as within another such block, to that one's number."""
     threads = threads or _asked.get(0)
     with _finding:
         libraries = _libraries()
     with ExitStack() as stack:
         stack.callback(_asked.reset, _asked.set(threads))
+        stack.callback(_ending.reset, _ending.set(stack))
         if threads:
             _all_asked.append(threads)
             stack.callback(_all_asked.remove, threads)
         for library in libraries:
             stack.enter_context(library.limited(threads))
-        yield threads or None
+        yield
+
+
+def limit_too(library: LibraryThreads, threads: int | None = None) -> None:
+    """Bring a library that was loaded late under the running `limited` block, or to so many threads."""
+    if stack := _ending.get(None):
+        stack.enter_context(library.limited(threads or _asked.get()))
 
 
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

@@ -28,9 +28,10 @@ from lowcross.schema.settings import Settings
 from lowcross.scoring import folder
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.scorer import Scorer
+from lowcross.threads import limited
 from lowcross.training import outlook, workspace
-from lowcross.training.distributed import joined_group
-from lowcross.training.hardware import choose_device, training_threads
+from lowcross.training.group import joined_group
+from lowcross.training.hardware import choose_device
 from lowcross.training.job import Job, Run
 from lowcross.training.plan import make_plan
 
@@ -40,7 +41,7 @@ _REPORT_BUDGET = 50_000  # rows through the network for the crosses in training'
 def _log(
     data: Any, valid: Any, test: Any, settings: Settings, join: Any, earlier: Scorer | None = None
 ) -> ClickLog:
-    settings = replace(settings, device=str(choose_device(settings.device)))
+    settings = replace(settings, device=choose_device(settings.device))
     if earlier and join is not None and not earlier.tables:
         raise InputError("the --init model has no place for a side table. To use one, train afresh.")
     return ClickLog(
@@ -120,7 +121,7 @@ def train(
     if out is None:
         if resume:
             raise InputError("resume needs `out`, beside which the checkpoints are kept.")
-        with training_threads(settings.threads):
+        with limited(settings.threads):
             log = _log(data, valid, test, settings, join, earlier)
             asked = workspace.request(log, earlier) if store else None
             with _temporary_job(log, request=asked, init=earlier, cache=store) as job:
@@ -128,7 +129,7 @@ def train(
         assert model is not None
         return model
     place = as_path(out)
-    with training_threads(settings.threads), joined_group() as group, ExitStack() as held:
+    with limited(settings.threads), joined_group() as group, ExitStack() as held:
         group.lead(lambda: folder.check_destination(place, overwrite or resume))
         if earlier and folder.holds_model(place):
             group.lead(lambda: folder.check_destination(folder.previous_of(place), overwrite=True))
@@ -187,7 +188,7 @@ def plan(
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
     chosen = chosen_options(options, config)
     join, settings = chosen.pop("join", None), with_preset(chosen)
-    with training_threads(settings.threads):
+    with limited(settings.threads):
         log = _log(data, valid, test, settings, join)
         encoder, rows = fit_encoder(log)
         return make_plan(log.settings, encoder, log.labels, rows)[1] | {"findings": announce(log.findings)}
@@ -217,7 +218,7 @@ def compare(
         raise InputError("`compare` takes --models, with a list such as lr,mlp,lowrank, and not --model.")
     chosen = chosen_options(options, config)
     join, settings = chosen.pop("join", None), _single_stage(chosen)
-    with training_threads(settings.threads):
+    with limited(settings.threads):
         log = _log(data, valid, test, settings, join)
         check_output(report, *log.sources.values())
         with _temporary_job(log) as job:
@@ -258,7 +259,7 @@ def tune(
     join = chosen.pop("join", None)
     resuming = resume and (located(place) / folder.TRIALS).exists()
     folder.check_destination(place, overwrite or resuming)
-    with training_threads(chosen.get("threads")), workspace.claimed(place) as scratch:
+    with limited(chosen.get("threads")), workspace.claimed(place) as scratch:
         log = _log(data, valid, test, _single_stage(chosen), join)
         asked, trials = workspace.request(log, None), []
         if resuming:

@@ -139,9 +139,12 @@ def _moved(old: Counters, grown: list[tuple[Vocabulary, np.ndarray]]) -> Counter
 
 
 def grow_weights(weights: Arrays, old: Encoder, grown: Encoder) -> Arrays:
-    """The old weights for a grown encoder. A new value starts as a copy of its field's unknown row."""
+    """The old weights, copied for a grown encoder. A new value starts from its field's unknown row."""
     sources = [np.zeros(0 if grown.vocabularies else 1, np.int64)]
     for first, before, after in zip(old.first_rows, old.vocabularies, grown.vocabularies, strict=True):
         codes = np.arange(1 + after.embedded)
         sources.append(first + codes * (codes <= before.embedded))
-    return weights | {TABLE: weights[TABLE][np.concatenate(sources)]}
+    return {
+        name: array[np.concatenate(sources)] if name == TABLE else array.copy()
+        for name, array in weights.items()
+    }

@@ -19,7 +19,7 @@ class OnnxOps:
         return self.graph.constant(array, np.float32)
 
     def embedding(self, layout: RowLayout, table: np.ndarray, knots: np.ndarray) -> Step:
-        def embed(ids: Value, positions: Value) -> Value:
+        def embed(ids: Value, values: Value) -> Value:
             terms: dict[str, list[Value]] = {item.name: [] for item in layout.embedded}
             if layout.slot_fields:
                 rows = self._table(table)
@@ -27,11 +27,14 @@ class OnnxOps:
                     terms[item.name].append(_mean_row(ids.columns(list(layout.slots(item))), rows))
             if layout.curves:
                 points = _curve_points(
-                    positions, self.constant(knots.reshape(-1, knots.shape[2])), len(knots)
+                    values[:, layout.curve_columns],
+                    self.constant(knots.reshape(-1, knots.shape[2])),
+                    len(knots),
                 )
                 for index, item in enumerate(layout.curves):
                     terms[item.name].append(points.columns(index))
-            return join([sum(rest, first) for first, *rest in terms.values()])
+            dense = [values[:, : layout.dense]] if layout.dense else []
+            return join([*dense, *(sum(rest, first) for first, *rest in terms.values())])
 
         return embed
 
@@ -52,6 +55,9 @@ class OnnxOps:
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         return lambda x: x.op("Gemm", weight, bias).op("Relu") if relu else x.op("Gemm", weight, bias)
+
+    def cross(self, weight: np.ndarray, bias: np.ndarray) -> Step:
+        return lambda x0, h, x: x0 * h.op("Gemm", weight, bias) + x
 
     def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
         return lambda x: x.op("LayerNormalization", gain, bias, epsilon=NORM_EPSILON)

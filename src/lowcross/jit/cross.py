@@ -14,7 +14,8 @@ The shapes, with L layers, P panels, rank R and B = BLOCK:
 from numba import prange
 from numpy import ndarray, uint64
 
-from lowcross.jit.compiler import BLOCK, Threaded, load, serial, store
+from lowcross.jit.compiler import BLOCK, Threaded, serial
+from lowcross.jit.intrinsics import load, store
 from lowcross.jit.product import add_transposed_product, product
 
 

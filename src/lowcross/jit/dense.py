@@ -4,7 +4,8 @@ import numpy as np
 from numba import prange
 from numpy import float32, ndarray, uint32
 
-from lowcross.jit.compiler import BLOCK, Threaded, load, serial, store
+from lowcross.jit.compiler import BLOCK, Threaded, inner
+from lowcross.jit.intrinsics import load, store
 
 
 @Threaded
@@ -32,7 +33,7 @@ def gate_backward(
                 sums[block, j] += value
 
 
-@serial
+@inner
 def noise(place: int) -> uint32:
     """Random bits that depend on nothing but a number."""
     bits = uint32(uint32(place) * uint32(0x9E3779B1))
@@ -92,10 +93,17 @@ def dots_backward(grad: ndarray, x: ndarray, weight: ndarray, grad_x: ndarray, s
 
 @Threaded
 def adam(
-    weight: ndarray, mean: ndarray, square: ndarray, average: ndarray, grad: ndarray, factors: tuple
+    weight: ndarray,
+    mean: ndarray,
+    square: ndarray,
+    average: ndarray,
+    grad: ndarray,
+    grad_scale: float32,
+    step: ndarray,
 ) -> None:
-    """One step of Adam and of the weights' moving average. `factors` is an `AdamStep` in float32."""
-    grad_scale, rate, beta1, beta2, epsilon, l2, shrink, blend = factors
+    """One step of Adam and of the weights' moving average. `step` is an `AdamStep` in float32."""
+    rate, beta1, beta2, epsilon = step[0], step[1], step[2], step[3]
+    l2, shrink, blend = step[4], step[5], step[6]
     for i in prange(len(weight)):
         g = grad[i] * grad_scale + l2 * weight[i]
         mean[i] = g + beta1 * (mean[i] - g)

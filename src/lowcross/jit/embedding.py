@@ -1,128 +1,159 @@
-"""Kernels that read and update the embedding table. Their twins are in `kernels.reference`."""
+"""Kernels that read and update the embedding table, in float32. Their twins are in `kernels.reference`."""
 
 import numpy as np
 from numba import prange
-from numpy import float32, ndarray
+from numpy import float32, ndarray, uint64
 
-from lowcross.jit.compiler import Threaded, load, prefetch, serial, store
+from lowcross.jit.compiler import Threaded, in_place, inner
+from lowcross.jit.intrinsics import add_scaled, prefetch
 
 AHEAD = 8  # how many items ahead of its use a table row is prefetched
 
 
-@serial
-def _filled(ids: ndarray, i: int, start: int, end: int) -> float32:
-    """How many of a field's slots hold an id in row i, and at least one."""
+@inner
+def _share(ids: ndarray, i: int, start: int, end: int) -> float32:
+    """Each id's share of a field's mean in row i."""
+    if end - start < 2:
+        return float32(1)
     count = 0
     for slot in range(start, end):
         count += ids[i, slot] >= 0
-    return float32(max(count, 1))
+    return float32(1) / float32(count + (count == 0))
 
 
 @Threaded
-def gather(table: ndarray, scale: float, ids: ndarray, starts: ndarray, dense: ndarray, x0: ndarray) -> None:
-    """Fill x0 with the dense values, then with each field's mean embedding."""
+def gather(
+    table: ndarray, scale: float, ids: ndarray, starts: ndarray, values: ndarray, dense: int, x0: ndarray
+) -> None:
+    """Fill x0 with the first `dense` values, then with each field's mean embedding."""
     size = table.shape[1]
-    first = x0.shape[1] - (len(starts) - 1) * size
-    for i in prange(len(x0)):
-        for slot in range(ids.shape[1]):
-            prefetch(table, max(ids[min(i + 1, len(x0) - 1), slot], 0))
-        for j in range(first):
-            x0[i, j] = store(x0, dense[i, j])
-        for j in range(np.uint64(first), np.uint64(x0.shape[1])):
+    for i in prange(len(ids)):
+        for slot in range(ids.shape[1] if i + 1 < len(ids) else 0):
+            prefetch(table, ids[np.int64(i) + 1, slot])
+        for j in range(dense):
+            x0[i, j] = values[i, j]
+        for j in range(
+            uint64(dense), uint64(x0.shape[1])
+        ):  # Unsigned indices need no check, so they vectorise.
             x0[i, j] = 0
         for field in range(len(starts) - 1):
-            share = float32(scale) / _filled(ids, i, starts[field], starts[field + 1])
-            at = np.uint64(first + field * size)  # unsigned: no check for negative indices, so it vectorises
+            share = float32(scale) * _share(ids, np.int64(i), starts[field], starts[field + 1])
             for slot in range(starts[field], starts[field + 1]):
-                row = ids[i, slot]
-                if row >= 0:
-                    for j in range(np.uint64(size)):
-                        x0[i, at + j] = store(x0, load(x0[i, at + j]) + share * table[row, j])
+                if ids[i, slot] >= 0:
+                    add_scaled(x0, i, dense + field * size, share, table, ids[i, slot], 0, size)
+
+
+@inner
+def _between(knots: ndarray, values: ndarray, i: int, curve: int) -> tuple[int, float32]:
+    """The knot below row i's position on a curve, and the part of the way to the next one."""
+    position = values[i, values.shape[1] - len(knots) + curve]
+    low = int(position) if position < knots.shape[1] - 2 else knots.shape[1] - 2
+    return low, position - float32(low)
 
 
 @Threaded
-def add_curves(knots: ndarray, positions: ndarray, offsets: ndarray, x0: ndarray) -> None:
+def add_curves(knots: ndarray, values: ndarray, offsets: ndarray, x0: ndarray) -> None:
     """Add to x0, at each number's offset, the point between the two knots around its position."""
-    for i in prange(len(x0)):
+    for i in prange(len(values)):
         for curve in range(len(knots)):
-            low = min(int(positions[i, curve]), knots.shape[1] - 2)
-            part, at = positions[i, curve] - float32(low), np.uint64(offsets[curve])
-            for j in range(np.uint64(knots.shape[2])):
-                point = knots[curve, low, j] + part * (knots[curve, low + 1, j] - knots[curve, low, j])
-                x0[i, at + j] = store(x0, load(x0[i, at + j]) + point)
+            low, part = _between(knots, values, np.int64(i), curve)
+            add_scaled(x0, i, offsets[curve], float32(1) - part, knots[curve], low, 0, knots.shape[2])
+            add_scaled(x0, i, offsets[curve], part, knots[curve], low + 1, 0, knots.shape[2])
 
 
-@Threaded
-def curves_backward(grad: ndarray, positions: ndarray, offsets: ndarray, grad_knots: ndarray) -> None:
+@in_place
+def curves_backward(grad: ndarray, values: ndarray, offsets: ndarray, grad_knots: ndarray) -> None:
     """Share each row's gradient between the two knots that it lay between."""
-    for curve in prange(len(grad_knots)):
-        at = np.uint64(offsets[curve])
-        for i in range(len(grad)):
-            low = min(int(positions[i, curve]), grad_knots.shape[1] - 2)
-            part = positions[i, curve] - float32(low)
-            for j in range(np.uint64(grad_knots.shape[2])):
-                grad_knots[curve, low, j] += (float32(1) - part) * load(grad[i, at + j])
-            for j in range(np.uint64(grad_knots.shape[2])):
-                grad_knots[curve, low + 1, j] += part * load(grad[i, at + j])
+    size = grad_knots.shape[2]
+    for i in range(len(values)):
+        for curve in range(len(grad_knots)):
+            low, part = _between(grad_knots, values, i, curve)
+            add_scaled(grad_knots[curve], low, 0, float32(1) - part, grad, i, offsets[curve], size)
+            add_scaled(grad_knots[curve], low + 1, 0, part, grad, i, offsets[curve], size)
 
 
 @Threaded
 def spread(grad: ndarray, ids: ndarray, starts: ndarray, out: ndarray) -> None:
-    """Give each slot its share of its field's gradient. `out` is (rows, slots, size)."""
-    size = out.shape[2]
-    first = grad.shape[1] - (len(starts) - 1) * size
+    """Add to each slot its share of its field's gradient. `out` is (rows * slots, size)."""
+    size = out.shape[1]
+    dense = grad.shape[1] - (len(starts) - 1) * size
     for i in prange(len(grad)):
         for field in range(len(starts) - 1):
-            share = float32(1) / _filled(ids, i, starts[field], starts[field + 1])
-            at = np.uint64(first + field * size)
+            share = _share(ids, np.int64(i), starts[field], starts[field + 1])
             for slot in range(starts[field], starts[field + 1]):
-                weight = share if ids[i, slot] >= 0 else float32(0)
-                for j in range(np.uint64(size)):
-                    out[i, slot, j] = weight * load(grad[i, at + j])
+                if ids[i, slot] >= 0:
+                    add_scaled(
+                        out, np.int64(i) * ids.shape[1] + slot, 0, share, grad, i, dense + field * size, size
+                    )
 
 
-@serial
-def merge_repeats(ids: ndarray, grads: ndarray) -> int:
-    """Sum the gradients of equal ids, moving ids and sums to the front. Returns how many there are."""
-    bits = int(np.log2(len(ids) + 1)) + 2
-    places = np.full(1 << bits, -1, np.int32)  # a hash table from an id to its place at the front
-    count = 0
+def places_for(ids: int) -> int:
+    """The size of the hash table with which `sum_by_id` takes so many ids."""
+    return 1 << (ids + ids // 2).bit_length()
+
+
+@in_place
+def sum_by_id(
+    grad: ndarray,
+    ids: ndarray,
+    starts: ndarray,
+    part: int,
+    parts: int,
+    places: ndarray,
+    rows: ndarray,
+    sums: ndarray,
+) -> int:
+    """From the gradient of x0's embeddings, list the distinct table `rows` and the `sums` of their gradients.
+
+    Threads divide the ids into `parts`, and each takes one. Returns how many rows it has listed.
+    """
+    size, count = sums.shape[1], 0
+    dense = grad.shape[1] - (len(starts) - 1) * size
+    for at in range(len(places)):
+        places[at] = -1
     for i in range(len(ids)):
-        row = ids[i]
-        if row < 0:
-            continue
-        probe = ((row * 0x9E3779B1) & 0xFFFFFFFF) >> (32 - bits)
-        while places[probe] >= 0 and ids[places[probe]] != row:
-            probe = (probe + 1) & (len(places) - 1)
-        place = places[probe]
-        if place < 0:
-            places[probe], ids[count] = count, row
-            for j in range(grads.shape[1]):
-                grads[count, j] = grads[i, j]
-            count += 1
-        else:
-            for j in range(grads.shape[1]):
-                grads[place, j] += grads[i, j]
+        for field in range(len(starts) - 1):
+            share = _share(ids, i, starts[field], starts[field + 1])
+            for slot in range(starts[field], starts[field + 1]):
+                row = ids[i, slot]
+                mixed = row * 0x9E3779B97F4A7C1 >> 16
+                if row < 0 or (mixed & 0xFFFF) * parts >> 16 != part:
+                    continue
+                at = mixed >> 16 & len(places) - 1
+                while places[at] >= 0 and rows[places[at]] != row:
+                    at = at + 1 & len(places) - 1
+                if places[at] < 0:
+                    places[at], rows[count] = count, row
+                    for j in range(size):
+                        sums[count, j] = 0
+                    count += 1
+                add_scaled(sums, places[at], 0, share, grad, i, dense + field * size, size)
     return count
 
 
 @Threaded
 def update_rows(
-    table: ndarray, lag: ndarray, squares: ndarray, rows: ndarray, grads: ndarray, factors: tuple
+    table: ndarray,
+    lag: ndarray,
+    squares: ndarray,
+    rows: ndarray,
+    grads: ndarray,
+    grad_scale: float32,
+    step: ndarray,
 ) -> None:
-    """Step each of the distinct `rows`. `factors` is the gradients' scale and a `RowStep`, in float32."""
-    grad_scale, rate, beta, epsilon, lag_rate = factors
+    """Step each of the distinct `rows`. `step` is a `RowStep` in float32."""
+    rate, beta, epsilon, lag_rate = step[0], step[1], step[2], step[3]
+    size = table.shape[1]
     for i in prange(len(rows)):
-        coming = rows[min(i + AHEAD, len(rows) - 1)]
-        prefetch(table, coming)
-        prefetch(lag, coming)
-        prefetch(squares, coming)
+        if i + AHEAD < len(rows):
+            coming = rows[np.int64(i) + AHEAD]
+            prefetch(table, coming)
+            prefetch(lag, coming)
+            prefetch(squares, coming)
         row, total = rows[i], float32(0)
-        for j in range(table.shape[1]):
+        for j in range(size):
             total += grads[i, j] * grads[i, j]
-        squares[row] = beta * squares[row] + total * grad_scale * grad_scale / float32(table.shape[1])
+        squares[row] = beta * squares[row] + total * grad_scale * grad_scale / float32(size)
         stride = rate * grad_scale / (np.sqrt(squares[row]) + epsilon)
-        for j in range(table.shape[1]):
-            table[row, j] -= stride * grads[i, j]
-        for j in range(lag.shape[1]):
-            lag[row, j] += lag_rate * stride * grads[i, j]
+        add_scaled(table, row, 0, -stride, grads, i, 0, size)
+        add_scaled(lag, row, 0, lag_rate * stride, grads, i, 0, lag.shape[1])

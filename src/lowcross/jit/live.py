@@ -9,7 +9,8 @@ and returns how far it came and how many keys it added.
 import numpy as np
 from numpy import ndarray, uint64
 
-from lowcross.jit.compiler import prefetch, serial
+from lowcross.jit.compiler import serial
+from lowcross.jit.intrinsics import prefetch
 
 KEY, LAST, FIRST, LAST_CLICK, SUMS = range(5)  # Then come clicks and non-clicks, by half-life and label.
 RECENT = 2  # A row of histories has a key and a last time too, and then pairs of a time and an item.

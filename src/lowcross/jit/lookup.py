@@ -3,7 +3,8 @@
 import numpy as np
 from numpy import ndarray, uint64
 
-from lowcross.jit.compiler import prefetch, serial
+from lowcross.jit.compiler import serial
+from lowcross.jit.intrinsics import prefetch
 
 AHEAD = 16  # how many keys ahead of its use a bucket is prefetched
 

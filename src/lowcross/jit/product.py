@@ -3,12 +3,13 @@
 BLAS cannot be told to fuse anything around a product, and on thin ones it spends half its time on memory.
 """
 
+import itertools
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic
 from numpy import ndarray
 
 from lowcross.jit.compiler import CPU_FEATURES, serial
@@ -64,14 +65,14 @@ def multiply_patch(_context: Any, left: Any, right: Any, out: Any, _row: Any, _c
 
 @serial
 def patches(left: ndarray, right: ndarray, out: ndarray, add: bool) -> None:
-    """out = left·right, or with `add` out += left·right, for factors that are `operand`s already."""
+    """out = left·right, or with `add` out += left·right, for factors that are both float32 or both pairs."""
     for row in range(0, out.shape[0], ROWS):
         for column in range(0, out.shape[1], LANES):
             multiply_patch(left, right, out, row, column, add)
 
 
 @intrinsic
-def _pair(_context: Any, matrix: Any, _low: Any, _high: Any, buffer: Any, _to: Any) -> Any:
+def pair(_context: Any, matrix: Any, _low: Any, _high: Any, buffer: Any, _to: Any) -> Any:
     """Round two vectors of the matrix to bfloat16, and store them as one of pairs. Offsets are flat."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
@@ -96,24 +97,39 @@ def _paired(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
     step = VECTOR if axis else VECTOR * columns
     for start in range(0, matrix.size // 2, step):
         for at in range(start, start + step, VECTOR):
-            _pair(matrix, start + at, start + at + step, buffer, at)
+            pair(matrix, start + at, start + at + step, buffer, at)
     return buffer[: matrix.size // 2].reshape((rows, columns // 2) if axis else (rows // 2, columns))
 
 
-def operand(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
-    """A factor of a product over this axis: the matrix itself or, given an int32 buffer, bfloat16 pairs."""
-    raise NotImplementedError("only a kernel can call this")
+@intrinsic
+def transpose_square(_context: Any, source: Any, _start: Any, target: Any, _to: Any) -> Any:
+    """Transpose a contiguous square of LANES by LANES floats, in registers. Offsets are flat."""
 
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        def vector(kind: Any, array: Any, offset: Any, row: int, column: int) -> Any:
+            data = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+            place = builder.gep(data, [ir.IntType(64)(row * LANES + column)])
+            return builder.bitcast(place, ir.VectorType(ir.FloatType(), VECTOR).as_pointer())
 
-@overload(operand)
-def _operand(matrix: ndarray, buffer: ndarray, axis: int) -> Any:
-    def plain(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
-        return matrix
+        half, lanes = VECTOR // 2, ir.VectorType(ir.IntType(32), VECTOR)
+        zips = [
+            lanes([first + lane // 2 + lane % 2 * VECTOR for lane in range(VECTOR)]) for first in (0, half)
+        ]
+        for top, left in itertools.product((0, VECTOR), repeat=2):
+            rows = [
+                builder.load(vector(source, arguments[0], arguments[1], top + i, left), align=4)
+                for i in range(VECTOR)
+            ]
+            for _ in range(half.bit_length()):  # So many perfect shuffles make a transposition.
+                rows = [
+                    builder.shuffle_vector(rows[i], rows[half + i], order)
+                    for i in range(half)
+                    for order in zips
+                ]
+            for i, row in enumerate(rows):
+                builder.store(row, vector(target, arguments[2], arguments[3], left + i, top), align=4)
 
-    def paired(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
-        return _paired(matrix, buffer, axis)
-
-    return plain if buffer.dtype == numba.float32 else paired
+    return numba.void(source, numba.int64, target, numba.int64), generate
 
 
 @serial

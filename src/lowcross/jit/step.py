@@ -1,302 +1,310 @@
-"""The dense part of a training step in one kernel. Its twin is `nn.network.Network` under autograd.
+"""Whole training steps in one kernel, from the look-up to the update. Its twin is `training.autograd`.
 
-Each worker carries a tile of rows from x0 through the loss and back, while the tile is in its cache.
-The network is a low-rank cross stack beside a tower, and either may be missing.
-`cross` holds each cross layer's down, up and LayerNorm, `tower` the tower's layers, and `heads` the head's
-part for each branch, all as in `jit.layers`. A LayerNorm has one input, and no outputs if it is absent.
+Every worker thread runs the same loop, and they meet three times a step. First each carries its tiles of rows
+through the loss and back. Then each adds up its own part of the gradients, and then it updates that part.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numba import prange
-from numpy import float32, ndarray, uint32, uint64
+from numpy import float32, ndarray
 
-from lowcross.jit.compiler import Threaded, serial
-from lowcross.jit.dense import noise
-from lowcross.jit.layers import (
-    BIAS,
-    INPUTS,
-    OUTPUTS,
-    SUMS,
-    WEIGHT,
-    add_gradients,
-    apply,
-    collect,
-    matrix,
-    pack,
-    padded,
-)
+from lowcross.jit.compiler import in_place, inner
+from lowcross.jit.dense import adam
+from lowcross.jit.embedding import add_curves, curves_backward, gather, sum_by_id, update_rows
+from lowcross.jit.intrinsics import add_scaled, matrix, wait_for_all
+from lowcross.jit.product import LANES, VECTOR, pair, transpose_square
+from lowcross.jit.tile import TILE, clear, run
 
-TILE = 64  # rows
-NORM_EPSILON = 1e-5
-# A worker's tiles. After these come those of each cross layer, and then each tower layer's output.
-X0, GRAD_X0, GRAD, SPARE, GRAD_PROJECTION, LOGITS, SHARED_TILES = range(7)
-PROJECTION, TERM, NORMALISED, OUTPUT, CROSS_TILES = range(5)
+SQUARE = (
+    LANES * LANES
+)  # The dense weights are stored, and divided among the workers, in squares of this size.
+PANELS, GRADIENTS, UPDATE = 1, 2, 4  # the parts of a step that a call can ask for
+_gather, _add_curves, _adam, _update_rows = gather.serial, add_curves.serial, adam.serial, update_rows.serial
 
 
-@serial
-def _tile(tiles: ndarray, index: int, width: int) -> ndarray:
-    return matrix(tiles[index], TILE, padded(width))
+class Network(NamedTuple):
+    """A network for `jit.tile`. An integer is a place in a worker's tiles or among the weights."""
+
+    forward: ndarray
+    backward: ndarray
+    starts: ndarray  # each field's first slot
+    offsets: ndarray  # each curve's first column in x0
+    transposes: ndarray  # for each square of the matrices, the place of its transpose among the squares
+    dense: int  # how many values enter x0 as they are
+    stride: int  # of x0's tile
+    x0: int
+    grad_x0: int
+    logits: int  # a (TILE, labels) array for each branch, one after another
+    branches: int
+    bias: int
+    position: int  # or -1
+    curve_steps: int
+    curve_scale: float
+    position_scale: float
+    clip: float
+    paired: bool  # whether products are in bfloat16
 
 
-@serial
-def _cross_input(tiles: ndarray, layer: int, width: int) -> ndarray:
-    return _tile(tiles, SHARED_TILES + CROSS_TILES * (layer - 1) + OUTPUT if layer else X0, width)
+class State(NamedTuple):
+    """What the optimiser keeps from step to step."""
+
+    weights: ndarray
+    mean: ndarray
+    square: ndarray
+    average: ndarray
+    table: ndarray
+    lag: ndarray
+    row_squares: ndarray
+    skipped: ndarray
 
 
-@serial
-def _normalise(norm: ndarray, weights: ndarray, x: ndarray, normalised: ndarray, scales: ndarray) -> None:
-    """LayerNorm in place. It keeps what the backward pass needs."""
-    width, gain, bias = uint64(norm[OUTPUTS]), weights[norm[WEIGHT] :], weights[norm[BIAS] :]
-    for i in range(TILE):
-        mean = variance = float32(0)
-        for j in range(width):
-            mean += x[i, j]
-        mean /= float32(width)
-        for j in range(width):
-            variance += (x[i, j] - mean) * (x[i, j] - mean)
-        scale = scales[i] = float32(1 / np.sqrt(variance / width + NORM_EPSILON))
-        for j in range(width):
-            normalised[i, j] = (x[i, j] - mean) * scale
-        for j in range(width):
-            x[i, j] = normalised[i, j] * gain[j] + bias[j]
+class Scratch(NamedTuple):
+    """The arrays from `tiles` on have a row for each worker."""
+
+    panels: ndarray
+    paired_panels: ndarray
+    grads: ndarray
+    grad_embeddings: ndarray  # (rows of a step, x0's embedded columns)
+    arrivals: ndarray
+    tiles: ndarray
+    paired_tiles: ndarray
+    sums: ndarray
+    knots: ndarray
+    grad_knots: ndarray
+    places: ndarray
+    rows: ndarray  # of the table, which the step has touched
+    row_grads: ndarray
+    row_counts: ndarray
+    squared_norms: ndarray
+    losses: ndarray
 
 
-@serial
-def _normalise_backward(
-    norm: ndarray, weights: ndarray, grad: ndarray, normalised: ndarray, scales: ndarray, sums: ndarray
+class Steps(NamedTuple):
+    """The rows of some steps, and each step's scalars."""
+
+    ids: ndarray
+    values: ndarray
+    labels: ndarray
+    label_weights: ndarray
+    positions: ndarray
+    bounds: ndarray  # where each step's rows begin, and where the last one's end
+    seeds: ndarray
+    factors: ndarray  # on the loss
+    table_scales: ndarray
+    adam: ndarray
+    row_steps: ndarray
+
+
+@inner
+def _fill_panels(
+    weights: ndarray, panels: ndarray, transposes: ndarray, paired: bool, square: int, spare: ndarray
 ) -> None:
-    width, gain = uint64(norm[OUTPUTS]), weights[norm[WEIGHT] :]
-    grad_gain, grad_bias = sums[norm[SUMS] :], sums[norm[SUMS] + padded(1) * grad.shape[1] :]
-    for i in range(TILE):
-        mean = along = float32(0)
-        for j in range(width):
-            grad_gain[j] += grad[i, j] * normalised[i, j]
-            grad_bias[j] += grad[i, j]
-        for j in range(width):
-            mean += grad[i, j] * gain[j]
-            along += grad[i, j] * gain[j] * normalised[i, j]
-        mean, along, scale = mean / float32(width), along / float32(width), scales[i]
-        for j in range(width):
-            grad[i, j] = (grad[i, j] * gain[j] - mean - normalised[i, j] * along) * scale
+    """Copy one square of a matrix, and its transpose, to where products read them."""
+    start, transposed = square * SQUARE, (len(transposes) + transposes[square]) * SQUARE
+    if paired:
+        transpose_square(weights, start, spare, 0)
+        for at in range(0, SQUARE // 2, VECTOR):
+            pair(weights, start + at, start + at + SQUARE // 2, panels, start // 2 + at)
+            pair(spare, at, at + SQUARE // 2, panels, transposed // 2 + at)
+    else:
+        transpose_square(weights, start, panels, transposed)
+        source, target = matrix(weights, start, 1, SQUARE), matrix(panels, start, 1, SQUARE)
+        for at in range(SQUARE):
+            target[0, at] = source[0, at]
 
 
-@serial
-def _cross_forward(
-    cross: ndarray, weights: ndarray, packed: ndarray, tiles: ndarray, scales: ndarray, buffers: ndarray
-) -> None:
-    for layer in range(len(cross)):
-        down, up, norm, own = (
-            cross[layer, 0],
-            cross[layer, 1],
-            cross[layer, 2],
-            tiles[SHARED_TILES + CROSS_TILES * layer :],
-        )
-        width, bias = down[INPUTS], weights[up[BIAS] :]
-        x0, x, out = _tile(tiles, X0, width), _cross_input(tiles, layer, width), _tile(own, OUTPUT, width)
-        projection, term = _tile(own, PROJECTION, down[OUTPUTS]), _tile(own, TERM, width)
-        apply(down, 0, packed, x, projection, False, buffers)
-        apply(up, 0, packed, projection, term, False, buffers)
-        for i in range(TILE):
-            for j in range(uint64(width)):
-                out[i, j] = x0[i, j] * (term[i, j] + bias[j]) + x[i, j]
-        if norm[OUTPUTS]:
-            _normalise(norm, weights, out, _tile(own, NORMALISED, width), scales[layer])
+@inner
+def _trace_curves(steps: ndarray, scale: float, knots: ndarray, grad_knots: ndarray) -> None:
+    """Add up each curve's steps into its knots, and clear their gradients."""
+    for curve in range(len(knots)):
+        for knot in range(knots.shape[1]):
+            for j in range(knots.shape[2]):
+                before = knots[curve, knot - 1, j] if knot else float32(0)
+                knots[curve, knot, j] = before + float32(scale) * steps[curve * knots.shape[1] + knot, j]
+                grad_knots[curve, knot, j] = 0
 
 
-@serial
-def _cross_backward(
-    cross: ndarray,
-    weights: ndarray,
-    packed: ndarray,
-    tiles: ndarray,
-    scales: ndarray,
-    sums: ndarray,
-    buffers: ndarray,
-) -> None:
-    """Pass the gradient in GRAD down through the stack, and add it to GRAD_X0."""
-    width = cross[0, 0, INPUTS]
-    x0, grad, grad_x0, grad_term = (
-        _tile(tiles, X0, width),
-        _tile(tiles, GRAD, width),
-        _tile(tiles, GRAD_X0, width),
-        _tile(tiles, SPARE, width),
-    )
-    for layer in range(len(cross) - 1, -1, -1):
-        down, up, norm, own = (
-            cross[layer, 0],
-            cross[layer, 1],
-            cross[layer, 2],
-            tiles[SHARED_TILES + CROSS_TILES * layer :],
-        )
-        if norm[OUTPUTS]:
-            _normalise_backward(norm, weights, grad, _tile(own, NORMALISED, width), scales[layer], sums)
-        # The first layer's input is x0 itself, so there the residual adds one to the term.
-        term, bias, residual = _tile(own, TERM, width), weights[up[BIAS] :], float32(layer == 0)
-        for i in range(TILE):
-            for j in range(uint64(width)):
-                grad_x0[i, j] += grad[i, j] * (term[i, j] + bias[j] + residual)
-            for j in range(x0.shape[1]):
-                grad_term[i, j] = grad[i, j] * x0[i, j]
-        grad_projection = _tile(tiles, GRAD_PROJECTION, down[OUTPUTS])
-        add_gradients(up, _tile(own, PROJECTION, down[OUTPUTS]), grad_term, sums, buffers)
-        apply(up, 1, packed, grad_term, grad_projection, False, buffers)
-        add_gradients(down, _cross_input(tiles, layer, width), grad_projection, sums, buffers)
-        apply(down, 1, packed, grad_projection, grad if layer else grad_x0, True, buffers)
+@inner
+def _trace_curves_backward(grad_knots: ndarray, scale: float, grad_steps: ndarray) -> None:
+    count, size = grad_knots.shape[1:]
+    for curve in range(len(grad_knots)):
+        for knot in range(count - 1, -1, -1):
+            add_scaled(grad_steps, curve * count + knot, 0, scale, grad_knots[curve], knot, 0, size)
+            if knot:
+                add_scaled(grad_knots[curve], knot - 1, 0, 1, grad_knots[curve], knot, 0, size)
 
 
-@serial
-def _tower_forward(
-    tower: ndarray,
-    weights: ndarray,
-    packed: ndarray,
-    x: ndarray,
-    outputs: ndarray,
-    dropouts: ndarray,
-    seeds: ndarray,
-    row: int,
-    buffers: ndarray,
-) -> None:
-    for index in range(len(tower)):
-        size, bias = tower[index, OUTPUTS], weights[tower[index, BIAS] :]
-        out, threshold, scale = (
-            _tile(outputs, index, size),
-            uint32(dropouts[index] * 2**32),
-            float32(1 / (1 - dropouts[index])),
-        )
-        apply(tower[index], 0, packed, x, out, False, buffers)
-        for i in range(TILE):
-            start = uint32(seeds[index] + (row + i) * size)
-            for j in range(uint64(size)):
-                value = out[i, j] + bias[j]
-                out[i, j] = (
-                    float32(0) if (value < 0) | (noise(start + uint32(j)) < threshold) else value * scale
-                )
-        x = out
-
-
-@serial
-def _tower_backward(
-    tower: ndarray,
-    packed: ndarray,
-    tiles: ndarray,
-    outputs: ndarray,
-    dropouts: ndarray,
-    sums: ndarray,
-    buffers: ndarray,
-) -> None:
-    """Pass the gradient in GRAD down through the tower, into GRAD_X0."""
-    for index in range(len(tower) - 1, -1, -1):
-        inputs, size, scale = tower[index, INPUTS], tower[index, OUTPUTS], float32(1 / (1 - dropouts[index]))
-        grad, out = _tile(tiles, GRAD, size), _tile(outputs, index, size)
-        for i in range(TILE):  # The output is no longer needed, so its gradient takes its place.
-            for j in range(out.shape[1]):
-                out[i, j] = grad[i, j] * (scale if out[i, j] > 0 else float32(0))
-        x = _tile(outputs, index - 1, inputs) if index else _tile(tiles, X0, inputs)
-        add_gradients(tower[index], x, out, sums, buffers)
-        apply(tower[index], 1, packed, out, _tile(tiles, GRAD if index else GRAD_X0, inputs), False, buffers)
-
-
-@serial
+@inner
 def _loss(
-    logits: ndarray, bias: ndarray, offsets: ndarray, labels: ndarray, label_weights: ndarray, factor: float
+    network: Network,
+    steps: Steps,
+    first: int,
+    count: int,
+    factor: float,
+    tiles: ndarray,
+    weights: ndarray,
+    sums: ndarray,
 ) -> float:
-    """The weighted log loss.
-
-    Its gradient replaces both the logits and the `offsets` that are added to them.
-    """
-    total = 0.0
+    """The weighted log loss of `count` rows. Its gradient, times the factor, replaces the logits."""
+    labels, total = steps.labels.shape[1], 0.0
+    logits = matrix(tiles, network.logits, network.branches * TILE, labels)
     for i in range(TILE):
-        for j in range(labels.shape[1]):
-            if i < len(labels):
-                logit = logits[i, j] + bias[j] + offsets[i, j]
-                small = np.exp(-abs(logit))
-                total += label_weights[i, j] * (np.log1p(small) + logit * (float32(logit > 0) - labels[i, j]))
-                chance = (1 if logit > 0 else small) / (1 + small)
-                offsets[i, j] = factor * label_weights[i, j] * (chance - labels[i, j])
-            logits[i, j] = offsets[i, j] if i < len(labels) else 0
+        for j in range(labels):
+            grad = float32(0)
+            if i < count:
+                logit, place = (
+                    weights[network.bias + j],
+                    network.position + steps.positions[first + i] * labels + j,
+                )
+                if network.position >= 0:
+                    logit += float32(network.position_scale) * weights[place]
+                for branch in range(network.branches):
+                    logit += logits[branch * TILE + i, j]
+                label, weight, small = (
+                    steps.labels[first + i, j],
+                    steps.label_weights[first + i, j],
+                    np.exp(-abs(logit)),
+                )
+                total += weight * (np.log1p(small) + logit * (float32(logit > 0) - label))
+                grad = float32(factor * weight * ((1 if logit > 0 else small) / (1 + small) - label))
+                sums[network.bias + j] += grad
+                if network.position >= 0:
+                    sums[place] += float32(network.position_scale) * grad
+            for branch in range(network.branches):
+                logits[branch * TILE + i, j] = grad
     return total
 
 
-@serial
-def _run_tile(network: Any, batch: Any, row: int, tiles: ndarray, sums: ndarray, buffers: ndarray) -> float:
-    cross, tower, heads, weights, packed, dropouts, seeds = network
-    inputs, offsets, labels, label_weights, factor = batch
-    end, width = min(row + TILE, len(inputs)), inputs.shape[1]
-    x0, grad_x0, logits = (
-        _tile(tiles, X0, width),
-        _tile(tiles, GRAD_X0, width),
-        _tile(tiles, LOGITS, labels.shape[1]),
+@inner
+def _copy_columns(x: ndarray, first_column: int, out: ndarray) -> None:
+    columns = matrix(x, first_column, len(x), x.shape[1])
+    for i in range(len(out)):
+        for j in range(out.shape[1]):
+            out[i, j] = columns[i, j]
+
+
+@inner
+def _collect(sums: ndarray, start: int, grads: ndarray) -> None:
+    """Move all workers' sums, from `start` on, into `grads`."""
+    for worker in range(len(sums)):
+        own = matrix(sums, worker * sums.shape[1] + start, 1, len(grads))
+        for j in range(len(grads)):
+            grads[j] = own[0, j] + (grads[j] if worker else float32(0))
+            own[0, j] = 0
+
+
+@inner
+def _squared_norm(x: ndarray) -> float32:
+    total = float32(0)
+    for j in range(x.shape[1]):
+        total += x[0, j] * x[0, j]
+    return total
+
+
+@in_place
+def train(worker: int, parts: int, network: Network, state: State, scratch: Scratch, steps: Steps) -> None:
+    """One worker's share of some steps. Call all workers at once, with `scratch.arrivals` at zero."""
+    workers, size, expected = len(scratch.tiles), state.table.shape[1], 0
+    weights, tiles, sums = state.weights, scratch.tiles[worker], scratch.sums[worker]
+    knots, grad_knots, points = (
+        scratch.knots[worker],
+        scratch.grad_knots[worker],
+        scratch.knots[worker].size // size,
     )
-    for i in range(TILE):
-        for j in range(width):
-            x0[i, j] = inputs[min(row + i, end - 1), j]
-    outputs, scales = tiles[SHARED_TILES + CROSS_TILES * len(cross) :], np.empty((len(cross), TILE), float32)
-    _cross_forward(cross, weights, packed, tiles, scales, buffers)
-    _tower_forward(tower, weights, packed, x0, outputs, dropouts, seeds, row, buffers)
-    for head in range(len(heads)):
-        size = heads[head, INPUTS]
-        last = (
-            _cross_input(tiles, len(cross), size)
-            if len(cross) and not head
-            else _tile(outputs, len(tower) - 1, size)
-        )
-        apply(heads[head], 0, packed, last, logits, head > 0, buffers)
-
-    loss = _loss(
-        logits, weights[heads[0, BIAS] :], offsets[row:end], labels[row:end], label_weights[row:end], factor
+    rows, row_grads = scratch.rows[worker], scratch.row_grads[worker]
+    x0, grad_x0 = (
+        matrix(tiles, network.x0, TILE, network.stride),
+        matrix(tiles, network.grad_x0, TILE, network.stride),
     )
+    squares = len(weights) // SQUARE
+    own = slice(squares * worker // workers * SQUARE, squares * (worker + 1) // workers * SQUARE)
+    for step in range(len(steps.seeds)):
+        start, stop = steps.bounds[step], steps.bounds[step + 1]
+        if parts & GRADIENTS:
+            _trace_curves(
+                matrix(weights, network.curve_steps, points, size), network.curve_scale, knots, grad_knots
+            )
+            count, loss = -((start - stop) // TILE), 0.0
+            for index in range(count * worker // workers, count * (worker + 1) // workers):
+                first = start + index * TILE
+                end = min(first + TILE, stop)
+                ids, values = steps.ids[first:end], steps.values[first:end]
+                _gather(state.table, steps.table_scales[step], ids, network.starts, values, network.dense, x0)
+                _add_curves(knots, values, network.offsets, x0)
+                clear(x0, end - first)
+                for backward in range(2):
+                    if backward:
+                        loss += _loss(
+                            network, steps, first, end - first, steps.factors[step], tiles, weights, sums
+                        )
+                    program = network.backward if backward else network.forward
+                    paired_tiles, seed = scratch.paired_tiles[worker], steps.seeds[step]
+                    run(
+                        program,
+                        tiles,
+                        weights,
+                        scratch.panels,
+                        sums,
+                        paired_tiles,
+                        scratch.paired_panels,
+                        seed,
+                        first - start,
+                    )
+                curves_backward(grad_x0, values, network.offsets, grad_knots)
+                _copy_columns(grad_x0, network.dense, scratch.grad_embeddings[first - start : end - start])
+            _trace_curves_backward(
+                grad_knots, network.curve_scale, matrix(sums, network.curve_steps, points, size)
+            )
+            scratch.losses[worker, step] = loss
+            wait_for_all(scratch.arrivals, expected := expected + workers)
 
-    if len(tower):
-        add_gradients(heads[-1], _tile(outputs, len(tower) - 1, heads[-1, INPUTS]), logits, sums, buffers)
-        apply(heads[-1], 1, packed, logits, _tile(tiles, GRAD, heads[-1, INPUTS]), False, buffers)
-        _tower_backward(tower, packed, tiles, outputs, dropouts, sums, buffers)
-    else:
-        grad_x0.fill(0)
-    if len(cross):
-        add_gradients(heads[0], _cross_input(tiles, len(cross), width), logits, sums, buffers)
-        apply(heads[0], 1, packed, logits, _tile(tiles, GRAD, width), False, buffers)
-        _cross_backward(cross, weights, packed, tiles, scales, sums, buffers)
-    for i in range(end - row):
-        for j in range(width):
-            inputs[row + i, j] = grad_x0[i, j]
-    return loss
-
-
-@Threaded
-def train_rows(
-    layers: ndarray,
-    network: Any,
-    batch: Any,
-    tiles: ndarray,
-    sums: ndarray,
-    buffers: ndarray,
-    grads: ndarray,
-    losses: ndarray,
-) -> None:
-    """Add the dense weights' gradients to `grads`, and put each worker's loss in `losses`.
-
-    In the batch, x0 and the logits' offsets are replaced by their gradients.
-    """
-    workers, count = len(tiles), -(-len(batch[0]) // TILE)
-    for worker in prange(workers):
-        for index in range(len(layers)):
-            pack(
-                layers[index],
-                network[3],
-                network[4],
-                tiles[worker, SPARE],
-                buffers[worker, 0],
-                np.int64(worker),
+            _collect(scratch.sums, own.start, scratch.grads[own])
+            count = scratch.row_counts[worker] = sum_by_id(
+                scratch.grad_embeddings,
+                steps.ids[start:stop],
+                network.starts,
+                worker,
                 workers,
+                scratch.places[worker],
+                rows,
+                row_grads,
             )
-    for worker in prange(len(losses)):
-        losses[worker] = 0
-        for tile in range(count * worker // workers, count * (worker + 1) // workers):
-            losses[worker] += _run_tile(
-                network, batch, tile * TILE, tiles[worker], sums[worker], buffers[worker]
+            dense_grads = matrix(scratch.grads, own.start, 1, own.stop - own.start)
+            scratch.squared_norms[worker] = _squared_norm(dense_grads) + _squared_norm(
+                matrix(row_grads, 0, 1, count * size)
             )
-    for worker in prange(len(sums)):
-        for index in range(len(layers)):
-            collect(layers[index], sums, grads, np.int64(worker), workers)
+            wait_for_all(scratch.arrivals, expected := expected + workers)
+
+        if parts & UPDATE:
+            norm = 0.0
+            for other in range(workers):
+                norm += scratch.squared_norms[other]
+            norm = np.sqrt(norm)
+            if norm < np.inf:
+                scale = float32(network.clip / norm if 0 < network.clip < norm else 1)
+                _adam(
+                    weights[own],
+                    state.mean[own],
+                    state.square[own],
+                    state.average[own],
+                    scratch.grads[own],
+                    scale,
+                    steps.adam[step],
+                )
+                touched = rows[: scratch.row_counts[worker]]
+                _update_rows(
+                    state.table,
+                    state.lag,
+                    state.row_squares,
+                    touched,
+                    row_grads,
+                    scale,
+                    steps.row_steps[step],
+                )
+            elif worker == 0:
+                state.skipped[0] += 1
+        if parts & PANELS:
+            for square in range(own.start // SQUARE, min(own.stop // SQUARE, len(network.transposes))):
+                _fill_panels(weights, scratch.panels, network.transposes, network.paired, square, tiles)
+            wait_for_all(scratch.arrivals, expected := expected + workers)

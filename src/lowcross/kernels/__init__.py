@@ -26,11 +26,6 @@ def backend_for(tensor: torch.Tensor) -> ModuleType:
     return reference
 
 
-def compiled_kernels_allowed() -> bool:
-    """Whether `use_kernels` has not turned them off."""
-    return _smallest_compiled.get() < float("inf")
-
-
 @contextmanager
 def use_kernels(enabled: bool) -> Iterator[None]:
     """Take the kernels for tensors of every size, or of none. Tests hold them to their twins this way."""

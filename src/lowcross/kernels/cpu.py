@@ -14,7 +14,7 @@ from torch import Tensor
 from lowcross.jit import dense, embedding
 from lowcross.jit.compiler import BLOCK, Threaded, is_forked
 from lowcross.kernels.randomness import dropout_generator
-from lowcross.kernels.reference import AdamStep, RowStep
+from lowcross.schema.updates import AdamStep, RowStep
 
 _starting = threading.Lock()
 
@@ -92,33 +92,49 @@ def dots_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tens
 
 def adam(state: tuple[Tensor, ...], grad: Tensor, grad_scale: Tensor, step: AdamStep) -> None:
     if grad_scale > 0:
-        launch(dense.adam, *state, grad, tuple(map(np.float32, (float(grad_scale), *step))))
+        launch(dense.adam, *state, grad, np.float32(grad_scale.item()), np.array(step, np.float32))
 
 
-def gather(table: Tensor, scale: float, ids: Tensor, starts: Tensor, dense: Tensor, x0: Tensor) -> None:
-    launch(embedding.gather, table, float(scale), ids, starts, dense, x0)
+def gather(
+    table: Tensor, scale: float, ids: Tensor, starts: Tensor, values: Tensor, dense: int, x0: Tensor
+) -> None:
+    launch(embedding.gather, table, float(scale), ids, starts, values, dense, x0)
 
 
 def spread(grad: Tensor, ids: Tensor, starts: Tensor, size: int) -> Tensor:
-    launch(embedding.spread, grad, ids, starts, out := grad.new_empty(*ids.shape, size, dtype=torch.float32))
-    return out.flatten(end_dim=1)
+    launch(embedding.spread, grad, ids, starts, out := grad.new_zeros(ids.numel(), size))
+    return out
 
 
-def add_curves(knots: Tensor, positions: Tensor, offsets: Tensor, x0: Tensor) -> None:
-    launch(embedding.add_curves, knots, positions, offsets, x0)
+def add_curves(knots: Tensor, values: Tensor, offsets: Tensor, x0: Tensor) -> None:
+    launch(embedding.add_curves, knots, values, offsets, x0)
 
 
-def curves_backward(grad: Tensor, positions: Tensor, offsets: Tensor, grad_knots: Tensor) -> None:
-    launch(embedding.curves_backward, grad, positions, offsets, grad_knots)
+def curves_backward(grad: Tensor, values: Tensor, offsets: Tensor, grad_knots: Tensor) -> None:
+    embedding.curves_backward(*map(_array, (grad, values, offsets, grad_knots)))
 
 
 def merge_repeats(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-    count = embedding.merge_repeats(ids.numpy(), grads.numpy())
-    return ids[:count], grads[:count]
+    rows, sums, places = (
+        torch.empty_like(ids),
+        torch.empty_like(grads),
+        np.empty(embedding.places_for(len(ids)), np.int32),
+    )
+    count = embedding.sum_by_id(
+        grads.numpy(), ids[:, None].numpy(), np.arange(2), 0, 1, places, rows.numpy(), sums.numpy()
+    )
+    return rows[:count], sums[:count]
 
 
 def update_rows(
     state: tuple[Tensor, ...], rows: Tensor, grads: Tensor, grad_scale: Tensor, step: RowStep
 ) -> None:
     if grad_scale > 0:
-        launch(embedding.update_rows, *state, rows, grads, tuple(map(np.float32, (float(grad_scale), *step))))
+        launch(
+            embedding.update_rows,
+            *state,
+            rows,
+            grads,
+            np.float32(grad_scale.item()),
+            np.array(step, np.float32),
+        )

@@ -28,15 +28,9 @@ def dropout_mask(x: Tensor, dropout: float) -> Tensor:
     return torch.empty_like(x).bernoulli_(1 - dropout, generator=dropout_generator.get()).div_(1 - dropout)
 
 
-class InitialisingWith(TorchFunctionMode):
-    """Modules that this thread builds in the block, PyTorch's own too, draw their weights from a seed."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self.generator = torch.Generator().manual_seed(seed)
+class Uninitialised(TorchFunctionMode):
+    """Modules that this thread builds in the block draw no weights, since they are about to be given some."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if "generator" in kwargs or func in (torch.normal, Tensor.normal_, Tensor.uniform_):
-            kwargs = kwargs | {"generator": self.generator}
-        return func(*args, **kwargs)
+        return kwargs["tensor"] if "generator" in kwargs and "tensor" in kwargs else func(*args, **kwargs)

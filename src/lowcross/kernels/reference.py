@@ -4,12 +4,11 @@
 `starts[f]` to `starts[f + 1]`. x0 is (rows, dense values + fields * size).
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from lowcross.kernels.randomness import dropout_mask
+from lowcross.schema.updates import AdamStep, RowStep
 
 
 def gate(x0: Tensor, term: Tensor, bias: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -50,18 +49,6 @@ def dots_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tens
     return grad @ weight.to(x.dtype), (grad.T @ x).to(weight.dtype)
 
 
-class AdamStep(NamedTuple):
-    """The scalars of one step, with bias correction folded into `rate` and `epsilon`."""
-
-    rate: float
-    beta1: float
-    beta2: float
-    epsilon: float
-    l2: float  # weight decay as a part of the gradient
-    shrink: float  # decoupled weight decay, as a factor
-    blend: float  # the new weights' share of the moving average
-
-
 def adam(state: tuple[Tensor, ...], grad: Tensor, grad_scale: Tensor, step: AdamStep) -> None:
     """Update the flat weights, their two moments and their average. A `grad_scale` of 0 skips the step."""
     weight, mean, square, average = state
@@ -82,12 +69,14 @@ def _pooling(ids: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
     return field, filled / counts.clamp(min=1)[:, field]
 
 
-def gather(table: Tensor, scale: float, ids: Tensor, starts: Tensor, dense: Tensor, x0: Tensor) -> None:
-    """Fill x0 with the `dense` values, then with each field's mean embedding times `scale`."""
+def gather(
+    table: Tensor, scale: float, ids: Tensor, starts: Tensor, values: Tensor, dense: int, x0: Tensor
+) -> None:
+    """Fill x0 with the first `dense` values, then with each field's mean embedding times `scale`."""
     field, share = _pooling(ids, starts)
     pooled = table.new_zeros(len(ids), len(starts) - 1, table.shape[1])
     pooled.index_add_(1, field, table[ids.clamp(min=0)] * (scale * share[..., None]))
-    x0.copy_(torch.cat([dense, pooled.flatten(start_dim=1)], dim=1))
+    x0.copy_(torch.cat([values[:, :dense], pooled.flatten(start_dim=1)], dim=1))
 
 
 def spread(grad: Tensor, ids: Tensor, starts: Tensor, size: int) -> Tensor:
@@ -109,24 +98,25 @@ def attend(rows: Tensor, filled: Tensor, candidate: Tensor, weights: Tensor, eps
     return (shares[..., None] * rows).sum(dim=1) + (shares * likeness).sum(dim=1, keepdim=True) * weights[1:]
 
 
-def _between(knots: Tensor, positions: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _between(knots: Tensor, values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The lower knot's row among all curves' knots, the way to the next one, and the columns in x0."""
     curves, count, size = knots.shape
+    positions = values[:, values.shape[1] - curves :]
     low = positions.long().clamp(max=count - 2)
     columns = offsets[:, None] + torch.arange(size, device=knots.device)
     return low + count * torch.arange(curves, device=knots.device), (positions - low)[..., None], columns
 
 
-def add_curves(knots: Tensor, positions: Tensor, offsets: Tensor, x0: Tensor) -> None:
-    """Add piecewise-linear embeddings to x0. `knots` is (curves, knots, size), `positions` (rows, curves)."""
-    low, part, columns = _between(knots, positions, offsets)
+def add_curves(knots: Tensor, values: Tensor, offsets: Tensor, x0: Tensor) -> None:
+    """Add piecewise-linear embeddings to x0. `knots` is (curves, knots, size)."""
+    low, part, columns = _between(knots, values, offsets)
     flat = knots.flatten(end_dim=1)
     x0[:, columns] += (flat[low] + part * (flat[low + 1] - flat[low])).to(x0.dtype)
 
 
-def curves_backward(grad: Tensor, positions: Tensor, offsets: Tensor, grad_knots: Tensor) -> None:
+def curves_backward(grad: Tensor, values: Tensor, offsets: Tensor, grad_knots: Tensor) -> None:
     """Add the knots' gradient to `grad_knots`, given x0's."""
-    low, part, columns = _between(grad_knots, positions, offsets)
+    low, part, columns = _between(grad_knots, values, offsets)
     flat, points = grad_knots.flatten(end_dim=1), grad[:, columns].to(grad_knots.dtype)
     flat.index_add_(0, low.flatten(), (points * (1 - part)).flatten(end_dim=1))
     flat.index_add_(0, low.flatten() + 1, (points * part).flatten(end_dim=1))
@@ -139,15 +129,6 @@ def merge_repeats(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
     place = place - place[:1]
     rows = torch.full_like(ids, -1).scatter_(0, place, ordered)
     return rows, torch.zeros_like(grads).index_add_(0, place, grads[order])
-
-
-class RowStep(NamedTuple):
-    """The scalars of one step on the table. `lowcross.training.optimiser.TableOptimiser` explains them."""
-
-    rate: float
-    beta: float
-    epsilon: float
-    lag_rate: float
 
 
 def update_rows(

@@ -17,7 +17,7 @@ BATCH_BYTES = 4 << 20  # of encoded rows in one pass; x0 takes about ten times a
 class TorchBackend:
     """The `Ops` of tensors on one device."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: str) -> None:
         self.device = device
 
     def constant(self, array: np.ndarray) -> Tensor:
@@ -28,10 +28,10 @@ class TorchBackend:
         arrays = table, knots, np.array(layout.slot_starts), np.array(layout.curve_offsets(size), np.int64)
         rows, points, starts, offsets = map(self.constant, arrays)
 
-        def embed(ids: Tensor, positions: Tensor) -> Tensor:
-            out = rows.new_empty(len(ids), len(layout.embedded) * size)
-            reference.gather(rows, 1.0, ids, starts, out[:, :0], out)
-            reference.add_curves(points, positions, offsets, out)
+        def embed(ids: Tensor, values: Tensor) -> Tensor:
+            out = rows.new_empty(len(ids), layout.dense + len(layout.embedded) * size)
+            reference.gather(rows, 1.0, ids, starts, values, layout.dense, out)
+            reference.add_curves(points, values, offsets, out)
             return out
 
         return embed
@@ -43,6 +43,10 @@ class TorchBackend:
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         matrix, shift = self.constant(weight), self.constant(bias)
         return lambda x: torch.addmm(shift, x, matrix).relu_() if relu else torch.addmm(shift, x, matrix)
+
+    def cross(self, weight: np.ndarray, bias: np.ndarray) -> Step:
+        term = self.linear(weight, bias)
+        return lambda x0, h, x: torch.addcmul(x, x0, term(h))
 
     def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
         scale, shift = self.constant(gain), self.constant(bias)

@@ -202,7 +202,8 @@ class VectorCrossNet(nn.Module):
 
     def __init__(self, width: int, layers: int, init_scale: float = 1.0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.normal(0, init_scale * math.sqrt(2 / (width + 1)), (layers, width)))
+        self.weight = nn.Parameter(torch.empty(layers, width))
+        nn.init.normal_(self.weight, std=init_scale * math.sqrt(2 / (width + 1)))
         self.bias = nn.Parameter(torch.zeros(layers, width))
 
     def forward(self, x0: Tensor) -> Tensor:

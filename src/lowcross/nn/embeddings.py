@@ -9,8 +9,6 @@ from lowcross.kernels import backend_for, reference
 from lowcross.schema.layout import KNOTS
 from lowcross.schema.network import LIKENESS_EPSILON, NetworkSpec
 
-_SHARPNESS = 5.0  # at the start, of attention's softmax over cosines
-
 
 class Embeddings(nn.Module):
     """One table for all fields: (ids, values) -> x0, as `RowLayout` describes them.
@@ -23,15 +21,15 @@ class Embeddings(nn.Module):
     offsets: Tensor
     whitening: Tensor | None  # a fixed matrix that decorrelates the scaled numbers
 
-    def __init__(self, spec: NetworkSpec, deviation: float) -> None:
+    def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         layout, size = spec.layout, spec.embedding_size
         self.dense, self.size, self.width, self.curve_scale = layout.dense, size, spec.width, spec.curve_scale
         self.register_buffer("whitening", torch.eye(spec.whitened) if spec.whitened else None)
-        self.table = nn.Parameter(torch.normal(0, deviation, (layout.table_rows, size)))
+        self.table = nn.Parameter(torch.empty(layout.table_rows, size))
         # A curve is stored as the steps between its knots, so a gradient moves all later knots together.
-        self.steps = nn.Parameter(torch.normal(0, deviation, (len(layout.curves), KNOTS, size)))
-        offsets = torch.tensor(layout.curve_offsets(size), dtype=torch.long) + layout.dense
+        self.steps = nn.Parameter(torch.empty(len(layout.curves), KNOTS, size))
+        offsets = torch.tensor(layout.curve_offsets(size), dtype=torch.long)
         self.register_buffer("starts", torch.tensor(layout.slot_starts), persistent=False)
         self.register_buffer("offsets", offsets, persistent=False)
         # For each list with attention: its slots, its columns in x0, and its candidate's slot.
@@ -39,8 +37,7 @@ class Embeddings(nn.Module):
             (layout.slots(a), layout.x0_columns(a, size), layout.slots(b)[0]) for a, b in spec.attended
         ]
         if self.attended:
-            self.attention = nn.Parameter(torch.normal(0, 0.3, (len(self.attended), 1 + size)))
-            self.attention.data[:, 0] = _SHARPNESS
+            self.attention = nn.Parameter(torch.empty(len(self.attended), 1 + size))
 
     def _attend(self, index: int, ids: Tensor, table_scale: float) -> tuple[Tensor, Tensor, Tensor]:
         """One list's pooled rows, and the list's and the candidate's rows that autograd traces them to."""
@@ -55,44 +52,35 @@ class Embeddings(nn.Module):
             candidate,
         )
 
-    def fit_whitening(self, values: Tensor, ridge: float) -> None:
-        """Fit ZCA to a sample. Of all ways to decorrelate the numbers, it leaves each most like itself."""
-        if self.whitening is not None:
-            numbers = values[:, : len(self.whitening)].double()
-            centred = numbers - numbers.mean(dim=0)
-            variances, axes = torch.linalg.eigh(centred.T @ centred / len(centred))
-            self.whitening.copy_(axes * (variances.clamp(min=0) + ridge).rsqrt() @ axes.T)
-
     @torch.no_grad()
     def forward(self, ids: Tensor, values: Tensor, dtype: torch.dtype, table_scale: float = 1.0) -> Tensor:
         """x0 in this dtype. `table_scale` is the decay that the optimiser has yet to apply to the table."""
-        dense = values[:, : self.dense].contiguous()
         if self.whitening is not None:
-            numbers, rest = dense.tensor_split([len(self.whitening)], dim=1)
-            dense = torch.cat([numbers @ self.whitening, rest], dim=1)
-        x0 = values.new_empty(len(values), self.width, dtype=dtype)
-        backend_for(x0).gather(self.table, table_scale, ids, self.starts, dense, x0)
+            numbers, rest = values.tensor_split([len(self.whitening)], dim=1)
+            values = torch.cat([numbers @ self.whitening, rest], dim=1)
+        x0 = values.new_empty(len(values), self.width)
+        backend_for(x0).gather(self.table, table_scale, ids, self.starts, values, self.dense, x0)
         if len(self.steps):
-            knots = self.steps.cumsum(dim=1) * self.curve_scale
-            backend_for(x0).add_curves(knots, values[:, self.dense :].contiguous(), self.offsets, x0)
+            backend_for(x0).add_curves(self.steps.cumsum(dim=1) * self.curve_scale, values, self.offsets, x0)
         for index, (_, columns, _) in enumerate(self.attended):
-            x0[:, columns] = self._attend(index, ids, table_scale)[0].to(dtype)
-        return x0
+            x0[:, columns] = self._attend(index, ids, table_scale)[0]
+        return x0.to(dtype)
 
     def backward(
         self, ids: Tensor, values: Tensor, grad: Tensor, table_scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """Given x0's gradient, add to the dense gradients, and return each slot's table row with its own."""
-        backend, grad = backend_for(grad), grad.contiguous()
+        grad = grad.to(self.table.dtype).contiguous()
+        backend = backend_for(grad)
         if len(self.steps):
             assert self.steps.grad is not None
             grad_knots = torch.zeros_like(self.steps)
-            backend.curves_backward(grad, values[:, self.dense :].contiguous(), self.offsets, grad_knots)
+            backend.curves_backward(grad, values, self.offsets, grad_knots)
             self.steps.grad += (grad_knots * self.curve_scale).flip(1).cumsum(dim=1).flip(1)
         grads = backend.spread(grad, ids, self.starts, self.size)
         for index, (slots, columns, slot) in enumerate(self.attended):
             pooled, rows, candidate = self._attend(index, ids, table_scale)
-            pooled.backward(grad[:, columns].float())
+            pooled.backward(grad[:, columns])
             by_slot: Any = grads.view(*ids.shape, self.size)
             by_slot[:, slots.start : slots.stop] = rows.grad
             by_slot[:, slot] += candidate.grad

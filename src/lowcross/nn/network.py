@@ -45,17 +45,14 @@ class _Dropout(nn.Dropout):
 
 
 class Network(nn.Module):
-    """x0 -> logits, (rows, labels).
-
-    Its `embeddings` make x0, starting with weights of the given `deviation`.
-    """
+    """x0 -> logits, (rows, labels). Its `embeddings` make x0, and `training.initial` draws its weights."""
 
     pairwise: Tensor | None  # the factor on a factorisation machine's sum of products
 
-    def __init__(self, spec: NetworkSpec, deviation: float) -> None:
+    def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
-        self.embeddings = Embeddings(spec, deviation)
-        self.register_buffer("pairwise", torch.full((spec.outputs,), 0.5) if spec.pairwise else None)
+        self.embeddings = Embeddings(spec)
+        self.register_buffer("pairwise", torch.empty(spec.outputs) if spec.pairwise else None)
         self.input_norm = BatchNorm(spec.width) if spec.input_norm else nn.Identity()
         self.branches = nn.ModuleDict()
         for name, blocks in spec.branches.items():

@@ -79,5 +79,5 @@ class RowLayout:
         return columns
 
     def curve_offsets(self, size: int) -> list[int]:
-        """Where each curve's embedding begins, counted from the first embedding in x0."""
-        return [self._embedding[item.name] * size for item in self.curves]
+        """The column of x0 at which each curve's embedding begins."""
+        return [self.dense + self._embedding[item.name] * size for item in self.curves]

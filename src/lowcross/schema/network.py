@@ -11,7 +11,8 @@ from lowcross.schema.layout import KNOTS, RowLayout
 from lowcross.schema.settings import ResolvedSettings
 
 CROSS_MODELS = ("lowrank", "full", "vector")
-TABLE, ATTENTION = "embeddings.table", "embeddings.attention"
+TABLE, CURVES = "embeddings.table", "embeddings.steps"
+ATTENTION, WHITENING = "embeddings.attention", "embeddings.whitening"
 POSITION, POSITION_SCALE = "position", 10.0  # The factor lets those terms learn before other weights can.
 LIKENESS_EPSILON = 1e-3  # is added to an embedding's squared length, before a cosine is taken
 
@@ -143,33 +144,33 @@ class NetworkSpec:
         return next(((name, b) for name, b in blocks if not isinstance(b, TowerSpec)), (None, None))
 
     def shapes(self) -> Shapes:
-        """Every array that a trained model stores."""
-        shapes: Shapes = {
-            TABLE: (self.layout.table_rows, self.embedding_size),
-            "embeddings.steps": (len(self.layout.curves), KNOTS, self.embedding_size),
-            "head.weight": (self.outputs, sum(map(self.output_width, self.branches))),
-            "head.bias": (self.outputs,),
-        }
+        """Every array that a trained model stores. A checkpoint holds the learned ones in this order."""
+        shapes: Shapes = {POSITION: (self.positions, self.outputs)} if self.positions else {}
+        shapes[TABLE] = (self.layout.table_rows, self.embedding_size)
+        shapes[CURVES] = (len(self.layout.curves), KNOTS, self.embedding_size)
         if self.whitened:
-            shapes["embeddings.whitening"] = (self.whitened, self.whitened)
+            shapes[WHITENING] = (self.whitened, self.whitened)
         if self.attended:
             shapes[ATTENTION] = (len(self.attended), 1 + self.embedding_size)
         if self.pairwise:
             shapes["pairwise"] = (self.outputs,)
-        if self.positions:
-            shapes[POSITION] = (self.positions, self.outputs)
         if self.input_norm:
             shapes |= _batch_norm("input_norm", self.width, "weight", "bias")
         for branch in self.branches:
             for prefix, block in self.blocks(branch):
                 shapes |= block.shapes(prefix)
-        return shapes
+        inputs = sum(map(self.output_width, self.branches))
+        return shapes | {"head.weight": (self.outputs, inputs), "head.bias": (self.outputs,)}
+
+    def learned_shapes(self) -> Shapes:
+        """The arrays that gradients move."""
+        fixed = ("running_mean", "running_var", "num_batches_tracked", "whitening", "pairwise")
+        return {name: shape for name, shape in self.shapes().items() if not name.endswith(fixed)}
 
     def count_parameters(self) -> tuple[int, int]:
         """How many weights are learned in all, and how many of those are embeddings."""
-        fixed = ("running_mean", "running_var", "num_batches_tracked", "whitening", "pairwise")
-        sizes = {name: math.prod(shape) for name, shape in self.shapes().items() if not name.endswith(fixed)}
-        return sum(sizes.values()), sizes[TABLE] + sizes["embeddings.steps"]
+        sizes = {name: math.prod(shape) for name, shape in self.learned_shapes().items()}
+        return sum(sizes.values()), sizes[TABLE] + sizes[CURVES]
 
 
 def _branches(settings: ResolvedSettings, width: int) -> dict[str, tuple[Block, ...]]:

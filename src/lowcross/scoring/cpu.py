@@ -25,11 +25,11 @@ class CpuBackend:
         size = table.shape[1]
         starts, offsets = np.array(layout.slot_starts), np.array(layout.curve_offsets(size), np.int64)
 
-        def embed(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
-            out, positions = np.empty((len(ids), len(layout.embedded) * size), np.float32), positions.copy()
-            embedding.gather.serial(table, 1.0, ids, starts, positions, out)  # No dense value fits in `out`.
-            embedding.add_curves.serial(knots, positions, offsets, out)
-            return out
+        def embed(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
+            x0 = np.empty((len(ids), layout.dense + len(layout.embedded) * size), np.float32)
+            embedding.gather.serial(table, 1.0, ids, starts, values, layout.dense, x0)
+            embedding.add_curves.serial(knots, values, offsets, x0)
+            return x0
 
         return embed
 
@@ -50,8 +50,10 @@ class CpuBackend:
         return attend
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
-        panels, floor = linear.pack(weight), np.float32(0 if relu else -np.inf)
-        return lambda x: linear.linear(np.ascontiguousarray(x), panels, bias, floor)
+        return linear.Linear(weight, bias, relu)
+
+    def cross(self, weight: np.ndarray, bias: np.ndarray) -> Step:
+        return linear.Linear(weight, bias).gated
 
     def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
         def normalise(x: np.ndarray) -> np.ndarray:

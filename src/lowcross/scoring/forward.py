@@ -14,7 +14,9 @@ from lowcross.arrays import Arrays
 from lowcross.schema.layout import Field, RowLayout
 from lowcross.schema.network import (
     ATTENTION,
+    CURVES,
     TABLE,
+    WHITENING,
     Block,
     CrossSpec,
     NetworkSpec,
@@ -35,13 +37,16 @@ class Ops(Protocol):
         """The array as a tensor."""
 
     def embedding(self, layout: RowLayout, table: np.ndarray, knots: np.ndarray) -> Step:
-        """(ids, curve positions) -> each embedded field's mean table row, plus its point on its curve."""
+        """(ids, values) -> x0: the dense values, then each field's mean table row plus its curve's point."""
 
     def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
         """(a list's ids, a candidate's embedding) -> its rows, pooled as in `kernels.reference.attend`."""
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         """x -> x·weight + bias, perhaps followed by ReLU."""
+
+    def cross(self, weight: np.ndarray, bias: np.ndarray) -> Step:
+        """(x0, h, x) -> x0 * (h·weight + bias) + x"""
 
     def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
         """x -> LayerNorm(x)."""
@@ -91,20 +96,17 @@ def _normalise(weights: Arrays, prefix: str, ops: Ops) -> Step:
 def _input(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
     """(ids, values) -> x0, as `RowLayout` describes them."""
     layout, whitened = spec.layout, spec.whitened
-    knots = weights["embeddings.steps"].cumsum(axis=1) * np.float32(spec.curve_scale)
+    knots = weights[CURVES].cumsum(axis=1) * np.float32(spec.curve_scale)
     embed = ops.embedding(layout, weights[TABLE], knots)
     for pair, own in zip(spec.attended, weights.get(ATTENTION, ()), strict=True):
         embed = _attending(embed, spec, *pair, ops.attention(weights[TABLE], own), ops)
-    whiten = _product(weights["embeddings.whitening"], ops) if whitened else None
+    whiten = _product(weights[WHITENING], ops) if whitened else None
     normalise = _chain([_normalise(weights, "input_norm", ops)] if spec.input_norm else [])
 
     def make_x0(ids: Tensor, values: Tensor) -> Tensor:
-        parts = [whiten(values[:, :whitened])] if whiten else []
-        if layout.dense > whitened:
-            parts.append(values[:, whitened : layout.dense])
-        if layout.embedded:
-            parts.append(embed(ids, values[:, layout.curve_columns]))
-        return normalise(ops.concat(parts))
+        if whiten:
+            values = ops.concat([whiten(values[:, :whitened]), values[:, whitened:]])
+        return normalise(embed(ids, values))
 
     return make_x0
 
@@ -114,10 +116,10 @@ def _attending(
 ) -> Step:
     """`embed`, with one list pooled by attention in place of the mean."""
     slots, size = spec.layout.slots(listed), spec.embedding_size
-    ours, theirs = (spec.layout.embedded.index(item) * size for item in (listed, candidate))
+    ours, theirs = (spec.layout.x0_columns(item, size)[-size] for item in (listed, candidate))
 
-    def embed_attending(ids: Tensor, positions: Tensor) -> Tensor:
-        x = embed(ids, positions)
+    def embed_attending(ids: Tensor, values: Tensor) -> Tensor:
+        x = embed(ids, values)
         pooled = attend(ids[:, slots.start : slots.stop], x[:, theirs : theirs + size])
         return ops.concat([x[:, :ours], pooled, x[:, ours + size :]])
 
@@ -159,8 +161,8 @@ def _cross_layer(prefix: str, cross: CrossSpec, weights: Arrays, ops: Ops) -> St
         norms.append(
             ops.layer_norm(weights[f"{prefix}.layer_norm.weight"], weights[f"{prefix}.layer_norm.bias"])
         )
-    term, normalise = _chain([*down, ops.linear(up, bias)]), _chain(norms)
-    return lambda x0, x: normalise(x0 * term(x) + x)
+    project, gate, normalise = _chain(down), ops.cross(up, bias), _chain(norms)
+    return lambda x0, x: normalise(gate(x0, project(x), x))
 
 
 def _vector_layer(weight: np.ndarray, bias: np.ndarray, ops: Ops) -> Step:

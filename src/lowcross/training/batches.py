@@ -3,11 +3,9 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lowcross.dataset.prepare import Dataset
 from lowcross.jit.lookup import hide_ids
@@ -20,18 +18,18 @@ PREFETCH_BYTES = 4 << 20  # the background thread prepares this much at a time
 
 
 class Batch(NamedTuple):
-    """Rows as the network and the loss take them."""
+    """Rows as the network and the loss take them, in arrays or in tensors."""
 
-    ids: Tensor
-    values: Tensor
-    labels: Tensor  # (rows, labels), from 0 to 1
-    label_weights: Tensor  # (rows, labels): each one's weight in the loss
-    weights: Tensor  # of the rows
-    positions: Tensor
+    ids: Any
+    values: Any
+    labels: Any  # (rows, labels), from 0 to 1
+    label_weights: Any  # (rows, labels): each one's weight in the loss
+    weights: Any  # of the rows
+    positions: Any
 
-    def rows(self, start: int, stop: int) -> "Batch":
+    def rows(self, start: int, stop: int | None) -> "Batch":
         """A view of some of the rows."""
-        return Batch(*(tensor[start:stop] for tensor in self))
+        return Batch(*(array[start:stop] for array in self))
 
 
 class Batches:
@@ -42,25 +40,27 @@ class Batches:
         self.store, self.encoder, self.rank, self.ranks = store, encoder, rank, ranks
         self.labels, self.negative_rate = dataset.labels, settings.negative_rate
         self.balance = np.array(dataset.balance, np.float32)
-        self.seed, self.device = settings.seed, torch.device(settings.device)
+        self.seed = settings.seed
         self.step_rows = min(settings.batch_size * settings.accumulate, len(store))
+        self.share_rows = max(len(range(rank, self.step_rows, ranks)), 1)  # this rank's rows in a step
         self.steps = -(-len(store) // self.step_rows)
         self.block_steps = max(PREFETCH_BYTES // (store.row_bytes * self.step_rows), 1)
         hiding = settings.id_dropout
         self.hide_chances = hiding / (hiding + encoder.row_counts()) if hiding else None
         self.new_shares = np.array([item.new_share for item in encoder.layout.slot_fields], np.float32)
 
-    def epoch(self, epoch: int, first_step: int = 0) -> Generator[Batch, None, None]:
-        """This rank's share of one epoch's steps, from `first_step` on. A share can be empty."""
+    def epoch(self, epoch: int, first_step: int = 0) -> Generator[tuple[Batch, int], None, None]:
+        """This rank's share of one epoch from `first_step` on, as blocks with their number of steps."""
         first_block = first_step // self.block_steps
-        size = len(range(self.rank, self.step_rows, self.ranks))
         orders = islice(enumerate(self._order(epoch)), first_block, None)
         with closing(prefetched(self._load(rows, epoch, index) for index, rows in orders)) as blocks:
-            for index, loaded in enumerate(blocks, first_block):
-                block = Batch(*(tensor.to(self.device, non_blocking=True) for tensor in loaded))
+            for index, block in enumerate(blocks, first_block):
                 first = index * self.block_steps
-                for step in range(max(first_step - first, 0), min(self.block_steps, self.steps - first)):
-                    yield block.rows(step * size, (step + 1) * size)
+                done = max(first_step - first, 0)
+                yield (
+                    block.rows(done * self.share_rows, None),
+                    min(self.block_steps, self.steps - first) - done,
+                )
 
     def _order(self, epoch: int) -> Iterator[np.ndarray]:
         """The row numbers of each block of steps that the background thread prepares."""
@@ -91,8 +91,4 @@ class Batches:
         if self.hide_chances is not None:
             seed = np.random.default_rng([self.seed, epoch, block + 1, self.rank]).integers(2**62)
             hide_ids(ids, self.hide_chances, self.new_shares, self.encoder.unknown_rows, seed)
-        tensors = map(
-            torch.from_numpy,
-            (ids, values, shares, masses * weights[:, None] * self.balance, weights, positions),
-        )
-        return Batch(*(tensor.pin_memory() if self.device.type == "cuda" else tensor for tensor in tensors))
+        return Batch(ids, values, shares, masses * weights[:, None] * self.balance, weights, positions)

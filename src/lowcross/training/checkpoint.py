@@ -5,13 +5,13 @@ import signal
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lowcross.arrays import save_arrays
@@ -26,28 +26,22 @@ NAME = "checkpoint.safetensors"
 _ASKING_STEPS = 16  # ranks ask each other whether to save or stop once in this many steps
 
 
-def _tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
-    buffers = {f"buffer.{name}": buffer for name, buffer in trainer.network.named_buffers()}
-    return trainer.optimiser.tensors() | buffers | {"totals": trainer.totals}
-
-
-def _checksum(tensors: dict[str, torch.Tensor], state: str) -> str:
+def _checksum(names: Iterable[str], read: Callable[[str], np.ndarray], state: str) -> str:
     total = zlib.crc32(state.encode())
-    for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].cpu().numpy().reshape(-1).data, total)
+    for name in sorted(names):
+        total = zlib.crc32(np.ravel(read(name)).data, total)
     return str(total)
 
 
 def save_checkpoint(trainer: Trainer) -> None:
     """Replace the checkpoint, and only then delete the weights that the last one called best."""
-    tensors, best = _tensors(trainer), trainer.history.best and digest(trainer.best_path)
+    arrays, best = trainer.engine.state(), trainer.history.best and digest(trainer.best_path)
     state = {"settings": asdict(trainer.settings), "history": asdict(trainer.history), "best_sha256": best}
-    text = json.dumps(state | {"optimiser": trainer.optimiser.scalars()})
+    text = json.dumps(state | {"optimiser": trainer.engine.schedule.scalars()})
     if best:
         flush(trainer.best_path)
-    arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
     with new_file(trainer.folder / NAME) as draft:
-        save_arrays(arrays, draft, {"state": text, "crc32": _checksum(tensors, text)})
+        save_arrays(arrays, draft, {"state": text, "crc32": _checksum(arrays, arrays.__getitem__, text)})
     for path in trainer.folder.glob("*.safetensors"):
         if path.name not in (NAME, trainer.best_path.name):
             path.unlink()
@@ -56,7 +50,7 @@ def save_checkpoint(trainer: Trainer) -> None:
 @contextmanager
 def _opened(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
-        with safe_open(folder / NAME, "pt") as file:
+        with safe_open(folder / NAME, "numpy") as file:
             yield file, json.loads(file.metadata()["state"])
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise InputError(
@@ -75,16 +69,14 @@ def saved_settings(folder: Path) -> ResolvedSettings | None:
 
 def restore(trainer: Trainer) -> None:
     """Put the trainer where its folder's checkpoint left off."""
-    tensors = _tensors(trainer)
     with _opened(trainer.folder) as (file, state):
-        for name, tensor in tensors.items():
-            tensor.copy_(file.get_tensor(name))
-        if _checksum(tensors, file.metadata()["state"]) != file.metadata()["crc32"]:
+        if _checksum(file.keys(), file.get_tensor, file.metadata()["state"]) != file.metadata()["crc32"]:
             raise ValueError("its checksum differs")
+        trainer.engine.restore(file.get_tensor)
         if "course" in state:  # its name in format 1
             state["history"] = {"records": state["course"].pop("history"), **state["course"]}
         trainer.history = History(**state["history"])
-        trainer.optimiser.restore(**state["optimiser"])
+        trainer.engine.schedule.restore(**state["optimiser"])
         if trainer.history.best and digest(trainer.best_path) != state["best_sha256"]:
             raise ValueError("the best weights' checksum differs")
 
@@ -94,14 +86,14 @@ def run_with_checkpoints(trainer: Trainer) -> None:
     saved, group = time.monotonic(), trainer.group
     with _deferred_signals() as received:
         for _ in trainer.run():
-            steps = trainer.optimiser.steps
+            steps = trainer.steps
             stop = late = False
             if group.size == 1 or steps % _ASKING_STEPS == 0:
                 stop, late = group.any(
                     bool(received), time.monotonic() - saved > trainer.settings.checkpoint_every
                 )
             if stop or late or steps % trainer.batches.steps == 0 or trainer.finished():
-                trainer.synchronise_ranks()
+                trainer.engine.synchronise()
                 group.lead(lambda: save_checkpoint(trainer))
                 saved = time.monotonic()
             if stop:

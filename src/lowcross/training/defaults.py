@@ -48,7 +48,7 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
     if earlier_rows:
         chosen |= _going_on(chosen, new_rows, new_rows / rows)
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}
-    chosen |= {"device": str(device), "precision": choose_precision(settings.precision, device)}
+    chosen |= {"device": device, "precision": choose_precision(settings.precision, device)}
     chosen["threads"] = settings.threads or thread_count()
     return ResolvedSettings(**asdict(settings) | chosen)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,38 +17,31 @@ from torch import Tensor
 
 from lowcross.errors import InputError, JobError
 from lowcross.kernels import backend_for
-from lowcross.training.hardware import gpu_fault
+from lowcross.training.devices import gpu_fault, limit_threads
+from lowcross.training.group import ProcessGroup, Result
 
 TIMEOUT = timedelta(seconds=120)  # of silence, after which a worker counts as lost
 _BUSY, _DONE = -1, 0  # the leader's signals; a positive one is the length of an error message
 _FAILURE = "failure"  # the key under which a rank that fails tells the others why
 _SILENCE = re.compile(r"connection|timed out|timeout|broken pipe|socket|read error", re.IGNORECASE)
 
-Result = TypeVar("Result")
 
+class TorchGroup(ProcessGroup):
+    """Several processes, connected by `torch.distributed`."""
 
-class ProcessGroup:
-    """Rank 0 leads: it alone prepares the data and writes. A group of one sends nothing."""
-
-    def __init__(self, rank: int = 0, size: int = 1, store: dist.Store | None = None) -> None:
+    def __init__(self, rank: int, size: int, store: dist.Store | None = None) -> None:
         self.rank, self.size, self.leader, self._store = rank, size, rank == 0, store
-        self.bytes_sent = 0  # the size of this rank's tensors in the collectives of training steps
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Add up the ranks' tensors, in place."""
-        if self.size > 1:
-            with self._connected():
-                dist.all_reduce(tensor)
-        return tensor
+    def sum(self, values: Result) -> Result:
+        with self._connected():
+            dist.all_reduce(torch.as_tensor(values))
+        return values
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank raised it."""
-        return list(flags) if self.size == 1 else self.sum(torch.tensor(flags).int()).bool().tolist()
+        return self.sum(torch.tensor(flags).int()).bool().tolist()
 
-    def join_gradients(self, dense: Tensor, rows: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-        """Sum the dense gradient in place, and return the table rows that any rank touched, with theirs."""
-        if self.size == 1:
-            return rows, grads
+    def join_gradients(self, dense: Any, rows: Any, grads: Any) -> tuple[Any, Any]:
+        rows, grads = torch.as_tensor(rows), torch.as_tensor(grads)
         self.sum(dense)
         most = torch.tensor(len(rows))
         with self._connected():
@@ -63,14 +56,12 @@ class ProcessGroup:
             dist.all_gather(list(every), ours)
         self.bytes_sent += dense.nbytes + ours.nbytes
         every = every.flatten(end_dim=1)
-        return backend_for(every).merge_repeats(
+        merged: tuple[Tensor, Tensor] = backend_for(every).merge_repeats(
             every.view(torch.int32)[:, -1].contiguous(), every[:, :-1].contiguous()
         )
+        return merged
 
     def lead(self, work: Callable[[], Result]) -> Result | None:
-        """The leader works and gets the result, while the rest wait. Its `InputError` is raised on all."""
-        if self.size == 1:
-            return work()
         if not self.leader:
             while (signal := int(self._broadcast(torch.tensor(0)))) == _BUSY:
                 pass
@@ -186,13 +177,11 @@ def _join() -> dist.Store:
 
 
 @contextmanager
-def joined_group() -> Iterator[ProcessGroup]:
-    """The group that `torchrun` started, or a group of one."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
-        yield ProcessGroup()
-        return
+def torchrun_group() -> Iterator[ProcessGroup]:
+    """Join the other processes for as long as the block runs."""
+    limit_threads()
     store = None if dist.is_initialized() else _join()  # A group that the host started stays the host's.
-    group = ProcessGroup(dist.get_rank(), dist.get_world_size(), store)
+    group = TorchGroup(dist.get_rank(), dist.get_world_size(), store)
     try:
         yield group
     except Exception as error:

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from lowcross.dataset.prepare import Dataset
-from lowcross.nn.cross import CrossNet
-from lowcross.nn.tower import Tower
 from lowcross.schema.findings import Finding, finding
-from lowcross.schema.network import TABLE
+from lowcross.schema.network import TABLE, CrossSpec, TowerSpec
 from lowcross.scoring.metrics import entropy
 from lowcross.scoring.scorer import Scorer
 from lowcross.training.history import History
@@ -20,34 +18,32 @@ from lowcross.training.validation import loss_rows, store_logits
 LEAST_WAIT = 3.0  # seconds; a shorter wait for the loader is not worth a warning
 _SAMPLE_ROWS = 20_000
 _STACKS = {
-    CrossNet: ("cross stack", "Try --norm layer, or fewer --cross-layers."),
-    Tower: ("tower", "Try --tower-norm, or a --tower of fewer, wider layers."),
+    CrossSpec: ("cross stack", "Try --norm layer, or fewer --cross-layers."),
+    TowerSpec: ("tower", "Try --tower-norm, or a --tower of fewer, wider layers."),
 }
 
 
 def check_steps(trainer: Trainer) -> Iterator[Finding]:
-    """What the steps themselves show. Needs the optimiser, so it comes before `Trainer.finish`."""
-    settings, history, optimiser = trainer.settings, trainer.history, trainer.optimiser
+    """What the steps themselves show. Needs the engine, so it comes before `Trainer.finish`."""
+    settings, history, engine = trainer.settings, trainer.history, trainer.engine
+    state = engine.state()
     gentler = f"Try --learning-rate {settings.learning_rate / 4:.2g}, --init-scale 0.5"
-    skipped = int(optimiser.skipped)
-    expected = 10 + optimiser.steps / 100 if settings.precision == "fp16" else 0  # the loss scale's search
+    skipped = int(state["skipped"])
+    expected = 10 + trainer.steps / 100 if settings.precision == "fp16" else 0  # the loss scale's search
     if history.diverged or skipped > expected:
-        evidence = (
-            f"{skipped:,} of {optimiser.steps:,} steps had a NaN or infinite gradient and were skipped."
-        )
+        evidence = f"{skipped:,} of {trainer.steps:,} steps had a NaN or infinite gradient and were skipped."
         if history.diverged:
-            evidence = (
-                f"the loss blew up by step {optimiser.steps:,}; the best weights before that were kept."
-            )
+            evidence = f"the loss blew up by step {trainer.steps:,}; the best weights before that were kept."
         yield finding("non-finite", evidence, f"{gentler} or --norm layer.")
     elif swing := _swing(trainer):
         yield finding("swings", swing, f"{gentler} or a higher --weight-decay.")
-    sizes = optimiser.gradient_sizes()
-    for path, module in trainer.network.named_modules():
-        if type(module) in _STACKS and not history.diverged:
-            first = next(sizes[name] for name, weight in module.named_parameters(path) if weight.ndim == 2)
-            if first < 1e-4 * sizes["head.weight"]:
-                (stack, advice), share = _STACKS[type(module)], first / sizes["head.weight"]
+    squares = engine.by_name(state["square"])  # of each dense weight's recent gradients
+    head = math.sqrt(squares["head.weight"].mean())
+    for prefix, block in (pair for branch in engine.spec.branches for pair in engine.spec.blocks(branch)):
+        if type(block) in _STACKS and not history.diverged:
+            first = math.sqrt(squares[next(iter(block.shapes(prefix)))].mean())
+            if first < 1e-4 * head:
+                (stack, advice), share = _STACKS[type(block)], first / head
                 evidence = f"the {stack}'s first layer gets {share:.0e} of the head's gradient."
                 yield finding("no-gradient", evidence, advice)
     if history.waited > max(0.3 * history.seconds, LEAST_WAIT):

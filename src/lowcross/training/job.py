@@ -29,7 +29,7 @@ from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, Resolved
 from lowcross.scoring.measurement import baseline_scores
 from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint, health
-from lowcross.training.distributed import ProcessGroup
+from lowcross.training.group import ProcessGroup
 from lowcross.training.history import Record
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
@@ -157,7 +157,7 @@ class Job:
             )
         if saved:
             checkpoint.restore(trainer)
-            logger.info(f"Resuming after step {trainer.optimiser.steps:,}.")
+            logger.info(f"Resuming after step {trainer.steps:,}.")
         return trainer
 
     def train(self, trainer: Trainer) -> None:
@@ -195,7 +195,7 @@ class Job:
         """Take the trainer's best network, measure it and check its health."""
         dataset, history = trainer.dataset, trainer.history
         with self._phase("measuring"):
-            findings, steps = [*dataset.findings, *health.check_steps(trainer)], trainer.optimiser.steps
+            findings, steps = [*dataset.findings, *health.check_steps(trainer)], trainer.steps
             scorer = trainer.finish()
             valid, test = (
                 evaluate_store(scorer, store, self.progress) for store in (dataset.valid, dataset.test)

@@ -1,20 +1,19 @@
 """Predicts a run's peak memory, and fits the run into a budget. `benchmarks/plan.py` checks the sums."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-
-import torch
 
 from lowcross.dataset import counting, store
 from lowcross.errors import InputError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
-from lowcross.nn import tiled
 from lowcross.schema.network import CrossSpec, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables.chunk import chunk_rows
 from lowcross.training import batches
+from lowcross.training.fused import is_fusable
 
 RUNTIME = 540 << 20  # Python with PyTorch's CPU build, Numba and Arrow loaded and used
 MAX_PARAMETERS = 20_000_000_000
@@ -53,6 +52,8 @@ def memory_plan(settings: ResolvedSettings, encoder: Encoder, labels: Labels, ro
 
 
 def _activations(settings: ResolvedSettings, spec: NetworkSpec, rows: int) -> int:
+    if is_fusable(spec, settings):
+        return 0
     batch, step = min(settings.batch_size, rows), min(settings.batch_size * settings.accumulate, rows)
     element = 4 if settings.precision == "fp32" else 2
     wide = batch * spec.width * element
@@ -63,6 +64,8 @@ def _activations(settings: ResolvedSettings, spec: NetworkSpec, rows: int) -> in
         and cross.rank
         and not (cross.dropout or (cross.batch_norm and cross.batch_norm_after))
     ):
+        from lowcross.nn import tiled
+
         tiles = tiled.CPU_TILE_BYTES if settings.device == "cpu" else tiled.GPU_TILE_BYTES
         total += 2 * wide + min(tiles, 2 * layers * wide)
     elif cross:
@@ -141,8 +144,7 @@ def advising(parts: dict[str, int]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not typed and "allocate memory" not in str(error):
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
             raise
         remedy = advice(parts) if parts else _ADVICE["data"]
         raise InputError(f"out of memory. Pass --memory with what there is, or try {remedy}.") from None

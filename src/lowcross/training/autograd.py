@@ -1,0 +1,167 @@
+"""Trains any network on any device with PyTorch's autograd. A step never asks the device for a value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowcross.arrays import Arrays
+from lowcross.kernels import backend_for
+from lowcross.kernels.randomness import Uninitialised, dropping_with
+from lowcross.nn.network import Network
+from lowcross.schema.network import TABLE
+from lowcross.training.batches import Batch
+from lowcross.training.devices import DTYPES, limit_threads
+from lowcross.training.engine import Engine
+from lowcross.training.schedule import Update
+
+
+class AutogradEngine(Engine):
+    """The dense weights and their gradients are views of one flat vector each, which Adam updates at once."""
+
+    def __init__(self, weights: Arrays, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        limit_threads()
+        settings, averaging = self.settings, self.settings.average > 0
+        self.device, self.dtype = torch.device(settings.device), DTYPES[settings.precision]
+        with Uninitialised():
+            network = Network(self.spec)
+        kinds = {name: tensor.dtype for name, tensor in network.state_dict().items()}
+        network.load_state_dict(
+            {name: torch.from_numpy(weights[name]).to(kinds[name]) for name in kinds}, assign=True
+        )
+        self.network = network.to(self.device).train()
+
+        parameters = [network.get_parameter(name) for name in self.dense_shapes]
+        self.weights = torch.cat([parameter.data.flatten() for parameter in parameters])
+        self.grads, self.mean, self.square = (torch.zeros_like(self.weights) for _ in range(3))
+        self.average = self.weights.clone() if averaging else self.weights
+        views = (self.by_name(flat).values() for flat in (self.weights, self.grads))
+        for parameter, weight, grad in zip(parameters, *views, strict=True):
+            parameter.data, parameter.grad = weight, grad
+        self.table = network.embeddings.table.data
+        self.lag = (
+            self.table.clone() if averaging and self.sparse else self.table.new_empty(len(self.table), 0)
+        )
+        self.row_squares = self.table.new_zeros(len(self.table) * self.sparse)
+
+        norms = (module for module in network.modules() if isinstance(module, torch.nn.BatchNorm1d))
+        statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
+        self._statistics = [(buffer, buffer.clone()) for buffer in statistics]  # and their last finite values
+        self.loss_scale = self.weights.new_tensor(1024.0 if self.dtype == torch.float16 else 1.0)
+        self.skipped, self.totals = self.weights.new_zeros(()), self.weights.new_zeros(2)
+        self._generator = torch.Generator(self.device)
+
+    def train(self, batch: Batch) -> None:
+        recalled = self._recalled_counts()
+        self._generator.manual_seed(self._seed())
+        self._step(
+            Batch(*(torch.from_numpy(array).to(self.device) for array in batch)),
+            self.schedule.advance(),
+            recalled,
+        )
+        if self.schedule.must_settle:
+            self.schedule.settle(self.table, self.lag)
+
+    def _step(self, batch: Batch, update: Update, recalled: np.ndarray | None = None) -> None:
+        rows, grads = self.group.join_gradients(self.grads, *self._gradients(batch, update.table_scale))
+        if recalled is not None:
+            total = (grads / self.loss_scale).square().mean(dim=1).sum().nan_to_num(0, 0)
+            self.row_squares += torch.from_numpy(recalled).to(self.device) * total
+        grad_scale = self._grad_scale(grads.flatten())
+        for running, last in self._statistics:
+            running.copy_(torch.where(running.isfinite(), running, last, out=last))
+        if self.sparse:
+            backend_for(grads).update_rows(
+                (self.table, self.lag, self.row_squares), rows, grads, grad_scale, update.rows
+            )
+        else:
+            self.by_name(self.grads)[TABLE].index_add_(0, rows.clamp(min=0), grads)
+        state = (self.weights, self.mean, self.square, self.average)
+        backend_for(self.weights).adam(state, self.grads, grad_scale, update.adam)
+        self.grads.zero_()
+
+    def _gradients(self, batch: Batch, table_scale: Any) -> tuple[Tensor, Tensor]:
+        """Fill in the dense gradients of the scaled loss, and return the batch's table rows with theirs."""
+        group, embeddings = self.group, self.network.embeddings
+        weight = group.sum(batch.weights.sum())
+        factor, size = self.loss_scale / weight.clamp(min=1e-30), -(-self.settings.batch_size // group.size)
+        self.totals[1] += weight / group.size
+        touched = []
+        for start in range(0, len(batch.labels), size):
+            part = batch.rows(start, start + size)
+            x0 = embeddings(part.ids, part.values, self.dtype, table_scale).requires_grad_()
+            with torch.enable_grad():
+                with (
+                    torch.autocast(
+                        self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
+                    ),
+                    dropping_with(self._generator),
+                ):
+                    logits = self.network(x0, part.positions)
+                loss = torch.nn.functional.binary_cross_entropy_with_logits(
+                    logits, part.labels, part.label_weights, reduction="sum"
+                )
+                loss.backward(factor)
+                touched.append(embeddings.backward(part.ids, part.values, x0.grad, table_scale))
+            self.totals[0] += loss.detach().nan_to_num(0, 0)  # Such a step is skipped, and counted.
+        if not touched:  # This rank's share of the step was empty.
+            return batch.ids.new_empty(0), batch.values.new_empty(0, embeddings.size)
+        rows, grads = touched[0] if len(touched) == 1 else map(torch.cat, zip(*touched, strict=True))
+        merged: tuple[Tensor, Tensor] = backend_for(grads).merge_repeats(rows, grads)
+        return merged
+
+    def _grad_scale(self, row_grads: Tensor) -> Tensor:
+        """The factor that unscales and clips the gradients, or 0 if any of them is not finite."""
+        norm = (self.grads @ self.grads + row_grads @ row_grads).sqrt() / self.loss_scale
+        finite = norm.isfinite()
+        clipped = (self.settings.clip / norm).clamp(max=1) if self.settings.clip else 1.0
+        grad_scale = torch.where(finite, clipped / self.loss_scale, 0)
+        self.skipped += ~finite
+        if self.dtype == torch.float16:  # Halve on an overflow, and otherwise double every thousand steps.
+            self.loss_scale.mul_(torch.where(finite, 2**0.001, 0.5)).clamp_(1, 2.0**24)
+        return grad_scale
+
+    def take_totals(self) -> tuple[float, float]:
+        loss, weight = self.totals.tolist()
+        self.totals.zero_()
+        return loss, weight
+
+    def synchronise(self) -> None:
+        if self.group.size > 1:
+            for tensor in (self.totals, *(running for running, _ in self._statistics)):
+                self.group.sum(tensor).div_(self.group.size)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def averaged(self) -> Arrays:
+        weights = self.network.state_dict() | self.by_name(self.average)
+        if self.sparse:
+            self.schedule.settle(self.table, self.lag)
+            weights[TABLE] = self.lag if self.settings.average else self.table
+        return {name: tensor.cpu().numpy() for name, tensor in weights.items()}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        state = {
+            name: getattr(self, name)
+            for name in ("weights", "mean", "square", "loss_scale", "skipped", "totals")
+        }
+        if self.sparse:
+            state |= {"table": self.table, "energy": self.row_squares}
+        if self.settings.average:
+            state |= {"average": self.average} | ({"lag": self.lag} if self.sparse else {})
+        stored = self.spec.shapes()
+        return state | {
+            f"buffer.{name}": buffer for name, buffer in self.network.named_buffers() if name in stored
+        }
+
+    def state(self) -> Arrays:
+        return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
+
+    def restore(self, read: Callable[[str], np.ndarray]) -> None:
+        for name, tensor in self._tensors().items():
+            tensor.copy_(torch.from_numpy(read(name)))
+        for running, last in self._statistics:
+            last.copy_(running)

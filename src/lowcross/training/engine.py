@@ -1,0 +1,91 @@
+"""What the training loop needs of whatever takes its steps."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lowcross.arrays import Arrays
+from lowcross.schema.network import TABLE, NetworkSpec
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.training.batches import Batch, Batches
+from lowcross.training.group import ProcessGroup
+from lowcross.training.schedule import Schedule
+
+_MOST_RECALLED = 100_000  # gradients, since the sum fades
+
+
+class Engine(ABC):
+    """Holds a network's weights and its optimiser's state. A step with a non-finite gradient changes neither.
+
+    Args:
+        warm: Whether the weights have learned these labels already.
+    """
+
+    def __init__(
+        self, spec: NetworkSpec, settings: ResolvedSettings, batches: Batches, group: ProcessGroup, warm: bool
+    ) -> None:
+        self.spec, self.settings, self.batches, self.group, self.warm = spec, settings, batches, group, warm
+        self.schedule, self.sparse = Schedule(settings, batches.steps), settings.optimiser == "sparse"
+        # The weights that Adam moves. A checkpoint joins them into one vector, in this order.
+        self.dense_shapes = {
+            name: shape for name, shape in spec.learned_shapes().items() if name != TABLE or not self.sparse
+        }
+
+    @property
+    def most_steps(self) -> int:
+        """How many steps the next call of `train` may take."""
+        return 1
+
+    @abstractmethod
+    def train(self, batch: Batch) -> None:
+        """Take the steps whose rows these are, each on the weighted mean loss of all ranks' rows."""
+
+    @abstractmethod
+    def take_totals(self) -> tuple[float, float]:
+        """The loss and the weight of the rows since the last call."""
+
+    @abstractmethod
+    def averaged(self) -> Arrays:
+        """The averaged weights. They may share the engine's memory, until the next step."""
+
+    @abstractmethod
+    def state(self) -> Arrays:
+        """All that a checkpoint holds besides the schedule. Decay stays pending: applying it would round."""
+
+    @abstractmethod
+    def restore(self, read: Callable[[str], np.ndarray]) -> None:
+        """Take up a `state`, which another kind of engine may have written."""
+
+    @abstractmethod
+    def synchronise(self) -> None:
+        """Wait for the device, and make the ranks' states equal. Each has kept a loss of its own."""
+
+    def by_name(self, flat: Any) -> dict[str, Any]:
+        """Views of a vector that has an element for each dense weight."""
+        views, start = {}, 0
+        for name, shape in self.dense_shapes.items():
+            views[name] = flat[start : (start := start + math.prod(shape))].reshape(shape)
+        return views
+
+    def _seed(self) -> int:
+        """Decides the dropout of the coming step."""
+        return (
+            (self.settings.seed * 0x9E3779B1 + self.schedule.steps * self.group.size + self.group.rank)
+            * 0x85EBCA6B
+            % 2**61
+        )
+
+    def _recalled_counts(self) -> np.ndarray | None:
+        """Before a warm start's first update, a factor for each table row, and otherwise None.
+
+        A fresh sum of squared gradients would move a value that was seen a million times as far as a new
+        one. So each row's sum starts as this factor times the first step's total over all rows.
+        """
+        if self.schedule.steps or not (self.warm and self.sparse):
+            return None
+        encoder = self.batches.encoder
+        slots = self.batches.step_rows * len(encoder.layout.slot_fields)
+        return encoder.row_counts().clip(max=_MOST_RECALLED) / np.float32(max(slots, 1))

@@ -1,0 +1,224 @@
+"""Trains on a CPU with the kernel in `jit.step`, which needs neither autograd nor PyTorch."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from lowcross.arrays import Arrays, aligned_zeros
+from lowcross.jit import step as kernel
+from lowcross.jit.embedding import places_for
+from lowcross.jit.product import PAIRS_ARE_FASTER
+from lowcross.jit.tile import TILE
+from lowcross.schema.network import CURVES, TABLE, WHITENING, NetworkSpec
+from lowcross.schema.settings import ResolvedSettings
+from lowcross.threads import thread_count
+from lowcross.training.batches import Batch
+from lowcross.training.engine import Engine
+from lowcross.training.program import Program, has_program
+from lowcross.training.schedule import Update
+
+MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
+_MOST_STEPS = 256  # in one call of the kernel
+_PAIR = np.int32 if PAIRS_ARE_FASTER else np.float32  # Where pairs are never used, no code is made for them.
+
+
+def is_fusable(spec: NetworkSpec, settings: ResolvedSettings) -> bool:
+    """Whether the kernel knows this network, this optimiser and this precision."""
+    total, embeddings = spec.count_parameters()
+    precise = settings.precision == "fp32" or (settings.precision == "bf16" and PAIRS_ARE_FASTER)
+    small = total - embeddings <= MOST_WEIGHTS
+    return (
+        settings.device == "cpu"
+        and settings.optimiser == "sparse"
+        and precise
+        and small
+        and has_program(spec)
+    )
+
+
+def worker_count(step_rows: int) -> int:
+    """How many threads share a step."""
+    return min(thread_count(), -(-step_rows // TILE))
+
+
+class FusedEngine(Engine):
+    """Keeps the dense weights in the order in which the kernel reads them."""
+
+    def __init__(self, weights: Arrays, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        spec, settings, table = self.spec, self.settings, weights[TABLE]
+        program = Program(spec, settings.precision == "bf16", settings.clip)
+        self._network, self._whitening = program.network, weights.get(WHITENING)
+        self._places = np.concatenate([program.places[name].ravel() for name in self.dense_shapes]).astype(
+            np.int32
+        )
+        flat, mean, square, average = (aligned_zeros((program.size,)) for _ in range(4))
+        flat[self._places] = average[self._places] = np.concatenate(
+            [weights[name].ravel() for name in self.dense_shapes]
+        )
+        lag = aligned_zeros((len(table), table.shape[1] * (settings.average > 0)))
+        lag[:] = table[:, : lag.shape[1]]
+        row_squares, skipped = np.zeros(len(table), np.float32), np.zeros(1, np.float32)
+        self._state = kernel.State(flat, mean, square, average, table, lag, row_squares, skipped)
+        self._scratch, self._totals = self._make_scratch(program), np.zeros(2, np.float32)
+        self._stale_panels = True
+
+    def _make_scratch(self, program: Program) -> kernel.Scratch:
+        spec, rows = self.spec, self.batches.share_rows
+        workers, ids = worker_count(rows), rows * len(spec.layout.slot_fields)
+        most_rows = min(ids * self.group.size, spec.layout.table_rows)
+        panels, tiles = aligned_zeros((2 * program.matrix_size,)), aligned_zeros((workers, program.tile_size))
+        return kernel.Scratch(
+            panels,
+            panels.view(_PAIR),
+            grads=aligned_zeros((program.size,)),
+            grad_embeddings=aligned_zeros((rows, spec.width - spec.layout.dense)),
+            arrivals=np.zeros(1, np.int64),
+            tiles=tiles,
+            paired_tiles=tiles.view(_PAIR),
+            sums=aligned_zeros((workers, program.size)),
+            knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
+            grad_knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
+            places=np.empty((workers, places_for(most_rows)), np.int32),
+            rows=np.empty((workers, most_rows), np.int32),
+            row_grads=aligned_zeros((workers, most_rows, spec.embedding_size)),
+            row_counts=np.zeros(workers, np.int64),
+            squared_norms=np.zeros(workers),
+            losses=np.zeros((workers, _MOST_STEPS)),
+        )
+
+    @property
+    def most_steps(self) -> int:
+        return 1 if self.group.size > 1 or not self.schedule.steps else _MOST_STEPS
+
+    def train(self, batch: Batch) -> None:
+        if self._whitening is not None:
+            numbers, rest = np.hsplit(batch.values, [len(self._whitening)])
+            batch = batch._replace(values=np.hstack([numbers @ self._whitening, rest]))
+        size, rows = self.batches.share_rows, len(batch.ids)
+        bounds = [*range(0, max(rows, 1), size), rows]
+        while len(bounds) > 1:
+            recalled, seeds = self._recalled_counts(), []
+            updates: list[Update] = []
+            while len(updates) + 1 < len(bounds) and not self.schedule.must_settle:
+                seeds.append(self._seed())
+                updates.append(self.schedule.advance())
+            self._take_steps(batch, bounds[: len(updates) + 1], seeds, updates, recalled)
+            bounds = bounds[len(updates) :]
+            if self.schedule.must_settle:
+                self.schedule.settle(self._state.table, self._state.lag)
+
+    def _take_steps(
+        self,
+        batch: Batch,
+        bounds: list[int],
+        seeds: list[int],
+        updates: list[Update],
+        recalled: np.ndarray | None,
+    ) -> None:
+        weights = self.group.sum(np.array([batch.weights[a:b].sum() for a, b in pairwise(bounds)]))
+        table_scales, adam, row_steps = zip(*updates, strict=True)
+        steps = kernel.Steps(
+            batch.ids,
+            batch.values,
+            batch.labels,
+            batch.label_weights,
+            batch.positions,
+            np.array(bounds),
+            np.array(seeds),
+            factors=1 / weights.astype(np.float64).clip(min=1e-30),
+            table_scales=np.array(table_scales),
+            adam=np.array(adam, np.float32),
+            row_steps=np.array(row_steps, np.float32),
+        )
+        if self._stale_panels:
+            self._run(kernel.PANELS, steps)
+            self._stale_panels = False
+        if self.group.size == 1 and recalled is None:
+            self._run(kernel.GRADIENTS | kernel.UPDATE | kernel.PANELS, steps)
+        else:
+            self._run(kernel.GRADIENTS, steps)
+            self._join_gradients(recalled)
+            self._run(kernel.UPDATE | kernel.PANELS, steps)
+        for loss, weight in zip(self._scratch.losses.sum(axis=0).tolist(), weights.tolist(), strict=False):
+            # A step with a loss that is not finite was skipped, and counted.
+            self._totals += np.array(
+                [loss if math.isfinite(loss) else 0, weight / self.group.size], np.float32
+            )
+
+    def _join_gradients(self, recalled: np.ndarray | None) -> None:
+        """Add the other ranks' gradients to this one's, and hand all table rows to the first worker."""
+        scratch = self._scratch
+        ours = (
+            np.concatenate([own[:count] for own, count in zip(array, scratch.row_counts, strict=True)])
+            for array in (scratch.rows, scratch.row_grads)
+        )
+        rows, grads = map(np.asarray, self.group.join_gradients(scratch.grads, *ours))
+        rows, grads = rows[rows >= 0], grads[rows >= 0]
+        scratch.row_counts[:], scratch.squared_norms[:] = 0, 0
+        scratch.row_counts[0], scratch.rows[0, : len(rows)], scratch.row_grads[0, : len(rows)] = (
+            len(rows),
+            rows,
+            grads,
+        )
+        squares = np.einsum("ij,ij->", grads, grads)
+        scratch.squared_norms[0] = squares + np.einsum("i,i->", scratch.grads, scratch.grads)
+        if recalled is not None and np.isfinite(squares):
+            self._state.row_squares[:] += recalled * (squares / self.spec.embedding_size)
+
+    def _run(self, parts: int, steps: kernel.Steps) -> None:
+        arguments, arrivals = (
+            (parts, self._network, self._state, self._scratch, steps),
+            self._scratch.arrivals,
+        )
+        arrivals[0], workers = 0, len(self._scratch.tiles)
+        with ThreadPoolExecutor(workers, "lowcross-worker") as pool:
+            try:
+                others = [pool.submit(kernel.train, worker, *arguments) for worker in range(1, workers)]
+                kernel.train(0, *arguments)
+            except BaseException:  # The other workers must not wait for this one.
+                arrivals[0] = 2**62
+                raise
+        for other in others:
+            other.result()
+
+    def take_totals(self) -> tuple[float, float]:
+        loss, weight = self._totals.tolist()
+        self._totals[:] = 0
+        return loss, weight
+
+    def synchronise(self) -> None:
+        self.group.sum(self._totals)[:] /= self.group.size
+
+    def averaged(self) -> Arrays:
+        state = self._state
+        self.schedule.settle(state.table, state.lag)
+        flat, table = (state.average, state.lag) if self.settings.average else (state.weights, state.table)
+        fixed = {} if self._whitening is None else {WHITENING: self._whitening}
+        return self.by_name(flat[self._places]) | {TABLE: table} | fixed
+
+    def _arrays(self) -> tuple[Arrays, Arrays]:
+        """The state that is kept in the kernel's own order, and the rest."""
+        state = self._state
+        dense = {"weights": state.weights, "mean": state.mean, "square": state.square}
+        rest = {"table": state.table, "energy": state.row_squares, "totals": self._totals}
+        rest |= {"skipped": state.skipped.reshape(()), "loss_scale": np.ones((), np.float32)}
+        if self.settings.average:
+            dense["average"], rest["lag"] = state.average, state.lag
+        return dense, rest | ({} if self._whitening is None else {f"buffer.{WHITENING}": self._whitening})
+
+    def state(self) -> Arrays:
+        dense, rest = self._arrays()
+        return {name: array[self._places] for name, array in dense.items()} | rest
+
+    def restore(self, read: Callable[[str], np.ndarray]) -> None:
+        dense, rest = self._arrays()
+        for name, array in dense.items():
+            array[self._places] = read(name)
+        for name, array in rest.items():
+            array[...] = read(name)
+        self._stale_panels = True

@@ -1,0 +1,79 @@
+"""Draws the weights that a network starts from."""
+
+import math
+
+import numpy as np
+
+from lowcross.arrays import Arrays, aligned_zeros
+from lowcross.dataset.prepare import Dataset
+from lowcross.schema.network import (
+    ATTENTION,
+    CURVES,
+    POSITION,
+    POSITION_SCALE,
+    TABLE,
+    WHITENING,
+    CrossSpec,
+    NetworkSpec,
+    TowerSpec,
+)
+from lowcross.schema.settings import ResolvedSettings
+
+_SHARPNESS = 5.0  # of attention's softmax over cosines
+_WHITENING_ROWS = 20_000
+
+
+def initial_weights(spec: NetworkSpec, settings: ResolvedSettings, dataset: Dataset) -> Arrays:
+    """Linear layers start as PyTorch's do, cross layers as `CrossNet`'s do, and the head at the base rate."""
+    random = np.random.default_rng(settings.seed)
+    weights = {name: aligned_zeros(shape) for name, shape in spec.shapes().items()}
+
+    def normal(name: str, deviation: float) -> None:
+        random.standard_normal(dtype=np.float32, out=weights[name])
+        weights[name] *= deviation
+
+    def linear(prefix: str) -> None:
+        bound = 1 / math.sqrt(weights[f"{prefix}.weight"].shape[1])
+        for array in (weights[f"{prefix}.weight"], weights[f"{prefix}.bias"]):
+            array[:] = random.uniform(-bound, bound, array.shape)
+
+    for name in weights:
+        if name.endswith(("norm.weight", "running_var")):
+            weights[name][:] = 1
+    # Where no weight stands between the embeddings and the logit, they must start small.
+    for name in (TABLE, CURVES):
+        normal(
+            name, min(settings.embedding_init, 0.01) if "linear" in spec.branches else settings.embedding_init
+        )
+    for prefix, block in (pair for branch in spec.branches for pair in spec.blocks(branch)):
+        if isinstance(block, TowerSpec):
+            for index in range(len(block.sizes)):
+                linear(f"{prefix}.layers.{index}")
+            continue
+        for name, shape in block.shapes(prefix).items():
+            if len(shape) == 2 and not name.endswith("bias"):
+                fans = sum(shape) if isinstance(block, CrossSpec) else block.width + 1
+                normal(name, block.init_scale * math.sqrt(2 / fans))
+    linear("head")
+    rates = np.array(dataset.base_rates)
+    weights["head.bias"][:] = np.log(rates / (1 - rates))
+    if settings.model == "lr":  # Each embedding is a coefficient, so the head starts by adding them up.
+        weights["head.weight"][:, spec.layout.dense :] = 1
+    if spec.pairwise:
+        weights["pairwise"][:] = 0.5
+    if spec.attended:
+        normal(ATTENTION, 0.3)
+        weights[ATTENTION][:, 0] = _SHARPNESS
+    if positions := dataset.labels.positions:
+        weights[POSITION][:, 0] = np.divide(positions.terms, POSITION_SCALE)
+    if spec.whitened:
+        sample = dataset.train.take("values", dataset.train.spaced(_WHITENING_ROWS))
+        weights[WHITENING][:] = _whitening(sample[:, : spec.whitened], settings.whiten)
+    return weights
+
+
+def _whitening(numbers: np.ndarray, ridge: float) -> np.ndarray:
+    """ZCA. Of all ways to decorrelate some numbers, it leaves each most like itself."""
+    centred = numbers - numbers.mean(axis=0, dtype=np.float64)
+    variances, axes = np.linalg.eigh(centred.T @ centred / len(centred))
+    return np.asarray(axes / np.sqrt(variances.clip(min=0) + ridge) @ axes.T)

@@ -1,0 +1,95 @@
+"""The kernel that takes whole steps, against autograd."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from support import clicks, python, quick, rich_clicks, steps_of, trainer
+
+from lowcross.jit import step
+from lowcross.jit.product import PAIRS_ARE_FASTER
+from lowcross.kernels import use_kernels
+from lowcross.threads import limited
+from lowcross.training.autograd import AutogradEngine
+from lowcross.training.fused import FusedEngine
+from lowcross.training.program import DROPOUT_SALT
+
+SHAPES = [
+    {"tower": (64, 32, 7), "rank": 5, "cross_layers": 3, "dropout": 0.3, "embedding_size": 11},
+    {"label": "click,visits", "position": "colour", "norm": "layer", "clip": 0.1},
+    {"arrangement": "cross-only", "rank": 70, "whiten": 0.01, "average": 0},
+    {"arrangement": "cross-first", "model": "full", "accumulate": 2},
+    {"arrangement": "tower-first", "tower": (40,)},
+    {"model": "mlp", "tower": (200,), "numbers": "scaled"},
+    {"model": "lr"},
+]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"][: 1 + PAIRS_ARE_FASTER])
+@pytest.mark.parametrize("options", SHAPES, ids=lambda options: "-".join(options))
+def test_the_kernel_takes_the_steps_that_autograd_takes(options, precision, tmp_path, monkeypatch):
+    frame, options = rich_clicks(400), {"batch_size": 150, "embedding_init": 0.3, "init_scale": 1} | options
+    with limited(3):
+        ours = trainer(frame, tmp_path, precision=precision, **options)
+    theirs = trainer(frame, tmp_path, AutogradEngine, **options)
+    assert isinstance(ours.engine, FusedEngine)
+    for batch in steps_of(ours):  # A later step finds what an earlier one left in the scratch.
+        seeds = count(theirs.engine._seed() % 2**32, DROPOUT_SALT)
+        monkeypatch.setattr(torch, "randint", lambda *_, seeds=seeds, **__: next(seeds))
+        ours.step(batch)
+        with use_kernels(True):
+            theirs.step(batch)
+    found, expected = ours.engine.state(), theirs.engine.state()
+    assert found.keys() == expected.keys()
+    for state in (found, expected):  # Adam's running mean holds each weight's gradients.
+        state |= ours.engine.by_name(state["mean"])
+    for name, array in expected.items():
+        error = np.linalg.norm(found[name] - array)
+        assert error <= (2e-4 if precision == "fp32" else 0.15) * (np.linalg.norm(array) + 1e-3), name
+
+
+def test_many_steps_in_one_call_give_the_bits_of_one_at_a_time(tmp_path):
+    options = {"batch_size": 70, "tower": (16, 8), "embedding_decay": 20}  # The decay must be applied twice.
+    together, apart = (trainer(rich_clicks(), tmp_path, **options) for _ in range(2))
+    ((block, _),) = together.batches.epoch(0)
+    together.step(block)
+    for batch in steps_of(apart):
+        apart.step(batch)
+    np.testing.assert_equal(together.engine.state(), apart.engine.state())
+
+
+@pytest.mark.parametrize("engines", [(FusedEngine, AutogradEngine), (AutogradEngine, FusedEngine)])
+def test_either_engine_goes_on_from_the_others_state(engines, tmp_path):
+    first, second = (trainer(rich_clicks(), tmp_path, engine, whiten=0.1) for engine in engines)
+    *earlier, last = steps_of(first)
+    for batch in earlier:
+        first.step(batch)
+    second.engine.restore(first.engine.state().__getitem__)
+    second.engine.schedule.restore(**first.engine.schedule.scalars())
+    for run in (first, second):
+        run.step(last)
+    torch.testing.assert_close(first.engine.averaged(), second.engine.averaged(), atol=1e-5, rtol=1e-4)
+
+
+def test_a_worker_that_fails_does_not_leave_the_others_waiting(monkeypatch):
+    train = step.train
+
+    def failing(worker, *arguments):
+        if worker == 0:
+            raise KeyboardInterrupt
+        train(worker, *arguments)
+
+    monkeypatch.setattr(step, "train", failing)
+    with pytest.raises(KeyboardInterrupt):
+        quick(clicks(), threads=2)
+
+
+def test_the_default_trains_without_loading_pytorch(tmp_path):
+    rich_clicks().to_csv(tmp_path / "log.csv", index=False)
+    script = """if True:
+        import sys, lowcross
+        lowcross.train("log.csv", label="click", out="model", epochs=1, device="cpu")
+        print("torch" in sys.modules)
+    """
+    assert python("-c", script, cwd=tmp_path) == "False\n"
