@@ -9,6 +9,8 @@ setup: .venv/.installed
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@echo 'Compiling the kernels, by way of the demo.'
+	$(BIN)/lowcross demo --quiet --out .venv/demo >/dev/null
 	touch $@
 
 demo: setup

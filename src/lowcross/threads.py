@@ -1,11 +1,13 @@
 """Keeps a call to its number of threads, and runs work on them."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from itertools import chain, islice
 from typing import TypeVar
 
 import pyarrow as pa
@@ -16,6 +18,7 @@ from lowcross.cpus import allowed_cpus
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_MOST_STREAMED = 4  # items at a time, since each takes tens of megabytes
 _asked: ContextVar[int] = ContextVar("lowcross.threads")  # by the current call; 0 for the default
 _ending: ContextVar[ExitStack] = ContextVar("lowcross.limits")  # what is undone when that call ends
 _all_asked: list[int] = []  # by every running call
@@ -94,13 +97,57 @@ def limit_too(library: LibraryThreads, threads: int | None = None) -> None:
         stack.enter_context(library.limited(threads or _asked.get()))
 
 
+def _pool(workers: int, threads_each: int = 1) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "lowcross-worker", _asked.set, (threads_each,))
+
+
 def parallel_map(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Apply `work` to each item, in order. The threads end with the call, so forking stays safe."""
     workers = min(len(items), thread_count()) if len(items) > 1 else 1
     if workers == 1:
         return [work(item) for item in items]
-    with ThreadPoolExecutor(workers, "lowcross-worker") as pool:
-        return list(pool.map(work, items))
+    results: dict[int, Result] = {}
+    errors: dict[int, Exception] = {}
+    waiting = deque(enumerate(items))
+
+    def take_turns() -> None:
+        with suppress(IndexError):
+            while True:
+                index, item = waiting.popleft()
+                try:
+                    results[index] = work(item)
+                except Exception as error:
+                    errors[index] = error
+                    waiting.clear()
+
+    with _pool(workers - 1) as pool:
+        for _ in range(workers - 1):
+            pool.submit(take_turns)
+        try:
+            take_turns()
+        finally:
+            waiting.clear()
+    if errors:
+        raise errors[min(errors)]
+    return [results[index] for index in range(len(items))]
+
+
+def streamed(work: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+    """Apply `work` to a stream of large items on a few threads, and yield the results in order."""
+    threads, items = thread_count(), iter(items)
+    first = list(islice(items, 2))
+    if threads == 1 or len(first) < 2:
+        yield from map(work, chain(first, items))
+        return
+    workers = min(threads, _MOST_STREAMED)
+    with _pool(workers, threads // workers) as pool:
+        running = deque(pool.submit(work, first.pop(0)) for _ in range(2))
+        for item in items:
+            running.append(pool.submit(work, item))
+            if len(running) > workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
 
 
 def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:

@@ -69,7 +69,7 @@ def test_each_row_of_uneven_files_trains_once_an_epoch(ranks, tmp_path, monkeypa
         Batches(dataset, resolve(settings, dataset.encoder, 441), rank, ranks) for rank in range(ranks)
     ]
     orders = [
-        [float(row) for loader in loaders for batch in loader.epoch(epoch) for row in batch.weights]
+        [float(row) for loader in loaders for batch, _ in loader.epoch(epoch) for row in batch.weights]
         for epoch in (0, 1)
     ]
     assert numbers(orders[0], 440) == numbers(orders[1], 440) == list(range(441)) and orders[0] != orders[1]
@@ -80,9 +80,10 @@ def test_each_row_of_uneven_files_trains_once_an_epoch(ranks, tmp_path, monkeypa
 def test_a_log_sorted_by_label_is_mixed_although_it_is_shuffled_in_windows(tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "WINDOW_BYTES", 100_000)
     monkeypatch.setattr(batches, "RUN_BYTES", 500)
+    monkeypatch.setattr(batches, "PREFETCH_BYTES", 1)
     dataset, settings = prepared(clicks(20_000).sort_values("click"), tmp_path, batch_size=1000)
     loader = Batches(dataset, resolve(settings, dataset.encoder, 16_000))
-    assert all(0.25 < batch.labels.mean() < 0.6 for batch in list(loader.epoch(0))[:-1])
+    assert all(0.25 < batch.labels.mean() < 0.6 for batch, _ in list(loader.epoch(0))[:-1])
 
 
 @pytest.mark.parametrize("by_time", [False, True])
@@ -98,9 +99,12 @@ def test_a_training_row_sees_the_weighted_counts_of_other_folds_or_of_the_past(b
     def expected(row_codes, allowed):
         same = codes == row_codes
         matches = [same[:, 0], same[:, 1], same.all(axis=1)]
-        return counters.describe(
-            np.array([[weights[allowed & m & (labels == side)].sum() for side in (1, 0)] for m in matches])
+        counts = np.array(
+            [[weights[allowed & m & (labels == side)].sum() for side in (1, 0)] for m in matches], float
         )
+        shares = np.array([counters.base_rates[0], 1 - counters.base_rates[0]])
+        odds = np.log1p(counts / (shares / shares.min())) @ [1, -1]
+        return np.column_stack([odds, np.log1p(counts) / 8 - 0.7 / (1 + counts)])
 
     for row, found in enumerate(counter_features(dataset, train)):
         allowed = periods < periods[row] if by_time else periods != periods[row]
@@ -155,10 +159,18 @@ def test_pairs_share_their_budget_under_the_highest_cap_that_fits(sizes, budget)
 def test_a_full_tally_keeps_the_frequent_values():
     tally = ValueCounts(most=10)
     for piece in range(40):
-        tally.add(pa.array([*range(100 + 5000 * piece, 5100 + 5000 * piece), 1, 1, 1, 2, 2]))
+        tally.add(np.float32([*range(100 + 5000 * piece, 5100 + 5000 * piece), 1, 1, 1, 2, 2]))
     values, counts = tally.result()
     assert tally.capped and len(values) == 10
     assert (values[:2].to_pylist(), counts[:2].tolist()) == ([1, 2], [120, 80])
+
+
+def test_the_spellings_of_one_id_are_counted_together():
+    tally = ValueCounts(most=10)
+    pieces = [["7", " 7", None, "a"], ["7.0", "NA", "", "TRUE"], ["null", "true", "7"]]
+    assert [tally.add(pa.array(piece)) for piece in pieces] == [1, 2, 1]
+    values, counts = tally.result()
+    assert dict(zip(values.to_pylist(), counts, strict=True)) == {"7": 4, None: 4, "true": 2, "a": 1}
 
 
 def test_small_fields_that_together_name_a_person_get_a_counter(tmp_path):

@@ -25,7 +25,7 @@ def test_kernels_keep_to_the_processor_that_numba_is_told_of():
 import numpy as np
 from lowcross.jit import compiler, linear
 x, weight = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((9, 5), (5, 20)))
-found = linear.linear(x, linear.pack(weight), np.zeros(20, "f"), np.float32(-np.inf))
+found = linear.Linear(weight, np.zeros(20, "f"))(x)
 print(len(compiler.CPU_FEATURES), np.allclose(found, x @ weight, atol=1e-5))
 """
     assert python("-c", script, env=os.environ | {"NUMBA_CPU_NAME": "generic"}).split() == ["0", "True"]

@@ -1,5 +1,7 @@
 """Each kernel against its plain twin."""
 
+from collections import Counter
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowcross.features.index import KeyIndex, text_keys
+from lowcross.features.index import KeyCounts, KeyIndex, text_keys
 from lowcross.jit import linear, lookup
 from lowcross.kernels import cpu, reference
 
@@ -64,15 +66,15 @@ def adam(backend, _dtype):
     return state
 
 
-def gather(backend, dtype):
-    x0 = wide(dtype)
-    backend.gather(torch.randn(9, SIZE), 0.7, ids(), STARTS, torch.randn(ROWS, PLAIN), x0)
+def gather(backend, _dtype):
+    x0 = torch.randn(ROWS, WIDTH)
+    backend.gather(torch.randn(9, SIZE), 0.7, ids(), STARTS, torch.randn(ROWS, PLAIN + 2), PLAIN, x0)
     backend.add_curves(torch.randn(2, 4, SIZE), (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, x0)
     return x0
 
 
-def embedding_gradients(backend, dtype):
-    grad, knots = wide(dtype), torch.zeros(2, 4, SIZE)
+def embedding_gradients(backend, _dtype):
+    grad, knots = torch.randn(ROWS, WIDTH), torch.zeros(2, 4, SIZE)
     backend.curves_backward(grad, (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, knots)
     return knots, backend.spread(grad, ids(), STARTS, SIZE)
 
@@ -117,9 +119,10 @@ def test_the_index_finds_what_a_dict_finds(known, asked):
 def test_interpolation_equals_numpy():
     knots, levels = np.array([[-1, 0, 5, 5]], np.float32), np.array([[2, 3, 7, 7]], np.float32)
     numbers = np.array([[-np.inf, -1, -0.5, 0, 4, 5, 1e30, np.nan]], np.float32)
-    found = lookup.interpolate(numbers, knots, levels, np.array([9], np.float32))
+    found, first = np.empty((8, 1), np.float32), np.zeros(1, np.int64)
+    lookup.interpolate(numbers, first, knots, levels, np.array([9], np.float32), first, found)
     np.testing.assert_allclose(
-        found[0], [*np.interp(numbers[0, :-1], knots[0, :3], levels[0, :3]), 9], rtol=1e-6
+        found[:, 0], [*np.interp(numbers[0, :-1], knots[0, :3], levels[0, :3]), 9], rtol=1e-6
     )
 
 
@@ -129,6 +132,27 @@ def test_the_linear_kernel_equals_the_product_in_float64(rows, inputs, outputs, 
     x, weight, bias = (
         random.normal(size=size).astype(np.float32) for size in ((rows, inputs), (inputs, outputs), outputs)
     )
-    floor = np.float32(0 if relu else -np.inf)
-    expected = np.maximum(x.astype(np.float64) @ weight + bias, floor)
-    np.testing.assert_allclose(linear.linear(x, linear.pack(weight), bias, floor), expected, atol=1e-4)
+    layer, expected = linear.Linear(weight, bias, relu), x.astype(np.float64) @ weight + bias
+    np.testing.assert_allclose(layer(x), expected.clip(min=0) if relu else expected, atol=1e-4)
+    gate, residual = random.normal(size=(2, rows, outputs)).astype(np.float32)
+    np.testing.assert_allclose(layer.gated(gate, x, residual), gate * expected + residual, atol=1e-4)
+
+
+@given(st.lists(st.lists(st.integers(-3, 3000), max_size=1500), max_size=4))
+def test_keys_are_counted_as_a_counter_counts_them(pieces):
+    ours, theirs = KeyCounts(), Counter()
+    for piece in [*pieces, list(range(0, 4000, 2))]:
+        assert [piece[place] for place in ours.add(np.array(piece, np.int64))] == [
+            key for key in dict.fromkeys(piece) if key not in theirs
+        ]
+        theirs.update(piece)
+    assert dict(zip(*ours.items(), strict=True)) == theirs
+
+
+def test_columns_that_all_rows_share_change_no_bit_of_a_score():
+    random = np.random.default_rng(0)
+    x, weight = (random.normal(size=size).astype(np.float32) for size in ((21, 300), (300, 40)))
+    x[:, :70], x[:, 190:] = x[0, :70], x[0, 190:]
+    layer = linear.Linear(weight, weight[0])
+    assert np.array_equal(layer(x), np.vstack([layer(row[None]) for row in x]))
+    np.testing.assert_allclose(layer(x), x.astype(np.float64) @ weight + weight[0], atol=1e-4)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import python, rich_clicks, trainer
+from support import python, rich_clicks, steps_of, trainer
 
 import lowcross
 from lowcross.nn.backend import TorchBackend
@@ -11,6 +11,7 @@ from lowcross.schema.network import NetworkSpec
 from lowcross.schema.settings import MODELS
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.forward import forward
+from lowcross.training.autograd import AutogradEngine
 
 NETWORKS = [
     *({"model": name} for name in MODELS),
@@ -22,8 +23,8 @@ NETWORKS = [
 
 @pytest.mark.parametrize("options", NETWORKS, ids=str)
 def test_each_backend_equals_the_training_network_in_float64(options, tmp_path):
-    run = trainer(rich_clicks(300), tmp_path, batch_size=300, **options)
-    spec, network = NetworkSpec(run.settings, run.dataset.encoder.layout), run.network.eval()
+    run = trainer(rich_clicks(300), tmp_path, AutogradEngine, batch_size=300, **options)
+    spec, network = NetworkSpec(run.settings, run.dataset.encoder.layout), run.engine.network.eval()
     torch.manual_seed(0)
     for tensor in network.state_dict().values():
         if tensor.is_floating_point():
@@ -31,9 +32,9 @@ def test_each_backend_equals_the_training_network_in_float64(options, tmp_path):
     weights = {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
     assert {name: array.shape for name, array in weights.items()} == spec.shapes()
     assert sum(parameter.numel() for parameter in network.parameters()) == spec.count_parameters()[0]
-    ids, values, *_ = next(iter(run.batches.epoch(0)))
+    ids, values, *_ = map(torch.from_numpy, steps_of(run)[0])
     expected = network.double()(network.embeddings(ids, values.double(), torch.float64)).detach()
-    for backend in (CpuBackend(), TorchBackend(torch.device("cpu"))):
+    for backend in (CpuBackend(), TorchBackend("cpu")):
         logits = backend.run(forward(spec, weights, backend), ids.numpy(), values.numpy())
         np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-4)
 

@@ -6,7 +6,7 @@ import torch
 from support import QUICK_FLAGS, python, rich_clicks
 
 import lowcross
-from lowcross.training.distributed import ProcessGroup
+from lowcross.training.distributed import TorchGroup
 
 LAUNCHER = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
@@ -42,7 +42,7 @@ def test_ranks_join_again_after_a_restart_and_hear_of_each_others_errors(tmp_pat
     (tmp_path / "worker.py").write_text(
         """if True:
         import os, pathlib, torch
-        from lowcross.training.distributed import joined_group
+        from lowcross.training.group import joined_group
         rank, attempt, seen = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], []
         for _ in range(2):
             with joined_group() as group:
@@ -72,5 +72,5 @@ def test_only_a_broken_connection_is_a_lost_worker(message, lost, monkeypatch):
 
     monkeypatch.setattr(torch.distributed, "all_reduce", failing)
     with pytest.raises(RuntimeError, match=message) as caught:
-        ProcessGroup(0, 2).sum(torch.ones(1))
+        TorchGroup(0, 2).sum(torch.ones(1))
     assert ("worker was lost" in str(caught.value)) == lost

@@ -1,6 +1,7 @@
 """The kernel that takes whole steps, against autograd."""
 
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from lowcross.jit import step
 from lowcross.jit.product import PAIRS_ARE_FASTER
 from lowcross.kernels import use_kernels
 from lowcross.threads import limited
+from lowcross.training import fused
 from lowcross.training.autograd import AutogradEngine
 from lowcross.training.fused import FusedEngine
 from lowcross.training.program import DROPOUT_SALT
@@ -41,7 +43,7 @@ def test_the_kernel_takes_the_steps_that_autograd_takes(options, precision, tmp_
         with use_kernels(True):
             theirs.step(batch)
     found, expected = ours.engine.state(), theirs.engine.state()
-    assert found.keys() == expected.keys()
+    assert found.keys() == expected.keys() and step.train.signatures == [step.signature()]
     for state in (found, expected):  # Adam's running mean holds each weight's gradients.
         state |= ours.engine.by_name(state["mean"])
     for name, array in expected.items():
@@ -80,7 +82,7 @@ def test_a_worker_that_fails_does_not_leave_the_others_waiting(monkeypatch):
             raise KeyboardInterrupt
         train(worker, *arguments)
 
-    monkeypatch.setattr(step, "train", failing)
+    monkeypatch.setattr(fused, "kernel", SimpleNamespace(**vars(step) | {"train": failing}))
     with pytest.raises(KeyboardInterrupt):
         quick(clicks(), threads=2)
 

@@ -12,8 +12,8 @@ def test_a_gpu_that_pytorch_cannot_run_on_is_passed_over_or_refused(monkeypatch,
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", no_kernel)
-    assert choose_device("auto").type == "cpu" and "no kernel image" in caplog.text
+    assert choose_device("auto") == "cpu" and "no kernel image" in caplog.text
     with pytest.raises(InputError, match=r"no kernel image.*--device cpu"):
         choose_device("cuda:0")
     monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))
-    assert choose_device("auto").type == "cuda"
+    assert choose_device("auto") == "cuda"

@@ -43,7 +43,7 @@ def test_skipped_steps_are_reported(monkeypatch):
     original = Trainer.step
 
     def poisoned(self, batch):
-        batch.values[0, 0] *= np.inf if self.optimiser.steps == 3 else 1
+        batch.values[0, 0] *= np.inf if self.steps == 0 else 1
         original(self, batch)
 
     monkeypatch.setattr(Trainer, "step", poisoned)
@@ -58,7 +58,14 @@ def test_a_slow_loader_is_named(monkeypatch):
 
 
 def test_a_budget_is_met_by_accumulation_or_refused_with_advice():
-    options = {"label": "click", "batch_size": 2048, "tower": (8192,), "precision": "fp32", "device": "cpu"}
+    options = {
+        "label": "click",
+        "batch_size": 2048,
+        "tower": (8192,),
+        "norm": "batch",
+        "precision": "fp32",
+        "device": "cpu",
+    }
     free = lowcross.plan(FRAME, **options)
     tight = lowcross.plan(FRAME, memory=free["peak_bytes"], **options)
     assert tight["peak_bytes"] < free["peak_bytes"] and "--accumulate" in tight["adjustment"]
@@ -77,7 +84,7 @@ def test_an_overflow_spoils_no_running_statistic(monkeypatch):
     original = Trainer.step
 
     def step(self, batch):
-        original(self, batch._replace(values=batch.values * (np.inf if self.optimiser.steps == 3 else 1)))
+        original(self, batch._replace(values=batch.values * (np.float32(np.inf if self.steps == 3 else 1))))
 
     monkeypatch.setattr(Trainer, "step", step)
     assert quick(FRAME, norm="batch", input_norm=True, numbers="scaled").report["test"]["auc"] > 0.6
@@ -86,7 +93,9 @@ def test_an_overflow_spoils_no_running_statistic(monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"model": "full"}, {"rank": "full"}], ids=str)
 def test_the_stack_that_gets_no_gradient_is_the_one_named(options, tmp_path):
     run = trainer(clicks(100), tmp_path, **options)
+    state = run.engine.state()
+    run.engine.state = state.copy
     for starved, stack in (("branches.cross.", "cross stack"), ("branches.tower.", "tower")):
-        sizes = {name: float(not name.startswith(starved)) for name in run.optimiser.gradient_sizes()}
-        run.optimiser.gradient_sizes = sizes.copy
+        for name, squares in run.engine.by_name(state["square"]).items():
+            squares[:] = not name.startswith(starved)
         assert [found["evidence"].split("'")[0] for found in health.check_steps(run)] == [f"the {stack}"]

@@ -14,6 +14,7 @@ import lowcross
 from lowcross.errors import Interrupted
 from lowcross.tables.source import Source
 from lowcross.training import checkpoint, job, workspace
+from lowcross.training.fused import FusedEngine
 from lowcross.training.loop import Trainer
 
 OPTIONS = {"epochs": 3, "batch_size": 32, "norm": "batch", "dropout": 0.3, "tower": (16, 8)}
@@ -32,10 +33,11 @@ def stop_at(monkeypatch):
 
         def stepping(self, batch):
             original(self, batch)
-            if self.optimiser.steps == step and pending:
+            if self.steps == step and pending:
                 signal.raise_signal(pending.pop())
 
         monkeypatch.setattr(Trainer, "step", stepping)
+        monkeypatch.setattr(FusedEngine, "most_steps", 1)
 
     return stop_at
 
@@ -44,6 +46,7 @@ def stop_at(monkeypatch):
     ("number", "options"),
     [
         (signal.SIGINT, {}),
+        (signal.SIGINT, {"norm": "layer", "whiten": 0.1}),
         (signal.SIGTERM, {"preset": "dcn42"}),
         (signal.SIGTERM, {"refit": True}),
         (
@@ -75,7 +78,19 @@ def test_a_signal_saves_and_resuming_gives_the_same_bits(number, options, stop_a
 def test_killed_in_mid_epoch_and_resumed_in_a_process_with_other_hashes(tmp_path):
     rich_clicks(2000).to_csv(tmp_path / "log.csv", index=False)
     command = ["-m", "lowcross", "train", tmp_path / "log.csv", "--label", "click", *QUICK_FLAGS, "--resume"]
-    command += ["--batch-size", "16", "--tower", "16,8", "--checkpoint-every", "0.05s", "--out"]
+    command += [
+        "--batch-size",
+        "16",
+        "--tower",
+        "16,8",
+        "--epochs",
+        "60",
+        "--patience",
+        "60",
+        "--checkpoint-every",
+        "0.05s",
+        "--out",
+    ]
     python(*command, tmp_path / "whole", env=os.environ | {"PYTHONHASHSEED": "1"})
     with subprocess.Popen(
         [sys.executable, *command, tmp_path / "broken"], stderr=subprocess.DEVNULL

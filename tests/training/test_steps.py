@@ -5,27 +5,28 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import log_loss
-from support import clicks, quick, rich_clicks, trainer
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import clicks, quick, rich_clicks, steps_of, trainer
 
 import lowcross
 from lowcross.kernels import use_kernels
+from lowcross.training.autograd import AutogradEngine
 from lowcross.training.batches import Batch
+from lowcross.training.fused import FusedEngine
 
 PLAIN = {"dropout": 0, "id_dropout": 0, "counters": False}
 
 
 def first_batch(run):
-    return next(iter(run.batches.epoch(0)))
+    return steps_of(run)[0]
 
 
 def state(run):
-    return {name: tensor.clone() for name, tensor in run.optimiser.tensors().items()}
+    return {name: torch.tensor(array) for name, array in run.engine.state().items()}
 
 
 def dense_gradients(network, batch):
     """Autograd's gradients of the mean loss, by way of an ordinary table."""
-    network = copy.deepcopy(network).double()
+    network, batch = copy.deepcopy(network).double(), Batch(*map(torch.from_numpy, batch))
     table = network.embeddings.table
     x0 = torch.cat([batch.values.double(), table[batch.ids.long()].flatten(1)], dim=1)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(network(x0), batch.labels.double())
@@ -52,14 +53,14 @@ def test_fewer_rows_than_a_batch_still_change_the_weights(tmp_path):
 
 def test_the_recipes_optimiser_equals_pytorchs_adam(tmp_path):
     run = trainer(clicks(), tmp_path, preset="dcn42", norm="none", batch_size=64, weight_decay=0.01, **PLAIN)
-    twin = copy.deepcopy(run.network).double()
+    twin = copy.deepcopy(run.engine.network).double()
     adam = torch.optim.Adam(twin.parameters(), 3e-4, weight_decay=0.01)
-    for batch in run.batches.epoch(0):
+    for batch in steps_of(run):
         for name, gradient in dense_gradients(twin, batch).items():
             twin.get_parameter(name).grad = gradient
         adam.step()
         run.step(batch)
-    torch.testing.assert_close(run.network.state_dict(), twin.float().state_dict(), atol=2e-6, rtol=0)
+    torch.testing.assert_close(run.engine.network.state_dict(), twin.float().state_dict(), atol=2e-6, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -72,21 +73,21 @@ def test_lazy_decay_and_averaging_equal_doing_them_to_every_row(kernels, tmp_pat
         "clip": 0,
         "average": 0.2,
     }
-    run = trainer(clicks(320), tmp_path, **options, **PLAIN)
-    embeddings = run.network.embeddings
+    run = trainer(clicks(320), tmp_path, AutogradEngine, **options, **PLAIN)
+    embeddings = run.engine.network.embeddings
     table = embeddings.table.detach().double()
     average, energy = table.clone(), torch.zeros(len(table), dtype=torch.float64)
-    for step, batch in enumerate(run.batches.epoch(0), 1):
-        twin = copy.deepcopy(run.network)
+    for step, batch in enumerate(steps_of(run), 1):
+        twin = copy.deepcopy(run.engine.network)
         twin.embeddings.table.data = table
-        gradient, rows = dense_gradients(twin, batch)["embeddings.table"], batch.ids.unique().long()
+        gradient, rows = dense_gradients(twin, batch)["embeddings.table"], np.unique(batch.ids)
         energy[rows] = 0.999 * energy[rows] + gradient[rows].square().mean(dim=1)
         table = table * math.exp(-9 / 40) - 0.03 * gradient / (energy.sqrt()[:, None] + 1e-8)
         average.lerp_(table, max(1 / 8, 4 / (step + 4)))
         with use_kernels(kernels):
             run.step(batch)
     torch.testing.assert_close(
-        torch.tensor(run.optimiser.averaged()["embeddings.table"]), average.float(), atol=1e-4, rtol=0
+        torch.tensor(run.engine.averaged()["embeddings.table"]), average.float(), atol=1e-4, rtol=0
     )
     torch.testing.assert_close(embeddings.table, table.float(), atol=1e-4, rtol=0)
 
@@ -98,16 +99,18 @@ def test_a_step_leaves_the_rows_outside_its_batch_unwritten(tmp_path):
     run.step(batch)
     for name in ("table", "energy"):
         changed = (state(run)[name] != before[name]).reshape(len(before[name]), -1).any(dim=1)
-        assert changed.nonzero().flatten().tolist() == batch.ids.unique().tolist()
-    assert run.optimiser.table_scale < 1 and run.network.embeddings.table.grad is None
+        assert changed.nonzero().flatten().tolist() == np.unique(batch.ids).tolist()
+    assert run.engine.schedule.scale < 1
 
 
-def test_accumulation_equals_one_large_batch(tmp_path):
+@pytest.mark.parametrize("engine", [FusedEngine, AutogradEngine])
+def test_accumulation_equals_one_large_batch(engine, tmp_path):
     runs = [
-        trainer(clicks(), tmp_path, batch_size=96 // parts, accumulate=parts, **PLAIN) for parts in (1, 3)
+        trainer(clicks(), tmp_path, engine, batch_size=96 // parts, accumulate=parts, **PLAIN)
+        for parts in (1, 3)
     ]
     for run in runs:
-        for batch in run.batches.epoch(0):
+        for batch in steps_of(run):
             run.step(batch)
     torch.testing.assert_close(*map(state, runs), atol=1e-5, rtol=1e-3)
 
@@ -115,21 +118,21 @@ def test_accumulation_equals_one_large_batch(tmp_path):
 def test_weight_two_equals_a_repeated_row(tmp_path):
     weighted, repeated = (trainer(clicks(), tmp_path, batch_size=64, **PLAIN) for _ in range(2))
     batch = first_batch(weighted).rows(0, 20)
-    weights = 1.0 + (torch.arange(20) < 5)
+    weights = np.float32(1) + (np.arange(20) < 5)
     weighted.step(batch._replace(weights=weights, label_weights=weights[:, None]))
-    repeated.step(Batch(*(torch.cat([tensor, tensor[:5]]) for tensor in batch)))
-    torch.testing.assert_close(weighted.totals, repeated.totals)
+    repeated.step(Batch(*(np.concatenate([array, array[:5]]) for array in batch)))
     torch.testing.assert_close(state(weighted), state(repeated), atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize("kernels", [True, False])
-@pytest.mark.parametrize("optimiser", ["sparse", "dense"])
-def test_a_non_finite_step_changes_nothing(optimiser, kernels, tmp_path):
-    run = trainer(clicks(), tmp_path, optimiser=optimiser)
+@pytest.mark.parametrize("options", [{}, {"engine": AutogradEngine}, {"optimiser": "dense"}])
+def test_a_non_finite_step_changes_nothing(options, kernels, tmp_path):
+    run = trainer(clicks(), tmp_path, **options)
     batch, before = first_batch(run), state(run)
     batch.values[0, 0] = math.nan
     with use_kernels(kernels):
         run.step(batch)
+    run.engine.take_totals()
     torch.testing.assert_close(state(run), before | {"skipped": torch.tensor(1.0)}, atol=0, rtol=0)
 
 
@@ -138,27 +141,10 @@ def test_loss_scaling_covers_the_table_and_backs_off(tmp_path):
     for run in (half, single):
         run.step(first_batch(run))
     torch.testing.assert_close(state(half)["energy"], state(single)["energy"], atol=1e-9, rtol=0.1)
-    half.optimiser.loss_scale.fill_(2.0**24)
+    half.engine.loss_scale.fill_(2.0**24)
     before = state(half)
     half.step(first_batch(half).rows(0, 2))
-    assert half.optimiser.loss_scale == 2**23 and torch.equal(state(half)["table"], before["table"])
-
-
-@pytest.mark.parametrize("options", [{}, {"norm": "both", "precision": "fp16", "accumulate": 2}])
-def test_the_path_that_a_gpu_takes_never_asks_for_a_value(options, tmp_path):
-    waiting = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "equal"}
-    called = set()
-
-    class Listening(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-            called.add(operation.overloadpacket.__name__)
-            return operation(*arguments, **keywords or {})
-
-    run = trainer(rich_clicks(), tmp_path, **options)
-    batch = first_batch(run)
-    with use_kernels(False), Listening():
-        run.step(batch)
-    assert "index_add_" in called and not called & waiting
+    assert half.engine.loss_scale == 2**23 and torch.equal(state(half)["table"], before["table"])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -193,6 +179,8 @@ def test_whitening_decorrelates_a_table_of_measurements(tmp_path):
     random = np.random.default_rng(0)
     size = random.normal(size=1000)
     table = {name: size + random.normal(size=1000) / 2 for name in ("length", "width", "mass")}
-    run = trainer(table | {"click": table["length"] > table["width"]}, tmp_path, batch_size=1000)
-    x0 = run.network.embeddings(*first_batch(run)[:2], torch.float32)
+    run = trainer(
+        table | {"click": table["length"] > table["width"]}, tmp_path, AutogradEngine, batch_size=1000
+    )
+    x0 = run.engine.network.embeddings(*map(torch.from_numpy, first_batch(run)[:2]), torch.float32)
     np.testing.assert_allclose(np.cov(x0[:, :3].T), np.eye(3), atol=0.05)

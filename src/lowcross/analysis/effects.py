@@ -44,8 +44,7 @@ class Swaps:
                     codes[index][:, slots] = given[0][:, slots]
                     values[index][:, columns] = given[1][:, columns]
             codes, values = (array.reshape(len(group) * len(ours), -1) for array in (codes, values))
-            if encoder.counters:
-                values[:, encoder.layout.counter_columns] = encoder.counters.features(codes)
+            encoder.look_up_counters(codes, values)
             logits = overall_logits(self.scorer.labels, self.scorer.logits(codes, values), self.label)
             found.append(logits.reshape(len(group), -1))
             self.progress.advance(len(codes))

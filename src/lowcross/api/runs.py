@@ -30,10 +30,12 @@ from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.scorer import Scorer
 from lowcross.threads import limited
 from lowcross.training import outlook, workspace
+from lowcross.training.fused import suits_kernel
 from lowcross.training.group import joined_group
 from lowcross.training.hardware import choose_device
 from lowcross.training.job import Job, Run
 from lowcross.training.plan import make_plan
+from lowcross.training.precompile import compiling_ahead
 
 _REPORT_BUDGET = 50_000  # rows through the network for the crosses in training's report
 
@@ -176,7 +178,8 @@ def _complete_report(job: Job, run: Run) -> dict[str, Any]:
 
 def _finished(job: Job) -> Model | None:
     """The leader's model."""
-    run = job.run()
+    with compiling_ahead(suits_kernel(job.log.settings)):
+        run = job.run()
     explanation = job.group.lead(lambda: _complete_report(job, run))
     scorer = job.refit(run) if job.log.settings.refit else run.scorer
     return _model(scorer, explanation) if scorer else None

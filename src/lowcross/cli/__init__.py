@@ -17,12 +17,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = ""
     try:
         arguments = parse(argv)
-        if argv is None and arguments["command"] in ("predict", "evaluate", "observe", "serve"):
-            sys.meta_path.insert(0, _WithoutOptionalImports())
+        hidden = {"pandas", "scipy"}
+        if argv is None and arguments["command"] not in ("compare", "tune"):
+            sys.meta_path.insert(0, _WithoutOptionalImports(hidden))
         gc.disable()  # the libraries' objects live to the end, and searching them takes half a second
         from lowcross.cli import commands, terminal  # after parsing, so that --help answers at once
         from lowcross.files import writing
 
+        hidden.remove("pandas")  # Arrow has asked by now, and a few Parquet files do need it.
         gc.freeze()
         gc.enable()
         name, as_json = arguments.pop("command"), arguments.pop("json", False)
@@ -60,11 +62,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _WithoutOptionalImports:
     """Arrow imports pandas and Numba imports SciPy if they are installed, which slows the start by half.
 
-    Scoring files needs neither. Only the command hides them, because it has the process to itself.
+    Only the command hides them, because it has the process to itself.
     """
 
+    def __init__(self, hidden: set[str]) -> None:
+        self.hidden = hidden
+
     def find_spec(self, name: str, *_: object) -> None:
-        if name in ("pandas", "scipy"):
+        if name in self.hidden:
             raise ModuleNotFoundError(f"the lowcross command does not load {name}", name=name)
 
 

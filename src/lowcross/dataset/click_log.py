@@ -1,9 +1,11 @@
 """Reads the labelled rows of a job, and tells of each whether it trains, validates or tests."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from lowcross.dataset.label_survey import LabelSurvey
 from lowcross.dataset.overlap import Overlap
 from lowcross.dataset.requests import find_clock, find_request
 from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_requests, draw_rows
+from lowcross.dataset.spool import Rows, Spool
 from lowcross.errors import InputError, listing
 from lowcross.features.index import id_keys
 from lowcross.features.joins import joined, read_tables, replace_tables, written_paths
@@ -30,19 +33,10 @@ from lowcross.schema.settings import Settings
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
+from lowcross.threads import prefetched
 
 MAX_PERIODS = 1000
 _TIME_SAMPLE = 1_000_000
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Labelled rows of one part."""
-
-    part: int
-    chunk: Chunk
-    labels: np.ndarray  # (rows, labels)
-    times: np.ndarray | None
 
 
 class ClickLog:
@@ -86,6 +80,8 @@ class ClickLog:
         self.sources = self._joined = {part: source for part, (source, _) in sources.items()}
         self.source, self.joins, self.progress = self.sources[TRAIN], sources[TRAIN][1], progress
         self.scratch: Path | None = None  # for temporary files
+        self._spool: Spool | None = None
+        self._unlabelled: dict[int, int] = {}  # how many rows of each source had no label
         self.live: LiveMemory | None = None
         present = {name.strip().casefold() for name in self.source.columns}
         for part in self.source.parts:
@@ -227,38 +223,63 @@ class ClickLog:
             raise InputError("--valid already says which rows validate. Leave out --split.")
         return np.empty(0), 1.0
 
+    @contextmanager
+    def spooling(self, folder: Path) -> Iterator[None]:
+        """In the block, scratch files go to this folder, and the data is parsed and split only once."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as place:
+            self.scratch, self._spool = folder, Spool(Path(place))
+            try:
+                yield
+            finally:
+                self._spool = None
+
     def read(
         self,
         names: Sequence[str],
         task: str,
         only_training: bool = False,
-        warn: bool = True,
+        last: bool = False,
         overlap: Overlap | None = None,
     ) -> Iterator[Rows]:
-        """The named columns of the rows that have a label. With `warn`, the others are reported."""
+        """The named columns of the rows that have a label. The `last` reading reports the others."""
         for part, source in self.sources.items():
-            if part == TRAIN or not only_training or self.everything_trains:
-                for rows in self._read(part, source, list(names), task, warn, overlap):
-                    if self.everything_trains:
-                        yield replace(rows, part=TRAIN)
-                    elif rows.part == TRAIN or not only_training:
-                        yield rows
+            if part != TRAIN and only_training and not self.everything_trains:
+                continue
+            self.progress.start(task, self.rows if part == TRAIN else None)
+            for rows in self._pieces(part, list(names), last, overlap):
+                if rows.part == TRAIN or not only_training:
+                    yield rows
+                self.progress.advance(len(rows.chunk))
+            if last:
+                source.report_omissions(self._unlabelled[part])
 
-    def _read(
-        self, part: int, source: Source, names: list[str], task: str, report: bool, overlap: Overlap | None
-    ) -> Iterator[Rows]:
-        time = self.settings.time if part == TRAIN or self.everything_trains else None
+    def _pieces(self, part: int, names: list[str], last: bool, overlap: Overlap | None) -> Iterator[Rows]:
+        spool = self._spool if part == TRAIN and not overlap else None
+        if spool and spool.has(names):
+            return spool.read(names, last)
+        if spool and not spool.filled and not last:
+            later = filter(None, [self.settings.weight, self.settings.group, self.settings.position])
+            return spool.filling(self._parse(part, [*names, *later], overlap))
+        return self._parse(part, names, overlap)
+
+    def _parse(self, part: int, names: list[str], overlap: Overlap | None) -> Iterator[Rows]:
+        source, time = (
+            self.sources[part],
+            self.settings.time if part == TRAIN or self.everything_trains else None,
+        )
         if part != TRAIN and self.labels.weight in names and not source.has(self.labels.weight):
             logger.warning(f"{source.name} has no column {self.labels.weight!r}, so its rows weigh 1 each.")
             names.remove(self.labels.weight)
         chunks = source.chunks(
             [*names, *self.labels.columns, *filter(None, [time, self.request if part == TRAIN else None])]
         )
-        drawn, blank = np.random.default_rng(self.settings.seed).random(2), 0
-        for chunk in self.progress.track(task, chunks, self.rows if part == TRAIN else None):
+        drawn, self._unlabelled[part] = np.random.default_rng(self.settings.seed).random(2), 0
+        for chunk in prefetched(chunks):
             labels = self.labels.read(chunk)
             labelled = is_labelled(labels)
-            chunk, labels, blank = chunk.select(labelled), labels[labelled], blank + (~labelled).sum()
+            self._unlabelled[part] += int((~labelled).sum())
+            chunk, labels = chunk.select(labelled), labels[labelled]
             when = self._times(chunk) if time and len(chunk) else None
             parts = np.full(len(chunk), part)
             if part == TRAIN:
@@ -268,8 +289,6 @@ class ClickLog:
                 parts = np.where(draws < self._since, -1, np.searchsorted(self.cuts, draws, "right"))
             if overlap:
                 overlap.add(chunk, labels[:, 0] > 0)
-            for found in np.unique(parts[parts >= 0]):
-                keep = parts == found
-                yield Rows(int(found), chunk.select(keep), labels[keep], None if when is None else when[keep])
-        if report:
-            source.report_omissions(blank)
+            for found in (TRAIN, VALID, TEST):
+                if (keep := parts == found).any():
+                    yield Rows(TRAIN if self.everything_trains else found, chunk, labels, when).select(keep)

@@ -7,16 +7,34 @@ Rows that are scored see the counts of all training rows.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
+from lowcross.arrays import Arrays
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.store import Store
+from lowcross.dataset.store import Store, StoreWriter
 from lowcross.features.counters import OWNER_BITS, Counters
+from lowcross.features.encoder import Encoder
+from lowcross.features.index import KeyCounts
 from lowcross.jit.lookup import add_counts
+from lowcross.threads import parallel_map, prefetched, streamed
 
 FOLDS = 20
 MOST_KEYS = 4_000_000  # of all combinations; past it, the largest keep only their most frequent
+_PIECE_BYTES = 8 << 20
+_KEPT_PIECES = (
+    12  # of a period, which stay in memory. Any others are read again each time that they are needed.
+)
+
+
+class _Piece(NamedTuple):
+    """Some training rows, their entries among the counts, and what they add to those."""
+
+    arrays: Arrays
+    entries: np.ndarray
+    amounts: np.ndarray
 
 
 def keys_at_most(counters: Counters, rows: int) -> int:
@@ -25,64 +43,111 @@ def keys_at_most(counters: Counters, rows: int) -> int:
     return min(int(np.minimum(possible, rows).sum()), MOST_KEYS)
 
 
-def count_clicks(start: Counters, store: Store, columns: slice, log: ClickLog) -> Counters:
-    """Add the training rows to the counts, and write into each row's `columns` what it is allowed to see."""
-    progress, by_time = log.progress, bool(log.settings.time)
-    progress.start("Counting clicks", 2 * len(store))
+def count_clicks(encoder: Encoder, store: Store, out: StoreWriter, log: ClickLog) -> Counters:
+    """Count the training rows, and copy them to `out` by period, with the counts that each may see."""
+    progress, by_time, start = log.progress, bool(log.settings.time), encoder.counters
+    assert start
+    progress.start("Counting clicks", len(store))
     keys, singles = _frequent_keys(start, store), 1 + start.sizes.sum()
     counts = np.zeros((singles + len(keys), start.counts.shape[1]))
     counts[:singles] = start.counts[:singles]
     counts[singles:] = start.counts[start.key_entries(keys)]
-    counters = replace(start, keys=keys, counts=counts)
-    periods = np.unique(np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()]))
+    counters, size = replace(start, keys=keys, counts=counts), _piece_rows(encoder)
 
-    def add(rows: np.ndarray | slice, sign: int) -> None:
-        shares, masses = log.labels.targets(store["labels"][rows], log.settings.negative_rate)
-        masses = sign * masses.astype(np.float64) * store["weights"][rows, None]
-        amounts = np.stack([masses * shares, masses * (1 - shares)], axis=2).reshape(len(masses), -1)
-        if log.labels.positions:  # A non-click says less where few people look.
-            amounts[:, 1] *= np.exp(log.labels.positions.terms)[store["positions"][rows]]
-        add_counts(counts, counters.entries(store["codes"][rows]), amounts)
+    def looked_up(rows: np.ndarray) -> _Piece:
+        arrays = store.take_all(rows)
+        return _Piece(arrays, counters.entries(arrays["codes"]), _amounts(arrays, log))
 
-    if not by_time:
-        for block in store.blocks():
-            add(block, 1)
-    for period in periods:
-        if not by_time:
-            for rows in _rows_of(store, period):
-                add(rows, -1)
-        for rows in _rows_of(store, period):
-            seen = counts.take(counters.entries(store["codes"][rows]), axis=0).clip(min=0)
-            store["values"][rows, columns] = counters.describe(seen).reshape(len(rows), -1)
-            progress.advance(len(rows))
-        for rows in _rows_of(store, period):
-            add(rows, 1)
-            progress.advance(len(rows))
-    counters.counts = counts.clip(min=0).astype(np.float32)
+    def described(piece: _Piece) -> Arrays:
+        values = _widened(piece.arrays["values"], encoder)
+        counters.describe(piece.entries, encoder.layout.counter_columns.start, values)
+        return piece.arrays | {"values": values}
+
+    def counted() -> Iterator[Arrays]:
+        for piece in () if by_time else streamed(looked_up, store.pieces(size)):
+            add_counts(counts, piece.entries, piece.amounts)
+        for period in np.unique(
+            np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()])
+        ):
+            rows = list(_rows_of(store, period, size))
+            kept, rest = parallel_map(looked_up, rows[:_KEPT_PIECES]), rows[_KEPT_PIECES:]
+            for piece in () if by_time else chain(kept, streamed(looked_up, rest)):
+                add_counts(counts, piece.entries, -piece.amounts)
+            yield from map(described, chain(kept, streamed(looked_up, rest)))
+            for piece in chain(kept, streamed(looked_up, rest)):
+                add_counts(counts, piece.entries, piece.amounts)
+
+    for arrays in prefetched(counted()):
+        out.append(**arrays)
+        progress.advance(len(arrays["codes"]))
+    counters.counts = counts.clip(min=0, out=counts).astype(np.float32)
     return counters
 
 
-def _rows_of(store: Store, period: int) -> Iterator[np.ndarray]:
-    for block in store.blocks():
-        if len(rows := np.flatnonzero(store["periods"][block] == period)):
-            yield rows + block.start
+def copy_with_counters(encoder: Encoder, store: Store, out: StoreWriter) -> None:
+    """Copy held-out rows to `out`, with the counts of all training rows."""
+
+    def completed(rows: np.ndarray) -> Arrays:
+        arrays = store.take_all(rows)
+        encoder.look_up_counters(arrays["codes"], values := _widened(arrays["values"], encoder))
+        return arrays | {"values": values}
+
+    for arrays in streamed(completed, store.pieces(_piece_rows(encoder))):
+        out.append(**arrays)
+
+
+def _widened(values: np.ndarray, encoder: Encoder) -> np.ndarray:
+    """Values that were encoded without counters, with room for those."""
+    layout = encoder.layout
+    wide = np.empty((len(values), layout.value_count), np.float32)
+    wide[:, layout.scaled_columns], wide[:, layout.curve_columns] = np.hsplit(values, [len(layout.scaled)])
+    return wide
+
+
+def _piece_rows(encoder: Encoder) -> int:
+    """How many encoded rows a thread takes at a time."""
+    return max(_PIECE_BYTES // encoder.layout.row_bytes, 1)
+
+
+def _amounts(arrays: Arrays, log: ClickLog) -> np.ndarray:
+    """What each row adds to its counts: for each label, its clicks and its non-clicks."""
+    shares, masses = log.labels.targets(arrays["labels"], log.settings.negative_rate)
+    masses = masses.astype(np.float64) * arrays["weights"][:, None]
+    amounts = np.stack([masses * shares, masses * (1 - shares)], axis=2).reshape(len(masses), -1)
+    if log.labels.positions:  # A non-click says less where few people look.
+        amounts[:, 1] *= np.exp(log.labels.positions.terms)[arrays["positions"]]
+    return amounts
+
+
+def _rows_of(store: Store, period: int, size: int) -> Iterator[np.ndarray]:
+    """The numbers of a period's rows, so many at a time."""
+    rows = np.concatenate(
+        [np.flatnonzero(store["periods"][block] == period) + block.start for block in store.blocks()]
+    )
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def _frequent_keys(start: Counters, store: Store) -> np.ndarray:
-    weights = start.counts[1 + start.sizes.sum() :, :2].sum(axis=1)
+    weights = np.ceil(start.counts[1 + start.sizes.sum() :, :2].sum(axis=1)).clip(min=1)
     earlier = (start.keys >> OWNER_BITS == index for index in range(len(start.combinations)))
-    kept = [(start.keys[ours], weights[ours]) for ours in earlier]
-    for block in store.blocks() if kept else ():
-        for index, own in enumerate(start.combination_keys(start.single_entries(store["codes"][block])).T):
-            new, counts = np.unique(own[own >= 0], return_counts=True)
-            keys, places = np.unique(np.concatenate([kept[index][0], new]), return_inverse=True)
-            kept[index] = keys, np.bincount(places, np.concatenate([kept[index][1], counts]))
-        most = _fair_share([len(keys) for keys, _ in kept], MOST_KEYS)
-        for index, (keys, totals) in enumerate(kept):
+    tallies = [KeyCounts(start.keys[ours], weights[ours]) for ours in earlier]
+
+    def keep_most_frequent() -> None:
+        most = _fair_share(list(map(len, tallies)), MOST_KEYS)
+        for index, (keys, totals) in enumerate(map(KeyCounts.items, tallies)):
             if len(keys) > most:
-                best = np.sort(np.argsort(-totals, kind="stable")[:most])
-                kept[index] = keys[best], totals[best]
-    return np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in kept)])
+                best = np.argpartition(-totals, most)[:most]
+                tallies[index] = KeyCounts(keys[best], totals[best])
+
+    if not tallies:
+        return start.keys
+    for block in store.blocks():
+        found = zip(tallies, start.combination_keys(store["codes"][block]), strict=True)
+        parallel_map(lambda pair: pair[0].add(pair[1][pair[1] >= 0]), list(found))
+        if sum(map(len, tallies)) > 1.25 * MOST_KEYS:
+            keep_most_frequent()
+    keep_most_frequent()
+    return np.concatenate([tally.items()[0] for tally in tallies])
 
 
 def _fair_share(sizes: list[int], budget: int) -> int:

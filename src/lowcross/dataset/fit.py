@@ -26,6 +26,7 @@ from lowcross.schema.layout import QUANTILE_SHARES, Field
 from lowcross.schema.settings import AUTO, Settings
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
+from lowcross.threads import parallel_map
 
 MOST_EMBEDDED_NUMBERS = 100  # With more numeric columns than this, `--numbers auto` only scales them.
 
@@ -172,8 +173,8 @@ def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], 
     settings, chosen = log.settings, chosen_roles(log.source, log.settings, log.special)
     special = log.special
     sample, clicks = sample_rows(log, _sampled_names(log))
-    columns = {}
-    for name in log.source.columns:
+
+    def choose(name: str) -> Column:
         if name in special:
             column = Column(name, f"--{special[name]}", role=special[name])
         elif chosen.get(name) == "drop":
@@ -191,8 +192,9 @@ def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], 
                     raise InputError(f"--share needs columns of ids, and {name!r} is {column.role}.")
                 column = CategoricalFeature(name, "--share")
             column.forced = True
-        columns[name] = column
-    return columns, sample, clicks
+        return column
+
+    return {column.name: column for column in parallel_map(choose, log.source.columns)}, sample, clicks
 
 
 def _fit_scales(feature: Feature, sample: Chunk, statistics: Statistics, settings: Settings) -> None:

@@ -91,11 +91,9 @@ def _levels(item: Field, encoder: Encoder, rows: Encoded) -> tuple[np.ndarray, n
 
 def _alone(levels: np.ndarray, outcome: np.ndarray) -> tuple[float, float]:
     """The AUC of the levels' click rates, and their gain in log-likelihood, each half judged by the other."""
-    size, base, half = (
-        levels.max() + 1,
-        outcome.mean(),
-        np.random.default_rng(0).integers(2, size=len(levels)),
-    )
+    levels = (np.cumsum(np.bincount(levels) > 0) - 1)[levels]  # Only those that occur need a cell.
+    size, base = levels.max() + 1, outcome.mean()
+    half = np.random.default_rng(0).integers(2, size=len(levels))
     cells = half * size + levels
     clicks, others = (np.bincount(cells, side, 2 * size) for side in (outcome, ~outcome))
     prior = 1 / min(base, 1 - base)

@@ -9,6 +9,7 @@ from lowcross.features.counters import Counters, empty_counters
 from lowcross.features.encoder import Encoder
 from lowcross.jit import lookup
 from lowcross.schema.settings import AUTO, Auto
+from lowcross.threads import parallel_map
 
 MOST_COUNTED = 200  # fields; past that, those with the most values
 MOST_PAIRS = 45  # every pair of ten fields
@@ -16,7 +17,6 @@ MOST_SCREENED = 60  # fields
 LEAST_EVIDENCE = 3.0  # in standard errors
 MOST_MEMBERS, MOST_SEEDS = 12, 8  # fields in a combination, and pairs that are grown into one
 LEAST_GAIN, LEAST_GROWN_EVIDENCE = 1.2, 10.0  # for a further member: a factor on the evidence, and the result
-_CELLS = 65521  # a prime; a pair's values are hashed into this many cells for the screen
 
 
 def choose_counters(
@@ -52,7 +52,8 @@ def choose_counters(
 
 
 def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return (first * 40503 + second) % _CELLS
+    lookup.join_cells(first, second, cells := np.empty(len(first), np.int64))
+    return cells
 
 
 class _Errors:
@@ -68,7 +69,9 @@ class _Errors:
 
     def of_pairs(self, columns: np.ndarray, pairs: np.ndarray) -> np.ndarray:
         """The evidence of each pair of columns."""
-        return np.array([self.evidence(_joined(columns[first], columns[second])) for first, second in pairs])
+        return np.array(
+            parallel_map(lambda pair: self.evidence(_joined(columns[pair[0]], columns[pair[1]])), list(pairs))
+        )
 
     def absorb(self, cells: np.ndarray) -> None:
         """Take out what a counter on these cells explains."""

@@ -1,6 +1,7 @@
 """Encodes every row of a log once, and keeps the result on disk for training to read."""
 
 import json
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from safetensors import SafetensorError
 
-from lowcross.dataset.click_log import ClickLog, Rows
-from lowcross.dataset.counting import FOLDS, count_clicks
+from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.counting import FOLDS, copy_with_counters, count_clicks
 from lowcross.dataset.label_totals import LabelTotals
 from lowcross.dataset.overlap import Overlap
 from lowcross.dataset.split import PART_NAMES, TRAIN, VALID
+from lowcross.dataset.spool import Rows
 from lowcross.dataset.store import Store, StoreWriter
 from lowcross.errors import InputError
-from lowcross.features.encoder import Encoder
+from lowcross.features.encoder import Encoded, Encoder
 from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
 from lowcross.features.seen import SeenRows, row_keys
@@ -27,8 +29,9 @@ from lowcross.progress import logger
 from lowcross.schema.findings import Finding
 from lowcross.schema.layout import UNKNOWN
 from lowcross.tables.chunk import Chunk
+from lowcross.threads import streamed
 
-_SUMMARY = "dataset.json"
+_SUMMARY, _UNCOUNTED = "dataset.json", "uncounted"
 
 
 class Earlier(NamedTuple):
@@ -108,14 +111,21 @@ def encode_log(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier |
 
 def _encode(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier) -> Dataset:
     settings = log.settings
-    writers = [StoreWriter(folder / name) for name in PART_NAMES]
+    # Counters can be looked up only when all rows are counted, so the rows are first stored without them.
+    bare, place = encoder.with_counters(None), folder / _UNCOUNTED if encoder.counters else folder
+    writers = [StoreWriter(place / name) for name in PART_NAMES]
     random = np.random.default_rng(settings.seed)
     names = [*encoder.inputs, *filter(None, [settings.weight, settings.group, settings.position])]
     totals = LabelTotals(log.labels, settings.negative_rate)
     overlap, seen = Overlap(encoder.inputs, earlier.fingerprints), [SeenRows() for _ in PART_NAMES]
-    for rows in log.read(names, "Encoding", overlap=overlap if earlier.fingerprints else None):
-        codes, values, numbers = encoder.encode(rows.chunk, count=False)
-        seen[rows.part].add(row_keys(encoder, rows.chunk, numbers, rows.labels))
+
+    def encoded(rows: Rows) -> tuple[Rows, Encoded, np.ndarray]:
+        found = bare.encode(rows.chunk)
+        return rows, found, row_keys(encoder, rows.chunk, found.numbers, rows.labels)
+
+    reading = log.read(names, "Encoding", last=True, overlap=overlap if earlier.fingerprints else None)
+    for rows, (codes, values, _), keys in streamed(encoded, reading):
+        seen[rows.part].add(keys)
         arrays = {"codes": codes, "values": values, "labels": rows.labels}
         arrays["weights"] = log.labels.weights(rows.chunk)
         if log.labels.positions:
@@ -165,7 +175,7 @@ def _encode(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier) -> 
         )
         encoder.counters = old.emptied()
     if encoder.counters:
-        _fill_counters(dataset, log)
+        _fill_counters(dataset, log, folder)
     return dataset
 
 
@@ -191,13 +201,15 @@ def _periods(rows: Rows, log: ClickLog, random: np.random.Generator) -> np.ndarr
     return np.asarray((rows.times // log.period - log.first_time // log.period).astype(np.int32))
 
 
-def _fill_counters(dataset: Dataset, log: ClickLog) -> None:
+def _fill_counters(dataset: Dataset, log: ClickLog, folder: Path) -> None:
     encoder = dataset.encoder
     assert encoder.counters is not None
     if not encoder.counters.counts.any():  # counts carried over keep the scale that the network knows
         encoder.counters.base_rates = dataset.base_rates
-    columns = encoder.layout.counter_columns
-    encoder.counters = count_clicks(encoder.counters, dataset.train, columns, log)
-    for store in (dataset.valid, dataset.test):
-        for block in store.blocks():
-            store["values"][block, columns] = encoder.counters.features(store["codes"][block])
+    train, valid, test = writers = [StoreWriter(folder / name) for name in PART_NAMES]
+    encoder.counters = count_clicks(encoder, dataset.train, train, log)
+    copy_with_counters(encoder, dataset.valid, valid)
+    copy_with_counters(encoder, dataset.test, test)
+    dataset.close()
+    shutil.rmtree(folder / _UNCOUNTED)
+    dataset.train, dataset.valid, dataset.test = (writer.finish() for writer in writers)

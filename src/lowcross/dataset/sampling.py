@@ -19,11 +19,9 @@ def sample_rows(log: ClickLog, names: list[str], width: int = 0) -> tuple[Chunk,
         raise InputError(f"{log.source.name} has no column to learn from. Check its separator and --drop.")
     wanted = min(SAMPLE_ROWS, max(SAMPLE_CELLS // (width or len(names)), 1000))
     chance, random = wanted / max(log.rows * log.training_share, 1), np.random.default_rng(0)
-    chunks, labels = [], []
-    for found in log.read(names, "Sampling columns", only_training=True, warn=False):
-        taken = random.random(len(found.chunk)) < chance
-        chunks.append(found.chunk.select(taken))
-        labels.append(found.labels[taken])
-    if not sum(map(len, chunks)):
+    pieces = log.read(names, "Sampling columns", only_training=True)
+    found = [rows.select(random.random(len(rows.chunk)) < chance) for rows in pieces]
+    if not any(len(rows.chunk) for rows in found):
         raise InputError("no rows are left to train on. Check --split.")
-    return concatenate(chunks, names, log.source.name), log.labels.clicks(np.concatenate(labels))
+    sample = concatenate([rows.chunk for rows in found], names, log.source.name)
+    return sample, log.labels.clicks(np.concatenate([rows.labels for rows in found]))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,8 @@ from lowcross.dataset.value_counts import ValueCounts
 from lowcross.errors import InputError, megabytes
 from lowcross.features.kinds.base import Feature
 from lowcross.schema.layout import Field
+from lowcross.tables.chunk import Chunk
+from lowcross.threads import parallel_map
 
 
 class Statistics:
@@ -27,32 +29,36 @@ class Statistics:
         self.counts = {owner: ValueCounts(settings.max_values) for owner in owners.values()}
         self.blanks: dict[Field, int] = defaultdict(int)
         self.ranges: dict[Field, tuple[float, float]] = defaultdict(lambda: (np.inf, -np.inf))
-        for rows in log.read([feature.name for feature in features], "Counting values", warn=False):
-            for (
-                feature
-            ) in features:  # Held-out rows must be readable too, and nothing else is taken from them.
+        families: dict[str, list[Feature]] = {}  # Features that share counts take turns on one thread.
+        for feature in features:
+            families.setdefault(
+                owners.get(feature.fields[0], feature.name) if feature.fields else "", []
+            ).append(feature)
+        numeric = [feature.name for feature in features if feature.role == "numeric"]
+        for rows in log.read([feature.name for feature in features], "Counting values"):
+            parallel_map(rows.chunk.parsed, numeric)
+            for feature in features:  # Held-out rows must be readable too. Nothing else is taken from them.
                 feature.adapt(rows.chunk, settings)
             if rows.part != TRAIN:
                 continue
             self.rows += len(rows.chunk)
-            for feature in features:
-                for item, values in zip(feature.fields, feature.training_values(rows.chunk), strict=True):
-                    self._add(item, values)
+            parallel_map(partial(self._add, rows.chunk), list(families.values()))
             if settings.memory and settings.device == "cpu":  # On a GPU, the budget is for its own memory.
                 self._check_memory(settings.memory)
-        self._results = {owner: counts.result() for owner, counts in self.counts.items()}
+        self._results = dict(
+            zip(self.counts, parallel_map(ValueCounts.result, list(self.counts.values())), strict=True)
+        )
 
-    def _add(self, item: Field, values: Any) -> None:
-        if isinstance(values, np.ndarray):
-            finite, (low, high) = np.isfinite(values), self.ranges[item]
-            self.ranges[item] = (
-                float(values.min(where=finite, initial=low)),
-                float(values.max(where=finite, initial=high)),
-            )
-            values = pa.array(values + np.float32(0), from_pandas=True)  # Adding 0 turns -0 into 0.
-        self.blanks[item] += values.null_count
-        if item in self.owners:
-            self.counts[self.owners[item]].add(values)
+    def _add(self, chunk: Chunk, features: list[Feature]) -> None:
+        for feature in features:
+            for item, values in zip(feature.fields, feature.training_values(chunk), strict=True):
+                if isinstance(values, np.ndarray):
+                    finite, (low, high) = values[np.isfinite(values)], self.ranges[item]
+                    self.ranges[item] = float(finite.min(initial=low)), float(finite.max(initial=high))
+                if item in self.owners:
+                    self.blanks[item] += self.counts[self.owners[item]].add(values)
+                else:
+                    self.blanks[item] += int(np.isnan(values).sum())
 
     def _check_memory(self, budget: float) -> None:
         held = sum(counts.nbytes for counts in self.counts.values())

@@ -2,10 +2,13 @@
 
 import json
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+
+from lowcross.arrays import Arrays
 
 BLOCK_BYTES = 16 << 20  # a pass in order holds this much at a time
 
@@ -67,13 +70,25 @@ class Store:
         edges = np.linspace(0, self.rows, min(most, self.rows) + 1).astype(np.int64)
         return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
-    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """A copy of some rows, given in order, that never maps more than a block of the array."""
-        pieces = []
-        for piece in np.split(rows, np.flatnonzero(np.diff(rows // self.block_rows)) + 1):
-            pieces.append(self.arrays[name].take(piece, axis=0))
+    def pieces(self, size: int) -> Iterator[np.ndarray]:
+        """The numbers of all rows in order, so many at a time."""
+        return (np.arange(start, min(start + size, self.rows)) for start in range(0, self.rows, size))
+
+    def take_all(self, rows: np.ndarray, names: Iterable[str] = ()) -> Arrays:
+        """A copy of some rows, given in order, of the named arrays or of all. It maps a block at a time."""
+        taken = {
+            name: np.empty((len(rows), *self[name].shape[1:]), self[name].dtype)
+            for name in names or self.arrays
+        }
+        for start, stop in pairwise([0, *np.flatnonzero(np.diff(rows // self.block_rows)) + 1, len(rows)]):
+            for name, array in taken.items():
+                self[name].take(rows[start:stop], axis=0, out=array[start:stop], mode="clip")
             self.release()
-        return np.concatenate(pieces)
+        return taken
+
+    def take(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """The same for one array."""
+        return self.take_all(rows, [name])[name]
 
     def close(self) -> None:
         """Unmap the files, which Windows can neither rename nor delete until then."""

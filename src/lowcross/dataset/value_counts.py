@@ -2,42 +2,62 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+
+from lowcross.features.index import KeyCounts, canonical_ids, number_keys, text_keys
+from lowcross.tables import cells
 
 
 class ValueCounts:
-    """Counts values. Past twice `most` distinct ones it forgets the rarest, so counts can fall short."""
+    """Counts float32 numbers, or ids. Past twice `most` distinct ones it forgets the rarest.
+
+    Cells are counted by their hashes, as they are written. Only each new spelling is tidied and kept.
+    """
 
     def __init__(self, most: int) -> None:
         self.most, self.total, self.capped = most, 0, False
-        self._tables: list[pa.Table] = []
-        self._merge_at = 1 << 16
+        self._counts, self._blank_keys = KeyCounts(), np.empty(0, np.int64)
+        self._spellings: list[pa.RecordBatch] = []  # the key and the value of each
 
     @property
     def nbytes(self) -> int:
         """The memory in use."""
-        return sum(table.get_total_buffer_size() for table in self._tables)
+        return self._counts.nbytes + sum(batch.get_total_buffer_size() for batch in self._spellings)
 
-    def add(self, values: pa.Array) -> None:
-        """Count more values. A null is a value too."""
-        counted = pc.value_counts(values)
-        self._tables.append(pa.table({"value": counted.field("values"), "count": counted.field("counts")}))
+    def add(self, values: pa.Array | np.ndarray) -> int:
+        """Count more cells, and return how many of them are blank. The blank is a value too."""
+        keys = number_keys(values) if isinstance(values, np.ndarray) else text_keys(values)
+        blanks_before = self._counts.of(self._blank_keys).sum()
+        if len(new := self._counts.add(keys)) or not self._spellings:
+            if isinstance(values, np.ndarray):
+                distinct = pa.array(
+                    values[new] + np.float32(0), from_pandas=True
+                )  # Adding 0 turns -0 into 0.
+            else:
+                distinct = canonical_ids(values.take(new))
+            self._spellings.append(pa.record_batch({"key": keys[new], "value": distinct}))
+            if distinct.null_count:
+                self._blank_keys = np.union1d(self._blank_keys, keys[new][cells.mask(distinct.is_null())])
+        blanks = int(self._counts.of(self._blank_keys).sum() - blanks_before)
         self.total += len(values)
-        if sum(map(len, self._tables)) > self._merge_at:
-            self._merge(2 * self.most)
-            self._merge_at = max(1 << 16, 2 * len(self._tables[0]))
+        if len(self._counts) > 2 * self.most:
+            kept, self.capped = _ranked(self._table())[: self.most], True
+            self._counts = KeyCounts(kept["key"].to_numpy(), kept["count"].to_numpy())
+            self._spellings = kept.select(["key", "value"]).to_batches()
+        return blanks
 
-    def _merge(self, most: int) -> None:
-        groups = pa.concat_tables(self._tables).group_by("value", use_threads=False)
-        table = groups.aggregate([("count", "sum")]).rename_columns(["value", "count"])
-        if len(table) > most:
-            table, self.capped = _ranked(table)[: self.most], True
-        self._tables = [table]
+    def _table(self) -> pa.Table:
+        table = pa.Table.from_batches(self._spellings).combine_chunks()
+        return table.append_column("count", pa.array(self._counts.of(np.array(table["key"]))))
 
     def result(self) -> tuple[pa.Array, np.ndarray]:
         """At most `most` values and their counts, most frequent first, and ties in the values' order."""
-        self._merge(self.most)
-        table = _ranked(self._tables[0])
+        table = self._table()
+        values = table["value"].combine_chunks()
+        if values.type == pa.string() and (text_keys(values) != table["key"].to_numpy()).any():
+            groups = table.group_by("value", use_threads=False)  # Some values had several spellings.
+            table = groups.aggregate([("count", "sum")]).rename_columns(["value", "count"])
+        self.capped |= len(table) > self.most
+        table = _ranked(table)[: self.most]
         return table["value"].combine_chunks(), table["count"].to_numpy()
 
 

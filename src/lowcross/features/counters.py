@@ -1,6 +1,7 @@
 """The counters: how often each value of a field, or of a combination of fields, was and was not clicked."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -31,20 +32,28 @@ class Counters:
         self._index = KeyIndex(self.keys, len(self.salts) + np.arange(len(self.keys)))
         self.inputs = len(self.base_rates) + 2  # that each counter gives
         self.width = self.inputs * (len(self.slots) + len(self.combinations))
-        self._described: np.ndarray | None = None
 
     def emptied(self) -> "Counters":
         """Counters of the same fields and combinations that have counted nothing."""
         return empty_counters(self.slots, self.sizes, self.combinations, self.base_rates)
 
-    def single_entries(self, codes: np.ndarray) -> np.ndarray:
-        """Each row's entry for each counted slot."""
-        chosen = codes[:, self.slots]
-        return np.ascontiguousarray((chosen + self._starts) * (chosen > 0))
+    def _single_entries(self, codes: np.ndarray) -> np.ndarray:
+        """An array for `entries`, in which those of the single slots are filled in."""
+        entries = np.empty((len(codes), len(self.slots) + len(self.combinations)), np.int32)
+        lookup.single_entries(codes, self.slots, self._starts, entries)
+        return entries
 
-    def combination_keys(self, singles: np.ndarray) -> np.ndarray:
-        """Each row's key for each combination, from its `single_entries`. It is -1 if a member is unknown."""
-        return np.asarray(lookup.combination_keys(singles, self.salts, self.combinations, OWNER_BITS))
+    def _keys(self, entries: np.ndarray) -> np.ndarray:
+        keys, room = (
+            np.empty((len(self.combinations), len(entries)), np.int64),
+            np.empty(len(self.slots), np.int64),
+        )
+        lookup.combination_keys(entries, self.salts, self.combinations, OWNER_BITS, room, keys)
+        return keys
+
+    def combination_keys(self, codes: np.ndarray) -> np.ndarray:
+        """Each combination's key in each row, (combinations, rows). It is -1 if a member is unknown."""
+        return self._keys(self._single_entries(codes))
 
     def key_entries(self, keys: np.ndarray) -> np.ndarray:
         """The entries of combinations' keys."""
@@ -52,39 +61,40 @@ class Counters:
 
     def entries(self, codes: np.ndarray) -> np.ndarray:
         """Each row's entry for every counter: single slots, then combinations."""
-        singles = self.single_entries(codes)
-        return np.hstack([singles, self.key_entries(self.combination_keys(singles))])
+        entries = self._single_entries(codes)
+        if len(self.combinations):
+            entries[:, len(self.slots) :] = self.key_entries(self._keys(entries)).T
+        return entries
 
-    def describe(self, counts: np.ndarray) -> np.ndarray:
-        """Counts as inputs of about unit size: each label's log-odds, then the first one's counts."""
-        clicks, others = counts[..., ::2].astype(np.float32), counts[..., 1::2].astype(np.float32)
+    def describe(self, entries: np.ndarray, first: int, values: np.ndarray) -> None:
+        """Write the inputs that these entries give as the counts stand, from a column of `values` on."""
         rates = np.array(self.base_rates)
         # The rarer class sets how many rows a count needs before it says much.
         prior = np.maximum(SMOOTHING, 1 / np.minimum(rates, 1 - rates))
-        units = [(prior * share).astype(np.float32) for share in (rates, 1 - rates)]
-        odds = np.log1p(clicks / units[0]) - np.log1p(others / units[1])
-        # The second term sets "never" well apart from "once", which a logarithm alone does not.
-        sizes = (
-            np.log1p(count) / 8 - np.float32(0.7) / (1 + count)
-            for count in (clicks[..., :1], others[..., :1])
-        )
-        return np.concatenate([odds, *sizes], axis=-1)
+        units = np.stack([prior * rates, prior * (1 - rates)], axis=1).astype(np.float32)
+        room = np.empty((2 * len(rates) + self.inputs, entries.shape[1]), np.float32)
+        lookup.describe_counts(self.counts, entries, units, first, room, values)
 
-    def features(self, codes: np.ndarray) -> np.ndarray:
-        """The inputs of rows that were not counted, (rows, width)."""
-        if self._described is None:
-            self._described = self.describe(self.counts)
-        return self._described.take(self.entries(codes), axis=0).reshape(len(codes), self.width)
+    @cached_property
+    def _described(self) -> np.ndarray:
+        """The inputs of every entry, once counting is over."""
+        entries = np.resize(np.arange(len(self.counts), dtype=np.int32), (-(-len(self.counts) // 256), 256))
+        self.describe(entries, 0, inputs := np.empty((len(entries), 256 * self.inputs), np.float32))
+        return inputs.reshape(-1, self.inputs)[: len(self.counts)]
+
+    def fill(self, codes: np.ndarray, first: int, values: np.ndarray) -> None:
+        """Write the inputs of rows that were not counted, from a column of `values` on."""
+        lookup.copy_entries(self._described, self.entries(codes), first, values)
 
     def export(self, codes: Value) -> Value:
-        """The twin of `features` in ONNX."""
+        """The twin of `fill` in ONNX."""
         chosen = codes.columns(self.slots)
         entries = (chosen + self._starts).unless(chosen < 1, 0)
         if len(self.combinations):
             salts = entries.pick(self.salts, np.int64).columns(self.combinations) * (self.combinations >= 0)
             keys = salts.sum(2) + (np.arange(len(self.combinations)) << OWNER_BITS)
             entries = join([entries, keys.look_up(self.keys, self.key_entries(self.keys))])
-        return entries.pick(self.describe(self.counts)).op("Flatten", axis=1)
+        return entries.pick(self._described).op("Flatten", axis=1)
 
 
 def new_salts(sizes: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The fitted encoder turns raw cells into the codes and values that the network reads."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -92,7 +92,13 @@ class Encoder:
 
     def with_counters(self, counters: Counters | None) -> "Encoder":
         """The same encoder with other counters."""
-        return Encoder(self.columns.values(), self.vocabularies, counters)
+        other = copy(self)
+        other.counters, other.layout = (
+            counters,
+            RowLayout(self.fields, counters.width if counters else 0, self.layout.table_rows),
+        )
+        vars(other).pop("places", None)
+        return other
 
     def with_counters_of(self, other: "Encoder", counters: Counters | None) -> "Encoder":
         """This encoder, with counters that were made for another whose lists have other lengths."""
@@ -123,7 +129,7 @@ class Encoder:
         return np.concatenate(parts or [np.empty((0, len(chunk)), np.float32)])
 
     def encode(self, chunk: Chunk, count: bool = True) -> Encoded:
-        """Encode some rows. Without `count`, the counters' features are left at zero."""
+        """Encode some rows. Without `count`, the counters' inputs are left unwritten."""
         layout, rows = self.layout, len(chunk)
         numbers = self.numbers(chunk)
         by_slot = np.empty((len(self._salts), rows), np.int32)
@@ -134,13 +140,16 @@ class Encoder:
             found = np.full(len(slots) * rows, EMPTY, np.int32)
             found[places] = self._index.text_codes(text, self._salts[slots].repeat(rows)[places])
             by_slot[slots] = found.reshape(len(slots), rows)
-        codes, scaled = np.ascontiguousarray(by_slot.T), self._scaler(numbers[self._scaled]).T
-        values = np.zeros((rows, layout.value_count), np.float32)
-        values[:, layout.scaled_columns] = scaled[:, : len(layout.scaled)]
-        values[:, layout.curve_columns] = scaled[:, len(layout.scaled) :]
-        if self.counters and count:
-            values[:, layout.counter_columns] = self.counters.features(codes)
+        codes, values = np.ascontiguousarray(by_slot.T), np.empty((rows, layout.value_count), np.float32)
+        self._scaler.fill(numbers, self._scaled, np.r_[layout.scaled_columns, layout.curve_columns], values)
+        if count:
+            self.look_up_counters(codes, values)
         return Encoded(codes, values, numbers)
+
+    def look_up_counters(self, codes: np.ndarray, values: np.ndarray) -> None:
+        """Write the counters' inputs into `values`, for rows that were not counted."""
+        if self.counters:
+            self.counters.fill(codes, self.layout.counter_columns.start, values)
 
     def encode_over(self, shared: Encoded, chunk: Chunk, given: Mapping[str, np.ndarray]) -> Encoded:
         """Rows that equal one `shared` row, but for the cells that `given` marks."""
@@ -156,8 +165,7 @@ class Encoder:
                     (numbers, own.numbers, places),
                 ):
                     ours[at] = theirs[at] if rows.all() else np.where(rows, theirs[at], ours[at])
-        if self.counters:  # A counted pair may have a value from each side.
-            values[:, self.layout.counter_columns] = self.counters.features(codes)
+        self.look_up_counters(codes, values)  # A counted pair may have a value from each side.
         return Encoded(codes, values, numbers)
 
     def ids(self, codes: np.ndarray) -> np.ndarray:
@@ -189,5 +197,5 @@ class Encoder:
 
     def row_counts(self) -> np.ndarray:
         """How often training saw the value of each table row. An unknown value counts as infinite."""
-        parts = [[np.inf, *item.counts[: item.embedded].tolist()] for item in self.vocabularies]
-        return np.concatenate(parts or [[np.inf]], dtype=np.float32)
+        parts = [np.append(np.inf, item.counts[: item.embedded]) for item in self.vocabularies]
+        return np.concatenate(parts or [np.full(1, np.inf)], dtype=np.float32)

@@ -1,24 +1,73 @@
-"""A fixed look-up from 64-bit keys to codes, built once and quick for one row or a million."""
+"""Hashes values to 64-bit keys, and looks keys up or counts them, quickly for one row or a million."""
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lowcross.jit import lookup
 from lowcross.tables import cells
 
-_NO_ROWS = np.zeros(1, np.int32)
+_NO_ROWS, _NO_KEYS = np.zeros(1, np.int32), np.empty(0, np.int64)
+_LEAST_ROOM = 500  # keys
+
+
+def _buckets(keys: np.ndarray, values: np.ndarray, room: int) -> np.ndarray:
+    """A hash table of some distinct keys with positive values, which has room for so many keys in all."""
+    buckets = np.zeros((1 << int(1.5 * room + 1).bit_length(), 2), np.int64)
+    lookup.add_keys(
+        buckets, np.array(keys, np.int64), np.array(values, np.int64), np.empty(len(keys), np.int64)
+    )
+    return buckets
 
 
 class KeyIndex:
     """Finds the positive code of each of some distinct int64 keys, and 0 for any other key."""
 
     def __init__(self, keys: np.ndarray, codes: np.ndarray) -> None:
-        self.buckets = np.zeros((1 << int(1.5 * len(keys) + 1).bit_length(), 2), np.int64)
-        lookup.fill_buckets(self.buckets, np.array(keys, np.int64), np.array(codes, np.int64))
+        self.buckets = _buckets(keys, codes, len(keys))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The codes, as int32 in the keys' shape."""
-        return np.asarray(lookup.find_keys(self.buckets, keys.ravel()).reshape(keys.shape))
+        lookup.find_keys(self.buckets, keys.ravel(), (codes := np.empty(keys.size, np.int32)))
+        return codes.reshape(keys.shape)
+
+
+class KeyCounts:
+    """Counts int64 keys, starting from some distinct `keys` with positive `counts`."""
+
+    def __init__(self, keys: np.ndarray = _NO_KEYS, counts: np.ndarray = _NO_KEYS) -> None:
+        self._buckets, self._size = _buckets(keys, counts, len(keys) + _LEAST_ROOM), len(keys)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def nbytes(self) -> int:
+        return self._buckets.nbytes
+
+    def add(self, keys: np.ndarray) -> np.ndarray:
+        """Count more keys. Returns where each that was new first stands among them."""
+        found, done = [_NO_KEYS], 0
+        while done < len(keys):
+            if 3 * self._size > 2 * len(self._buckets):
+                self._buckets = _buckets(*self.items(), self._size)
+            piece = keys[
+                done : done + len(self._buckets) * 7 // 8 - self._size
+            ]  # They fit even if all are new.
+            count = lookup.add_keys(self._buckets, piece, _NO_KEYS, new := np.empty(len(piece), np.int64))
+            found.append(done + new[:count])
+            self._size, done = self._size + count, done + len(piece)
+        return np.concatenate(found)
+
+    def of(self, keys: np.ndarray) -> np.ndarray:
+        """The counts of some keys."""
+        lookup.find_keys(self._buckets, keys, counts := np.empty(len(keys), np.int64))
+        return counts
+
+    def items(self) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and their counts, in no order."""
+        keys, counts = self._buckets.compress(self._buckets[:, 1] > 0, axis=0).T
+        return keys, counts
 
 
 def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -57,7 +106,14 @@ def id_keys(values: pa.Array) -> np.ndarray:
     return keys
 
 
+def canonical_ids(values: pa.Array) -> pa.Array:
+    """`cells.canonical` of some strings, which is quicker where most are written so already."""
+    odd = np.diff(_buffers(values)[0]) == 0
+    odd[untidy_places(values, np.zeros(len(values), np.int32))] = True
+    return pc.replace_with_mask(values, odd, cells.canonical(values.filter(odd))) if odd.any() else values
+
+
 def number_keys(numbers: np.ndarray) -> np.ndarray:
     """A key for each float32, and 0 for NaN."""
     bits = (numbers + np.float32(0)).view(np.uint32)  # adding 0 turns -0 into 0
-    return np.where(np.isnan(numbers), 0, bits.astype(np.int64) + 1)
+    return np.asarray(np.add(bits, 1, dtype=np.int64) * (numbers == numbers))

@@ -32,9 +32,9 @@ class Scaler:
         blanks = [np.interp(f.median, f.knots, level) for f, level in zip(self.fields, levels, strict=True)]
         self._blanks = np.array(blanks, np.float32)
 
-    def __call__(self, numbers: np.ndarray) -> np.ndarray:
-        """Scale a (fields, rows) array, whose fields are in the order of `self.fields`."""
-        return np.asarray(lookup.interpolate(numbers, self._knots, self._levels, self._blanks))
+    def fill(self, numbers: np.ndarray, sources: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
+        """Scale each of `self.fields` from its row of `numbers` into its column of `values`."""
+        lookup.interpolate(numbers, sources, self._knots, self._levels, self._blanks, columns, values)
 
     def export(self, numbers: Value) -> Value:
         """The same in ONNX, on (rows, fields)."""

@@ -49,7 +49,8 @@ class SeenRows:
 
     def add(self, keys: np.ndarray) -> None:
         """Take more rows."""
-        self.keys = np.union1d(self.keys, self.sampled(keys))[:KEPT]
+        ordered = np.sort(np.concatenate([self.keys, self.sampled(keys)]))
+        self.keys = ordered[np.diff(ordered, prepend=~ordered[:1]) != 0][:KEPT]  # `np.unique` is far slower.
 
     def share_of(self, other: "SeenRows") -> tuple[float, int]:
         """The share of the other's distinct rows that are among these, and on how many that rests."""

@@ -71,6 +71,12 @@ def inner(function: Callable[..., Any]) -> Any:
     return numba.njit(function, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)
 
 
+def awaits_caching(kernel: Any) -> bool:
+    """Whether a kernel has a cache, and is not in it yet."""
+    folder = kernel.stats.cache_path
+    return bool(folder) and not any(Path(folder).glob(f"*{kernel.py_func.__qualname__}*.nbi"))
+
+
 class Threaded:
     """A function with `prange` loops, compiled twice: for several threads, and as `serial` for one."""
 

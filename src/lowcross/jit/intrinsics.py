@@ -1,6 +1,7 @@
 """Small operations that Numba lacks, written in LLVM's own instructions. Only a kernel can call them."""
 
 import os
+import sys
 from typing import Any
 
 import numba
@@ -54,6 +55,18 @@ def prefetch(_context: Any, array: Any, _row: Any) -> Any:
         builder.call(hint, [address, word(0), word(3), word(1)])  # for reading, into every level, data
 
     return numba.void(array, numba.int64), generate
+
+
+@intrinsic
+def eight_bytes(_context: Any, data: Any, _start: Any) -> Any:
+    """data[start : start + 8] as one number, with the first byte highest."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        place = builder.gep(context.make_array(data)(context, builder, arguments[0]).data, [arguments[1]])
+        word = builder.load(builder.bitcast(place, _INDEX.as_pointer()), align=1)
+        return builder.bswap(word) if sys.byteorder == "little" else word
+
+    return numba.uint64(data, numba.int64), generate
 
 
 @intrinsic

@@ -1,14 +1,19 @@
-"""A linear layer for scoring. Each row's sums run in one fixed order, so no score depends on its batch."""
+"""A linear layer for scoring. Each row's sums run in one fixed order, so no score depends on its batch.
+
+Inputs are summed a block at a time. Where all rows agree in a block, as the candidates of one request do in
+its context, that block is multiplied only once.
+"""
 
 import numpy as np
 from numpy import ndarray
 
 from lowcross.arrays import aligned_zeros
-from lowcross.jit.compiler import in_place
+from lowcross.jit.compiler import in_place, inner
 from lowcross.jit.intrinsics import matrix
 from lowcross.jit.product import LANES, ROWS, multiply_patch
 
 _FEW_OUTPUTS = LANES // 4  # So few would leave most of a panel empty, and are taken one at a time.
+_BLOCK = 64  # inputs
 _NO_GATE = np.empty((0, 0), np.float32)
 
 
@@ -41,9 +46,19 @@ class Linear:
         """gate * (x·weight + bias) + residual"""
         out, spare = (
             np.empty((len(x), len(self._bias)), np.float32),
-            np.empty(ROWS * (LANES + x.shape[1]), np.float32),
+            np.empty(ROWS * x.shape[1] + (len(x) + 2 * ROWS) * LANES, np.float32),
         )
-        _multiply(np.ascontiguousarray(x), self._panels, self._bias, self._floor, gate, residual, spare, out)
+        _multiply(
+            np.ascontiguousarray(x),
+            self._panels,
+            self._bias,
+            self._floor,
+            gate,
+            residual,
+            spare,
+            np.empty(-(-x.shape[1] // _BLOCK), bool),
+            out,
+        )
         return out
 
 
@@ -66,32 +81,53 @@ def _multiply(
     gate: ndarray,
     residual: ndarray,
     spare: ndarray,
+    shared: ndarray,
     out: ndarray,
 ) -> None:
     inputs, outputs, whole = x.shape[1], len(bias), len(x) - len(x) % ROWS
-    patch, last_rows = matrix(spare, 0, ROWS, LANES), matrix(spare, ROWS * LANES, ROWS, inputs)
+    last_rows, once = matrix(spare, 0, ROWS, inputs), matrix(spare, ROWS * inputs, ROWS, LANES)
+    sums = matrix(spare, ROWS * (inputs + LANES), len(x) + ROWS, LANES)
     for i in range(ROWS if whole < len(x) else 0):  # The last rows are padded, so that they fill a patch too.
         for j in range(inputs):
             last_rows[i, j] = x[whole + i, j] if whole + i < len(x) else 0
+    for block in range(len(shared)):
+        shared[block] = len(x) > ROWS and _agree(x, block * _BLOCK)
     for index in range(len(panels)):
+        for block in range(len(shared)):
+            start = block * _BLOCK
+            panel = matrix(panels, (index * inputs + start) * LANES, min(_BLOCK, inputs - start), LANES)
+            for row in range(0, ROWS if shared[block] else len(x), ROWS):
+                left = (
+                    matrix(x, row * inputs + start, ROWS, inputs)
+                    if row < whole
+                    else matrix(last_rows, start, ROWS, inputs)
+                )
+                patch = once if shared[block] else matrix(sums, row * LANES, ROWS, LANES)
+                multiply_patch(left, panel, patch, 0, 0, block > 0 and not shared[block])
+            for i in range(len(x) if shared[block] else 0):
+                for j in range(LANES):
+                    sums[i, j] = sums[i, j] + once[0, j] if block else once[0, j]
         first, count = index * LANES, min(LANES, outputs - index * LANES)
-        for row in range(0, len(x), ROWS):
-            multiply_patch(
-                matrix(x, row * inputs, ROWS, inputs) if row < whole else last_rows,
-                panels[index],
-                patch,
-                0,
-                0,
-                False,
-            )
-            corner, shift = row * outputs + first, matrix(bias, first, 1, count)
-            results, factors = matrix(out, corner, ROWS, outputs), matrix(gate, corner, ROWS, outputs)
-            addends = matrix(residual, corner, ROWS, outputs)
-            for i in range(min(ROWS, len(x) - row)):
-                if len(gate):
-                    for j in range(count):
-                        results[i, j] = factors[i, j] * (patch[i, j] + shift[0, j]) + addends[i, j]
-                else:
-                    for j in range(count):
-                        value = patch[i, j] + shift[0, j]
-                        results[i, j] = floor if value < floor else value
+        shift, results = matrix(bias, first, 1, count), matrix(out, first, len(x), outputs)
+        factors, addends = matrix(gate, first, len(x), outputs), matrix(residual, first, len(x), outputs)
+        for i in range(len(x)):
+            if len(gate):
+                for j in range(count):
+                    results[i, j] = factors[i, j] * (sums[i, j] + shift[0, j]) + addends[i, j]
+            else:
+                for j in range(count):
+                    value = sums[i, j] + shift[0, j]
+                    results[i, j] = floor if value < floor else value
+
+
+@inner
+def _agree(x: ndarray, start: int) -> bool:
+    """Whether all rows hold the same in a block of columns."""
+    block = matrix(x, start, len(x), x.shape[1])
+    for i in range(1, len(x)):
+        differences = 0
+        for j in range(min(_BLOCK, x.shape[1] - start)):
+            differences += block[i, j] != block[0, j]
+        if differences:
+            return False
+    return True

@@ -1,15 +1,17 @@
 """Kernels that turn raw values into codes and positions. They are serial: loader threads call them."""
 
 import numpy as np
-from numpy import ndarray, uint64
+from numpy import float32, ndarray, uint64
 
-from lowcross.jit.compiler import serial
-from lowcross.jit.intrinsics import prefetch
+from lowcross.jit.compiler import in_place, inner, serial
+from lowcross.jit.intrinsics import eight_bytes, prefetch
 
+LOG_2 = np.log(2)
+CELLS = 65521  # a prime
 AHEAD = 16  # how many keys ahead of its use a bucket is prefetched
 
 
-@serial
+@inner
 def _mix(value: uint64) -> uint64:
     """The finaliser of SplitMix64: a bijection in which every bit moves every other."""
     value = (value ^ (value >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
@@ -25,9 +27,12 @@ def hash_text(offsets: ndarray, data: ndarray) -> ndarray:
         start, end = offsets[i], offsets[i + 1]
         key = _mix(uint64(end - start))
         for at in range(start, end, 8):
-            word = uint64(0)
-            for byte in range(at, min(at + 8, end)):
-                word = (word << uint64(8)) | uint64(data[uint64(byte)])
+            if at + 8 <= len(data):
+                word = eight_bytes(data, at) >> uint64(8 * (at + 8 - end) * (at + 8 > end))
+            else:
+                word = uint64(0)
+                for byte in range(at, end):
+                    word = (word << uint64(8)) | uint64(data[byte])
             key = _mix(key ^ word)
         keys[i] = key
     return keys
@@ -52,32 +57,40 @@ def untidy_places(offsets: ndarray, data: ndarray, codes: ndarray) -> ndarray:
     return places[:count]
 
 
-@serial
+@inner
 def _bucket(buckets: ndarray, key: int) -> np.int64:
     return np.int64(_mix(uint64(key)) & uint64(len(buckets) - 1))
 
 
-@serial
-def fill_buckets(buckets: ndarray, keys: ndarray, values: ndarray) -> None:
-    """Enter distinct keys into a hash table of (key, value) rows, in which a value of 0 marks a free one."""
-    for i in range(len(keys)):
-        at = _bucket(buckets, keys[i])
-        while buckets[at, 1] != 0:
-            at = (at + 1) & (len(buckets) - 1)
-        buckets[at, 0], buckets[at, 1] = keys[i], values[i]
+@inner
+def _place(buckets: ndarray, keys: ndarray, i: int) -> int:
+    """The row that holds key i in a hash table of (key, value) rows, or else a free one, whose value is 0."""
+    if i + AHEAD < len(keys):
+        prefetch(buckets, _bucket(buckets, keys[i + AHEAD]))
+    at = _bucket(buckets, keys[i])
+    while buckets[at, 1] != 0 and buckets[at, 0] != keys[i]:
+        at = (at + 1) & (len(buckets) - 1)
+    return at
 
 
-@serial
-def find_keys(buckets: ndarray, keys: ndarray) -> ndarray:
-    """The value of each key, or 0."""
-    found = np.empty(len(keys), np.int32)
+@in_place
+def add_keys(buckets: ndarray, keys: ndarray, amounts: ndarray, new: ndarray) -> int:
+    """Add a positive amount to each key's value. List the places of `new` keys, and count those."""
+    count = 0
     for i in range(len(keys)):
-        prefetch(buckets, _bucket(buckets, keys[min(i + AHEAD, len(keys) - 1)]))
-        at = _bucket(buckets, keys[i])
-        while buckets[at, 1] != 0 and buckets[at, 0] != keys[i]:
-            at = (at + 1) & (len(buckets) - 1)
-        found[i] = buckets[at, 1]
-    return found
+        at = _place(buckets, keys, i)
+        new[count] = i
+        count += buckets[at, 1] == 0
+        buckets[at, 0] = keys[i]
+        buckets[at, 1] += amounts[i] if len(amounts) else 1
+    return count
+
+
+@in_place
+def find_keys(buckets: ndarray, keys: ndarray, found: ndarray) -> None:
+    """Fill `found` with the value of each key, or 0."""
+    for i in range(len(keys)):
+        found[i] = buckets[_place(buckets, keys, i), 1]
 
 
 @serial
@@ -91,7 +104,7 @@ def table_rows(codes: ndarray, limits: ndarray, unknown_rows: ndarray) -> ndarra
     return ids
 
 
-@serial
+@in_place
 def hide_ids(ids: ndarray, chances: ndarray, least: ndarray, unknown_rows: ndarray, seed: int) -> None:
     """Make ids unknown, in place, by each table row's chance or, if it is higher, the slot's `least`."""
     for i in range(len(ids)):
@@ -105,13 +118,24 @@ def hide_ids(ids: ndarray, chances: ndarray, least: ndarray, unknown_rows: ndarr
             ids[i, slot] = row + hidden * (unknown_rows[slot] - row)
 
 
-@serial
-def combination_keys(entries: ndarray, salts: ndarray, combinations: ndarray, owner_bits: int) -> ndarray:
-    """For each row and combination, the sum of its members' salts below its own number, or -1 for entry 0."""
-    keys, own = np.empty((len(entries), len(combinations)), np.int64), np.empty(entries.shape[1], np.int64)
+@in_place
+def single_entries(codes: ndarray, slots: ndarray, starts: ndarray, entries: ndarray) -> None:
+    """Fill the first columns of `entries` with those of the counted slots. Unknown values get 0."""
+    for i in range(len(codes)):
+        for place in range(len(slots)):
+            code = codes[i, slots[place]]
+            entries[i, place] = (starts[place] + code) * (code > 0)
+
+
+@in_place
+def combination_keys(
+    entries: ndarray, salts: ndarray, combinations: ndarray, owner_bits: int, own: ndarray, keys: ndarray
+) -> None:
+    """For each combination and row, the sum of its members' salts below its own number, or -1 for entry 0."""
     for i in range(len(entries)):
         for place in range(len(own)):
-            prefetch(salts, entries[min(i + 1, len(entries) - 1), place])
+            if i + 2 < len(entries):
+                prefetch(salts, entries[i + 2, place])
             own[place] = salts[entries[i, place]] if entries[i, place] else -(1 << owner_bits)
         for index in range(len(combinations)):
             total = 0
@@ -119,14 +143,80 @@ def combination_keys(entries: ndarray, salts: ndarray, combinations: ndarray, ow
                 if combinations[index, member] < 0:
                     break
                 total += own[combinations[index, member]]
-            keys[i, index] = -1 if total < 0 else total + (index << owner_bits)
-    return keys
+            keys[index, i] = -1 if total < 0 else total + (index << owner_bits)
+
+
+@inner
+def _log(x: float32) -> float32:
+    """The logarithm of a positive number. Unlike the C library's, it lets a loop vectorise."""
+    bits = float32(x).view(np.int32)
+    power = np.int32(bits - np.int32(0x3F3504F3)) >> np.int32(23)  # so that the rest is between √½ and √2
+    rest = np.int32(bits - (power << np.int32(23))).view(float32)
+    z = (rest - float32(1)) / (rest + float32(1))
+    series = float32(2) + z * z * (float32(2 / 3) + z * z * (float32(2 / 5) + z * z * float32(2 / 7)))
+    return float32(np.int32(power)) * float32(LOG_2) + z * series
+
+
+@in_place
+def describe_counts(
+    counts: ndarray, entries: ndarray, units: ndarray, first: int, room: ndarray, out: ndarray
+) -> None:
+    """Write each entry's inputs into `out`, from a column on.
+
+    They are each label's log-odds, and then the first label's clicks and non-clicks. `units` holds the
+    clicks and the non-clicks that every count starts with. `room` is (2 * labels + inputs, counters).
+    """
+    labels, counters, one = len(units), entries.shape[1], float32(1)
+    inputs = room[2 * labels :]
+    for i in range(len(entries)):
+        for counter in range(counters):
+            if i + 1 < len(entries):
+                prefetch(counts, entries[i + 1, counter])
+            for side in range(2 * labels):
+                room[side, counter] = abs(
+                    counts[entries[i, counter], side]
+                )  # Rounding may leave one below 0.
+        for label in range(labels):
+            click_unit, other_unit = units[label, 0], units[label, 1]
+            clicks, others, odds = room[2 * label], room[2 * label + 1], inputs[label]
+            for counter in range(counters):
+                odds[counter] = _log(
+                    (one + clicks[counter] / click_unit) / (one + others[counter] / other_unit)
+                )
+        for side in range(2):
+            count, size = room[side], inputs[labels + side]
+            for counter in range(counters):
+                # The second term sets "never" well apart from "once", which a logarithm alone does not.
+                size[counter] = _log(one + count[counter]) / float32(8) - float32(0.7) / (
+                    one + count[counter]
+                )
+        for j in range(len(inputs)):
+            for counter in range(counters):
+                out[i, uint64(first + counter * len(inputs) + j)] = inputs[j, counter]
+
+
+@in_place
+def copy_entries(inputs: ndarray, entries: ndarray, first: int, out: ndarray) -> None:
+    """Write each entry's row of `inputs` into `out`, from a column on."""
+    for i in range(len(entries)):
+        for counter in range(entries.shape[1]):
+            if i + 1 < len(entries):
+                prefetch(inputs, entries[i + 1, counter])
+            for j in range(inputs.shape[1]):
+                out[i, uint64(first + counter * inputs.shape[1] + j)] = inputs[entries[i, counter], j]
+
+
+@in_place
+def join_cells(first: ndarray, second: ndarray, cells: ndarray) -> None:
+    """Hash each row's pair of values into one of some cells."""
+    for i in range(len(cells)):
+        cells[i] = uint64(first[i] * 40503 + second[i]) % uint64(CELLS)
 
 
 @serial
 def shared_error(cells: ndarray, errors: ndarray, variances: ndarray) -> float:
     """The sum of the products of different rows' errors within cells, in its own standard errors."""
-    sums = np.zeros((cells.max() + 1, 4))
+    sums = np.zeros((CELLS, 4), float32)
     for i in range(len(cells)):
         sums[cells[i], 0] += errors[i]
         sums[cells[i], 1] += variances[i]
@@ -134,37 +224,47 @@ def shared_error(cells: ndarray, errors: ndarray, variances: ndarray) -> float:
         sums[cells[i], 3] += variances[i] ** 2
     total = spread = 0.0
     for cell in range(len(sums)):
-        weight = 1 / (sums[cell, 1] + 5)  # Large cells count about equally, and tiny ones little.
+        weight = float32(1) / (
+            sums[cell, 1] + float32(5)
+        )  # Large cells count about equally, and tiny ones little.
         total += weight * (sums[cell, 0] ** 2 - sums[cell, 2])
         spread += 2 * weight**2 * (sums[cell, 1] ** 2 - sums[cell, 3])
     return total / np.sqrt(max(spread, 1e-9))
 
 
-@serial
+@in_place
 def add_counts(counts: ndarray, entries: ndarray, amounts: ndarray) -> None:
     """Add each row's `amounts` to the counts of all its entries, but for entry 0."""
     for i in range(len(entries)):
         for counter in range(entries.shape[1]):
-            prefetch(counts, entries[min(i + 1, len(entries) - 1), counter])
+            if i + 1 < len(entries):
+                prefetch(counts, entries[i + 1, counter])
             for column in range(amounts.shape[1] if entries[i, counter] else 0):
                 counts[entries[i, counter], column] += amounts[i, column]
 
 
-@serial
-def interpolate(numbers: ndarray, knots: ndarray, levels: ndarray, blanks: ndarray) -> ndarray:
-    """For each column, `np.interp` on its own knots and levels; NaN gives its entry of `blanks`.
+@in_place
+def interpolate(
+    numbers: ndarray,
+    sources: ndarray,
+    knots: ndarray,
+    levels: ndarray,
+    blanks: ndarray,
+    columns: ndarray,
+    out: ndarray,
+) -> None:
+    """For each curve, `np.interp` of a row of `numbers` into a column of `out`. NaN gives its `blanks`.
 
-    `numbers` is (columns, rows). Each column's knots rise, and are padded by repeating the last.
+    Each curve's knots rise, and are padded by repeating the last.
     """
-    out = np.empty(numbers.shape, np.float32)
-    for column in range(len(numbers)):
-        for i in range(numbers.shape[1]):
-            value = min(max(numbers[column, i], knots[column, 0]), knots[column, -1])
-            low = 0
-            for knot in range(1, knots.shape[1] - 1):  # counting has no branches, and beats a search
-                low += knots[column, knot] < value
-            left, right = np.float64(knots[column, low]), np.float64(knots[column, low + 1])
-            part = (value - left) / (right - left) if right > left else 0.0
-            level = levels[column, low] + part * (levels[column, low + 1] - levels[column, low])
-            out[column, i] = blanks[column] if np.isnan(numbers[column, i]) else level
-    return out
+    for i in range(numbers.shape[1]):
+        for curve in range(len(sources)):
+            value, own = numbers[sources[curve], i], knots[curve]
+            inside = own[0] if value < own[0] else own[-1] if value > own[-1] else value
+            below = np.int32(0)
+            for knot in range(1, len(own)):  # Counting has no branches, and beats a search.
+                below = np.int32(below + (own[knot] < inside))
+            left, right = np.float64(own[below]), np.float64(own[below + 1])
+            part = (inside - left) / (right - left) if right > left else 0.0
+            level = levels[curve, below] + part * (levels[curve, below + 1] - levels[curve, below])
+            out[i, columns[curve]] = level if value == value else blanks[curve]

@@ -4,8 +4,9 @@ Every worker thread runs the same loop, and they meet three times a step. First 
 through the loss and back. Then each adds up its own part of the gradients, and then it updates that part.
 """
 
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import numba
 import numpy as np
 from numpy import float32, ndarray
 
@@ -13,7 +14,7 @@ from lowcross.jit.compiler import in_place, inner
 from lowcross.jit.dense import adam
 from lowcross.jit.embedding import add_curves, curves_backward, gather, sum_by_id, update_rows
 from lowcross.jit.intrinsics import add_scaled, matrix, wait_for_all
-from lowcross.jit.product import LANES, VECTOR, pair, transpose_square
+from lowcross.jit.product import LANES, PAIRS_ARE_FASTER, VECTOR, pair, transpose_square
 from lowcross.jit.tile import TILE, clear, run
 
 SQUARE = (
@@ -21,16 +22,25 @@ SQUARE = (
 )  # The dense weights are stored, and divided among the workers, in squares of this size.
 PANELS, GRADIENTS, UPDATE = 1, 2, 4  # the parts of a step that a call can ask for
 _gather, _add_curves, _adam, _update_rows = gather.serial, add_curves.serial, adam.serial, update_rows.serial
+PAIR = np.int32 if PAIRS_ARE_FASTER else np.float32  # Where pairs are never used, no code is made for them.
+
+Vector = Annotated[ndarray, numba.float32[::1]]
+Matrix = Annotated[ndarray, numba.float32[:, ::1]]
+Curves = Annotated[ndarray, numba.float32[:, :, :, ::1]]
+Doubles = Annotated[ndarray, numba.float64[::1]]
+Integers = Annotated[ndarray, numba.int64[::1]]
+IntegerMatrix = Annotated[ndarray, numba.int64[:, ::1]]
+Ids = Annotated[ndarray, numba.int32[:, ::1]]
 
 
 class Network(NamedTuple):
     """A network for `jit.tile`. An integer is a place in a worker's tiles or among the weights."""
 
-    forward: ndarray
-    backward: ndarray
-    starts: ndarray  # each field's first slot
-    offsets: ndarray  # each curve's first column in x0
-    transposes: ndarray  # for each square of the matrices, the place of its transpose among the squares
+    forward: IntegerMatrix
+    backward: IntegerMatrix
+    starts: Integers  # each field's first slot
+    offsets: Integers  # each curve's first column in x0
+    transposes: Integers  # for each square of the matrices, the place of its transpose among the squares
     dense: int  # how many values enter x0 as they are
     stride: int  # of x0's tile
     x0: int
@@ -49,51 +59,51 @@ class Network(NamedTuple):
 class State(NamedTuple):
     """What the optimiser keeps from step to step."""
 
-    weights: ndarray
-    mean: ndarray
-    square: ndarray
-    average: ndarray
-    table: ndarray
-    lag: ndarray
-    row_squares: ndarray
-    skipped: ndarray
+    weights: Vector
+    mean: Vector
+    square: Vector
+    average: Vector
+    table: Matrix
+    lag: Matrix
+    row_squares: Vector
+    skipped: Vector
 
 
 class Scratch(NamedTuple):
     """The arrays from `tiles` on have a row for each worker."""
 
-    panels: ndarray
-    paired_panels: ndarray
-    grads: ndarray
-    grad_embeddings: ndarray  # (rows of a step, x0's embedded columns)
-    arrivals: ndarray
-    tiles: ndarray
-    paired_tiles: ndarray
-    sums: ndarray
-    knots: ndarray
-    grad_knots: ndarray
-    places: ndarray
-    rows: ndarray  # of the table, which the step has touched
-    row_grads: ndarray
-    row_counts: ndarray
-    squared_norms: ndarray
-    losses: ndarray
+    panels: Vector
+    paired_panels: Annotated[ndarray, numba.from_dtype(PAIR)[::1]]
+    grads: Vector
+    grad_embeddings: Matrix  # (rows of a step, x0's embedded columns)
+    arrivals: Integers
+    tiles: Matrix
+    paired_tiles: Annotated[ndarray, numba.from_dtype(PAIR)[:, ::1]]
+    sums: Matrix
+    knots: Curves
+    grad_knots: Curves
+    places: Ids
+    rows: Ids  # of the table, which the step has touched
+    row_grads: Annotated[ndarray, numba.float32[:, :, ::1]]
+    row_counts: Integers
+    squared_norms: Doubles
+    losses: Annotated[ndarray, numba.float64[:, ::1]]
 
 
 class Steps(NamedTuple):
     """The rows of some steps, and each step's scalars."""
 
-    ids: ndarray
-    values: ndarray
-    labels: ndarray
-    label_weights: ndarray
-    positions: ndarray
-    bounds: ndarray  # where each step's rows begin, and where the last one's end
-    seeds: ndarray
-    factors: ndarray  # on the loss
-    table_scales: ndarray
-    adam: ndarray
-    row_steps: ndarray
+    ids: Ids
+    values: Matrix
+    labels: Matrix
+    label_weights: Matrix
+    positions: Annotated[ndarray, numba.int32[::1]]
+    bounds: Integers  # where each step's rows begin, and where the last one's end
+    seeds: Integers
+    factors: Doubles  # on the loss
+    table_scales: Doubles
+    adam: Matrix
+    row_steps: Matrix
 
 
 @inner
@@ -308,3 +318,14 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
             for square in range(own.start // SQUARE, min(own.stop // SQUARE, len(network.transposes))):
                 _fill_panels(weights, scratch.panels, network.transposes, network.paired, square, tiles)
             wait_for_all(scratch.arrivals, expected := expected + workers)
+
+
+def signature() -> tuple[Any, ...]:
+    """The types of `train`'s arguments, with which it can be compiled before there is any data."""
+
+    def numba_type(hint: Any) -> Any:
+        if hasattr(hint, "_fields"):
+            return numba.types.NamedTuple([numba_type(own) for own in hint.__annotations__.values()], hint)
+        return hint.__metadata__[0] if hasattr(hint, "__metadata__") else numba.typeof(hint())
+
+    return tuple(map(numba_type, (int, int, Network, State, Scratch, Steps)))

@@ -2,6 +2,7 @@
 
 `ids` is (rows, slots) and holds table rows, with -1 in an empty slot. Field f owns the slots from
 `starts[f]` to `starts[f + 1]`. x0 is (rows, dense values + fields * size).
+On a GPU, the scalars of a step come as tensors.
 """
 
 import torch
@@ -53,7 +54,7 @@ def adam(state: tuple[Tensor, ...], grad: Tensor, grad_scale: Tensor, step: Adam
     """Update the flat weights, their two moments and their average. A `grad_scale` of 0 skips the step."""
     weight, mean, square, average = state
     go = (grad_scale > 0).to(weight.dtype)
-    g = (grad * grad_scale).nan_to_num_(0, 0, 0).add_(weight, alpha=step.l2)
+    g = (grad * grad_scale).nan_to_num_(0, 0, 0) + step.l2 * weight
     mean.lerp_(g, go * (1 - step.beta1))
     square.lerp_(g * g, go * (1 - step.beta2))
     weight -= go * ((1 - step.shrink) * weight + step.rate * mean / (square.sqrt() + step.epsilon))
@@ -145,4 +146,4 @@ def update_rows(
     squares.index_add_(0, rows, go * ((step.beta - 1) * squares[rows] + grads.square().mean(dim=1)))
     change = step.rate * grads / (squares[rows, None].sqrt() + step.epsilon)
     table.index_add_(0, rows, change, alpha=-1)
-    lag.index_add_(0, rows, change[:, : lag.shape[1]], alpha=step.lag_rate)
+    lag.index_add_(0, rows, step.lag_rate * change[:, : lag.shape[1]])

@@ -19,7 +19,7 @@ from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.writer import TableWriter
-from lowcross.threads import prefetched
+from lowcross.threads import streamed
 
 
 def scored_chunks(
@@ -28,11 +28,15 @@ def scored_chunks(
     """Each chunk, with the columns named in `also`, encoded and as logits. `drift` sees every row."""
     encoder = scorer.encoder
     progress.start("Scoring")
-    encoded = ((chunk, encoder.encode(chunk)) for chunk in source.chunks([*encoder.inputs, *also]))
-    with closing(prefetched(encoded)) as ready:
-        for chunk, rows in ready:
+
+    def scored(chunk: Chunk) -> tuple[Chunk, Encoded, np.ndarray]:
+        rows = encoder.encode(chunk)
+        return chunk, rows, scorer.logits(rows.codes, rows.values)
+
+    with closing(streamed(scored, source.chunks([*encoder.inputs, *also]))) as ready:
+        for chunk, rows, logits in ready:
             drift.add(rows, chunk)
-            yield chunk, rows, scorer.logits(rows.codes, rows.values)
+            yield chunk, rows, logits
             progress.advance(len(chunk))
 
 

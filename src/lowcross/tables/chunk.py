@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -76,9 +77,19 @@ class Chunk:
             return values
         return self.single(name)
 
+    @cached_property
+    def _parsed(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        return {}
+
+    def parsed(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """`cells.numbers` of a column, which is worked out once."""
+        if name not in self._parsed:
+            self._parsed[name] = cells.numbers(self.single(name), self.decimal_comma)
+        return self._parsed[name]
+
     def numbers(self, name: str, remedy: str, blank_words: Sequence[str] = ()) -> np.ndarray:
         """A column as float64, with NaN for a blank and for any of the `blank_words`."""
-        values, bad = cells.numbers(self.single(name), self.decimal_comma)
+        values, bad = self.parsed(name)
         if len(bad):
             known = pc.is_in(cells.canonical(self[name].take(bad)), pa.array(blank_words, pa.string()))
             if len(bad := bad[~cells.mask(known)]):

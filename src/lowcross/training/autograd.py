@@ -1,6 +1,7 @@
 """Trains any network on any device with PyTorch's autograd. A step never asks the device for a value."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -54,18 +55,19 @@ class AutogradEngine(Engine):
         self.skipped, self.totals = self.weights.new_zeros(()), self.weights.new_zeros(2)
         self._generator = torch.Generator(self.device)
 
-    def train(self, batch: Batch) -> None:
-        recalled = self._recalled_counts()
-        self._generator.manual_seed(self._seed())
-        self._step(
-            Batch(*(torch.from_numpy(array).to(self.device) for array in batch)),
-            self.schedule.advance(),
-            recalled,
-        )
-        if self.schedule.must_settle:
-            self.schedule.settle(self.table, self.lag)
+    def _take_steps(
+        self,
+        batch: Batch,
+        bounds: list[int],
+        seeds: list[int],
+        updates: list[Update],
+        recalled: np.ndarray | None,
+    ) -> None:
+        for (start, stop), seed, update in zip(pairwise(bounds), seeds, updates, strict=True):
+            self._generator.manual_seed(seed)
+            self._step(Batch(*map(torch.from_numpy, batch.rows(start, stop))), update, recalled)
 
-    def _step(self, batch: Batch, update: Update, recalled: np.ndarray | None = None) -> None:
+    def _step(self, batch: Batch, update: Update, recalled: np.ndarray | None) -> None:
         rows, grads = self.group.join_gradients(self.grads, *self._gradients(batch, update.table_scale))
         if recalled is not None:
             total = (grads / self.loss_scale).square().mean(dim=1).sum().nan_to_num(0, 0)

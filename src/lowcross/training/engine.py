@@ -12,8 +12,9 @@ from lowcross.schema.network import TABLE, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.training.batches import Batch, Batches
 from lowcross.training.group import ProcessGroup
-from lowcross.training.schedule import Schedule
+from lowcross.training.schedule import Schedule, Update
 
+MOST_STEPS = 256  # in one call, for an engine that takes several
 _MOST_RECALLED = 100_000  # gradients, since the sum fades
 
 
@@ -23,6 +24,9 @@ class Engine(ABC):
     Args:
         warm: Whether the weights have learned these labels already.
     """
+
+    table: Any
+    lag: Any  # as `Schedule` describes them
 
     def __init__(
         self, spec: NetworkSpec, settings: ResolvedSettings, batches: Batches, group: ProcessGroup, warm: bool
@@ -39,9 +43,31 @@ class Engine(ABC):
         """How many steps the next call of `train` may take."""
         return 1
 
-    @abstractmethod
     def train(self, batch: Batch) -> None:
         """Take the steps whose rows these are, each on the weighted mean loss of all ranks' rows."""
+        rows = len(batch.ids)
+        bounds = [*range(0, max(rows, 1), self.batches.share_rows), rows]
+        while len(bounds) > 1:
+            recalled, seeds = self._recalled_counts(), []
+            updates: list[Update] = []
+            while len(updates) + 1 < len(bounds) and not self.schedule.must_settle:
+                seeds.append(self._seed())
+                updates.append(self.schedule.advance())
+            self._take_steps(batch, bounds[: len(updates) + 1], seeds, updates, recalled)
+            bounds = bounds[len(updates) :]
+            if self.schedule.must_settle:
+                self.schedule.settle(self.table, self.lag)
+
+    @abstractmethod
+    def _take_steps(
+        self,
+        batch: Batch,
+        bounds: list[int],
+        seeds: list[int],
+        updates: list[Update],
+        recalled: np.ndarray | None,
+    ) -> None:
+        """Take a step on the rows between each two `bounds`. `recalled` is from `_recalled_counts`."""
 
     @abstractmethod
     def take_totals(self) -> tuple[float, float]:

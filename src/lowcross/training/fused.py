@@ -14,30 +14,27 @@ from lowcross.jit.embedding import places_for
 from lowcross.jit.product import PAIRS_ARE_FASTER
 from lowcross.jit.tile import TILE
 from lowcross.schema.network import CURVES, TABLE, WHITENING, NetworkSpec
-from lowcross.schema.settings import ResolvedSettings
+from lowcross.schema.settings import AUTO, BaseSettings, ResolvedSettings
 from lowcross.threads import thread_count
 from lowcross.training.batches import Batch
-from lowcross.training.engine import Engine
+from lowcross.training.engine import MOST_STEPS, Engine
+from lowcross.training.precompile import wait_for_compiler
 from lowcross.training.program import Program, has_program
 from lowcross.training.schedule import Update
 
 MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
-_MOST_STEPS = 256  # in one call of the kernel
-_PAIR = np.int32 if PAIRS_ARE_FASTER else np.float32  # Where pairs are never used, no code is made for them.
+
+
+def suits_kernel(settings: BaseSettings[Any]) -> bool:
+    """Whether the kernel knows this device, this optimiser, this precision and this kind of network."""
+    precise = settings.precision in (AUTO, "fp32") or (settings.precision == "bf16" and PAIRS_ARE_FASTER)
+    return settings.device == "cpu" and settings.optimiser == "sparse" and precise and has_program(settings)
 
 
 def is_fusable(spec: NetworkSpec, settings: ResolvedSettings) -> bool:
-    """Whether the kernel knows this network, this optimiser and this precision."""
+    """Whether the kernel trains this network."""
     total, embeddings = spec.count_parameters()
-    precise = settings.precision == "fp32" or (settings.precision == "bf16" and PAIRS_ARE_FASTER)
-    small = total - embeddings <= MOST_WEIGHTS
-    return (
-        settings.device == "cpu"
-        and settings.optimiser == "sparse"
-        and precise
-        and small
-        and has_program(spec)
-    )
+    return suits_kernel(settings) and total - embeddings <= MOST_WEIGHTS
 
 
 def worker_count(step_rows: int) -> int:
@@ -65,7 +62,8 @@ class FusedEngine(Engine):
         row_squares, skipped = np.zeros(len(table), np.float32), np.zeros(1, np.float32)
         self._state = kernel.State(flat, mean, square, average, table, lag, row_squares, skipped)
         self._scratch, self._totals = self._make_scratch(program), np.zeros(2, np.float32)
-        self._stale_panels = True
+        self.table, self.lag, self._stale_panels = table, lag, True
+        wait_for_compiler()
 
     def _make_scratch(self, program: Program) -> kernel.Scratch:
         spec, rows = self.spec, self.batches.share_rows
@@ -74,12 +72,12 @@ class FusedEngine(Engine):
         panels, tiles = aligned_zeros((2 * program.matrix_size,)), aligned_zeros((workers, program.tile_size))
         return kernel.Scratch(
             panels,
-            panels.view(_PAIR),
+            panels.view(kernel.PAIR),
             grads=aligned_zeros((program.size,)),
             grad_embeddings=aligned_zeros((rows, spec.width - spec.layout.dense)),
             arrivals=np.zeros(1, np.int64),
             tiles=tiles,
-            paired_tiles=tiles.view(_PAIR),
+            paired_tiles=tiles.view(kernel.PAIR),
             sums=aligned_zeros((workers, program.size)),
             knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
             grad_knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
@@ -88,29 +86,12 @@ class FusedEngine(Engine):
             row_grads=aligned_zeros((workers, most_rows, spec.embedding_size)),
             row_counts=np.zeros(workers, np.int64),
             squared_norms=np.zeros(workers),
-            losses=np.zeros((workers, _MOST_STEPS)),
+            losses=np.zeros((workers, MOST_STEPS)),
         )
 
     @property
     def most_steps(self) -> int:
-        return 1 if self.group.size > 1 or not self.schedule.steps else _MOST_STEPS
-
-    def train(self, batch: Batch) -> None:
-        if self._whitening is not None:
-            numbers, rest = np.hsplit(batch.values, [len(self._whitening)])
-            batch = batch._replace(values=np.hstack([numbers @ self._whitening, rest]))
-        size, rows = self.batches.share_rows, len(batch.ids)
-        bounds = [*range(0, max(rows, 1), size), rows]
-        while len(bounds) > 1:
-            recalled, seeds = self._recalled_counts(), []
-            updates: list[Update] = []
-            while len(updates) + 1 < len(bounds) and not self.schedule.must_settle:
-                seeds.append(self._seed())
-                updates.append(self.schedule.advance())
-            self._take_steps(batch, bounds[: len(updates) + 1], seeds, updates, recalled)
-            bounds = bounds[len(updates) :]
-            if self.schedule.must_settle:
-                self.schedule.settle(self._state.table, self._state.lag)
+        return 1 if self.group.size > 1 or not self.schedule.steps else MOST_STEPS
 
     def _take_steps(
         self,
@@ -120,6 +101,9 @@ class FusedEngine(Engine):
         updates: list[Update],
         recalled: np.ndarray | None,
     ) -> None:
+        if self._whitening is not None:
+            numbers, rest = np.hsplit(batch.values, [len(self._whitening)])
+            batch = batch._replace(values=np.hstack([np.einsum("ij,jk->ik", numbers, self._whitening), rest]))
         weights = self.group.sum(np.array([batch.weights[a:b].sum() for a, b in pairwise(bounds)]))
         table_scales, adam, row_steps = zip(*updates, strict=True)
         steps = kernel.Steps(

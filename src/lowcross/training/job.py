@@ -103,14 +103,16 @@ class Job:
 
     def _encode(self, place: Path, stage: str) -> Dataset:
         log = self.log.for_refit() if stage == "refit" else self.log
+        with log.spooling(self.folder):
+            return self._fit_and_encode(log, place)
+
+    def _fit_and_encode(self, log: ClickLog, place: Path) -> Dataset:
         with self._phase("fitting"):
-            log.scratch, init = self.folder, self.init
+            init = self.init
             encoder, rows = (
                 grow_encoder(init.encoder, init.labels, log, init.live) if init else fit_encoder(log)
             )
-            make_plan(
-                log.settings, encoder, log.labels, rows
-            )  # A model that cannot fit is refused before encoding.
+            make_plan(log.settings, encoder, log.labels, rows)  # This refuses a model that cannot fit.
         with self._phase("encoding"):
             score = partial(baseline_scores, init) if init and self._earlier_rows(log.labels) else None
             return encode_log(

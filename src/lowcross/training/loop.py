@@ -34,9 +34,9 @@ def engine_for(spec: NetworkSpec, settings: ResolvedSettings) -> Callable[..., E
     """The fastest kind of engine that can train this network."""
     if is_fusable(spec, settings):
         return FusedEngine
-    from lowcross.training.autograd import AutogradEngine  # It loads PyTorch.
+    from lowcross.training import autograd, cuda  # They load PyTorch.
 
-    return AutogradEngine
+    return autograd.AutogradEngine if settings.device == "cpu" else cuda.CudaEngine
 
 
 class Trainer:

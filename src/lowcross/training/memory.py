@@ -9,13 +9,14 @@ from lowcross.dataset import counting, store
 from lowcross.errors import InputError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
+from lowcross.jit.tile import TILE
 from lowcross.schema.network import CrossSpec, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables.chunk import chunk_rows
 from lowcross.training import batches
-from lowcross.training.fused import is_fusable
+from lowcross.training.fused import is_fusable, worker_count
 
-RUNTIME = 540 << 20  # Python with PyTorch's CPU build, Numba and Arrow loaded and used
+RUNTIME, PYTORCH = 270 << 20, 250 << 20  # Python with Numba and Arrow in use; and PyTorch's CPU build
 MAX_PARAMETERS = 20_000_000_000
 _SMALLEST_BATCH = 32
 _ADVICE = {
@@ -37,23 +38,30 @@ def memory_plan(settings: ResolvedSettings, encoder: Encoder, labels: Labels, ro
             f"the model would have {total:,} parameters; the limit is {MAX_PARAMETERS:,}. Try"
             f" {_ADVICE['tables' if 2 * table > total else 'optimiser']}."
         )
-    averaging = settings.average > 0
+    averaging, fused = settings.average > 0, is_fusable(spec, settings)
     if settings.optimiser == "sparse":  # Adam's two moments and the gradient; the table has a number a row
-        state = (4 + averaging) * (total - table) + averaging * table + spec.layout.table_rows
+        copies = 9 + worker_count(settings.batch_size * settings.accumulate) if fused else 4 + averaging
+        state = copies * (total - table) + averaging * table + spec.layout.table_rows
     else:
         state = (3 + averaging) * total
     return {
-        "runtime": RUNTIME,
+        "runtime": RUNTIME + PYTORCH * (not fused),
         "tables": 4 * total,
         "optimiser": 4 * state,
-        "activations": _activations(settings, spec, rows),
+        "activations": (_tiles if fused else _activations)(settings, spec, rows),
         "data": _data(encoder, rows),
     }
 
 
+def _tiles(settings: ResolvedSettings, spec: NetworkSpec, rows: int) -> int:
+    """The kernel holds a tile of rows for each worker, and the embeddings' gradients for a whole step."""
+    step, layout = min(settings.batch_size * settings.accumulate, rows), spec.layout
+    widths = (4 + 4 * settings.cross_layers) * spec.width + 4 * sum(settings.tower)
+    touched = min(step * len(layout.slot_fields), layout.table_rows) * spec.embedding_size
+    return 4 * (worker_count(step) * TILE * widths + step * (spec.width - layout.dense) + touched)
+
+
 def _activations(settings: ResolvedSettings, spec: NetworkSpec, rows: int) -> int:
-    if is_fusable(spec, settings):
-        return 0
     batch, step = min(settings.batch_size, rows), min(settings.batch_size * settings.accumulate, rows)
     element = 4 if settings.precision == "fp32" else 2
     wide = batch * spec.width * element

@@ -6,6 +6,7 @@ ones. Those are called in reverse order at the end, as autograd would call them 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +16,16 @@ from lowcross.jit.product import LANES
 from lowcross.jit.step import SQUARE, Network
 from lowcross.jit.tile import SKEW, TILE
 from lowcross.schema.network import CURVES, POSITION, POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec
+from lowcross.schema.settings import BaseSettings
 
 DROPOUT_SALT = 0x2545F491  # sets the masks of successive layers apart
 
 
-def has_program(spec: NetworkSpec) -> bool:
+def has_program(settings: BaseSettings[Any]) -> bool:
     """Whether the instructions suffice for this network. BatchNorm, for one, needs all rows at once."""
-    blocks = [block for blocks in spec.branches.values() for block in blocks]
-    known = all(isinstance(block, CrossSpec | TowerSpec) and not block.batch_norm for block in blocks)
-    dropping = any(isinstance(block, CrossSpec) and block.dropout for block in blocks)
-    return known and not (dropping or spec.input_norm or spec.pairwise or spec.attended)
+    batch_norm = settings.norm in ("batch", "both") or settings.input_norm or settings.tower_norm
+    known = settings.model in ("lowrank", "full", "mlp", "lr")
+    return known and not (batch_norm or settings.cross_dropout or settings.attend)
 
 
 def _padded(size: int, unit: int = LANES) -> int:

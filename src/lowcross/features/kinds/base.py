@@ -75,7 +75,7 @@ class Feature(Column, ABC):
         """Learn from more of the log whatever is needed to read it."""
 
     def training_values(self, chunk: Chunk) -> Sequence[Any]:
-        """What is counted for each field: float32 numbers, or canonical ids with a null for each blank."""
+        """What is counted for each field: float32 numbers, or ids as text."""
         return list(self.read([self], chunk))
 
     def is_quantity(self, item: Field) -> bool:

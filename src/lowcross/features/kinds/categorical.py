@@ -36,7 +36,7 @@ class CategoricalFeature(Feature):
         return [Field(self.name, self.name, "id", slots=1)]
 
     def training_values(self, chunk: Chunk) -> list[pa.Array]:
-        return [cells.canonical(chunk.single(self.name))]
+        return [cells.text(chunk.single(self.name))]
 
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:

@@ -59,7 +59,8 @@ class NumericFeature(Feature):
         return [Field(self.name, self.name, "number")]
 
     def adapt(self, chunk: Chunk, settings: Settings) -> None:
-        _, bad = cells.numbers(chunk.single(self.name), chunk.decimal_comma)
+        if not len(bad := chunk.parsed(self.name)[1]):
+            return
         for index, word in zip(bad, cells.canonical(chunk[self.name].take(bad)).to_pylist(), strict=True):
             if word in self.words:
                 continue

@@ -1,0 +1,112 @@
+"""Keeps a GPU busy: rows are copied to it while it works, and each step is one replay of a CUDA graph."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowcross.progress import logger
+from lowcross.schema.updates import AdamStep, RowStep
+from lowcross.training.autograd import AutogradEngine
+from lowcross.training.batches import Batch
+from lowcross.training.engine import MOST_STEPS
+from lowcross.training.schedule import Update
+
+_WARM_UP = 3  # steps that run as usual before the capture, so that every library has set itself up
+
+
+class Streams:
+    """One stream that computes, and one that copies. These are all the calls that need a real device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._compute, self._copy = device, torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Queue the block's work after the caller's, and the caller's later work after it."""
+        callers = torch.cuda.current_stream(self._device)
+        self._compute.wait_stream(callers)
+        with torch.cuda.stream(self._compute):
+            yield
+        callers.wait_stream(self._compute)
+
+    def upload(self, arrays: list[np.ndarray]) -> list[Tensor]:
+        """Start copying some arrays, without waiting for the steps that are queued."""
+        with torch.cuda.stream(self._copy):
+            tensors = [
+                torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True) for array in arrays
+            ]
+        self._compute.wait_stream(self._copy)
+        for tensor in tensors:
+            tensor.record_stream(self._compute)
+        return tensors
+
+    def capture(self, work: Callable[[], None], generator: torch.Generator) -> Callable[[], None]:
+        """A function that queues `work` again, on whatever its tensors hold by then."""
+        graph = torch.cuda.CUDAGraph()
+        graph.register_generator_state(generator)
+        with torch.cuda.graph(graph, stream=self._compute, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+
+def _update(scalars: Any) -> Update:
+    """An update whose scalars are views of one tensor."""
+    table_scale, *rest = scalars
+    count = len(AdamStep._fields)
+    return Update(table_scale, AdamStep(*rest[:count]), RowStep(*rest[count:]))
+
+
+class CudaEngine(AutogradEngine):
+    """A step that the graph does not fit, such as an epoch's shorter last one, runs as usual."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._streams, self._full_steps = Streams(self.device), 0
+        # The ranks' exchange has a size that the host must know, and attention indexes by Python lists.
+        self._capturable = self.group.size == 1 and not self.spec.attended
+        self._replay: Callable[[], None] | None = None
+        self._inputs: list[Tensor] = []  # what the graph reads: a batch, and then the scalars
+
+    @property
+    def most_steps(self) -> int:
+        return MOST_STEPS if self.group.size == 1 and self.schedule.steps else 1
+
+    def _take_steps(
+        self,
+        batch: Batch,
+        bounds: list[int],
+        seeds: list[int],
+        updates: list[Update],
+        recalled: np.ndarray | None,
+    ) -> None:
+        scalars = np.array([(scale, *adam, *rows) for scale, adam, rows in updates], np.float32)
+        with self._streams.computing():
+            *arrays, on_device = self._streams.upload([*batch, scalars])
+            for step, seed in enumerate(seeds):
+                rows = Batch(*arrays).rows(bounds[step], bounds[step + 1])
+                full = len(rows.ids) == self.batches.share_rows
+                if full and self._capturable and self._full_steps == _WARM_UP:
+                    self._capture(rows, on_device[step])
+                self._full_steps += full
+                self._generator.manual_seed(seed)
+                if full and self._replay:
+                    for target, source in zip(self._inputs, (*rows, on_device[step]), strict=True):
+                        target.copy_(source)
+                    self._replay()
+                else:
+                    self._step(rows, _update(on_device[step]), recalled)
+
+    def _capture(self, rows: Batch, scalars: Tensor) -> None:
+        *arrays, scalars = self._inputs = [tensor.clone() for tensor in (*rows, scalars)]
+        try:
+            self._replay = self._streams.capture(
+                lambda: self._step(Batch(*arrays), _update(scalars), None), self._generator
+            )
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            logger.warning(f"the step could not be made a CUDA graph ({reason}), so training is slower.")
+            self._generator = torch.Generator(self.device)  # The old one still takes itself to be capturing.

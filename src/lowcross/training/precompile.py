@@ -1,0 +1,49 @@
+"""On a first run, compiles the training kernel in a second process while this one reads the data."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+from lowcross.jit import step
+from lowcross.jit.compiler import awaits_caching
+from lowcross.progress import current_progress, logger
+from lowcross.threads import thread_count
+
+_SCRIPT = """
+import sys
+sys.path[:] = sys.argv[1:]
+from lowcross.jit import step
+step.train.compile(step.signature())
+"""
+_compiler: ContextVar[subprocess.Popen | None] = ContextVar("lowcross.compiler", default=None)
+
+
+@contextmanager
+def compiling_ahead(needed: bool) -> Iterator[None]:
+    """Fill Numba's cache meanwhile. Should that fail, the first step compiles the kernel as usual."""
+    process = None
+    if needed and awaits_caching(step.train):
+        logger.info("Compiling kernels for this processor. Only the first run after installing does this.")
+        if thread_count() > 1:
+            with suppress(OSError):
+                quiet = subprocess.DEVNULL
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _SCRIPT, *sys.path], stdin=quiet, stdout=quiet, stderr=quiet
+                )
+    token = _compiler.set(process)
+    try:
+        yield
+    finally:
+        _compiler.reset(token)
+        if process:
+            process.kill()
+            process.wait()
+
+
+def wait_for_compiler() -> None:
+    """Return once any second process has finished."""
+    if (process := _compiler.get()) and process.poll() is None:
+        current_progress().start("Compiling kernels")
+        process.wait()
