@@ -48,13 +48,15 @@ def report(place, folder, device, changes, rate, seed):
         return None
 
 
-def best_rate(run):
-    """Step from 0.003 to a neighbouring rate for as long as that raises the validation AUC."""
+def best_rate(run, thorough):
+    """The best of four rates. Where that takes too long, step from 0.003 for as long as the AUC rises."""
 
     def auc(index):
         found = run(RATES[index], 0) if 0 <= index < len(RATES) else None
         return found["valid"]["auc"] if found else 0
 
+    if thorough:
+        return RATES[max(range(2, 6), key=auc)]
     index = RATES.index(3e-3)
     direction = 1 if auc(index + 1) > auc(index) else -1
     while auc(index + direction) > auc(index):
@@ -66,7 +68,7 @@ def measured(options, folder, place, changes):
     """The cells of a row of the table."""
     others = tuple((name, value) for name, value in changes.items() if name != "learning_rate")
     run = partial(report, place, folder, options.device, others)
-    rate = changes.get("learning_rate") or best_rate(run)
+    rate = changes.get("learning_rate") or best_rate(run, thorough=place.name == options.set)
     reports = [run(rate, seed) for seed in range(options.seeds)]
     return (
         f"{rate:g}",

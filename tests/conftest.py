@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 from support import LIVE, news, quick, rich_clicks
 
 from lowcross.cli import main
+from lowcross.errors import naming_flags
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -20,6 +22,13 @@ class Ran(NamedTuple):
     def json(self):
         assert self.status == 0, self.err
         return json.loads(self.out)
+
+
+@pytest.fixture(autouse=True)
+def flags(request):
+    """Tests match messages as they are written. Those of notebooks see them as Python's callers do."""
+    with nullcontext() if request.module.__name__.endswith("notebook") else naming_flags():
+        yield
 
 
 @pytest.fixture

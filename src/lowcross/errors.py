@@ -1,12 +1,46 @@
 """The errors that users are meant to see, and helpers for their wording."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+# Quoted text is the user's own, and stays. A flag may be followed by its value.
+_FLAG = re.compile(r"""(?<!\w)'[^']*'|(?<![\w-])--(no-)?([a-z]+(?:-[a-z]+)*)(?: (\d(?:[\w:,.-]*\w)?))?""")
+_SWITCHES = ("overwrite", "resume", "refit", "skip-bad-rows", "input-norm", "tower-norm", "replay")
+_commands: list[None] = []  # one item for each command that is running
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Messages are written for the command line. Outside this block, they name Python's keywords instead."""
+    _commands.append(None)
+    try:
+        yield
+    finally:
+        _commands.pop()
+
+
+def in_callers_terms(message: str) -> str:
+    """The message with `--batch-size 64` as `batch_size=64`, unless a command is running."""
+
+    def keyword(match: re.Match[str]) -> str:
+        negated, flag, number = match.groups()
+        if flag is None:
+            return match[0]
+        name = flag.replace("-", "_")
+        if number:
+            return f"{name}={number if re.fullmatch(r'[0-9.e-]+', number) else repr(number)}"
+        return f"{name}={not negated}" if negated or flag in _SWITCHES else f"`{name}`"
+
+    return message if _commands else _FLAG.sub(keyword, message)
+
 
 class InputError(ValueError):
     """Something is wrong with the data, a setting or a model folder. The message gives the remedy."""
+
+    def __str__(self) -> str:
+        return in_callers_terms(super().__str__())
 
 
 class MissingExtra(InputError, ImportError):
@@ -23,6 +57,9 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
+
+    def __str__(self) -> str:
+        return in_callers_terms(super().__str__())
 
 
 @contextmanager

@@ -1,13 +1,26 @@
-"""Tells the caller what is going on. The library never prints; the command line does."""
+"""Tells the caller what is going on. The library never prints, but it shows a bar in a notebook."""
 
 import logging
+import sys
+import time
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
+from html import escape
 from typing import Any, TypeVar
 
-logger = logging.getLogger("lowcross")
+from lowcross.errors import in_callers_terms
 
+
+def _reword(record: logging.LogRecord) -> bool:
+    record.msg = in_callers_terms(str(record.msg))
+    return True
+
+
+logger = logging.getLogger("lowcross")
+logger.addFilter(_reword)
+
+REDRAW_SECONDS = 0.3
 Item = TypeVar("Item", bound=Sized)
 
 
@@ -48,6 +61,56 @@ class Progress:
 listener: ContextVar[Progress] = ContextVar("lowcross.progress")
 
 
+class NotebookProgress(Progress):
+    """A bar under the cell, which appears once a call has taken a moment and goes when that ends."""
+
+    def __init__(self) -> None:
+        self._task, self._note, self._done, self._total = "", "", 0, 0
+        self._shown_at = time.monotonic()
+        self._display: Any = None
+
+    def start(self, task: str, total: int | None = None) -> None:
+        self._task, self._done, self._total = f"{self.run}: {task}" if self.run else task, 0, total or 0
+        self.advance(0)
+
+    def advance(self, rows: int) -> None:
+        self._done += rows
+        if time.monotonic() - self._shown_at > REDRAW_SECONDS:
+            amount = f' value="{self._done}" max="{self._total}"' if self._total else ""
+            self._show(f"<progress{amount}></progress> {escape(self._task)}, {self._done:,} rows{self._note}")
+
+    def validated(self, record: dict[str, Any]) -> None:
+        auc = "" if record["auc"] is None else f" and AUC {record['auc']:.4f}"
+        self._note = f". After epoch {record['epoch']:.3g}: validation log loss {record['logloss']:.4f}{auc}"
+
+    def _show(self, html: str) -> None:
+        from IPython.display import DisplayHandle
+
+        first, self._display = self._display is None, self._display or DisplayHandle()
+        (self._display.display if first else self._display.update)({"text/html": html}, raw=True)
+        self._shown_at = time.monotonic()
+
+    def close(self) -> None:
+        """Take the bar away."""
+        if self._display:
+            self._show("")
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """In a notebook, show a bar while the block runs, unless its events have a receiver already."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel") or listener.get(None) is not None:
+        yield
+        return
+    token = listener.set(bar := NotebookProgress())
+    try:
+        yield
+    finally:
+        listener.reset(token)
+        bar.close()
+
+
 def current_progress() -> Progress:
-    """The receiver that the command line has set, or a silent one."""
+    """The receiver that the command line or a notebook has set, or a silent one."""
     return listener.get(Progress())

@@ -31,7 +31,10 @@ SHAPES = [
 @pytest.mark.parametrize("precision", ["fp32", "bf16"][: 1 + PAIRS_ARE_FASTER])
 @pytest.mark.parametrize("options", SHAPES, ids=lambda options: "-".join(options))
 def test_the_kernel_takes_the_steps_that_autograd_takes(options, precision, tmp_path, monkeypatch):
-    frame, options = rich_clicks(400), {"batch_size": 150, "embedding_init": 0.3, "init_scale": 1} | options
+    frame, options = (
+        rich_clicks(400),
+        {"batch_size": 150, "embedding_init": 0.3, "identity_start": False} | options,
+    )
     with limited(3):
         ours = trainer(frame, tmp_path, precision=precision, **options)
     theirs = trainer(frame, tmp_path, AutogradEngine, **options)

@@ -184,3 +184,27 @@ def test_whitening_decorrelates_a_table_of_measurements(tmp_path):
     )
     x0 = run.engine.network.embeddings(*map(torch.from_numpy, first_batch(run)[:2]), torch.float32)
     np.testing.assert_allclose(np.cov(x0[:, :3].T), np.eye(3), atol=0.05)
+
+
+def test_the_cross_stack_starts_by_adding_nothing(tmp_path):
+    for identity_start in (True, False):
+        network = trainer(clicks(), tmp_path, AutogradEngine, identity_start=identity_start).engine.network
+        x0 = torch.randn(5, network.embeddings.width)
+        assert torch.equal(network.branches["cross"](x0), x0) == identity_start
+
+
+def test_without_counters_a_clean_log_gets_looser_embeddings_than_a_noisy_one():
+    random = np.random.default_rng(0)
+    user, item = random.integers(60, size=(2, 8000))
+    liking = np.einsum("ij,ij->i", random.normal(size=(60, 3))[user], random.normal(size=(60, 3))[item])
+    clean = {"user_id": user, "item_id": item, "click": liking > 0}
+    noisy = {
+        "user_id": random.integers(2000, size=8000),
+        "item_id": item,
+        "click": random.random(8000) < 0.2 + item / 200,
+    }
+    learned, guarded = (
+        lowcross.train(log, label="click", counters=False, epochs=18) for log in (clean, noisy)
+    )
+    assert learned.settings["id_dropout"] == 0 < guarded.settings["id_dropout"]
+    assert learned.report["test"]["auc"] > 0.97

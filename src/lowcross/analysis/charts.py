@@ -1,14 +1,15 @@
 """The geometry of the report's charts. The template draws them as inline SVG, with text left as text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 WIDTH, HEIGHT = 460, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 14, 28, 42
-HEAT_COLUMNS = 30
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 14, 26, 42
+HEAT_COLUMNS = 16
+FULL_COLOUR = 0.75  # in logits. Colours keep this scale, so the strongest of some weak crosses stays pale.
 
 
 def _ticks(values: Sequence[float]) -> list[float]:
@@ -22,7 +23,7 @@ def _ticks(values: Sequence[float]) -> list[float]:
 
 
 def line_chart(
-    x_label: str, y_label: str, lines: dict[str, Sequence[tuple[Any, Any]]]
+    x_label: str, y_label: str, lines: Mapping[str, Sequence[tuple[Any, Any]]]
 ) -> dict[str, Any] | None:
     """Named lines of (x, y) points, placed in a picture of WIDTH by HEIGHT. None if there are no points."""
     lines = {name: [point for point in points if None not in point] for name, points in lines.items()}
@@ -47,16 +48,16 @@ def line_chart(
 
 
 def heat_map(explanation: dict[str, Any]) -> dict[str, Any] | None:
-    """The scores of the pairs among the columns with the strongest crosses, as a square."""
+    """The pairs among the columns with the strongest crosses, as a square."""
     crosses = explanation["crosses"]
     if not crosses:
         return None
     crossed = list(dict.fromkeys(name for cross in crosses for name in cross["fields"]))
     names = crossed[:HEAT_COLUMNS]
-    scores = {frozenset(cross["fields"]): cross["score"] for cross in crosses}
+    pairs = {frozenset(cross["fields"]): cross for cross in crosses}
     return {
         "names": names,
-        "rows": [[scores.get(frozenset((a, b))) for b in names] for a in names],
-        "highest": crosses[0]["score"] or 1,
+        "rows": [[pairs.get(frozenset((a, b))) for b in names] for a in names],
+        "highest": max(crosses[0]["score"], FULL_COLOUR),
         "of": max(len(explanation["fields"]), len(crossed)),
     }

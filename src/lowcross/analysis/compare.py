@@ -15,9 +15,9 @@ from lowcross.errors import InputError, suggestion
 from lowcross.features.outputs import odds
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
-from lowcross.schema.settings import AUTO, MODELS, Settings
+from lowcross.schema.settings import MODELS
 from lowcross.scoring.metrics import Scored
-from lowcross.training.defaults import LOOSE
+from lowcross.training.defaults import regularisations
 from lowcross.training.history import selection_score
 from lowcross.training.job import Job
 from lowcross.training.plan import make_plan
@@ -107,7 +107,10 @@ def _measured(dataset: Dataset) -> Store:
 
 def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str, Any], list[_Run]]:
     """The overrides that the first seed's validation prefers, and the runs with them that did not fail."""
-    tries, runs = _tries(job.log.settings, name), []
+    tries = (
+        regularisations(replace(job.log.settings, model=name), dataset.encoder) if name in MODELS else [{}]
+    )
+    runs = []
     for seed in seeds:
         done = []
         for overrides in tries:
@@ -123,12 +126,6 @@ def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str
             tries = [preferred]
             runs.append(best)
     return tries[0], runs
-
-
-def _tries(given: Settings, name: str) -> list[dict[str, Any]]:
-    """No one regularisation suits every network, so each tries the default's and a looser one."""
-    open_to_choice = given.optimiser == "sparse" and all(getattr(given, key) == AUTO for key in LOOSE)
-    return [{}, LOOSE] if name in MODELS and name != "lr" and open_to_choice else [{}]
 
 
 def _run(job: Job, dataset: Dataset, name: str, seed: int, overrides: dict[str, Any]) -> _Run:

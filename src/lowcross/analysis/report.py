@@ -5,47 +5,35 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from lowcross import __version__
-from lowcross.analysis import wording
+from lowcross.analysis import summary, wording
 from lowcross.analysis.charts import heat_map, line_chart
+
+Result = dict[str, Any]
 
 
 def page(
     title: str,
-    training: dict[str, Any] | None = None,
-    metrics: dict[str, Any] | None = None,
-    explanation: dict[str, Any] | None = None,
-    comparison: dict[str, Any] | None = None,
+    training: Result | None = None,
+    metrics: Result | None = None,
+    explanation: Result | None = None,
+    history: list[Result] | None = None,
+    data: str | None = None,
+    model_id: str | None = None,
+    **others: Any,
 ) -> str:
-    """The report of whichever parts there are. Without `metrics`, it shows those measured in training."""
-    training, rows_name = training or {}, "rows"
-    findings = [*training.get("findings", []), *(metrics or {}).get("findings", [])]
-    measured_in = training if metrics is None else None
-    if metrics is None and training:
-        metrics, rows_name = (
-            training["test"] or training["valid"],
-            "test rows" if training["test"] else "validation rows",
-        )
-    history, deciles = (
-        training.get("history", []),
-        (metrics or {}).get("with_position", metrics or {}).get("deciles", []),
-    )
-    reach = max([0, *(max(row["mean_score"], row["click_rate"]) for row in deciles)])
+    """The report of whichever parts there are. Without `metrics`, it shows those measured in training.
 
-    several = any("balanced_loss" in record for record in history)
-
-    def curve(key: str) -> list[tuple[Any, Any]]:
-        return [(record["epoch"], record[key]) for record in history]
-
-    position = training.get("position", {}).get("curve", [])
-    odds = [
-        (point["position"], point["odds"]) for point in position if not isinstance(point["position"], str)
+    Args:
+        data: The name of the rows that were measured, if they are not training's.
+        others: A `comparison`, a `plan` or `contributions`; and `embedded` for a part of another page.
+    """
+    training, rows_name, measured_in = training or {}, "rows", None
+    findings = [
+        item for part in (training, metrics, others.get("plan")) for item in (part or {}).get("findings", [])
     ]
-    calibration = [(row["mean_score"], row["click_rate"]) for row in deciles]
-    layers = explanation["layers"] if explanation else []
-    spectra = {
-        f"layer {number}": list(enumerate(layer["singular_values"], 1))
-        for number, layer in enumerate(layers[:6], 1)
-    }
+    if metrics is None and training:
+        metrics, measured_in = training["test"] or training["valid"], training
+        rows_name = "test rows" if training["test"] else "validation rows"
     environment = Environment(
         loader=PackageLoader("lowcross.analysis", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -53,29 +41,52 @@ def page(
         title=title,
         version=__version__,
         wording=wording,
+        about=summary.about(training, data, model_id),
+        verdict=metrics
+        and summary.plain_verdict(metrics, findings, "the earlier model" if measured_in else "the baseline"),
+        headline=wording.headline(metrics, rows_name, measured_in) if metrics else [],
         training=training,
         metrics=metrics,
         rows_name=rows_name,
-        headline=wording.headline(metrics, rows_name, measured_in) if metrics else [],
         findings=findings,
         explanation=explanation,
-        comparison=comparison,
         heat=explanation and heat_map(explanation),
-        loss_chart=line_chart(
-            "epoch",
-            "balanced loss of all labels" if several else "log loss",
-            {
-                "validation": curve("balanced_loss" if several else "logloss"),
-                "training": curve("train_logloss"),
-            },
-        ),
-        auc_chart=line_chart("epoch", "AUC", {"validation": curve("auc")}),
-        calibration_chart=deciles
-        and line_chart(
-            "mean score",
-            "mean label" if "mse" in (metrics or {}) else "click rate",
-            {"deciles": calibration, "ideal": [(0, 0), (reach, reach)]},
-        ),
-        position_chart=line_chart("position", "odds, against the first position", {"learned": odds}),
-        spectra_chart=line_chart("direction", "singular value", spectra),  # type: ignore[arg-type]
+        charts=_curves(history or training.get("history", []))
+        | _other_charts(training, metrics or {}, explanation or {}),
+        **others,
     )
+
+
+def _curves(history: list[Result]) -> Result:
+    def curve(key: str) -> list[tuple[Any, Any]]:
+        return [(record["epoch"], record[key]) for record in history]
+
+    several = any("balanced_loss" in record for record in history)
+    losses = {
+        "validation rows": curve("balanced_loss" if several else "logloss"),
+        "training rows": curve("train_logloss"),
+    }
+    return {
+        "loss": line_chart("epoch", "balanced loss of all labels" if several else "log loss", losses),
+        "auc": line_chart("epoch", "AUC", {"validation rows": curve("auc")}),
+    }
+
+
+def _other_charts(training: Result, metrics: Result, explanation: Result) -> Result:
+    deciles = [
+        (row["mean_score"], row["click_rate"])
+        for row in metrics.get("with_position", metrics).get("deciles", [])
+    ]
+    reach = max([0, *map(max, deciles)])
+    calibration = {"each tenth of the rows": deciles, "a perfect match": [(0, 0), (reach, reach)]}
+    curve = training.get("position", {}).get("curve", [])
+    odds = [(point["position"], point["odds"]) for point in curve if not isinstance(point["position"], str)]
+    layers = enumerate(explanation.get("layers", [])[:6], 1)
+    spectra = {f"layer {number}": list(enumerate(layer["singular_values"], 1)) for number, layer in layers}
+    return {
+        "calibration": deciles and line_chart("what the model expected", "what happened", calibration),
+        "position": line_chart(
+            "position", "odds, against the first position", {"as the model learned them": odds}
+        ),
+        "spectra": line_chart("direction", "singular value", spectra),
+    }

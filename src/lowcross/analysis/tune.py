@@ -81,6 +81,8 @@ def tune(
     dataset, given = job.prepare(), job.log.settings
     default, plan = make_plan(given, dataset.encoder, dataset.labels, len(dataset.train))
     job.progress.planned(plan)
+    probed = job.probe(dataset, default)
+    given, default = replace(given, **probed), replace(default, **probed)
     space = _space(default, fixed)
     study = _study(space, default, trials)
     while not trials or time.monotonic() < deadline:
@@ -97,7 +99,7 @@ def tune(
             better = trial.get("merit", best) > best or not trials
             scorer = job.finish(trainer, plan) if better else None
             if scorer:  # for its config file, and for --init
-                scorer.provenance.given.update(asked.params)
+                scorer.provenance.given.update(probed | asked.params)
         except InputError as error:  # the trial diverged, or does not fit in --memory
             if not trials:
                 raise

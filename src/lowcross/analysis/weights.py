@@ -78,8 +78,7 @@ def block_norms(scorer: Scorer, names: list[str] | None = None) -> dict[tuple[st
 def spectra(scorer: Scorer) -> list[dict[str, Any]]:
     """Each matrix layer's singular values, and whether its rank is too small, fits, or is wasted.
 
-    Random initial weights have singular values too. A direction counts as used when it stands out
-    from the largest that they would give.
+    A direction counts as used when it stands out from the largest that random weights would give.
     """
     stack, found = scorer.spec.cross_stack()[1], []
     if not isinstance(stack, CrossSpec) or (stack.rank or stack.width) > MOST_RANK:

@@ -240,20 +240,33 @@ def combinations_table(cross: Result, numeric: bool = False) -> Table:
     )
 
 
+def contributions_table(contributions: Result, rows: int = 10, columns: int = 12) -> Table:
+    """The first rows' contributions, for the columns that move them most."""
+    sizes = {name: abs(own[:rows]).sum() for name, own in contributions.items() if name != "base"}
+    names = [*sorted(sizes, key=lambda name: -sizes[name])[:columns], "base"]
+    cells: list[Sequence[str]] = [
+        [str(row), *(f"{contributions[name][row]:+.2f}" for name in names), f"{logit:+.2f}"]
+        for row, logit in enumerate(
+            map(sum, zip(*(own[:rows] for own in contributions.values()), strict=True))
+        )
+    ]
+    return Table([" row", *(f" {name}" for name in names), " logit"], cells)
+
+
 def rank_advice(layers: list[Result]) -> str:
     """Whether the rank suits the data."""
-    used, rank = ", ".join(str(layer["used"]) for layer in layers), layers[0]["rank"]
+    used, rank = max(layer["used"] for layer in layers), layers[0]["rank"]
     verdicts = {layer["verdict"] for layer in layers}
-    if not any(layer["used"] for layer in layers):
-        return "No direction of the cross layers has outgrown its initial weights, so the rank is no limit."
+    if not used:
+        return "The cross layers' weights are small, so their rank is no limit."
     if "too small" in verdicts:
         advice = f"The rank may be too small: try --rank {2 * rank}."
     elif verdicts == {"wasted"}:
-        enough = max(2 * max(layer["used"] for layer in layers), min(rank, 4))
-        advice = f"Most of the rank is idle: --rank {enough} may do as well."
+        enough = max(2 * used, min(rank, 4))
+        advice = f"A smaller rank would do, such as --rank {enough}."
     else:
         advice = "The rank fits."
-    return f"The cross layers use {used} of their {rank} directions. {advice}"
+    return f"The cross layers use at most {used} of their rank of {rank}. {advice}"
 
 
 def comparison_verdict(comparison: Result) -> str:
@@ -263,7 +276,7 @@ def comparison_verdict(comparison: Result) -> str:
     level = [model["name"] for model in others if math.prod(model.get(key, [0])) <= 0]
     rows = "test" if comparison["measured_on"] == "test" else "validation"
     counters = (
-        "on, which hands crosses even to lr; --no-counters shows the networks alone"
+        "on, so even lr knows some crosses. To compare the networks alone, pass --no-counters"
         if comparison["counters"]
         else "off"
     )

@@ -1,5 +1,6 @@
 """A trained model, as users hold it."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -10,35 +11,43 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from lowcross.analysis.explain import explain, sample_source
+from lowcross.api.results import Result
 from lowcross.errors import InputError, listing, needs_extra
 from lowcross.features.joins import replace_tables
-from lowcross.files import AnyPath, as_path, locked, write_text
-from lowcross.progress import current_progress, logger
-from lowcross.schema.config import parse_options
+from lowcross.files import AnyPath, as_path, locked
+from lowcross.progress import current_progress, logger, showing_progress
+from lowcross.schema.config import parse_options, parse_value
 from lowcross.schema.findings import announce
-from lowcross.schema.parsers import items, text
+from lowcross.schema.parsers import count, items, text
 from lowcross.scoring import folder
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.evaluate import evaluate
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.predict import chunk_outputs, completed, source_outputs, write_outputs
+from lowcross.scoring.predict import (
+    chunk_outputs,
+    completed,
+    source_contributions,
+    source_outputs,
+    write_outputs,
+)
+from lowcross.scoring.reasons import MOST_REASONS
 from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
 from lowcross.threads import limited
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
 def _computing(
-    method: Callable[Concatenate["Model", Arguments], Result],
-) -> Callable[Concatenate["Model", Arguments], Result]:
+    method: Callable[Concatenate["Model", Arguments], Returned],
+) -> Callable[Concatenate["Model", Arguments], Returned]:
     """Keep a method to the model's number of threads."""
 
     @wraps(method)
-    def within_limit(self: "Model", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        with limited(self._threads):
+    def within_limit(self: "Model", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        with limited(self._threads), showing_progress():
             return method(self, *arguments, **keywords)
 
     return within_limit
@@ -60,13 +69,21 @@ class Model:
     """
 
     def __init__(
-        self, scorer: Scorer, explanation: dict[str, Any] | None = None, threads: int | None = None
+        self,
+        scorer: Scorer,
+        explanation: dict[str, Any] | None = None,
+        threads: int | None = None,
+        saved_as: str | None = None,
     ) -> None:
         self._scorer, self._explanation, self._threads = scorer, explanation, threads
+        self._id = saved_as  # the id of its folder, if it has one
 
     def __repr__(self) -> str:
-        settings, count = self._scorer.settings, len(self.columns)
-        return f"<lowcross.Model: {settings.model}, predicts {settings.label!r} from {count} columns>"
+        settings, columns = self._scorer.settings, len(self.columns)
+        return f"<lowcross.Model: {settings.model}, predicts {settings.label!r} from {columns} columns>"
+
+    def _repr_html_(self) -> str | None:
+        return self._result({}, explanation=self._explanation)._repr_html_()
 
     @property
     def columns(self) -> list[str]:
@@ -81,7 +98,23 @@ class Model:
     @property
     def report(self) -> dict[str, Any]:
         """What `lowcross train --json` prints: metrics, history, columns, findings and speed."""
-        return dict(self._scorer.report)
+        return self._result(self._scorer.report, explanation=self._explanation)
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        """The curves of training, with an item for each validation. A figure that it lacks is NaN."""
+        keys = {
+            "epoch": "epoch",
+            "train_loss": "train_logloss",
+            "valid_logloss": "logloss",
+            "valid_auc": "auc",
+        }
+        records = self._scorer.report["history"]
+        curves = {
+            name: [math.nan if own[key] is None else own[key] for own in records]
+            for name, key in keys.items()
+        }
+        return Result(curves, title="Training", history=records)
 
     def _source(self, data: Any, encoding: str, skip_bad: bool = False) -> Source:
         labels = self._scorer.labels.columns
@@ -120,11 +153,37 @@ class Model:
         keep: str | Sequence[str] = (),
         encoding: str = "utf-8",
         replay: bool = False,
+        reasons: int = 0,
+        label: str | None = None,
     ) -> dict[str, Any]:
-        """Write the `keep` columns and the outputs to a text or Parquet file, in bounded memory."""
+        """Write the `keep` columns and the outputs to a text or Parquet file, in bounded memory.
+
+        Args:
+            reasons: Also write the columns or crosses that moved each row most, with their effects.
+            label: Of several labels, the one that the reasons are for.
+        """
+        reasons = parse_value("reasons", reasons, count(0, MOST_REASONS))
         source, kept = self._source(data, encoding), items(text)(keep)
         check_output(out, source)
-        return write_outputs(self._scorer, source, as_path(out), kept, replay, current_progress())
+        return write_outputs(
+            self._scorer, source, as_path(out), kept, replay, current_progress(), reasons, label
+        )
+
+    @_computing
+    def contributions(
+        self, data: Any, *, encoding: str = "utf-8", replay: bool = False, label: str | None = None
+    ) -> dict[str, np.ndarray]:
+        """How far each column moves each row's logit. With `base`, they add up to that logit.
+
+        They are Shapley values, estimated against some validation rows that the model keeps.
+
+        Args:
+            label: Of several labels, the one to explain. By default it is the one that `predict` gives.
+        """
+        found = source_contributions(
+            self._scorer, self._source(data, encoding), label, replay, current_progress()
+        )
+        return Result(found, title="Why these rows got their scores", contributions=found)
 
     @_computing
     def observe(self, data: Any, *, encoding: str = "utf-8", negative_rate: float = 1.0) -> dict[str, Any]:
@@ -199,9 +258,7 @@ class Model:
             negative_rate=parse_options({"negative_rate": negative_rate}).get("negative_rate"),
         )
         announce(found["findings"])
-        if report:
-            write_text(as_path(report), self._page(metrics=found))
-        return found
+        return self._result(found, metrics=found, data=source.name).written_to(report)
 
     @_computing
     def explain(
@@ -220,9 +277,7 @@ class Model:
             check_output(report, source)
             sample = sample_source(self._scorer, source, progress)
         found = explain(self._scorer, sample, progress, label=index)
-        if report:
-            write_text(as_path(report), self._page(explanation=found))
-        return found
+        return self._result(found, explanation=found).written_to(report)
 
     @_computing
     def export(self, out: AnyPath) -> dict[str, Any]:
@@ -234,12 +289,14 @@ class Model:
 
     def save(self, out: AnyPath, *, overwrite: bool = False) -> None:
         """Write the model folder, all at once or not at all."""
-        folder.save_model(self._scorer, as_path(out), self._page(explanation=self._explanation), overwrite)
+        report = self._result({}, explanation=self._explanation)
+        self._id = folder.save_model(
+            self._scorer, as_path(out), lambda name: report.page(model_id=name), overwrite
+        )
 
-    def _page(self, **parts: Any) -> str:
-        from lowcross.analysis.report import page  # Its template engine would slow the start of scoring.
-
-        return page(f"Predicting {', '.join(self._scorer.labels.columns)}", self._scorer.report, **parts)
+    def _result(self, content: dict[str, Any], **parts: Any) -> Result:
+        title = f"Predicting {', '.join(self._scorer.labels.columns)}"
+        return Result(content, title=title, training=self._scorer.report, model_id=self._id, **parts)
 
 
 def load(
@@ -265,7 +322,8 @@ def load(
     threads = parse_options({"threads": threads}).get("threads")
     with limited(threads):
         scorer = folder.load_model(as_path(path), backend_on(device)).blending(blend)
-        return Model(replace(scorer, tables=replace_tables(scorer.tables, join, encoding)), threads=threads)
+        scorer = replace(scorer, tables=replace_tables(scorer.tables, join, encoding))
+        return Model(scorer, threads=threads, saved_as=folder.model_id(as_path(path)))
 
 
 def observe_in_place(
@@ -287,8 +345,8 @@ def observe_in_place(
                 raise InputError(
                     f"{path} was replaced meanwhile, and is left as it is. Run the command again."
                 )
-            page = report.read_text(encoding="utf-8") if report.exists() else model._page()
-            folder.save_model(model._scorer, place, page, overwrite=True)
+            page = report.read_text(encoding="utf-8") if report.exists() else model._result({}).page()
+            folder.save_model(model._scorer, place, lambda name: page.replace(identity, name), overwrite=True)
     except TimeoutError:
         raise InputError(f"another command is adding rows to {path}. Wait for it.") from None
     return result

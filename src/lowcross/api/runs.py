@@ -1,30 +1,33 @@
 """The functions that read a labelled log. Their `options` are the settings of docs/options.md."""
 
+import inspect
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import gettempdir
-from typing import Any
+from typing import Any, TypeVar, Unpack
 
 from lowcross.analysis.compare import check_models
 from lowcross.analysis.compare import compare as compare_models
 from lowcross.analysis.explain import explain, sample_store
-from lowcross.analysis.report import page
 from lowcross.api.model import Model, check_output, load
+from lowcross.api.results import Result
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import fit_encoder
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, as_path, drafts, located, write_text, writing
-from lowcross.progress import current_progress, logger
+from lowcross.progress import current_progress, logger, showing_progress
 from lowcross.schema import parsers
 from lowcross.schema.config import chosen_options, inherit, parse_value, with_preset
 from lowcross.schema.findings import announce
+from lowcross.schema.keywords import Keywords
+from lowcross.schema.network import CrossSpec
 from lowcross.schema.provenance import Request
-from lowcross.schema.settings import Settings
+from lowcross.schema.settings import AUTO, ResolvedSettings, Settings
 from lowcross.scoring import folder
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.scorer import Scorer
@@ -38,6 +41,22 @@ from lowcross.training.plan import make_plan
 from lowcross.training.precompile import compiling_ahead
 
 _REPORT_BUDGET = 50_000  # rows through the network for the crosses in training's report
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _public(function: Function) -> Function:
+    """Show a function's progress in a notebook, and spell its keywords out for completion there."""
+    shown: Any = showing_progress()(function)
+    signature = inspect.signature(function)
+    *own, rest = signature.parameters.values()
+    keywords = (
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=None, annotation=hint)
+        for name, hint in Keywords.__annotations__.items()
+    )
+    shown.__signature__ = signature.replace(parameters=[*own, *keywords, rest])
+    return shown
 
 
 def _log(
@@ -83,10 +102,18 @@ def _model(scorer: Scorer, explanation: dict[str, Any] | None) -> Model:
         ]
     )
     tables = [table.with_columns(used) for table in scorer.tables]
-    scorer = replace(scorer, encoder=encoder, backend=CpuBackend(), tables=[t for t in tables if t.columns])
+    background = scorer.background and scorer.background.widened(scorer.encoder, encoder)
+    scorer = replace(
+        scorer,
+        encoder=encoder,
+        background=background,
+        backend=CpuBackend(),
+        tables=[t for t in tables if t.columns],
+    )
     return Model(scorer, explanation, scorer.settings.threads)
 
 
+@_public
 def train(
     data: Any,
     *,
@@ -98,7 +125,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     cache: AnyPath | None = None,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> Model:
     """Train a model, as in `train("clicks.csv", label="click", rank=32)`.
 
@@ -118,7 +145,9 @@ def train(
     earlier = None if init is None else (init if isinstance(init, Model) else load(init))._scorer
     chosen = chosen_options(options, config)
     join = chosen.pop("join", None)
-    settings = inherit(earlier.settings, earlier.provenance.given, chosen) if earlier else with_preset(chosen)
+    settings = (
+        inherit(_with_rank(earlier), earlier.provenance.given, chosen) if earlier else with_preset(chosen)
+    )
     store = None if cache is None else as_path(cache)
     if out is None:
         if resume:
@@ -146,6 +175,13 @@ def train(
             model = _finished(job)
         group.lead(lambda: model.save(place, overwrite=overwrite) if model else None)
         return model or load(place, threads=settings.threads)
+
+
+def _with_rank(model: Scorer) -> ResolvedSettings:
+    """The model's settings, with the rank that `auto` gave it. Format 1 had another rule."""
+    stack = model.spec.cross_stack()[1]
+    known = model.settings.rank == AUTO and isinstance(stack, CrossSpec) and stack.rank
+    return replace(model.settings, rank=known) if known else model.settings
 
 
 def _begin(job: Job, place: Path, resume: bool, overwrite: bool) -> bool:
@@ -185,8 +221,14 @@ def _finished(job: Job) -> Model | None:
     return _model(scorer, explanation) if scorer else None
 
 
+@_public
 def plan(
-    data: Any, *, valid: Any = None, test: Any = None, config: AnyPath | None = None, **options: Any
+    data: Any,
+    *,
+    valid: Any = None,
+    test: Any = None,
+    config: AnyPath | None = None,
+    **options: Unpack[Keywords],
 ) -> dict[str, Any]:
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
     chosen = chosen_options(options, config)
@@ -194,9 +236,11 @@ def plan(
     with limited(settings.threads):
         log = _log(data, valid, test, settings, join)
         encoder, rows = fit_encoder(log)
-        return make_plan(log.settings, encoder, log.labels, rows)[1] | {"findings": announce(log.findings)}
+        found = make_plan(log.settings, encoder, log.labels, rows)[1] | {"findings": announce(log.findings)}
+    return Result(found, title=f"The plan for {log.settings.label}", plan=found)
 
 
+@_public
 def compare(
     data: Any,
     *,
@@ -206,7 +250,7 @@ def compare(
     seeds: int = 3,
     config: AnyPath | None = None,
     report: AnyPath | None = None,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> dict[str, Any]:
     """Train several kinds of model on one split and tabulate them, best first.
 
@@ -226,9 +270,9 @@ def compare(
         check_output(report, *log.sources.values())
         with _temporary_job(log) as job:
             found = compare_models(job, names, seeds)
-    if report:
-        write_text(as_path(report), page(f"Models for {found['label']}", comparison=found))
-    return found
+    return Result(
+        found, title=f"Models for {found['label']}", comparison=found, data=log.source.name
+    ).written_to(report)
 
 
 def _single_stage(chosen: dict[str, Any]) -> Settings:
@@ -239,6 +283,7 @@ def _single_stage(chosen: dict[str, Any]) -> Settings:
     return with_preset(chosen)
 
 
+@_public
 def tune(
     data: Any,
     *,
@@ -249,7 +294,7 @@ def tune(
     config: AnyPath | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> Model:
     """Search the settings that are not given, and keep the best model so far in `out`, with its config file.
 

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lowcross.cli.parser import parse
-from lowcross.errors import InputError, Interrupted, JobError
+from lowcross.errors import InputError, Interrupted, JobError, naming_flags
 
 
+@naming_flags()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status: 2 for a mistake of the user's, 1 for any other failure."""
     name = ""

@@ -11,7 +11,7 @@ import lowcross
 from lowcross import synthetic
 from lowcross.analysis import wording
 from lowcross.errors import InputError
-from lowcross.files import new_file, write_text
+from lowcross.files import new_file
 
 _ROWS, _NEW_ROWS = 40_000, 10_000
 
@@ -45,8 +45,7 @@ def run_demo(place: Path) -> tuple[dict[str, Any], list[str]]:
 
     clicks, new, report = place / "clicks.csv", place / "new-clicks.csv", place / "model" / "report.html"
     trained = lowcross.train(clicks, label="click", time="shown_at", out=report.parent, overwrite=True)
-    metrics, explanation = trained.evaluate(new), trained.explain(new)
-    write_text(report, trained._page(explanation=explanation))
+    metrics, explanation = trained.evaluate(new), trained.explain(new, report=report)
     top = [set(cross["fields"]) for cross in explanation["crosses"][: len(synthetic.PLANTED)]]
     found = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
     planted = ", ".join(f"{name} ({'found' if seen else 'missed'})" for name, seen in found.items())

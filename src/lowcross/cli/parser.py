@@ -22,6 +22,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "blend": ("A=X", "the labels' weights in the output `score` (default: as in training)"),
     "label": ("COL", "of several labels, the one to speak of (default: the first)"),
     "replay": (None, "score a labelled log as it would have gone: each row sees the rows before it"),
+    "reasons": ("K", "also write the K columns or crosses that moved each row most"),
     "events": ("PATH_OR_URL", "the log of events: a SQLite file (default: DIR.events.sqlite) or redis://..."),
     "token": ("TEXT", "the bearer token that /events requires (default: $LOWCROSS_TOKEN)"),
     "config": ("FILE", "a TOML file of settings; flags beat it"),
@@ -111,7 +112,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "predict DIR DATA --out FILE",
         "write each row's probability",
-        "keep replay blend join encoding device",
+        "keep reasons label replay blend join encoding device",
         out="a .csv or .parquet file",
     )
     command(

@@ -120,6 +120,15 @@ class ClickLog:
         clock, seconds = find_clock(start, self.settings)
         return clock, find_request(start, self.settings, clock, seconds)
 
+    def description(self) -> dict[str, Any]:
+        """The data's files, its rows and, if it is split by time, its first and last dates."""
+        files = [part.path.name for part in self.source.parts if part.path]
+        dated = self.settings.time and self.time_form != "number"
+        dates = [
+            str(np.datetime64(int(seconds), "s"))[:16].replace("T", " ") for seconds in self._span if dated
+        ]
+        return {"files": files[:3], "file_count": len(files), "rows": self.rows, "dates": dates}
+
     def join_findings(self) -> list[Finding]:
         """What the last reading showed of the side tables' keys."""
         return [item for join in self.joins for item in join.findings()]
@@ -180,14 +189,16 @@ class ClickLog:
 
     def _survey(self, survey: LabelSurvey) -> tuple[Labels, np.ndarray]:
         """Count the rows, and find the labels' values and an even sample of the times."""
-        time, position = self.settings.time, self.settings.position
+        time, position, self._span = self.settings.time, self.settings.position, (np.inf, -np.inf)
         sample, stride, self.rows, positions = np.empty(0), 1, 0, []
         for chunk in self.progress.track(
             "Reading labels", self.source.chunks([*survey.columns, *filter(None, [time, position])])
         ):
             chunk = chunk.select(survey.add(chunk))
             if time and len(chunk):
-                sample = np.concatenate([sample, self._times(chunk)[-self.rows % stride :: stride]])
+                found = self._times(chunk)
+                self._span = min(self._span[0], found.min()), max(self._span[1], found.max())
+                sample = np.concatenate([sample, found[-self.rows % stride :: stride]])
                 if len(sample) > _TIME_SAMPLE:
                     sample, stride = sample[::2], stride * 2
             drawn = np.random.default_rng(self.rows).random(len(chunk)) < 2000 / max(len(chunk), 1)

@@ -18,6 +18,7 @@ from lowcross.dataset.split import PART_NAMES, TRAIN, VALID
 from lowcross.dataset.spool import Rows
 from lowcross.dataset.store import Store, StoreWriter
 from lowcross.errors import InputError
+from lowcross.features.background import Background, background_rows
 from lowcross.features.encoder import Encoded, Encoder
 from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
@@ -56,6 +57,13 @@ class Dataset:
     findings: list[Finding]  # of the checks before training
     seen: SeenRows  # the rows that train, and those that any earlier model learned
     live: LiveMemory | None
+
+    def background(self) -> Background:
+        """Some validation rows or, if there are none, training rows."""
+        store = self.valid if len(self.valid) else self.train
+        arrays = store.take_all(store.spaced(background_rows(self.encoder)), Background._fields)
+        order = np.random.default_rng(0).permutation(len(arrays["codes"]))
+        return Background(**{name: array[order] for name, array in arrays.items()})
 
     def close(self) -> None:
         """Unmap the rows' files."""

@@ -33,7 +33,7 @@ _CHECKED_ROWS = 256
 _CONTRACT = (
     "Each input is a raw column of shape (rows)."
     " Numeric columns are float32 or float64, with NaN for a blank."
-    " All others are strings, with '' for a blank: ids written as 7 rather than 7.0;"
+    " All others are strings, with '' for a blank: ids as text;"
     " lists joined by the separator under `lowcross.inputs`;"
     " dates in ISO form, as 2024-03-01 or 2024-03-01T14:30:00+08:00."
     " Side tables must be joined first, and live features are inputs of shape (rows, n)."

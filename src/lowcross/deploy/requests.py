@@ -1,17 +1,21 @@
 """What each route's request holds and what it is answered. The cells are read in `rows.py`."""
 
 import json
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowcross.arrays import Arrays
 from lowcross.deploy.monitor import Monitor
-from lowcross.deploy.rows import outputs, read_candidates, read_rows
+from lowcross.deploy.rows import Rows, read_candidates, read_rows, scored
 from lowcross.errors import InputError
 from lowcross.features.outputs import PROBABILITY, SCORE
+from lowcross.scoring.reasons import MOST_REASONS
 from lowcross.scoring.scorer import Scorer
 
 MAX_ROWS = 10_000
+MAX_EXPLAINED = 100  # rows, since each takes as long as scoring a thousand
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
 
 
@@ -49,27 +53,73 @@ def parse(body: bytes, key: str) -> dict[str, Any]:
     return content
 
 
+def _count(content: dict[str, Any], key: str, most: float = math.inf) -> int | None:
+    """An optional whole number of the request."""
+    value = content.get(key)
+    if value is not None and not (type(value) is int and 1 <= value <= most):
+        raise InputError(
+            f'"{key}" must be a whole number of at least 1{f" and at most {most}" * (most < math.inf)}.'
+        )
+    return value
+
+
+class _Scores:
+    """The outputs of a request's rows, and the reasons for some of them if it asks for those."""
+
+    def __init__(
+        self, scorer: Scorer, rows: Rows, monitor: Monitor, content: dict[str, Any], returned: int
+    ) -> None:
+        self.reason_count, label = _count(content, "reasons", MOST_REASONS), content.get("label")
+        if self.reason_count and returned > MAX_EXPLAINED:
+            raise Refusal(
+                413, f'reasons are given for at most {MAX_EXPLAINED} rows. Send fewer, or set "top_k".'
+            )
+        self._reasons = scorer.reasons(label and str(label)) if self.reason_count else None
+        logits, self._encoded = [np.empty((0, len(scorer.labels)), np.float32)], []
+        for encoded, found in scored(scorer, rows, monitor):
+            logits.append(found)
+            self._encoded += [encoded[:2]] if self._reasons else []
+        self.outputs: Arrays = scorer.outputs(np.concatenate(logits))
+
+    def reasons(self, rows: np.ndarray | slice) -> list[list[dict[str, Any]]]:
+        if not (self._reasons and self.reason_count and self._encoded):
+            return []
+        codes, values = (np.concatenate(arrays)[rows] for arrays in zip(*self._encoded, strict=True))
+        found = zip(
+            *(array.tolist() for array in self._reasons.strongest(codes, values, self.reason_count)),
+            strict=True,
+        )
+        return [
+            [{"reason": name, "effect": effect} for name, effect in zip(*row, strict=True)] for row in found
+        ]
+
+
 def predict(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     """{"rows": [...]} -> {"probabilities": [...]}"""
-    rows = read_rows(parse(body, "rows")["rows"], scorer)
-    found = {name: values.tolist() for name, values in outputs(scorer, rows, monitor).items()}
-    content = {"probabilities": found[PROBABILITY]} if PROBABILITY in found else {}
-    return Answer(content if list(found) == [PROBABILITY] else content | {"outputs": found}, len(rows.own))
+    content = parse(body, "rows")
+    rows = read_rows(content["rows"], scorer)
+    scores = _Scores(scorer, rows, monitor, content, len(rows.own))
+    found = {name: values.tolist() for name, values in scores.outputs.items()}
+    answer: dict[str, Any] = {"probabilities": found[PROBABILITY]} if PROBABILITY in found else {}
+    if list(found) != [PROBABILITY]:
+        answer["outputs"] = found
+    if scores.reason_count:
+        answer["reasons"] = scores.reasons(slice(None))
+    return Answer(answer, len(rows.own))
 
 
 def rank(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     """{"context": {...}, "candidates": [...]} -> {"ranking": [{"index", "probability"}, ...]}, best first."""
     content = parse(body, "candidates")
-    if (most := content.get("top_k")) is not None and not (type(most) is int and most >= 1):
-        raise InputError('"top_k" must be a whole number of at least 1.')
+    most = _count(content, "top_k")
     rows = read_candidates(content.get("context", {}), content["candidates"], scorer)
-    found = outputs(scorer, rows, monitor)
+    scores = _Scores(scorer, rows, monitor, content, min(len(rows.own), most or MAX_ROWS))
+    found = scores.outputs
     order = np.argsort(-found[SCORE if SCORE in found else next(iter(found))], kind="stable")[:most]
-    keys, columns = (
-        ("index", *found),
-        [order.tolist(), *(values[order].tolist() for values in found.values())],
-    )
-    ranking = [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
+    columns = {"index": order.tolist()} | {name: values[order].tolist() for name, values in found.items()}
+    if scores.reason_count:
+        columns["reasons"] = scores.reasons(order)
+    ranking = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     return Answer({"ranking": ranking}, len(rows.own))
 
 
@@ -82,11 +132,12 @@ def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
     event = {name: cells[name] for name in (scorer.with_keys(scorer.live.spec.needs) if scorer.live else ())}
     event |= dict.fromkeys(scorer.labels.columns, any_value)
     rows = {"type": "array", "maxItems": MAX_ROWS}
+    why = {"reasons": {"type": "integer", "minimum": 1, "maximum": MOST_REASONS}, "label": {"type": "string"}}
     return {
         "/predict": {
             "type": "object",
             "required": ["rows"],
-            "properties": {"rows": rows | {"items": row | {"required": required}}},
+            "properties": {"rows": rows | {"items": row | {"required": required}}} | why,
         },
         "/rank": {
             "type": "object",
@@ -95,7 +146,8 @@ def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
                 "context": row,
                 "candidates": rows | {"items": row},
                 "top_k": {"type": "integer", "minimum": 1},
-            },
+            }
+            | why,
         },
         "/events": {
             "type": "object",

@@ -2,15 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from lowcross.arrays import Arrays
 from lowcross.deploy.monitor import Monitor
 from lowcross.errors import InputError, listing, suggestion
+from lowcross.features.encoder import Encoded
 from lowcross.features.kinds.time import TimeFeature
 from lowcross.features.label import is_labelled
 from lowcross.features.side_tables import Join
@@ -166,16 +166,13 @@ def _with_live_features(scorer: Scorer, rows: Rows, monitor: Monitor) -> Rows:
     return replace(rows, own=own, context=context, given=given)
 
 
-def outputs(scorer: Scorer, rows: Rows, monitor: Monitor) -> Arrays:
-    """The outputs of each row. The context is encoded once, however many rows share it."""
+def scored(scorer: Scorer, rows: Rows, monitor: Monitor) -> Iterator[tuple[Encoded, np.ndarray]]:
+    """Batches of the rows, encoded and as logits. The context is encoded once, however many rows share it."""
     if scorer.live and len(rows.own):
         rows = _with_live_features(scorer, rows, monitor)
     encoder, own, context = scorer.encoder, rows.own, [] if rows.context is None else [rows.context]
     shared = encoder.encode(context[0], count=False) if context and len(own) else None
-    size, logits = (
-        max(BATCH_BYTES // encoder.layout.row_bytes, 1),
-        [np.empty((0, len(scorer.labels)), np.float32)],
-    )
+    size = max(BATCH_BYTES // encoder.layout.row_bytes, 1)
     for start in range(0, len(own), size):
         part = slice(start, start + size)
         chunk = replace(
@@ -183,10 +180,9 @@ def outputs(scorer: Scorer, rows: Rows, monitor: Monitor) -> Arrays:
         )
         given = {name: marks[part] for name, marks in rows.given.items()}
         encoded = encoder.encode(chunk) if shared is None else encoder.encode_over(shared, chunk, given)
-        logits.append(scorer.logits(encoded.codes, encoded.values))
+        yield encoded, scorer.logits(encoded.codes, encoded.values)
         monitor.add(encoded, chunk, *context)
     monitor.unknown_keys += rows.unknown_keys
-    return scorer.outputs(np.concatenate(logits))
 
 
 def _model_names(keys: Iterable[str], features: Columns, place: str) -> dict[str, str]:

@@ -126,7 +126,8 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     @app.post(
         "/predict",
         description="Returns `probabilities`, one for each row, and the `model`'s id."
-        " With several labels or a blend, `outputs` holds every output.",
+        " With several labels or a blend, `outputs` holds every output."
+        " Send `reasons` to get so many of the columns or crosses that moved each row most.",
     )
     async def predict(request: Request) -> Response:
         return await answer(
@@ -139,7 +140,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     @app.post(
         "/rank",
         description="Returns the candidates' `ranking`: `index` and every output, best first."
-        " `top_k` keeps the best few.",
+        " `top_k` keeps the best few, and `reasons` adds the columns or crosses that moved each most.",
     )
     async def rank(request: Request) -> Response:
         return await answer(

@@ -268,3 +268,12 @@ def interpolate(
             part = (inside - left) / (right - left) if right > left else 0.0
             level = levels[curve, below] + part * (levels[curve, below + 1] - levels[curve, below])
             out[i, columns[curve]] = level if value == value else blanks[curve]
+
+
+@in_place
+def take_from_donors(given: ndarray, donors: ndarray, owners: ndarray, rows: ndarray) -> None:
+    """Replace each cell by that of the `given` row which is the donor for its column's owner. -1 is none."""
+    for i in range(len(rows)):
+        for j in range(len(owners)):
+            if owners[j] >= 0 and donors[i, owners[j]] >= 0:
+                rows[i, j] = given[donors[i, owners[j]], j]

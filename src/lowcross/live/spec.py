@@ -52,6 +52,12 @@ class LiveSpec:
         return [*self.key_columns, CLOCK, *[HISTORY] * bool(self.history)]
 
     @property
+    def sources(self) -> dict[str, tuple[str, ...]]:
+        """For each computed column, the raw columns that it is credited to."""
+        keys = dict(zip(self.key_columns, map(tuple, self.keys), strict=True))
+        return keys | {CLOCK: (self.time,)} | ({HISTORY: (self.user,)} if self.history and self.user else {})
+
+    @property
     def statistics(self) -> list[str]:
         """What is known of each key. A lift is the smoothed click rate less the base rate."""
         spans = [*map(times.span_name, self.half_lives), "ever"]

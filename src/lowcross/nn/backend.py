@@ -29,7 +29,7 @@ class TorchBackend:
         rows, points, starts, offsets = map(self.constant, arrays)
 
         def embed(ids: Tensor, values: Tensor) -> Tensor:
-            out = rows.new_empty(len(ids), layout.dense + len(layout.embedded) * size)
+            out = rows.new_empty(len(ids), layout.width(size))
             reference.gather(rows, 1.0, ids, starts, values, layout.dense, out)
             reference.add_curves(points, values, offsets, out)
             return out

@@ -62,6 +62,10 @@ class RowLayout:
         self._scaled = {item.name: index for index, item in enumerate(self.scaled)}
         self._curve = {item.name: index for index, item in enumerate(self.curves, self.dense)}
 
+    def width(self, size: int) -> int:
+        """The width of x0, when embeddings have this size."""
+        return self.dense + len(self.embedded) * size
+
     def slots(self, item: Field) -> range:
         """The field's columns among the codes and the ids."""
         index = self._embedding.get(item.name)

@@ -118,7 +118,7 @@ class NetworkSpec:
         self.outputs, self.positions = outputs, positions  # how many labels, and how many codes of --position
         self.layout, self.curve_scale, self.input_norm = layout, settings.curve_scale, settings.input_norm
         self.embedding_size = 1 if settings.model == "lr" else settings.embedding_size
-        self.width = layout.dense + len(layout.embedded) * self.embedding_size
+        self.width = layout.width(self.embedding_size)
         self.whitened = len(layout.scaled) if settings.whiten else 0  # how many numbers are decorrelated
         self.pairwise = settings.model in ("fm", "deepfm")  # whether it adds a factorisation machine's term
         self.branches = _branches(settings, self.width)

@@ -90,7 +90,9 @@ def pairs(value: Any) -> tuple[str, ...]:
 
 def names(value: Any) -> str:
     """One name or a list of them, kept as text until the columns are known, since a name may hold a comma."""
-    return text(",".join(map(text, value)) if isinstance(value, list | tuple) else value)
+    return text(
+        ",".join(map(text, value)) if isinstance(value, Iterable) and not isinstance(value, str) else value
+    )
 
 
 def weighted(value: Any) -> tuple[str, ...]:

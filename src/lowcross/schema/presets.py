@@ -13,6 +13,7 @@ _DCN42 = {
     "counters": False,
     "max_missing": 0.3,
     "min_count": 1,
+    "identity_start": False,
     "embedding_init": 1.0,
     "whiten": 0.0,
     "optimiser": "dense",

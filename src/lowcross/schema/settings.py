@@ -83,7 +83,7 @@ class BaseSettings(Generic[Open]):
     model: str = _option(COMMON, "lowrank", Choice(*MODELS), "the kind of network")
     rank: int | Literal["auto", "sqrt", "full"] = _option(
         COMMON, "auto", Choice("sqrt", "full", otherwise=count(1, 4096)),
-        "a cross layer's rank: a number, auto (16, 32 or 64 by width), sqrt (half the width's root) or full")
+        "a cross layer's rank: a number, auto (16, 32 or 64), sqrt (half the width's root) or full")
     cross_layers: int = _option(COMMON, 2, count(1, 64), "the number of cross layers")
     norm: str = _option(
         COMMON, "none", Choice("none", "batch", "layer", "both"),
@@ -134,6 +134,8 @@ class BaseSettings(Generic[Open]):
     tower_norm: bool = _option(NETWORK, False, switch, "BatchNorm in the tower")
     cross_dropout: float = _option(NETWORK, 0.0, _share, "dropout on each cross term", "P")
     init_scale: float = _option(NETWORK, 1.0, _positive, "a factor on the initial cross weights", "X")
+    identity_start: bool = _option(
+        NETWORK, True, switch, "start each cross layer as the identity, and the head on it at zero")
     embedding_init: float = _option(
         NETWORK, 0.01, number(0), "the deviation of initial embeddings; at most 0.01 in lr, fm, deepfm", "X")
     curve_scale: float | Open = _option(

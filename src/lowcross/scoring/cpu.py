@@ -26,7 +26,7 @@ class CpuBackend:
         starts, offsets = np.array(layout.slot_starts), np.array(layout.curve_offsets(size), np.int64)
 
         def embed(ids: np.ndarray, values: np.ndarray) -> np.ndarray:
-            x0 = np.empty((len(ids), layout.dense + len(layout.embedded) * size), np.float32)
+            x0 = np.empty((len(ids), layout.width(size)), np.float32)
             embedding.gather.serial(table, 1.0, ids, starts, values, layout.dense, x0)
             embedding.add_curves.serial(knots, values, offsets, x0)
             return x0

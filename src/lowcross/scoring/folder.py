@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from lowcross import __version__
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError
-from lowcross.features import seen, storage
+from lowcross.features import background, seen, storage
 from lowcross.features.side_tables import SideTable
 from lowcross.files import digest, located, new_folder, recover
 from lowcross.live import memory
@@ -36,7 +36,7 @@ MANIFEST, SETTINGS, WEIGHTS, HISTORY = (
 )
 FILES = (SETTINGS, *storage.FILES, WEIGHTS, HISTORY)
 CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neither
-_OPTIONAL = r"(live|seen)\.safetensors|side-\d+\.arrow"  # the files that only some models have
+_OPTIONAL = r"(background|live|seen)\.safetensors|side-\d+\.arrow"  # the files that only some models have
 TRIALS = "trials.json"  # from `tune`
 
 
@@ -68,8 +68,8 @@ def check_output(path: Path) -> None:
         raise InputError(f"{path} belongs to the model in {place.parent}. Write to another file.")
 
 
-def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None:
-    """Write the folder in one move. `page` is the HTML report."""
+def save_model(scorer: Scorer, folder: Path, page: Callable[[str], str], overwrite: bool) -> str:
+    """Write the folder in one move, and return the model's id. `page` makes the HTML report for that id."""
     check_destination(folder, overwrite)
     if scorer.provenance.parent and scorer.provenance.parent == _identity(folder):
         _copy(folder, previous_of(folder))
@@ -81,6 +81,8 @@ def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None
         for index, table in enumerate(scorer.tables):
             table.save(draft / f"side-{index}.arrow")
         scorer.seen.save(draft)
+        if scorer.background:
+            scorer.background.save(draft)
         if scorer.live:
             scorer.live.save(draft)
         checksums = {path.name: digest(path) for path in sorted(draft.iterdir())}
@@ -88,9 +90,10 @@ def save_model(scorer: Scorer, folder: Path, page: str, overwrite: bool) -> None
         (draft / CONFIG).write_text(
             to_toml(scorer.provenance.given, scorer.provenance.joins), encoding="utf-8"
         )
-        (draft / REPORT).write_text(page, encoding="utf-8")
+        (draft / REPORT).write_text(page(saved_as := model_id(draft)), encoding="utf-8")
         for name in checksums:  # safetensors makes files that only their owner can read
             (draft / name).chmod((draft / MANIFEST).stat().st_mode)
+    return saved_as
 
 
 @contextmanager
@@ -193,6 +196,7 @@ def _read(folder: Path, optional: list[str], backend: Backend) -> Scorer:
     tables = sum(name.endswith(".arrow") for name in optional)
     scorer.tables = [SideTable.load(_member(folder, f"side-{index}.arrow")) for index in range(tables)]
     scorer.seen = seen.SeenRows.load(folder) if seen.FILE in optional else scorer.seen
+    scorer.background = background.Background.load(folder, encoder) if background.FILE in optional else None
     scorer.live = memory.LiveMemory.load(folder) if memory.FILE in optional else None
     if {name: array.shape for name, array in scorer.weights.items()} != scorer.spec.shapes():
         raise ValueError("the weights do not fit the settings")

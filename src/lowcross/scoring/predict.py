@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError
@@ -15,11 +16,14 @@ from lowcross.progress import Progress, logger
 from lowcross.schema.findings import announce
 from lowcross.scoring.drift import Drift, drift_of
 from lowcross.scoring.inputs import Inputs
+from lowcross.scoring.reasons import Reasons
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.writer import TableWriter
 from lowcross.threads import streamed
+
+_EXPLAINED_ROWS = 256
 
 
 def scored_chunks(
@@ -69,28 +73,71 @@ def source_outputs(scorer: Scorer, source: Source, replay: bool, progress: Progr
     return scorer.outputs(np.concatenate([np.empty((0, len(scorer.labels))), *logits]))
 
 
+def source_contributions(
+    scorer: Scorer, source: Source, label: str | None, replay: bool, progress: Progress
+) -> Arrays:
+    """Each column's contribution to the logit of every row, in order."""
+    reasons, drift, inputs = scorer.reasons(label), Drift(scorer.encoder), Inputs(scorer)
+    chunks = scored_chunks(scorer, completed(inputs, source, replay, progress), drift, Progress())
+    parts = [reasons.contributions(*piece) for _, rows, _ in chunks for piece in _pieces(rows, progress)]
+    announce(inputs.findings() + drift.findings())
+    if not parts:
+        raise InputError("there are no rows to explain.")
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _pieces(rows: Encoded, progress: Progress) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Explaining is slow, so it takes the rows of a chunk a few at a time."""
+    progress.start("Explaining", len(rows.codes))
+    for start in range(0, len(rows.codes), _EXPLAINED_ROWS):
+        yield (
+            (codes := rows.codes[start : start + _EXPLAINED_ROWS]),
+            rows.values[start : start + _EXPLAINED_ROWS],
+        )
+        progress.advance(len(codes))
+
+
+def _reason_columns(reasons: Reasons, rows: Encoded, count: int, progress: Progress) -> list[np.ndarray]:
+    """The name and the effect of the first reason, then those of the second, and so on."""
+    found = [reasons.strongest(*piece, count) for piece in _pieces(rows, progress)]
+    names, effects = (np.concatenate(arrays).T for arrays in zip(*found, strict=True))
+    blanks = [np.full(len(rows.codes), None)] * 2 * (count - len(names))  # A small model has few reasons.
+    return [column for pair in zip(names, effects, strict=True) for column in pair] + blanks
+
+
 def write_outputs(
-    scorer: Scorer, source: Source, out: Path, keep: Sequence[str], replay: bool, progress: Progress
+    scorer: Scorer,
+    source: Source,
+    out: Path,
+    keep: Sequence[str],
+    replay: bool,
+    progress: Progress,
+    reasons: int = 0,
+    label: str | None = None,
 ) -> dict[str, Any]:
-    """Write the kept columns and the outputs to a file."""
+    """Write the kept columns, the outputs and so many `reasons` for a label to a file."""
     inputs = Inputs(scorer)
     names = list(
         dict.fromkeys(
             name for pattern in keep for name in inputs.joined(source).matching(pattern, " for --keep")
         )
     )
-    if clashes := [name for name in names if name in scorer.output_names]:
+    written = dict.fromkeys(scorer.output_names, pa.float64())
+    for number in range(1, reasons + 1):
+        written |= {f"reason_{number}": pa.string(), f"reason_{number}_effect": pa.float64()}
+    if clashes := [name for name in names if name in written]:
         raise InputError(
             f"--keep {clashes[0]} would give two columns of that name. Rename the data's column."
         )
     drift, source = Drift(scorer.encoder), completed(inputs, source, replay, progress)
-    with new_file(out) as draft, closing(TableWriter(draft, names, scorer.output_names)) as writer:
-        for chunk, _, logits in scored_chunks(scorer, source, drift, progress, names):
-            writer.write([chunk[name] for name in names], list(scorer.outputs(logits).values()))
+    with new_file(out) as draft, closing(TableWriter(draft, names, written)) as writer:
+        for chunk, rows, logits in scored_chunks(scorer, source, drift, progress, names):
+            why = _reason_columns(scorer.reasons(label), rows, reasons, progress) if reasons else []
+            writer.write([chunk[name] for name in names], [*scorer.outputs(logits).values(), *why])
     findings = announce(inputs.findings() + drift.findings())
     return {
         "rows": drift.rows,
         "out": str(out),
-        "outputs": scorer.output_names,
+        "outputs": list(written),
         "findings": findings,
     } | inputs.summary()

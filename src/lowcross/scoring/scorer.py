@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError
+from lowcross.features.background import Background
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
-from lowcross.features.outputs import blend_weights, expectations, named_outputs
+from lowcross.features.outputs import blend_weights, expectations, named_outputs, overall_logits
 from lowcross.features.seen import SeenRows
 from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
@@ -21,7 +22,9 @@ from lowcross.schema.provenance import Provenance
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.forward import Ops, Step, forward
+from lowcross.scoring.reasons import Reasons
 from lowcross.tables.chunk import Chunk
+from lowcross.tables.records import RecordChunk
 
 
 class Backend(Ops, Protocol):
@@ -45,6 +48,7 @@ class Scorer:
     tables: list[SideTable] = field(default_factory=list)
     live: LiveMemory | None = None
     seen: SeenRows = field(default_factory=SeenRows)
+    background: Background | None = None  # Format 1 has none.
 
     @cached_property
     def needs(self) -> list[str]:
@@ -123,5 +127,32 @@ class Scorer:
         """The logits of rows that have every column of the encoder."""
         return self.logits(*self.encoder.encode(chunk)[:2])
 
+    def reasons(self, label: str | None = None) -> Reasons:
+        """What explains the scores of a label: by default, of the one that `probability` stands for."""
+        two_valued = [place for place, item in enumerate(self.labels.items) if not item.numeric]
+        index = self.labels.index(label) if label or not two_valued else two_valued[0]
+        if index not in self._reasons:
+            sources = {name: (name,) for name in self.encoder.inputs} | (
+                self.live.spec.sources if self.live else {}
+            )
+            blanks = RecordChunk({name: [None] for name in self.encoder.inputs}, "", np.ones(1, int))
+            background = self.background or Background(*self.encoder.encode(blanks)[:2])
+            sources = {name: sources[name] for name in self.encoder.inputs}
+            self._reasons[index] = Reasons(
+                self.encoder, partial(self._overall_logits, index), background, sources
+            )
+        return self._reasons[index]
+
+    @cached_property
+    def _reasons(self) -> dict[int, Reasons]:
+        return {}
+
+    def _overall_logits(self, index: int, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """A label's log-odds. For a number, it is the logarithm of its mean above its lowest value."""
+        label = self.labels[index]
+        return overall_logits(self.labels, self.logits(codes, values), index) + (
+            math.log(label.scale) if label.numeric else 0.0
+        )
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_network"}
+        return {name: value for name, value in vars(self).items() if name not in ("_network", "_reasons")}

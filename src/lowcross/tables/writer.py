@@ -20,13 +20,14 @@ _HARMLESS = r"^[+-]?[\d.,]*([eE][+-]?\d+)?$"
 
 
 class TableWriter:
-    """Writes columns that are copied from the input, and then columns of scores.
+    """Writes columns that are copied from the input, and then columns of scores, which have given types.
 
     The first rows decide the types of the copied columns.
     """
 
-    def __init__(self, path: Path, copied: list[str], scores: list[str]) -> None:
+    def __init__(self, path: Path, copied: list[str], scores: dict[str, pa.DataType]) -> None:
         self.path, self.names, self.defused = path, [*copied, *scores], 0
+        self._score_types = list(scores.values())
         self.suffix, self.packing = formats.suffixes(path)
         if self.suffix in formats.UNSUPPORTED or (self.suffix in formats.PARQUET and self.packing):
             raise InputError(
@@ -43,7 +44,14 @@ class TableWriter:
         if self.suffix in formats.JSON_LINES:
             self._write_json([*map(_json_cells, copied), *(column.tolist() for column in scores)])
             return
-        columns = [*(map(self._text, copied) if self.as_text else copied), *map(pa.array, scores)]
+        own = [
+            pa.array(column if len(column) else [], kind)
+            for column, kind in zip(scores, self._score_types, strict=True)
+        ]
+        if self.as_text:
+            copied = list(map(self._text, copied))
+            own = [self._text(column) if column.type == pa.string() else column for column in own]
+        columns = [*copied, *own]
         if self.writer is None:
             self._open([column.type for column in columns])
         try:

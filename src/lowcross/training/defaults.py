@@ -5,13 +5,16 @@ from typing import Any
 
 from lowcross.features.encoder import Encoder
 from lowcross.schema.layout import KNOTS
+from lowcross.schema.network import choose_rank
 from lowcross.schema.settings import AUTO, ResolvedSettings, Settings
 from lowcross.threads import thread_count
 from lowcross.training.hardware import choose_device, choose_precision
 
-LARGE = 50_000  # rows
+LARGE, HUGE = 50_000, 2_000_000  # rows
+FEW_FIELDS = 20
 # Embeddings that learn fast and forget little. It suits a linear model, and logs with little noise.
 LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
+LOOSEST = LOOSE | {"embedding_rate": 3.0}
 
 
 def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int = 0) -> ResolvedSettings:
@@ -22,10 +25,11 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
     continuous = sum(len(item.knots) > KNOTS // 2 for item in encoder.layout.scaled)
     measured = not large and 0.8 * len(encoder.fields) <= continuous <= 256
     tiny = rows < LARGE // 2
+    few = len(encoder.layout.embedded) <= FEW_FIELDS
     device = choose_device(settings.device)
     chosen: dict[str, Any] = {
-        "embedding_size": 16 if large else 8,
-        "tower": (256, 128) if large else (128, 64),
+        "embedding_size": 16 if rows >= HUGE or (large and few) else 8,
+        "tower": (256, 128) if rows >= HUGE else (128, 64),
         "dropout": 0.2,
         "epochs": min(max(round(6e6 / rows), 2), 10) if large else 60,
         "batch_size": 1024 if large else 128 if tiny else 256,
@@ -33,14 +37,25 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
         "whiten": 0.005 if measured else 0.0,
         "curve_scale": 0.2 if measured else 1.0,
         "weight_decay": 0.01,
-        "embedding_rate": 0.03,
-        "embedding_decay": round(min(3, 5e5 / rows), 3) if large else 1.0,
+        "embedding_rate": 0.1 if large else 0.03,
+        "embedding_decay": round(min(2.5, 5e5 / rows), 3) if large else 1.0,
         "id_dropout": 20.0,
         "average": 1.0 if large else 3.0,
+        "rank": 32 if large else 16,
         "warmup": 20,
         "patience": 1.5 if large else 6.0,
         "validations": 2 if large else 1,
     }
+    if (
+        large and rows < HUGE and not encoder.counters
+    ):  # The embeddings alone must hold all that is known of an id.
+        chosen |= {
+            "embedding_size": 32 if few else 8,
+            "rank": 64 if few else 32,
+            "epochs": 2 * chosen["epochs"],
+            "average": 3.0,
+            "patience": 3.0,
+        }
     if settings.model == "lr":
         chosen |= LOOSE | {"learning_rate": 0.01}
     elif settings.model == "fm":  # its products of curves have no weight to tame them
@@ -48,9 +63,24 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
     if earlier_rows:
         chosen |= _going_on(chosen, new_rows, new_rows / rows)
     chosen = {name: value for name, value in chosen.items() if getattr(settings, name) == AUTO}
+    if (least := chosen.pop("rank", 0)) and settings.preset == "default":  # The recipe keeps its own rule.
+        size = chosen.get("embedding_size", settings.embedding_size)
+        chosen["rank"] = max(least, choose_rank(AUTO, encoder.layout.width(size)) or 0)
     chosen |= {"device": device, "precision": choose_precision(settings.precision, device)}
     chosen["threads"] = settings.threads or thread_count()
     return ResolvedSettings(**asdict(settings) | chosen)
+
+
+def regularisations(settings: Settings, encoder: Encoder) -> list[dict[str, float]]:
+    """The changes to the default that are worth a try on validation rows, beginning with none.
+
+    Counters hold what is known of each id, so that embeddings can be kept tight. Without them, a log with
+    little noise needs far looser embeddings than a noisy one can bear.
+    """
+    left_open = settings.optimiser == "sparse" and all(getattr(settings, name) == AUTO for name in LOOSE)
+    if not (left_open and encoder.layout.slot_fields) or settings.model == "lr":
+        return [{}]
+    return [{}, LOOSE] if encoder.counters else [{}, LOOSE, LOOSEST]
 
 
 def _going_on(afresh: dict[str, Any], rows: int, share: float) -> dict[str, Any]:

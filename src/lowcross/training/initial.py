@@ -24,7 +24,7 @@ _WHITENING_ROWS = 20_000
 
 
 def initial_weights(spec: NetworkSpec, settings: ResolvedSettings, dataset: Dataset) -> Arrays:
-    """Linear layers start as PyTorch's do, cross layers as `CrossNet`'s do, and the head at the base rate."""
+    """Linear layers are drawn as PyTorch's are, and cross layers as `CrossNet`'s are."""
     random = np.random.default_rng(settings.seed)
     weights = {name: aligned_zeros(shape) for name, shape in spec.shapes().items()}
 
@@ -55,6 +55,8 @@ def initial_weights(spec: NetworkSpec, settings: ResolvedSettings, dataset: Data
                 fans = sum(shape) if isinstance(block, CrossSpec) else block.width + 1
                 normal(name, block.init_scale * math.sqrt(2 / fans))
     linear("head")
+    if settings.identity_start:
+        _start_as_identity(spec, weights)
     rates = np.array(dataset.base_rates)
     weights["head.bias"][:] = np.log(rates / (1 - rates))
     if settings.model == "lr":  # Each embedding is a coefficient, so the head starts by adding them up.
@@ -70,6 +72,16 @@ def initial_weights(spec: NetworkSpec, settings: ResolvedSettings, dataset: Data
         sample = dataset.train.take("values", dataset.train.spaced(_WHITENING_ROWS))
         weights[WHITENING][:] = _whitening(sample[:, : spec.whitened], settings.whiten)
     return weights
+
+
+def _start_as_identity(spec: NetworkSpec, weights: Arrays) -> None:
+    """Random crosses are noise that a small table never unlearns. So the stack begins by adding nothing."""
+    prefix, stack = spec.cross_stack()
+    if isinstance(stack, CrossSpec) and not stack.batch_norm:  # BatchNorm would blow the first step up again.
+        for layer in range(stack.layers):
+            weights[f"{prefix}.layers.{layer}.{'up' if stack.rank else 'weight'}"][:] = 0
+    if "cross" in spec.branches:
+        weights["head.weight"][:, : spec.width] = 0
 
 
 def _whitening(numbers: np.ndarray, ridge: float) -> np.ndarray:

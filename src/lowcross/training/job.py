@@ -29,8 +29,9 @@ from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, Resolved
 from lowcross.scoring.measurement import baseline_scores
 from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint, health
+from lowcross.training.defaults import HUGE, regularisations
 from lowcross.training.group import ProcessGroup
-from lowcross.training.history import Record
+from lowcross.training.history import Record, selection_score
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
 from lowcross.training.plan import make_plan
@@ -173,6 +174,23 @@ class Job:
         if trainer.history.diverged and not trainer.history.best and self.group.leader:
             shutil.rmtree(trainer.folder)  # nothing worth resuming
 
+    def probe(self, dataset: Dataset, settings: ResolvedSettings) -> dict[str, Any]:
+        """For a new model without counters, the embeddings' regularisation that does best in a short run."""
+        tries = regularisations(self.log.settings, dataset.encoder)
+        if dataset.encoder.counters or self.init or len(tries) == 1 or len(dataset.train) >= HUGE:
+            return {}
+        # Loose embeddings look good until rows begin to repeat, so a probe must go on for a few epochs.
+        epochs, scores = min(max(settings.epochs // 6, 3), settings.epochs), []
+        for number, changes in enumerate(tries, 1):
+            with self._phase("training"), self.progress.within(f"probe {number} of {len(tries)}"):
+                trainer = self.trainer(dataset, replace(settings, epochs=epochs, **changes), "probe")  # type: ignore[arg-type]
+                for _ in trainer.run():
+                    pass
+            best = trainer.history.best
+            scores.append(selection_score(best, settings) if best else -np.inf)
+        self.group.lead(lambda: shutil.rmtree(self.folder / "probe"))
+        return tries[int(np.argmax(scores))]
+
     def run(self) -> Run:
         """Prepare the rows, train, and measure the best model."""
         dataset = self.prepare()
@@ -186,6 +204,8 @@ class Job:
         self.memory |= plan["memory"]
         self.progress.planned(plan)
         self.group.lead(lambda: announce(dataset.findings))
+        if not checkpoint.saved_settings(self.folder / "measured"):
+            settings = replace(settings, **self.probe(dataset, settings))
         trainer = self.trainer(dataset, settings, "measured")
         self.train(trainer)
         scorer = self.group.lead(lambda: self.finish(trainer, plan))
@@ -219,6 +239,7 @@ class Job:
             "best": history.best,
             "history": history.records,
             "refitted": False,
+            "data": self.log.description(),
             "split": {
                 "time": self.log.settings.time,
                 "request": self.log.request,

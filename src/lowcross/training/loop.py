@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -196,4 +197,4 @@ class Trainer:
         if POSITION in weights:  # Scores are for the reference position, whose term becomes zero.
             weights["head.bias"] += np.float32(POSITION_SCALE) * weights[POSITION][REFERENCE]
             weights[POSITION] = weights[POSITION] - weights[POSITION][REFERENCE]
-        return self._scorer(weights)
+        return replace(self._scorer(weights), background=self.dataset.background())

@@ -49,6 +49,7 @@ def add_newest(job: Job, report: dict[str, Any]) -> None:
         job.progress.within("split by time"),
         closing(Job(log.by_clock(MOST_ROWS), job.folder / "newest")) as timed,
     ):
+        report["data"]["dates"] = timed.log.description()["dates"]
         dataset = timed.prepare()
         settings, _ = make_plan(timed.log.settings, dataset.encoder, dataset.labels, len(dataset.train))
         timed.train(trainer := timed.trainer(dataset, settings, "measured"))

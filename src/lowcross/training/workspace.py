@@ -11,6 +11,7 @@ from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.split import PART_NAMES
 from lowcross.errors import InputError
 from lowcross.files import LOCK, locked, write_text
+from lowcross.schema.presets import PRESETS
 from lowcross.schema.provenance import Request, identity
 from lowcross.schema.settings import RESUMABLE_SETTINGS, Settings, flag
 from lowcross.scoring.folder import FORMAT
@@ -35,7 +36,8 @@ def differences(former: Request, asked: Request) -> list[str]:
     def shown(value: Any) -> str:
         return (",".join(map(str, value)) if isinstance(value, list) else str(value or "")) or repr(value)
 
-    before = Settings().as_json() | former["settings"]  # it may predate a setting
+    defaults = Settings(**PRESETS[former["settings"]["preset"]])  # The request may predate a setting.
+    before = defaults.as_json() | former["settings"]
     found = [
         f"{flag(name)} was {shown(before[name])} and is now {shown(value)}"
         for name, value in asked["settings"].items()

@@ -43,10 +43,16 @@ class CategoricalFeature(Feature):
         return Ids(chunk.stacked_text([feature.name for feature in features]), slice(None))
 
     def export(self, cells: Value) -> list[Value]:
-        return [cells.expand()]
+        whole = cells.matches(r"-?\d+\.0+")  # pandas writes the id 7 as 7.0 in a column that has blanks.
+        digits = (cells.unless(~whole, "0") + ".").op("StringSplit", delimiter=".", maxsplit=1).columns(0)
+        return [cells.unless(whole, digits).expand()]
 
     def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
-        return known + UNSEEN_EXAMPLES
+        return (
+            known
+            + [f"{value}.0" for value in known[:20] if value.isascii() and value.isdigit()]
+            + UNSEEN_EXAMPLES
+        )
 
 
 def why_numbers_are_ids(sample: ColumnSample) -> str | None:

@@ -1,0 +1,167 @@
+"""The settings as keywords, for type checkers. `tests/keywords_file.py` writes this file."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+Auto = Literal["auto"]
+
+
+class Keywords(TypedDict, total=False):
+    """What `train`, `plan`, `compare` and `tune` take besides their own arguments. None means not given."""
+
+    join: Any
+    """Side tables: paths, PATH:KEY, frames or (frame, key)."""
+    label: str | Sequence[str] | None
+    """The column to predict, or several."""
+    value_label: str | Sequence[str] | None
+    """Labels that are numbers."""
+    given: str | Sequence[str] | Mapping[str, str] | None
+    """Label A can happen only where label B did."""
+    position: str | None
+    """Where the item was shown; it explains clicks, and moves no score."""
+    positive: str | float | None
+    """The label's value that means a click."""
+    categorical: str | Sequence[str] | None
+    """Take these columns for ids."""
+    numeric: str | Sequence[str] | None
+    """Take these for quantities."""
+    multi: str | Sequence[str] | None
+    """Take these for lists of ids."""
+    features: str | Sequence[str] | None
+    """Read only these as features."""
+    drop: str | Sequence[str] | None
+    """Leave these out."""
+    share: str | Sequence[str] | Mapping[str, str] | None
+    """Give column A the vocabulary and embeddings of B."""
+    weight: str | None
+    """A column of row weights; never a feature."""
+    negative_rate: float | None
+    """The share of non-clicks that the log kept."""
+    group: str | None
+    """Also measure AUC within each value of this."""
+    time: str | None
+    """Split by this column: the newest rows test."""
+    user: str | None
+    """With --time, give the users live features."""
+    item: str | None
+    """With --time, give the items live features."""
+    delay: float | str | None
+    """How long a label takes to be known."""
+    history: int | None
+    """Add recent_items, the user's last N clicked items."""
+    attend: str | Sequence[str] | Mapping[str, str] | None
+    """Weigh the values of list A by their likeness to the row's B."""
+    split: str | Sequence[float] | Sequence[str] | None
+    """Shares (8:1:1 if not given) or, with --time, cut-off times."""
+    encoding: str | None
+    """The encoding of text files, such as gbk."""
+    skip_bad_rows: bool | None
+    """Count and skip lines with too many or few cells, and a cut-off gzip's end."""
+    preset: Literal["default", "dcn42", "dcn42-prose"] | None
+    """A set of defaults for all the rest."""
+    blend: str | Sequence[str] | Mapping[str, float] | None
+    """The labels' weights in the output `score`, as click=1,buy=5."""
+    model: Literal["lowrank", "full", "vector", "lr", "fm", "deepfm", "mlp"] | None
+    """The kind of network."""
+    rank: int | Literal["auto", "sqrt", "full"] | None
+    """A cross layer's rank: a number, auto (16, 32 or 64), sqrt (half the width's root) or full."""
+    cross_layers: int | None
+    """The number of cross layers."""
+    norm: Literal["none", "batch", "layer", "both"] | None
+    """BatchNorm on each cross term, LayerNorm on each cross layer's output."""
+    embedding_size: int | Auto | None
+    """The size of each field's embedding."""
+    tower: str | Sequence[int] | Auto | None
+    """The tower's layer sizes."""
+    dropout: float | Auto | None
+    """Dropout after each tower layer but the last."""
+    numbers: Literal["auto", "scaled", "buckets"] | None
+    """A number as one input, or as an embedding too."""
+    counters: bool | None
+    """Feed the network each value's click counts."""
+    epochs: int | Auto | None
+    """The most passes over the training rows."""
+    batch_size: int | Auto | None
+    """Rows in a forward and backward pass."""
+    accumulate: int | None
+    """Batches in a step."""
+    learning_rate: float | Auto | None
+    """Adam's learning rate."""
+    refit: bool | None
+    """After measuring, train again on all the rows."""
+    seed: int | None
+    """Decides the split, initial weights and order."""
+    device: str | None
+    """Cpu, cuda or cuda:1; auto takes a GPU if there is one."""
+    threads: int | None
+    """CPU threads; by default, what the container and the affinity allow."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
+    """Auto takes bf16 where the hardware has it."""
+    memory: float | str | None
+    """Fit training into this much, as 2GB."""
+    checkpoint_every: float | str | None
+    """Save a checkpoint this often, as 10m, and after each epoch."""
+    separator: str | None
+    """The separator inside a list cell."""
+    max_length: int | None
+    """A list cell keeps its last N values."""
+    date_order: Literal["dmy", "mdy"] | None
+    """How to read 01/02/2024."""
+    max_missing: float | None
+    """Drop columns with a larger blank share."""
+    min_count: int | Auto | None
+    """Values seen fewer times share one embedding."""
+    max_values: int | None
+    """A vocabulary keeps its N most frequent values."""
+    scaling: Literal["quantile", "minmax"] | None
+    """Scale numbers to a normal curve, or to [0, 1]."""
+    pairs: int | Auto | None
+    """The most pairs of fields that get counters."""
+    live_memory: float | str | None
+    """The size past which live features forget their faintest keys."""
+    period: float | str | None
+    """With --time, counters see only earlier periods of this length (1d if not given)."""
+    arrangement: Literal["parallel", "cross-first", "tower-first", "cross-only"] | None
+    """Where the tower stands, relative to the cross stack."""
+    input_norm: bool | None
+    """BatchNorm on the input, x0."""
+    batch_norm_after: bool | None
+    """Put the cross BatchNorm after the residual."""
+    tower_norm: bool | None
+    """BatchNorm in the tower."""
+    cross_dropout: float | None
+    """Dropout on each cross term."""
+    init_scale: float | None
+    """A factor on the initial cross weights."""
+    identity_start: bool | None
+    """Start each cross layer as the identity, and the head on it at zero."""
+    embedding_init: float | None
+    """The deviation of initial embeddings; at most 0.01 in lr, fm, deepfm."""
+    curve_scale: float | Auto | None
+    """A factor on the curves that embed numbers."""
+    whiten: float | Auto | None
+    """Decorrelate the scaled numbers, with a ridge of X; 0 for off."""
+    optimiser: Literal["sparse", "dense"] | None
+    """Sparse: AdamW, and a row-wise update of the embeddings in the batch; dense: Adam with L2 on all."""
+    weight_decay: float | Auto | None
+    """AdamW's decay, or dense Adam's L2."""
+    embedding_rate: float | Auto | None
+    """The sparse update's learning rate."""
+    embedding_decay: float | Auto | None
+    """The sparse update shrinks embeddings e-fold X times an epoch."""
+    id_dropout: float | Auto | None
+    """Hide an id seen n times with a chance of K / (K + n)."""
+    average: float | Auto | None
+    """Keep the weights' moving average over X epochs; 0 for none."""
+    warmup: int | Auto | None
+    """Steps over which the learning rate rises."""
+    clip: float | None
+    """The largest norm of a step's gradient; 0 for any."""
+    monitor: Literal["logloss", "auc"] | None
+    """What picks the best weights."""
+    focus: str | None
+    """Judge weights, trials and compared models by this one label."""
+    patience: float | Auto | None
+    """Stop after X epochs without a better model."""
+    validations: int | Auto | None
+    """How often an epoch the model is validated."""

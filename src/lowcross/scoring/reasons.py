@@ -1,0 +1,151 @@
+"""Says why a row got its score: each column's Shapley value, and the row's strongest crosses.
+
+A column is left out of a row by giving it the value of a background row, after which the counters are looked
+up anew. Columns join a background row in a random order, and each is credited with the change that it makes
+in the logit. Every order is also taken backwards, which shares the effect of a pair exactly in halves.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from lowcross.arrays import Arrays
+from lowcross.features.background import Background
+from lowcross.features.encoder import Encoder
+from lowcross.jit.lookup import take_from_donors
+from lowcross.threads import streamed
+
+BASE, CROSS = "base", " × "
+MOST_REASONS = 100
+_PASSES, _MOST_ORDERS = 1024, 128  # about so many rows go through the network to explain one
+_CENTRING_PASSES = 150_000
+_CROSSED = 5  # A cross adds to both its columns, so it is sought among a row's strongest few.
+_BATCH_BYTES = 4 << 20
+
+
+class Reasons:
+    """Explains the rows of one label.
+
+    Args:
+        logits: The label's logit for some codes and values.
+        sources: For each of the encoder's columns, the columns of a raw row that it comes from.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        logits: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        background: Background,
+        sources: Mapping[str, tuple[str, ...]],
+    ) -> None:
+        self._encoder, self._logits, self._background = encoder, logits, background
+        # The columns that have the same sources are one player, and join a row together.
+        self._players = list(dict.fromkeys(sources.values()))
+        self.columns = list(dict.fromkeys(name for player in self._players for name in player))
+        self._shares = np.array(
+            [[(name in own) / len(own) for name in self.columns] for own in self._players]
+        )
+        self._code_owners = np.zeros(len(encoder.layout.slot_fields), int)
+        self._value_owners = np.full(encoder.layout.value_count, -1)  # Counters belong to no one player.
+        for name, (slots, values, _) in encoder.places.items():
+            self._code_owners[slots] = self._value_owners[values] = self._players.index(sources[name])
+        count, random = len(self._players), np.random.default_rng(0)
+        orders = int(np.clip(_PASSES // (2 * count), 1, _MOST_ORDERS))
+        turns = random.permuted(np.tile(np.arange(count), (orders, 1)), axis=1)
+        self._turns = np.concatenate([turns, count - 1 - turns])  # when each player joins, in each order
+        self._donors = np.tile(np.arange(orders) % len(background.codes), 2)
+
+    def contributions(self, codes: np.ndarray, values: np.ndarray) -> Arrays:
+        """For each column its contribution to each row's logit, and the `base` that they are added to."""
+        base, effects = self._shapley(codes, values)
+        names = [name + "_" * (name == BASE) for name in self.columns]
+        return dict(zip(names, (effects @ self._shares).T, strict=True)) | {BASE: base}
+
+    def strongest(self, codes: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The names and the effects of the columns and crosses that move each row most, up to `count`."""
+        by_player = self._shapley(codes, values)[1]
+        names, effects = np.tile(np.array(self.columns, object), (len(codes), 1)), by_player @ self._shares
+        cross_names, cross_effects = self._crosses(codes, values, by_player)
+        names, effects = np.hstack([names, cross_names]), np.hstack([effects, cross_effects])
+        best = np.argsort(-np.abs(effects), axis=1, kind="stable")[:, :count]
+        return np.take_along_axis(names, best, axis=1), np.take_along_axis(effects, best, axis=1)
+
+    def _shapley(self, codes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        base, effects = self._estimate(codes, values)
+        return base + self._offsets.sum(), effects - self._offsets
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        """The error of drawing only a few background rows. Over all of those, true values cancel."""
+        rows = max(_CENTRING_PASSES // self._turns.size, 16)
+        return np.asarray(self._estimate(*(array[:rows] for array in self._background))[1].mean(axis=0))
+
+    def _estimate(self, codes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's base, and each player's mean effect on it over the orders."""
+        (orders, count), steps = self._turns.shape, np.arange(len(self._players) + 1)
+
+        def joined(rows: np.ndarray, mixes: np.ndarray) -> np.ndarray:
+            order, step = np.divmod(mixes, len(steps))
+            return np.where(self._turns[order] < step[:, None], -1, self._donors[order, None])
+
+        logits = self._mixed_logits(codes, values, orders * len(steps), joined).reshape(-1, orders, count + 1)
+        gains = np.take_along_axis(np.diff(logits, axis=2), self._turns[None], axis=2)
+        return logits[:, :, 0].mean(axis=1), gains.mean(axis=1)
+
+    def _crosses(
+        self, codes: np.ndarray, values: np.ndarray, effects: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What pairs of a row's strongest columns do beyond the two alone: f - f[a] - f[b] + f[a, b]."""
+        single = np.array([len(own) == 1 for own in self._players])
+        top = np.sort(np.argsort(-(np.abs(effects) + 1) * single, axis=1)[:, : min(_CROSSED, single.sum())])
+        pairs = list(combinations(range(top.shape[1]), 2))
+        left_out = [(), *((place,) for place in range(top.shape[1])), *pairs]
+        marks = np.array([[place in own for place in range(top.shape[1])] for own in left_out])
+        draws = max(_PASSES // 2 // len(left_out), 1)
+
+        def without(rows: np.ndarray, mixes: np.ndarray) -> np.ndarray:
+            (choice, draw), donors = np.divmod(mixes, draws), np.full((len(rows), len(single)), -1)
+            # Each column has donors of its own, or a pair's donor would bring a cross along.
+            own = (draw[:, None] + draws * np.arange(top.shape[1])) % len(self._background.codes)
+            np.put_along_axis(donors, top[rows], np.where(marks[choice], own, -1), axis=1)
+            return donors
+
+        found = self._mixed_logits(codes, values, len(left_out) * draws, without)
+        logits = dict(
+            zip(left_out, found.reshape(len(codes), len(left_out), draws).mean(axis=2).T, strict=True)
+        )
+        contrasts = [logits[()] - logits[a,] - logits[b,] + logits[a, b] for a, b in pairs]
+        names = [
+            [CROSS.join((*self._players[own[a]], *self._players[own[b]])) for a, b in pairs] for own in top
+        ]
+        shape = len(codes), len(pairs)
+        return np.array(names, object).reshape(shape), np.array(contrasts).T.reshape(shape)
+
+    def _mixed_logits(
+        self,
+        codes: np.ndarray,
+        values: np.ndarray,
+        count: int,
+        donors_of: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    ) -> np.ndarray:
+        """The logits of `count` mixes of each row with background rows, (rows, count).
+
+        Given rows and mixes, `donors_of` says which background row each player takes, or -1 for none.
+        """
+        size, total = max(_BATCH_BYTES // self._encoder.layout.row_bytes, 1), len(codes) * count
+
+        def score(start: int) -> np.ndarray:
+            rows, mixes = np.divmod(np.arange(start, min(start + size, total)), count)
+            donors, mixed = donors_of(rows, mixes), (codes[rows], values[rows])
+            for own, given, owners in zip(
+                mixed, self._background, (self._code_owners, self._value_owners), strict=True
+            ):
+                take_from_donors(given, donors, owners, own)
+            self._encoder.look_up_counters(*mixed)
+            return self._logits(*mixed)
+
+        return np.concatenate([np.empty(0), *streamed(score, range(0, total, size))]).reshape(
+            len(codes), count
+        )
