@@ -1,54 +1,62 @@
-"""What each part of the default adds: the change in validation AUC when it is taken away."""
+"""What each part of the default adds: the change in AUC when it is taken away.
 
+The cross stack is judged on the test rows of every table and log, over several seeds. The other parts are
+judged on the validation rows of a few tables, with one seed.
+"""
+
+import logging
+from functools import cache
 from pathlib import Path
 
 import numpy as np
-from harness import arguments, data_sets, heading, in_scratch, parts, row
+from harness import arguments, data_sets, heading, in_scratch, mean, parts, row, timed_logs
 
 import lowcross
 
 CHANGES = {
-    "no cross stack": {"model": "mlp"},
     "no tower": {"arrangement": "cross-only"},
     "no counters": {"counters": False},
-    "no counters, no cross stack": {"counters": False, "model": "mlp"},
     "no counters of pairs": {"pairs": 0},
     "numbers only scaled": {"numbers": "scaled"},
     "no id dropout": {"id_dropout": 0},
     "no embedding decay": {"embedding_decay": 0},
     "no weight averaging": {"average": 0},
-    "no whitening": {"whiten": 0, "curve_scale": 1},
+    "random cross weights at the start": {"identity_start": False},
     "LayerNorm in the cross stack": {"norm": "layer"},
-    "rank 64": {"rank": 64},
 }
 
 
 def main(folder):
-    options = arguments(__doc__, sets=Path, only=[""])
+    options = arguments(__doc__, sets=Path, seeds=3, only=[""], few=["bank", "criteo", "frappe", "magic"])
+    logging.getLogger("lowcross").setLevel(logging.ERROR)
+    jobs = {place.name: (parts(place), {"label": "label"}) for place in data_sets(options.sets, options.only)}
+    jobs |= {name: (files, own | keys) for name, files, own, keys in timed_logs(options.sets, options.only)}
 
-    def train(place, **changes):
-        data, valid, _ = parts(place)
-        settings = {"label": "label", "device": options.device, "precision": "fp32"} | changes
-        return lowcross.train(data, valid=valid, cache=folder, **settings)
+    @cache
+    def report(name, **changes):
+        (data, valid, test), settings = jobs[name]
+        return lowcross.train(
+            data, valid=valid, test=test, cache=folder, device=options.device, **settings | changes
+        ).report
 
-    def auc(place, **changes):
-        return train(place, **changes).report["valid"]["auc"]
+    def aucs(name, part, **changes):
+        return np.array([report(name, seed=seed, **changes)[part]["auc"] for seed in range(options.seeds)])
 
-    places = data_sets(options.sets, options.only)
-    defaults = [train(place) for place in places]
-    seeds = [
-        [default.report["valid"]["auc"], auc(place, seed=1), auc(place, seed=2)]
-        for place, default in zip(places, defaults, strict=True)
-    ]
-    heading("", *(place.name for place in places))
-    row("the default, mean of 3 seeds", *(f"{np.mean(aucs):.4f}" for aucs in seeds))
-    row("their spread", *(f"{np.ptp(aucs):.4f}" for aucs in seeds))
-    for name, changes in CHANGES.items():
-        cells = []
-        for place, default, aucs in zip(places, defaults, seeds, strict=True):
-            same = changes.items() <= default.settings.items()
-            cells.append("-" if same else f"{auc(place, **changes) - np.mean(aucs):+.4f}")
-        row(name, *cells)
+    heading("set", "test AUC", "without the cross stack", "the stack adds")
+    for name in jobs:
+        whole, plain = aucs(name, "test"), aucs(name, "test", model="mlp")
+        row(name, mean(whole), mean(plain), f"{(whole - plain).mean():+.4f}")
+    few = [name for name in options.few if name in jobs]
+    heading("", *few)
+    row("the default", *(mean(aucs(name, "valid")) for name in few))
+    for change, own in CHANGES.items():
+        row(
+            change,
+            *(
+                f"{report(name, seed=0, **own)['valid']['auc'] - aucs(name, 'valid').mean():+.4f}"
+                for name in few
+            ),
+        )
 
 
 if __name__ == "__main__":

@@ -1,71 +1,79 @@
-"""This checkout beside another commit: preparing rows, the training step, and scoring.
+"""This checkout beside another commit: a first run, small tables, and preparing many rows.
 
-Both run in this environment, on generated Criteo-like rows, and each scores with the model that it trained.
+Both run in this environment. SETS holds the small tables; the other rows are generated.
 """
 
-import json
 import sys
 from functools import partial
 from pathlib import Path
+from statistics import median
 
-from harness import LOWCROSS, alternate, arguments, heading, in_scratch, output, ratio, row, seconds, spread
-from logs import CRITEO_SHAPE, write_criteo
+from harness import (
+    LOWCROSS,
+    alternate,
+    arguments,
+    heading,
+    in_scratch,
+    output,
+    parts,
+    ratio,
+    row,
+    seconds,
+    spread,
+)
+from logs import write_criteo
 
 ROOT = Path(__file__).parents[1]
-IN_PROCESS = """
-import sys, timeit, lowcross, pyarrow.csv
-model, rows = lowcross.load(sys.argv[1]), pyarrow.csv.read_csv(sys.argv[2])[: int(sys.argv[3])].to_pylist()
-print(min(timeit.repeat(lambda: model.predict(rows), number=20, repeat=10)) / 20)
+SMALL = ["bank", "coupon", "credit", "jobs", "magic"]
+# `train` up to its first step, as the command runs it.
+PREPARING = """
+import sys, lowcross.cli, lowcross.training.job as job
+def stop(self, *_, **__):
+    print(self.seconds["fitting"] + self.seconds["encoding"], flush=True)
+    sys.exit()
+job.Job.trainer = stop
+lowcross.cli.main(sys.argv[1:])
 """
 
 
-class Version:
-    """Runs the source in one folder."""
-
-    def __init__(self, source, model):
-        self.run, self.model = partial(output, PYTHONPATH=str(source)), model
-
-    def train(self, data, valid, *flags):
-        words = ["train", data, "--valid", valid, "--label", "label", "--out", self.model, "--overwrite"]
-        return json.loads(self.run(*LOWCROSS, *words, "--epochs", 1, "--json", *flags))
-
-    def predict_file(self, data):
-        out = self.model.with_suffix(".csv")
-        return seconds(lambda: self.run(*LOWCROSS, "predict", self.model, data, "--out", out))
-
-    def predict_rows(self, data, rows):
-        return float(self.run(sys.executable, "-c", IN_PROCESS, self.model, data, rows))
-
-
 def main(folder):
-    options = arguments(__doc__, commit="c56cbcb", rounds=3, rows=300_000)
+    options = arguments(
+        __doc__, sets=Path, commit="c56cbcb", rounds=3, rows=2_000_000, formats=["csv", "parquet"]
+    )
     output("git", "-C", ROOT, "archive", "--output", folder / "source.tar", options.commit, "src")
     output("tar", "-xf", folder / "source.tar", "-C", folder)
-    versions = [Version(ROOT / "src", folder / "ours"), Version(folder / "src", folder / "theirs")]
-    data, few = write_criteo(folder / "log.csv", options.rows), write_criteo(folder / "few.csv", 1000)
+    versions = [
+        partial(output, PYTHONPATH=str(source), NUMBA_CACHE_DIR=str(folder / f"kernels-{index}"))
+        for index, source in enumerate((ROOT / "src", folder / "src"))
+    ]
+    flags = ["--label", "label", "--out", folder / "model", "--overwrite"]
 
-    def measure(work):
-        return alternate({version: partial(work, version) for version in versions}, options.rounds).values()
+    def whole_command(version, name):
+        data, valid, _ = parts(options.sets / name)
+        return seconds(lambda: version(*LOWCROSS, "train", data, "--valid", valid, *flags))
 
-    def show(name, ours, theirs, form=".2f"):
-        row(name, spread(ours, form), spread(theirs, form), ratio(theirs, ours))
+    def measure(work, rounds=options.rounds):
+        return list(alternate({version: partial(work, version) for version in versions}, rounds).values())
 
-    for version in versions:  # This compiles the kernels.
-        version.train(few, few, *CRITEO_SHAPE)
-    heading("", "this checkout", options.commit, "as fast")
-    steps = measure(lambda version: 1e6 / version.train(data, few, *CRITEO_SHAPE)["rows_per_second"])
-    show("training on the Criteo shape, µs a row", *steps)
-    runs = list(measure(lambda version: version.train(data, few)))
-    show("training by default, µs a row", *([1e6 / run["rows_per_second"] for run in side] for side in runs))
-    prepared = ([run["seconds"]["fitting"] + run["seconds"]["encoding"] for run in side] for side in runs)
-    show(f"fitting and encoding {options.rows:,} rows, s", *prepared)
-    for rows in (1, 500):
-        times = measure(lambda version, rows=rows: 1e3 * version.predict_rows(few, rows))
-        show(f"scoring a list of {rows} dicts, ms", *times)
-    show(f"`predict` on {options.rows:,} rows, s", *measure(lambda version: version.predict_file(data)))
-    show("`predict` on 1,000 rows, s", *measure(lambda version: version.predict_file(few)))
-    importing = [seconds(partial(output, sys.executable, "-c", "import torch")) for _ in range(3)]
-    print(f"\nImporting PyTorch alone takes {spread(importing, '.2f')} seconds.")
+    def show(name, ours, theirs):
+        row(name, spread(ours, ".1f"), spread(theirs, ".1f"), ratio(theirs, ours))
+
+    heading("seconds", "this checkout", options.commit, "as fast")
+    first, small = measure(partial(whole_command, name="jobs"), rounds=1), {}
+    for name in SMALL:
+        small[name] = measure(partial(whole_command, name=name))
+        show(f"the whole command on {name}", *small[name])
+    show(
+        "what a first run adds",
+        *([cold - median(warm)] for (cold,), warm in zip(first, small["jobs"], strict=True)),
+    )
+    for suffix in options.formats:
+        data = write_criteo(folder / f"log.{suffix}", options.rows, every_id=True)
+        times = measure(
+            lambda version, data=data: float(version(sys.executable, "-c", PREPARING, "train", data, *flags))
+        )
+        show(f"fitting and encoding {options.rows:,} rows of {suffix}", *times)
+        data.unlink()
 
 
 if __name__ == "__main__":

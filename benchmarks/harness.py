@@ -111,11 +111,13 @@ def resident(pid):
     return [1024 * int(status.get(key, "0").split()[0]) for key in ("VmHWM", "RssAnon")]
 
 
-def lowcross(*words):
+def lowcross(*words, **environment):
     """Run the command in a new process. Returns its JSON, with its `wall` seconds and memory peaks."""
     started, peaks = time.perf_counter(), [0, 0]
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        process = subprocess.Popen([*LOWCROSS, *map(str, words), "--json"], stdout=out, stderr=err)
+        process = subprocess.Popen(
+            [*LOWCROSS, *map(str, words), "--json"], stdout=out, stderr=err, env=os.environ | environment
+        )
         while process.poll() is None:
             peaks = list(map(max, peaks, resident(process.pid)))
             time.sleep(0.02)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from catboost import CatBoostClassifier
+from catboost import CatBoostClassifier, Pool
 from harness import alternate, arguments, heading, in_scratch, lowcross, output, ratio, row, seconds, spread
 from peer_trees import read_set, with_text
 
@@ -59,6 +59,24 @@ def in_process(options, frame, trees, folder):
             row(count, name, spread(1e3 * np.array(taken), ".2f"), ratio(best, taken))
 
 
+def explaining(options, frame, trees):
+    model, rows = load(options.model), frame[:1000]
+    calls = {
+        "lowcross's contributions": partial(model.contributions, rows),
+        "CatBoost's SHAP values": partial(
+            trees.get_feature_importance,
+            Pool(rows, cat_features=trees.get_cat_feature_indices()),
+            type="ShapValues",
+        ),
+    }
+    model.contributions(rows[:1])
+    heading("1,000 rows", "rows a second")
+    for name, taken in alternate(
+        {name: partial(seconds, call) for name, call in calls.items()}, options.rounds
+    ).items():
+        row(name, spread(len(rows) / np.array(taken)))
+
+
 def main(folder):
     options = arguments(__doc__, set=Path, model=Path, rounds=3)
     trees = CatBoostClassifier().load_model(options.model.with_suffix(".cbm"))
@@ -66,6 +84,7 @@ def main(folder):
     frame = with_text(read_set(options.set)[2], text)[trees.feature_names_]
     in_process(options, frame, trees, folder)
     from_file(options, frame, trees, folder)
+    explaining(options, frame, trees)
 
 
 if __name__ == "__main__":

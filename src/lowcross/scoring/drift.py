@@ -35,6 +35,7 @@ class Drift:
         self._summarised = [index for index, item in enumerate(encoder.numeric_fields) if item.quantiles]
         self._sample = np.empty((len(self._summarised), 0), np.float32)
         self._draws = np.empty(0)  # The sample holds the rows with the lowest random draws.
+        self._random = np.random.default_rng(0)
         self._evidence: dict[str, str] = {}  # what the features themselves noticed
 
     def add(self, rows: Encoded, *chunks: Chunk) -> None:
@@ -43,12 +44,11 @@ class Drift:
         lacking = (codes == UNKNOWN) | (codes == self.encoder.blank_codes[self._id_slots])
         self._absent += np.concatenate([np.isnan(rows.numbers).sum(axis=1), lacking.sum(axis=0)])
         self.rows += len(codes)
-        draws = np.random.default_rng(self.rows).random(len(codes))
-        taken = np.argsort(draws)[:_SAMPLE_ROWS]
-        draws = np.concatenate([self._draws, draws[taken]])
-        sample = np.hstack([self._sample, rows.numbers[:, taken][self._summarised]])
-        kept = np.argsort(draws)[:_SAMPLE_ROWS]
-        self._draws, self._sample = draws[kept], sample[:, kept]
+        draws = np.concatenate([self._draws, self._random.random(len(codes))])
+        self._draws, self._sample = draws, np.hstack([self._sample, rows.numbers[self._summarised]])
+        if len(draws) > _SAMPLE_ROWS:
+            kept = np.argpartition(draws, _SAMPLE_ROWS)[:_SAMPLE_ROWS]
+            self._draws, self._sample = draws[kept], self._sample[:, kept]
         for chunk in chunks:
             self._evidence = notice(self.encoder, chunk, self._evidence)
 
@@ -69,7 +69,7 @@ class Drift:
         usual = np.array([item.blank_share + item.unknown_share for item in self.fields]).clip(0, 1)
         usual[[item.new_share > LEAST_RISE for item in self.fields]] = 1  # Such ids all turn over in time.
         drifted = _beyond_chance(shares - usual, usual, self.rows)
-        for place in np.argsort(usual - shares, kind="stable"):
+        for place in np.argsort(usual - shares, kind="stable") if drifted.any() else ():
             if drifted[place]:
                 expected = f"where training led to expect {usual[place]:.0%}"
                 yield (

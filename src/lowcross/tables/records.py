@@ -1,11 +1,13 @@
 """Reads a few rows of Python objects quickly, as a request or a notebook hands them over.
 
 Converting a column to Arrow has a fixed cost, which is most of the time that one row takes to score.
-So the columns stay Python lists, and several are converted in one call when their cells are plain.
+So the columns stay as they came, and several are converted in one call when their cells are plain.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -17,47 +19,89 @@ from lowcross.tables.layouts import plain
 from lowcross.tables.objects import NOT_CONVERTIBLE, converting, to_arrow
 
 MOST_CELLS = 30_000  # past this, converting column by column is as quick
+_FEW_ROWS = 64  # Up to here, a frame is quickest as Python objects.
 
 
 class RecordChunk(Chunk):
-    """A chunk whose columns are lists of cells, but for those that were joined to it."""
+    """A chunk whose columns may also be lists of cells, NumPy's numbers or pandas' Arrow strings."""
 
     def __getitem__(self, name: str) -> pa.Array:
-        if isinstance(self.columns[name], pa.Array):
-            return self.columns[name]
+        if isinstance(column := self.columns[name], pa.Array):
+            return column
         with converting(self.origin):
-            return plain(to_arrow(self.columns[name]))
+            return plain(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else to_arrow(column))
 
-    def _stacked(self, names: Iterable[str]) -> list[Any]:
-        return [cell for name in names for cell in self.columns[name]]
-
-    def _converted(self, names: Iterable[str]) -> bool:
-        return any(type(self.columns[name]) is not list for name in names)
+    def _of_kind(self, names: Iterable[str], kind: type) -> list[Any]:
+        """The named columns if all are of this kind, and otherwise none."""
+        columns = [self.columns[name] for name in names]
+        return columns if all(type(column) is kind for column in columns) else []
 
     def stacked_numbers(self, blank_words: Mapping[str, Sequence[str]]) -> np.ndarray:
-        if self._converted(blank_words):
-            return super().stacked_numbers(blank_words)
-        try:
-            numbers = pa.array(self._stacked(blank_words), pa.float64(), from_pandas=True)
-        except NOT_CONVERTIBLE:
-            return super().stacked_numbers(blank_words)
-        return np.asarray(numbers.to_numpy(zero_copy_only=False)).reshape(len(blank_words), len(self))
+        if arrays := self._of_kind(blank_words, np.ndarray):
+            return np.array(arrays, np.float64)
+        if lists := self._of_kind(blank_words, list):
+            with suppress(*NOT_CONVERTIBLE):
+                numbers = pa.array(_joined(lists), pa.float64(), from_pandas=True)
+                return np.asarray(numbers.to_numpy(zero_copy_only=False)).reshape(len(lists), len(self))
+        return super().stacked_numbers(blank_words)
 
     def stacked_text(self, names: Sequence[str]) -> pa.Array:
-        if self._converted(names):
-            return super().stacked_text(names)
-        ids = self._stacked(names)
-        types = set(map(type, ids))
-        if not types <= {str, int, float, type(None)}:
-            return super().stacked_text(names)
-        try:
-            if types <= {int, type(None)}:
-                return pa.array(ids, pa.int64()).cast(pa.string())
-            if int in types:
-                ids = [str(cell) if type(cell) is int else cell for cell in ids]
-            return pa.array(ids, pa.string(), from_pandas=True)
-        except NOT_CONVERTIBLE:
-            return super().stacked_text(names)
+        if columns := self._of_kind(names, pa.ChunkedArray):
+            return pa.concat_arrays([piece for column in columns for piece in column.chunks]).cast(
+                pa.string()
+            )
+        if (lists := self._of_kind(names, list)) and (text := _plain_text(_joined(lists))) is not None:
+            return text
+        return super().stacked_text(names)
+
+
+def _joined(lists: list[list[Any]]) -> list[Any]:
+    cells: list[Any] = []
+    for own in lists:
+        cells += own
+    return cells
+
+
+def _plain_text(ids: list[Any]) -> pa.Array | None:
+    """Some ids as text, if each is a string, an integer or a blank."""
+    with suppress(*NOT_CONVERTIBLE):
+        text = pa.array(ids, pa.string(), from_pandas=True)
+        # Arrow takes bytes too. Those are text already unless they hold characters of these kinds.
+        data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+        if data.min(initial=0x20) >= 0x20 and data.max(initial=0) < 0x7F:
+            return text
+    types = set(map(type, ids))
+    with suppress(*NOT_CONVERTIBLE):
+        if types <= {int, type(None)}:
+            return pa.array(ids, pa.int64()).cast(pa.string())
+        if types <= {str, int, float, type(None)}:
+            return pa.array(
+                [str(cell) if type(cell) is int else cell for cell in ids], pa.string(), from_pandas=True
+            )
+    return None
+
+
+def _frame_columns(frame: Any, names: Sequence[str]) -> dict[str, Any] | None:
+    """The named columns of a pandas frame, or None if they need a `Source`'s care."""
+    if len(frame) <= _FEW_ROWS:
+        every = dict(zip(frame.columns.tolist(), frame.to_numpy(object).T.tolist(), strict=True))
+        columns = {name: every[name] for name in names}
+        # Beside a blank, pandas has just turned the interval (0, 2] into (0.0, 2.0].
+        return (
+            None
+            if "Interval" in {kind.__name__ for kind in set(map(type, chain(*columns.values())))}
+            else columns
+        )
+    every, columns = dict(frame.items()), {}
+    for name in names:
+        values = every[name].values
+        if isinstance(values, np.ndarray) and values.dtype.kind in "ifO":
+            columns[name] = values.tolist() if values.dtype.kind == "O" else values
+        elif type(values).__name__ == "ArrowStringArray":
+            columns[name] = values.__arrow_array__()
+        else:
+            return None
+    return columns
 
 
 def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> RecordChunk | None:
@@ -65,23 +109,23 @@ def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> 
 
     So too for data that has one of the columns named in `unless`.
     """
-    try:
+    columns: dict[str, Any] | None = None
+    with suppress(KeyError):  # A source finds the column in another letter case, or names it as missing.
         if type(data) is list and 0 < len(data) * len(names) <= MOST_CELLS and set(map(type, data)) == {dict}:
-            columns = {name: [row[name] for row in data] for name in names}
-            given = set().union(*data) if unless else set()
+            # With one name more, `itemgetter` gives a tuple even for a single column.
+            cells = zip(*map(itemgetter(*names, names[0]), data), strict=True)
+            columns, given = (
+                dict(zip(names, map(list, cells), strict=False)),
+                set().union(*data) if unless else (),
+            )
         elif (
             hasattr(data, "iloc")
             and data.ndim == 2
             and 0 < data.size <= MOST_CELLS
             and data.columns.is_unique
         ):
-            every = dict(zip(data.columns.tolist(), data.to_numpy(object).T.tolist(), strict=True))
-            columns, given = {name: every[name] for name in names}, set(every)
-            if any(kind.__name__ == "Interval" for kind in set(map(type, chain(*columns.values())))):
-                return None  # Beside a blank, pandas has just turned (0, 2] into (0.0, 2.0].
-        else:
-            return None
-    except KeyError:  # a source finds the column in another letter case, or names it as missing
+            columns, given = _frame_columns(data, names), data.columns
+    if columns is None:
         return None
     if unless and {str(name).casefold() for name in given} & {name.casefold() for name in unless}:
         return None

@@ -14,7 +14,7 @@ LARGE, HUGE = 50_000, 2_000_000  # rows
 FEW_FIELDS = 20
 # Embeddings that learn fast and forget little. It suits a linear model, and logs with little noise.
 LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
-LOOSEST = LOOSE | {"embedding_rate": 3.0}
+LOOSEST = LOOSE | {"embedding_rate": 3.0, "embedding_decay": 0.1}
 
 
 def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int = 0) -> ResolvedSettings:
@@ -36,14 +36,14 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
         "learning_rate": 0.005 if large else 0.0015 if tiny and not measured else 0.003,
         "whiten": 0.005 if measured else 0.0,
         "curve_scale": 0.2 if measured else 1.0,
-        "weight_decay": 0.01,
-        "embedding_rate": 0.1 if large else 0.03,
-        "embedding_decay": round(min(2.5, 5e5 / rows), 3) if large else 1.0,
+        "weight_decay": 0.05 if large and rows < HUGE else 0.01,
+        "embedding_rate": 0.05 if large else 0.03,
+        "embedding_decay": round(min(2.5, 6e5 / rows), 3) if large else 1.0,
         "id_dropout": 20.0,
-        "average": 1.0 if large else 3.0,
+        "average": 1.0 if rows >= HUGE else 2.0 if large else 3.0,
         "rank": 32 if large else 16,
         "warmup": 20,
-        "patience": 1.5 if large else 6.0,
+        "patience": 2.0 if large else 6.0,
         "validations": 2 if large else 1,
     }
     if (
@@ -55,6 +55,7 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
             "epochs": 2 * chosen["epochs"],
             "average": 3.0,
             "patience": 3.0,
+            "weight_decay": 0.01,
         }
     if settings.model == "lr":
         chosen |= LOOSE | {"learning_rate": 0.01}
