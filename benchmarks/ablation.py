@@ -27,7 +27,7 @@ CHANGES = {
 
 
 def main(folder):
-    options = arguments(__doc__, sets=Path, seeds=3, only=[""], few=["bank", "criteo", "frappe", "magic"])
+    options = arguments(__doc__, sets=Path, seeds=3, only=[""], few=["bank", "criteo", "magic"])
     logging.getLogger("lowcross").setLevel(logging.ERROR)
     jobs = {place.name: (parts(place), {"label": "label"}) for place in data_sets(options.sets, options.only)}
     jobs |= {name: (files, own | keys) for name, files, own, keys in timed_logs(options.sets, options.only)}

@@ -77,6 +77,8 @@ def test_errors_and_warnings_name_keywords(caplog):
     [
         ("Try --learning-rate 1e-05, or --no-counters.", "Try learning_rate=1e-05, or counters=False."),
         ("Pass --overwrite or --period 1h.", "Pass overwrite=True or period='1h'."),
+        ("Use --device cpu, --split 2024-01-05.", "Use device='cpu', split='2024-01-05'."),
+        ('/data/--run/x has "it\'s --top"', '/data/--run/x has "it\'s --top"'),
         ("The model's --init isn't '--label'.", "The model's `init` isn't '--label'."),
     ],
 )

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-# Quoted text is the user's own, and stays. A flag may be followed by its value.
-_FLAG = re.compile(r"""(?<!\w)'[^']*'|(?<![\w-])--(no-)?([a-z]+(?:-[a-z]+)*)(?: (\d(?:[\w:,.-]*\w)?))?""")
+# Quoted text and paths are the user's own, and stay. A flag may be followed by its value.
+_QUOTED = r"(?<!\w)'[^']*'|" + '"[^"]*"'
+_VALUE = r"\d(?:[\w:,.-]*\w)?|(?:layer|cpu|sparse|bf16|dmy|gbk|utf-16)\b"
+_FLAG = re.compile(rf"{_QUOTED}|(?<![\w/\\-])--(no-)?([a-z]+(?:-[a-z]+)*)(?: ({_VALUE}))?")
 _SWITCHES = ("overwrite", "resume", "refit", "skip-bad-rows", "input-norm", "tower-norm", "replay")
 _commands: list[None] = []  # one item for each command that is running
 
@@ -25,12 +27,12 @@ def in_callers_terms(message: str) -> str:
     """The message with `--batch-size 64` as `batch_size=64`, unless a command is running."""
 
     def keyword(match: re.Match[str]) -> str:
-        negated, flag, number = match.groups()
+        negated, flag, value = match.groups()
         if flag is None:
             return match[0]
         name = flag.replace("-", "_")
-        if number:
-            return f"{name}={number if re.fullmatch(r'[0-9.e-]+', number) else repr(number)}"
+        if value:
+            return f"{name}={value if re.fullmatch(r'[0-9.]+(e-?[0-9]+)?', value) else repr(value)}"
         return f"{name}={not negated}" if negated or flag in _SWITCHES else f"`{name}`"
 
     return message if _commands else _FLAG.sub(keyword, message)

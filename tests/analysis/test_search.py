@@ -68,6 +68,8 @@ def test_tune_starts_from_the_default_resumes_and_leaves_its_best(tmp_path):
 
 
 def test_a_model_that_diverges_costs_only_its_own_row(caplog):
-    found = lowcross.compare(clicks(), label="click", models="lr,full", seeds=1, **QUICK, init_scale=1e12)
+    found = lowcross.compare(
+        clicks(), label="click", models="lr,full", seeds=1, **QUICK, init_scale=1e12, identity_start=False
+    )
     assert [model["name"] for model in found["models"]] == ["lr"] and found["failed"] == ["full"]
     assert "diverged" in caplog.text

@@ -26,7 +26,7 @@ def test_an_unseen_id_scores_between_the_known_ones_through_a_trained_row():
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"ad": random.choice(list("abc"), 1500)})
     frame["click"] = random.random(1500) < frame["ad"].map({"a": 0.1, "b": 0.4, "c": 0.7})
-    model = quick(frame, epochs=15, counters=False, learning_rate=0.01)
+    model = quick(frame, epochs=15, counters=False, learning_rate=0.01, id_dropout=20)
     low, unseen, high = model.predict({"ad": ["a", "z", "c"]})
     assert low + 0.1 < unseen < high - 0.1
     untrained = quick(frame, epochs=15, counters=False, learning_rate=0.01, id_dropout=0, embedding_decay=0)

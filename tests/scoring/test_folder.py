@@ -86,6 +86,7 @@ CHANGES = [
     {
         "arrangement": "cross-only",
         "cross_dropout": 0.2,
+        "identity_start": False,
         "init_scale": 0.5,
         "embedding_init": 0.1,
         "curve_scale": 0.5,

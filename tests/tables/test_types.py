@@ -13,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
-from support import cells_of, clicks, rich_clicks
+from support import cells_of, clicks, quick, rich_clicks
 
 import lowcross
 from lowcross.features.label import Label
@@ -221,3 +221,11 @@ def test_a_label_may_be_sparks_decimal_zero():
     chunk = next(Source({"click": ["0E-10", "1.0000000000", "0"]}).chunks(["click"]))
     for negative in ("0", "0e-10"):
         assert Label("click", "1", negative).read(chunk).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("rows", [3, 100])
+def test_a_small_frame_spells_its_ids_as_a_large_one_does(rows):
+    ids = pd.Categorical([2**53 + 1, None, 7] * 100)
+    frame = pd.DataFrame({"a_id": np.float32([0.1, 0.2, 0.7] * 100), "b_id": ids, "click": [1, 0, 0] * 100})
+    model = quick(frame, categorical="a_id,b_id")
+    np.testing.assert_array_equal(model.predict(frame[:rows]), model.predict(pa.table(frame))[:rows])

@@ -77,11 +77,12 @@ def test_either_engine_goes_on_from_the_others_state(engines, tmp_path):
     torch.testing.assert_close(first.engine.averaged(), second.engine.averaged(), atol=1e-5, rtol=1e-4)
 
 
-def test_a_worker_that_fails_does_not_leave_the_others_waiting(monkeypatch):
+@pytest.mark.parametrize("failing_worker", [0, 1])
+def test_a_worker_that_fails_does_not_leave_the_others_waiting(failing_worker, monkeypatch):
     train = step.train
 
     def failing(worker, *arguments):
-        if worker == 0:
+        if worker == failing_worker:
             raise KeyboardInterrupt
         train(worker, *arguments)
 

@@ -17,7 +17,10 @@ BROKEN = {
     "leak": (FRAME.assign(paid=FRAME["click"] * 2.5), {"epochs": 6}),
     "shared-rows": (pd.concat([FRAME[:1000]] * 3), {}),
     "base-rate": (FRAME.assign(click=NOISE[0] % 2), {}),
-    "slow": (FRAME, {"learning_rate": 3e-4, "epochs": 4, "counters": False}),
+    "slow": (
+        FRAME,
+        {"learning_rate": 3e-4, "epochs": 4, "counters": False, "id_dropout": 20, "identity_start": False},
+    ),
     "swings": (FRAME, {"model": "lr", "learning_rate": 1.5, "clip": 0, "epochs": 4}),
     "no-gradient": (FRAME, {"tower": (8,) * 16}),
     "overfitting": (

@@ -239,7 +239,9 @@ class ClickLog:
         """In the block, scratch files go to this folder, and the data is parsed and split only once."""
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as place:
-            self.scratch, self._spool = folder, Spool(Path(place))
+            # Live columns are added after the first reading, so a spool of that one would be of no use.
+            live = self.settings.user or self.settings.item
+            self.scratch, self._spool = folder, None if live else Spool(Path(place))
             try:
                 yield
             finally:

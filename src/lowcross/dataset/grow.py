@@ -59,9 +59,8 @@ def grow_encoder(
         item.blank_share, item.new_share = statistics.blanks[item] / statistics.rows, 0.0
         if item.slots and not item.knots and not encoder.features[item.column].COMPUTED:
             values, counts = statistics.values(item)
-            if (
-                settings.time and not encoder.features[item.column].POOLED
-            ):  # Tomorrow will bring as many new ids.
+            # Tomorrow will bring as many new ids.
+            if settings.time and not encoder.features[item.column].POOLED:
                 met = cells.mask(pc.is_in(values, old.vocabulary(item).values))
                 item.new_share = float(counts[~met].sum() / statistics.total(item))
             item.unknown_share = _unknown_share(

@@ -44,6 +44,7 @@ class Spool:
 
     def filling(self, pieces: Iterator[Rows]) -> Iterator[Rows]:
         """Yield the same rows, and keep them."""
+        self._chunks.clear()
         for rows in pieces:
             self._names, times = list(rows.chunk.columns), [] if rows.times is None else [rows.times]
             columns = [*rows.chunk.columns.values(), rows.chunk.rows, *rows.labels.T, *times]
@@ -63,6 +64,7 @@ class Spool:
 
     def read(self, names: Sequence[str], last: bool) -> Iterator[Rows]:
         """The rows again, with the named columns. The `last` reading gives their space back as it goes."""
+        self.filled = not last
         places = {name: place for place, name in enumerate(self._names)}
         for index, (part, chunk) in enumerate(self._chunks):
             with pa.OSFile(self._path(index)) as file:

@@ -29,9 +29,8 @@ class ValueCounts:
         blanks_before = self._counts.of(self._blank_keys).sum()
         if len(new := self._counts.add(keys)) or not self._spellings:
             if isinstance(values, np.ndarray):
-                distinct = pa.array(
-                    values[new] + np.float32(0), from_pandas=True
-                )  # Adding 0 turns -0 into 0.
+                # Adding 0 turns -0 into 0.
+                distinct = pa.array(values[new] + np.float32(0), from_pandas=True)
             else:
                 distinct = canonical_ids(values.take(new))
             self._spellings.append(pa.record_batch({"key": keys[new], "value": distinct}))

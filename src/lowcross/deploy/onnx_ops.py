@@ -4,8 +4,8 @@ import numpy as np
 
 from lowcross.features.graph import Graph, Value, join
 from lowcross.schema.layout import KNOTS, RowLayout
-from lowcross.schema.network import LIKENESS_EPSILON
-from lowcross.scoring.forward import NORM_EPSILON, Step
+from lowcross.schema.network import LIKENESS_EPSILON, NORM_EPSILON
+from lowcross.scoring.forward import Step
 
 
 class OnnxOps:

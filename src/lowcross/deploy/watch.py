@@ -46,9 +46,8 @@ class Watcher:
         blend: Any = None,
     ) -> None:
         self.folder, self.backend, self.join, self.refused = folder, backend or CpuBackend(), join, ""
-        named = (
-            folder if folder.name.strip(".") else folder.resolve()
-        )  # A link keeps its log when it is moved on.
+        # A link keeps its log when it is moved on.
+        named = folder if folder.name.strip(".") else folder.resolve()
         self.feed = Feed(open_log(events or f"{named}.events.sqlite"))
         self.blend, self._seen = blend, self._stamps()
         self._load()

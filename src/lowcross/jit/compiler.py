@@ -13,7 +13,7 @@ from typing import Any
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-# A thread takes this many rows at a time. Sums are kept by block, so they do not depend on the thread count.
+# A `Threaded` kernel keeps its sums by blocks of this many rows, so they do not depend on the thread count.
 BLOCK = 64
 # The instructions that Numba compiles for: the host's, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says less.
 _features = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES

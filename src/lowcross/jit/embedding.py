@@ -32,9 +32,8 @@ def gather(
             prefetch(table, ids[np.int64(i) + 1, slot])
         for j in range(dense):
             x0[i, j] = values[i, j]
-        for j in range(
-            uint64(dense), uint64(x0.shape[1])
-        ):  # Unsigned indices need no check, so they vectorise.
+        # Unsigned indices need no check, so they vectorise.
+        for j in range(uint64(dense), uint64(x0.shape[1])):
             x0[i, j] = 0
         for field in range(len(starts) - 1):
             share = float32(scale) * _share(ids, np.int64(i), starts[field], starts[field + 1])

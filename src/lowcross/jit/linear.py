@@ -44,12 +44,11 @@ class Linear:
 
     def gated(self, gate: ndarray, x: ndarray, residual: ndarray) -> ndarray:
         """gate * (x·weight + bias) + residual"""
-        out, spare = (
-            np.empty((len(x), len(self._bias)), np.float32),
-            np.empty(ROWS * x.shape[1] + (len(x) + 2 * ROWS) * LANES, np.float32),
-        )
+        out = np.empty((len(x), len(self._bias)), np.float32)
+        spare = np.empty(ROWS * x.shape[1] + (len(x) + 2 * ROWS) * LANES, np.float32)
+        gate, x, residual = map(np.ascontiguousarray, (gate, x, residual))
         _multiply(
-            np.ascontiguousarray(x),
+            x,
             self._panels,
             self._bias,
             self._floor,

@@ -173,9 +173,8 @@ def describe_counts(
             if i + 1 < len(entries):
                 prefetch(counts, entries[i + 1, counter])
             for side in range(2 * labels):
-                room[side, counter] = abs(
-                    counts[entries[i, counter], side]
-                )  # Rounding may leave one below 0.
+                # Rounding may leave one below 0.
+                room[side, counter] = abs(counts[entries[i, counter], side])
         for label in range(labels):
             click_unit, other_unit = units[label, 0], units[label, 1]
             clicks, others, odds = room[2 * label], room[2 * label + 1], inputs[label]
@@ -224,9 +223,8 @@ def shared_error(cells: ndarray, errors: ndarray, variances: ndarray) -> float:
         sums[cells[i], 3] += variances[i] ** 2
     total = spread = 0.0
     for cell in range(len(sums)):
-        weight = float32(1) / (
-            sums[cell, 1] + float32(5)
-        )  # Large cells count about equally, and tiny ones little.
+        # Large cells count about equally, and tiny ones little.
+        weight = float32(1) / (sums[cell, 1] + float32(5))
         total += weight * (sums[cell, 0] ** 2 - sums[cell, 2])
         spread += 2 * weight**2 * (sums[cell, 1] ** 2 - sums[cell, 3])
     return total / np.sqrt(max(spread, 1e-9))

@@ -17,9 +17,8 @@ from lowcross.jit.intrinsics import add_scaled, matrix, wait_for_all
 from lowcross.jit.product import LANES, PAIRS_ARE_FASTER, VECTOR, pair, transpose_square
 from lowcross.jit.tile import TILE, clear, run
 
-SQUARE = (
-    LANES * LANES
-)  # The dense weights are stored, and divided among the workers, in squares of this size.
+# The dense weights are stored, and divided among the workers, in squares of this size.
+SQUARE = LANES * LANES
 PANELS, GRADIENTS, UPDATE = 1, 2, 4  # the parts of a step that a call can ask for
 _gather, _add_curves, _adam, _update_rows = gather.serial, add_curves.serial, adam.serial, update_rows.serial
 PAIR = np.int32 if PAIRS_ARE_FASTER else np.float32  # Where pairs are never used, no code is made for them.
@@ -70,7 +69,7 @@ class State(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """The arrays from `tiles` on have a row for each worker."""
+    """Working memory. The arrays from `tiles` on have a row for each worker."""
 
     panels: Vector
     paired_panels: Annotated[ndarray, numba.from_dtype(PAIR)[::1]]
@@ -163,19 +162,14 @@ def _loss(
         for j in range(labels):
             grad = float32(0)
             if i < count:
-                logit, place = (
-                    weights[network.bias + j],
-                    network.position + steps.positions[first + i] * labels + j,
-                )
+                logit = weights[network.bias + j]
+                place = network.position + steps.positions[first + i] * labels + j
                 if network.position >= 0:
                     logit += float32(network.position_scale) * weights[place]
                 for branch in range(network.branches):
                     logit += logits[branch * TILE + i, j]
-                label, weight, small = (
-                    steps.labels[first + i, j],
-                    steps.label_weights[first + i, j],
-                    np.exp(-abs(logit)),
-                )
+                label, weight = steps.labels[first + i, j], steps.label_weights[first + i, j]
+                small = np.exp(-abs(logit))
                 total += weight * (np.log1p(small) + logit * (float32(logit > 0) - label))
                 grad = float32(factor * weight * ((1 if logit > 0 else small) / (1 + small) - label))
                 sums[network.bias + j] += grad
@@ -217,16 +211,11 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
     """One worker's share of some steps. Call all workers at once, with `scratch.arrivals` at zero."""
     workers, size, expected = len(scratch.tiles), state.table.shape[1], 0
     weights, tiles, sums = state.weights, scratch.tiles[worker], scratch.sums[worker]
-    knots, grad_knots, points = (
-        scratch.knots[worker],
-        scratch.grad_knots[worker],
-        scratch.knots[worker].size // size,
-    )
+    knots, grad_knots = scratch.knots[worker], scratch.grad_knots[worker]
+    points = knots.size // size
     rows, row_grads = scratch.rows[worker], scratch.row_grads[worker]
-    x0, grad_x0 = (
-        matrix(tiles, network.x0, TILE, network.stride),
-        matrix(tiles, network.grad_x0, TILE, network.stride),
-    )
+    x0 = matrix(tiles, network.x0, TILE, network.stride)
+    grad_x0 = matrix(tiles, network.grad_x0, TILE, network.stride)
     squares = len(weights) // SQUARE
     own = slice(squares * worker // workers * SQUARE, squares * (worker + 1) // workers * SQUARE)
     for step in range(len(steps.seeds)):

@@ -16,9 +16,9 @@ from lowcross.jit.compiler import inner
 from lowcross.jit.dense import noise
 from lowcross.jit.intrinsics import matrix
 from lowcross.jit.product import LANES, ROWS, VECTOR, multiply_patch, pair
+from lowcross.schema.network import NORM_EPSILON
 
 TILE = 64  # rows
-NORM_EPSILON = 1e-5
 # A tile's rows lie `width | SKEW` apart, an odd number of cache lines, so they do not evict each other.
 SKEW = 16
 (

@@ -24,7 +24,7 @@ def backend_for(tensor: torch.Tensor) -> Any:
     """The module whose operations suit this tensor."""
     large = tensor.numel() >= _smallest_compiled.get()
     if large and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16):
-        return import_module("lowcross.kernels.cpu")  # It loads Numba, which a GPU never needs.
+        return import_module("lowcross.kernels.cpu")  # It loads Numba, unlike the rest of `nn`.
     if large and tensor.is_cuda and tensor.dtype != torch.float64:
         return checked_backend(tensor.device, tensor.dtype)
     return reference

@@ -14,6 +14,7 @@ CROSS_MODELS = ("lowrank", "full", "vector")
 TABLE, CURVES = "embeddings.table", "embeddings.steps"
 ATTENTION, WHITENING = "embeddings.attention", "embeddings.whitening"
 POSITION, POSITION_SCALE = "position", 10.0  # The factor lets those terms learn before other weights can.
+NORM_EPSILON = 1e-5  # PyTorch's default, with which the norms are trained
 LIKENESS_EPSILON = 1e-3  # is added to an embedding's squared length, before a cosine is taken
 
 Rank = int | Literal["auto", "sqrt"] | None

@@ -183,7 +183,8 @@ def load_model(folder: Path, backend: Backend) -> Scorer:
 
 
 def _read(folder: Path, optional: list[str], backend: Backend) -> Scorer:
-    settings = ResolvedSettings(**parse_options(json.loads((folder / SETTINGS).read_bytes()), f"{folder}: "))
+    stored = {"identity_start": False} | json.loads((folder / SETTINGS).read_bytes())  # as it was in format 1
+    settings = ResolvedSettings(**parse_options(stored, f"{folder}: "))
     encoder, labels = storage.load_encoder(folder)
     report = dict(json.loads((folder / HISTORY).read_bytes()))
     origin = report.pop("origin")

@@ -15,6 +15,7 @@ from lowcross.schema.layout import Field, RowLayout
 from lowcross.schema.network import (
     ATTENTION,
     CURVES,
+    NORM_EPSILON,
     TABLE,
     WHITENING,
     Block,
@@ -23,8 +24,6 @@ from lowcross.schema.network import (
     TowerSpec,
     VectorCrossSpec,
 )
-
-NORM_EPSILON = 1e-5  # PyTorch's default, with which the norms were trained
 
 Tensor = Any  # a NumPy array, a PyTorch tensor or a value in an ONNX graph
 Step = Callable[..., Tensor]

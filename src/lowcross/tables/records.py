@@ -6,7 +6,6 @@ So the columns stay as they came, and several are converted in one call when the
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -19,6 +18,7 @@ from lowcross.tables.layouts import plain
 from lowcross.tables.objects import NOT_CONVERTIBLE, converting, to_arrow
 
 MOST_CELLS = 30_000  # past this, converting column by column is as quick
+_EXACT_TYPES = ("object", "str", "string", "bool", "float64", "int64", "int32", "int16", "int8")
 _FEW_ROWS = 64  # Up to here, a frame is quickest as Python objects.
 
 
@@ -66,7 +66,7 @@ def _plain_text(ids: list[Any]) -> pa.Array | None:
     """Some ids as text, if each is a string, an integer or a blank."""
     with suppress(*NOT_CONVERTIBLE):
         text = pa.array(ids, pa.string(), from_pandas=True)
-        # Arrow takes bytes too. Those are text already unless they hold characters of these kinds.
+        # Arrow takes bytes too, which stand for themselves only if they are printable ASCII.
         data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
         if data.min(initial=0x20) >= 0x20 and data.max(initial=0) < 0x7F:
             return text
@@ -83,15 +83,10 @@ def _plain_text(ids: list[Any]) -> pa.Array | None:
 
 def _frame_columns(frame: Any, names: Sequence[str]) -> dict[str, Any] | None:
     """The named columns of a pandas frame, or None if they need a `Source`'s care."""
-    if len(frame) <= _FEW_ROWS:
+    # As objects, the cells of a float32 or a categorical column might be spelt otherwise.
+    if len(frame) <= _FEW_ROWS and all(kind.name in _EXACT_TYPES for kind in set(frame.dtypes)):
         every = dict(zip(frame.columns.tolist(), frame.to_numpy(object).T.tolist(), strict=True))
-        columns = {name: every[name] for name in names}
-        # Beside a blank, pandas has just turned the interval (0, 2] into (0.0, 2.0].
-        return (
-            None
-            if "Interval" in {kind.__name__ for kind in set(map(type, chain(*columns.values())))}
-            else columns
-        )
+        return {name: every[name] for name in names}
     every, columns = dict(frame.items()), {}
     for name in names:
         values = every[name].values

@@ -46,9 +46,8 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
         "patience": 2.0 if large else 6.0,
         "validations": 2 if large else 1,
     }
-    if (
-        large and rows < HUGE and not encoder.counters
-    ):  # The embeddings alone must hold all that is known of an id.
+    # The embeddings alone must hold all that is known of an id.
+    if large and rows < HUGE and not encoder.counters:
         chosen |= {
             "embedding_size": 32 if few else 8,
             "rank": 64 if few else 32,

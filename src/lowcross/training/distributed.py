@@ -54,6 +54,7 @@ class TorchGroup(ProcessGroup):
             )
             every = ours.new_empty(self.size, *ours.shape)
             dist.all_gather(list(every), ours)
+        self.exchanges += 1
         self.bytes_sent += dense.nbytes + ours.nbytes
         every = every.flatten(end_dim=1)
         merged: tuple[Tensor, Tensor] = backend_for(every).merge_repeats(

@@ -25,8 +25,9 @@ class Engine(ABC):
         warm: Whether the weights have learned these labels already.
     """
 
+    # `Schedule` describes these two.
     table: Any
-    lag: Any  # as `Schedule` describes them
+    lag: Any
 
     def __init__(
         self, spec: NetworkSpec, settings: ResolvedSettings, batches: Batches, group: ProcessGroup, warm: bool
@@ -90,7 +91,7 @@ class Engine(ABC):
         """Wait for the device, and make the ranks' states equal. Each has kept a loss of its own."""
 
     def by_name(self, flat: Any) -> dict[str, Any]:
-        """Views of a vector that has an element for each dense weight."""
+        """Each dense weight's part of a flat vector, by the weight's name."""
         views, start = {}, 0
         for name, shape in self.dense_shapes.items():
             views[name] = flat[start : (start := start + math.prod(shape))].reshape(shape)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -67,8 +67,8 @@ class FusedEngine(Engine):
 
     def _make_scratch(self, program: Program) -> kernel.Scratch:
         spec, rows = self.spec, self.batches.share_rows
-        workers, ids = worker_count(rows), rows * len(spec.layout.slot_fields)
-        most_rows = min(ids * self.group.size, spec.layout.table_rows)
+        workers, ids = worker_count(rows), self.batches.step_rows * len(spec.layout.slot_fields)
+        most_rows = min(ids, spec.layout.table_rows)
         panels, tiles = aligned_zeros((2 * program.matrix_size,)), aligned_zeros((workers, program.tile_size))
         return kernel.Scratch(
             panels,
@@ -144,28 +144,31 @@ class FusedEngine(Engine):
         rows, grads = map(np.asarray, self.group.join_gradients(scratch.grads, *ours))
         rows, grads = rows[rows >= 0], grads[rows >= 0]
         scratch.row_counts[:], scratch.squared_norms[:] = 0, 0
-        scratch.row_counts[0], scratch.rows[0, : len(rows)], scratch.row_grads[0, : len(rows)] = (
-            len(rows),
-            rows,
-            grads,
-        )
+        scratch.row_counts[0] = len(rows)
+        scratch.rows[0, : len(rows)], scratch.row_grads[0, : len(rows)] = rows, grads
         squares = np.einsum("ij,ij->", grads, grads)
         scratch.squared_norms[0] = squares + np.einsum("i,i->", scratch.grads, scratch.grads)
         if recalled is not None and np.isfinite(squares):
             self._state.row_squares[:] += recalled * (squares / self.spec.embedding_size)
 
     def _run(self, parts: int, steps: kernel.Steps) -> None:
-        arguments, arrivals = (
-            (parts, self._network, self._state, self._scratch, steps),
-            self._scratch.arrivals,
-        )
+        arguments = (parts, self._network, self._state, self._scratch, steps)
+        arrivals = self._scratch.arrivals
         arrivals[0], workers = 0, len(self._scratch.tiles)
+
+        def release(future: Future | None = None) -> None:
+            """When one worker fails, the others must not wait for it."""
+            if future is None or future.exception():
+                arrivals[0] = 2**62
+
         with ThreadPoolExecutor(workers, "lowcross-worker") as pool:
             try:
                 others = [pool.submit(kernel.train, worker, *arguments) for worker in range(1, workers)]
+                for other in others:
+                    other.add_done_callback(release)
                 kernel.train(0, *arguments)
-            except BaseException:  # The other workers must not wait for this one.
-                arrivals[0] = 2**62
+            except BaseException:
+                release()
                 raise
         for other in others:
             other.result()

@@ -12,7 +12,7 @@ class ProcessGroup:
     """Rank 0 leads: it alone prepares the data and writes. Arguments may be arrays or tensors."""
 
     rank, size, leader = 0, 1, True
-    bytes_sent = 0  # the size of this rank's tensors in the collectives of training steps
+    bytes_sent = exchanges = 0  # the size of the gradients that this rank has sent, and in how many steps
 
     def sum(self, values: Result) -> Result:
         """Add up the ranks' values, in place."""

@@ -76,9 +76,8 @@ def check_learning(
     scorer: Scorer, dataset: Dataset, history: History, valid: dict[str, Any]
 ) -> Iterator[Finding]:
     """Whether the model learned too little, too slowly, or the training rows by heart."""
-    if (
-        "mse" in valid or scorer.labels[0].given or scorer.labels.index(scorer.settings.focus)
-    ):  # These checks need the history of plain clicks.
+    # These checks need the history of plain clicks.
+    if "mse" in valid or scorer.labels[0].given or scorer.labels.index(scorer.settings.focus):
         return
     valid = valid.get("with_position", valid)
     if valid["auc"] is None:

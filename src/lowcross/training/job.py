@@ -217,7 +217,7 @@ class Job:
         """Take the trainer's best network, measure it and check its health."""
         dataset, history = trainer.dataset, trainer.history
         with self._phase("measuring"):
-            findings, steps = [*dataset.findings, *health.check_steps(trainer)], trainer.steps
+            findings = [*dataset.findings, *health.check_steps(trainer)]
             scorer = trainer.finish()
             valid, test = (
                 evaluate_store(scorer, store, self.progress) for store in (dataset.valid, dataset.test)
@@ -235,7 +235,7 @@ class Job:
             "rows_per_second": history.rows_per_second,
             "seconds": dict(self.seconds),
             "processes": self.group.size,
-            "bytes_sent_a_step": self.group.bytes_sent // steps,
+            "bytes_sent_a_step": self.group.bytes_sent // max(self.group.exchanges, 1),
             "best": history.best,
             "history": history.records,
             "refitted": False,

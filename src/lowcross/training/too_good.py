@@ -13,9 +13,8 @@ _SAMPLE_BYTES = 16 << 20
 
 def check_too_good(dataset: Dataset, auc: float | None) -> Iterator[Finding]:
     """Look for a nearly perfect score, and for rows that both train and validate."""
-    if auc is None or any(
-        item["check"] == "leak" for item in dataset.findings
-    ):  # A column that leaks would explain it.
+    # A column that leaks would explain it.
+    if auc is None or any(item["check"] == "leak" for item in dataset.findings):
         return
     if auc > 0.999:
         yield Finding(

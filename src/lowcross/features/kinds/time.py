@@ -94,9 +94,8 @@ class TimeFeature(Feature):
         usual = np.array(self.hours) / sum(self.hours)
         moved = np.abs(_hours(seconds) / len(seconds) - usual).sum() / 2
         chance = 3 / np.sqrt(min(sum(self.hours), 10 * len(np.unique(seconds)), len(seconds)))
-        if (
-            len(np.unique(seconds // times.DAY)) > 3 and moved > 0.2 + chance
-        ):  # A few hours' rows prove nothing.
+        # A few hours' rows prove nothing.
+        if len(np.unique(seconds // times.DAY)) > 3 and moved > 0.2 + chance:
             return f"has {moved:.0%} of its times at other hours of the day than training had"
         return ""
 
