@@ -14,20 +14,26 @@ def main(folder):
     tables.census(10_000, np.random.default_rng(0)).to_csv(small, index=False)
     parquet.write_table(wide_table(30_000, 1500), wide)
     wider = folder / "wide.csv"
-    csv.write_csv(wide_table(50_000, 2000), wider)
+    csv.write_csv(wide_table(30_000, 2000), wider)
     jobs = {
         "10,000 mixed rows": [small],
         "450,000 Criteo-like rows": [log],
         "the same, 1.2M embeddings of 64": [log, *CRITEO_SHAPE, "--min-count", 1, "--embedding-size", 64],
         "1,500 numbers, full rank, batch 8,192": [wide, "--model", "full", "--batch-size", 8192],
-        "2,000 numbers, from CSV": [wider],
+        "30,000 rows of 2,000 numbers, from CSV": [wider],
     }
-    heading("job", "planned MB", "measured MB", "error")
+    heading("job", "planned MB", "measured MB", "error", "seconds")
     for name, words in jobs.items():
         words += ["--label", "label", "--epochs", 1, "--device", "cpu"]
-        planned = lowcross("plan", *words)["peak_bytes"]
-        measured = lowcross("train", *words, "--out", folder / "model", "--overwrite")["resident"]
-        row(name, f"{planned / 1e6:,.0f}", f"{measured / 1e6:,.0f}", f"{planned / measured - 1:+.0%}")
+        run = lowcross("train", *words, "--out", folder / "model", "--overwrite")
+        planned, measured = run["peak_bytes"], run["resident"]
+        row(
+            name,
+            f"{planned / 1e6:,.0f}",
+            f"{measured / 1e6:,.0f}",
+            f"{planned / measured - 1:+.0%}",
+            f"{run['wall']:.0f}",
+        )
 
 
 if __name__ == "__main__":

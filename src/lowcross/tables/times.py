@@ -43,6 +43,7 @@ _PATTERNS = {
     "yymmdd": r"(?P<year>\d\d)" + _DIGITS,
 }
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?Z?"
+_DECIMAL = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
 _VERSION = r"^(\d\.\d\d?|\d\d\.\d)\.\d\d$"  # such as 1.2.10, which is no date
 
 
@@ -59,7 +60,8 @@ def dated(values: pa.Array) -> pa.Array:
 def written_forms(values: pa.Array) -> list[str]:
     """The forms of written dates that nearly all this text could have. "ymd" stands for the plain ones."""
     first = values[:100]
-    if not cells.mask(pc.match_substring_regex(first, r"\d\D+\d")).any():
+    parted = pc.match_substring_regex(first, r"\d\D+\d")
+    if not cells.mask(pc.and_not(parted, pc.match_substring_regex(first, _DECIMAL))).any():
         return []
     if cells.mask(pc.match_substring_regex(first, _VERSION)).any():
         return []

@@ -180,8 +180,9 @@ class Trainer:
     def finish(self, calibration: Record | None = None) -> Scorer:
         """End training with the best model seen or, without validation, the last with this calibration."""
         best = self.history.best
-        weights = load_file(self.best_path) if best else self.engine.averaged()
-        del self.engine
+        weights = {} if best else self.engine.averaged()
+        del self.engine  # first, so that the table is not in memory once more
+        weights = weights or load_file(self.best_path)
         calibration = best or calibration
         if calibration is None or not all(np.isfinite(array).all() for array in weights.values()):
             raise InputError(

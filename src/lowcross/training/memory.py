@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from lowcross.dataset import counting, store
+from lowcross.dataset import counting, sampling, store
 from lowcross.errors import InputError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
@@ -16,7 +16,7 @@ from lowcross.tables.chunk import chunk_rows
 from lowcross.training import batches
 from lowcross.training.fused import is_fusable, worker_count
 
-RUNTIME, PYTORCH = 270 << 20, 250 << 20  # Python with Numba and Arrow in use; and PyTorch's CPU build
+RUNTIME, PYTORCH = 240 << 20, 280 << 20  # Python with Numba and Arrow in use; and PyTorch's CPU build
 MAX_PARAMETERS = 20_000_000_000
 _SMALLEST_BATCH = 32
 _ADVICE = {
@@ -49,7 +49,7 @@ def memory_plan(settings: ResolvedSettings, encoder: Encoder, labels: Labels, ro
         "tables": 4 * total,
         "optimiser": 4 * state,
         "activations": (_tiles if fused else _activations)(settings, spec, rows),
-        "data": _data(encoder, rows),
+        "data": _data(encoder, rows, settings.batch_size * settings.accumulate),
     }
 
 
@@ -67,6 +67,7 @@ def _activations(settings: ResolvedSettings, spec: NetworkSpec, rows: int) -> in
     wide = batch * spec.width * element
     cross, layers = spec.cross_stack()[1], settings.cross_layers
     total = (3 + 2 * settings.input_norm) * wide  # x0, its gradient, and a branch's share of that
+    total += 2 * 4 * batch * spec.width * (element < 4)  # The embeddings make and take these in float32.
     if (
         isinstance(cross, CrossSpec)
         and cross.rank
@@ -83,7 +84,7 @@ def _activations(settings: ResolvedSettings, spec: NetworkSpec, rows: int) -> in
     return total + step * slots * (spec.embedding_size + 3) * 4 * (1 + (settings.accumulate > 1))
 
 
-def _data(encoder: Encoder, rows: int) -> int:
+def _data(encoder: Encoder, rows: int, step_rows: int) -> int:
     values = sum(len(vocabulary.values) for vocabulary in encoder.vocabularies)
     kept = sum(vocabulary.values.nbytes for vocabulary in encoder.vocabularies) + 60 * values
     if encoder.counters:
@@ -94,9 +95,11 @@ def _data(encoder: Encoder, rows: int) -> int:
         kept += 36 * values + 90 * pairs + 28 * more_labels * (values + pairs)
     stored = rows * (encoder.layout.row_bytes + 12)  # with the label, the weight and the period
     mapped = 3 * batches.WINDOW_BYTES  # the system maps the neighbours of a window's runs too
-    loading = min(stored, mapped) + min(stored, 2 * store.BLOCK_BYTES + 4 * batches.PREFETCH_BYTES)
+    block = max(batches.PREFETCH_BYTES, step_rows * encoder.layout.row_bytes)
+    loading = min(stored, mapped) + min(stored, 2 * store.BLOCK_BYTES + 4 * block)
     columns = len(encoder.inputs)
-    reading = 60 * columns * min(rows, chunk_rows(columns))
+    sampled = min(columns * min(rows, sampling.SAMPLE_ROWS), sampling.SAMPLE_CELLS)
+    reading = 60 * columns * min(rows, chunk_rows(columns)) + 20 * sampled
     return kept + loading + reading
 
 
