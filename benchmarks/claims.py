@@ -98,7 +98,8 @@ def claims(options, folder):
 
 
 def wide(options, folder):
-    heading("claim", "width", "change", "test AUC", "weights", "s an epoch", "peak MB")
+    """The claims about time and memory, for which two epochs are enough."""
+    heading("claim", "width", "change", "weights", "s an epoch", "peak MB")
     for claim, fields, changes in (
         *((2, 125, {"model": model}) for model in ("lowrank", "full")),
         (7, 125, {"embedding_size": 32}),
@@ -107,12 +108,18 @@ def wide(options, folder):
     ):
         data = folder / f"{fields}.parquet"
         tables.many_ids(12_800, fields, np.random.default_rng(0)).to_parquet(data)
-        words = ["train", data, "--label", "label", *flags(FAIR | {"learning_rate": 1e-3} | changes).split()]
+        words = [
+            "train",
+            data,
+            "--label",
+            "label",
+            *flags({"preset": "dcn42", "epochs": 2} | changes).split(),
+        ]
         words += ["--device", options.device, "--out", folder / "model", "--overwrite"]
         runs = [lowcross(*words, "--seed", seed) for seed in range(options.seeds)]
         row(
             *(claim, f"{runs[0]['width']:,}", f"`{flags(changes)}`"),
-            *(mean([run["test"]["auc"] for run in runs]), f"{runs[0]['parameters']:,}"),
+            f"{runs[0]['parameters']:,}",
             f"{np.median([run['training_rows'] / run['rows_per_second'] for run in runs]):.1f}",
             f"{np.median([run['resident'] for run in runs]) / 1e6:,.0f}",
         )

@@ -5,11 +5,12 @@ from lowcross.schema.settings import OPTIONS, SECTIONS, flag
 
 HEAD = """# Options
 
-These are the settings of `train`, `plan`, `compare` and `tune`. Each is a flag, a key of a `--config` file
-and a keyword in Python: `--cross-layers 4`, or `cross_layers = 4`. A flag beats the file, which beats the
-preset. A switch is turned off with `--no-`, as in `--no-counters`. `COLS` is names or globs, joined by
-commas. [Training](training.md#the-default) gives the rules behind `auto`, and `lowcross COMMAND --help`
-the other flags.
+These are the settings of `train`, `plan`, `compare` and `tune`. Each is a flag, a keyword in Python, and a
+key of a `--config` file. A flag overrides the file, and the file overrides the preset.
+
+To turn a switch off, put `--no-` in front, as in `--no-counters`. `COLS` stands for names or globs with
+commas between them. [Training](training.md#the-default) says what `auto` chooses, and
+`lowcross COMMAND --help` lists the other flags.
 """
 
 

@@ -189,3 +189,14 @@ def test_library_server_and_file_give_a_row_one_score_in_any_batch(model, sessio
         chosen = random.integers(len(frame), size=size)
         for score in (model.predict, served, lambda rows: scores(session, rows)):
             np.testing.assert_allclose(score(frame.iloc[chosen]), expected[chosen], atol=2e-6)
+
+
+def test_an_id_that_pandas_wrote_as_a_float_is_the_same_id(model, tmp_path):
+    model.export(tmp_path / "model.onnx")
+    session, rows = (
+        onnxruntime.InferenceSession(tmp_path / "model.onnx"),
+        rich_clicks(20).assign(history="3|12"),
+    )
+    inputs = model.onnx_inputs(rows)
+    inputs |= {"user_id": inputs["user_id"] + ".0 ", "history": np.full(20, "3.0,12.0", object)}
+    np.testing.assert_allclose(session.run(None, inputs)[0], model.predict(rows), atol=1e-5)

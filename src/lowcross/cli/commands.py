@@ -83,9 +83,9 @@ def _unknown_keys(result: dict[str, Any]) -> Lines:
 
 def predict(folder: str, **arguments: Any) -> Outcome:
     result = _load(folder, arguments).predict_to(**arguments)
-    written = (
-        "probabilities" if result["outputs"] == ["probability"] else f"rows of {', '.join(result['outputs'])}"
-    )
+    outputs = [name for name in result["outputs"] if not name.startswith("reason_")]
+    written = "probabilities" if outputs == ["probability"] else f"rows of {', '.join(outputs)}"
+    written += " with their reasons" * (outputs != result["outputs"])
     return result, [*_unknown_keys(result), f"Wrote {result['rows']:,} {written} to {result['out']}"]
 
 

@@ -13,26 +13,26 @@ from lowcross.schema.settings import OPTIONS, SECTIONS, flag
 _DATA = "files, folders or globs: Parquet, or delimited text or JSON Lines (also gzip, bz2, zstd)"
 # Each argument that is not a setting: its placeholder (None for a switch) and its help.
 _ARGUMENTS: dict[str, tuple[str | None, str]] = {
-    "valid": ("DATA", "rows that decide when to stop; without them DATA is split 8:1:1"),
+    "valid": ("DATA", "the rows that decide when to stop (default: a tenth of DATA)"),
     "test": ("DATA", "rows that are only measured"),
     "join": (
         "FILE[:KEY]",
         "a side table, joined on the column that both have, on KEY or on LOG_KEY=FILE_KEY",
     ),
     "blend": ("A=X", "the labels' weights in the output `score` (default: as in training)"),
-    "label": ("COL", "of several labels, the one to speak of (default: the first)"),
+    "label": ("COL", "of several labels, the one to look at (default: the first)"),
     "replay": (None, "score a labelled log as it would have gone: each row sees the rows before it"),
     "reasons": ("K", "also write the K columns or crosses that moved each row most"),
     "events": ("PATH_OR_URL", "the log of events: a SQLite file (default: DIR.events.sqlite) or redis://..."),
     "token": ("TEXT", "the bearer token that /events requires (default: $LOWCROSS_TOKEN)"),
-    "config": ("FILE", "a TOML file of settings; flags beat it"),
-    "init": ("DIR", "go on from this model on new rows"),
+    "config": ("FILE", "a TOML file of settings, which flags override"),
+    "init": ("DIR", "go on training this model, on new rows"),
     "cache": ("DIR", "keep the encoded rows here, and use them again in later runs"),
     "resume": (None, "go on where this same command stopped, if it did"),
     "overwrite": (None, "replace what is in --out"),
-    "keep": ("COLS", "copy these columns along"),
-    "group": ("COL", "also give AUC within each value of this, and resample by it"),
-    "by": ("COL", "also give the metrics of each value of this"),
+    "keep": ("COLS", "copy these columns into the output"),
+    "group": ("COL", "also give metrics within this column's groups, such as users"),
+    "by": ("COL", "also give the metrics for each value of this column"),
     "baseline": ("DIR|COL", "compare with another model, or with a column of probabilities"),
     "require": ("better|not-worse", "exit with status 1 unless the verdict against --baseline is so"),
     "weight": ("COL", "row weights (default: as in training, if the column is there)"),
@@ -43,7 +43,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "encoding": ("NAME", "the encoding of text files, such as gbk"),
     "skip_bad_rows": (None, OPTIONS["skip_bad_rows"].metadata["help"]),
     "report": ("FILE", "write an HTML report"),
-    "models": ("NAMES", "as lr,mlp,lowrank,catboost (default: all that are installed)"),
+    "models": ("NAMES", "the models, such as lr,mlp,catboost (default: all that are installed)"),
     "seeds": ("N", "how often each model is trained (default: 3)"),
     "host": ("HOST", "the address to listen on (default: 127.0.0.1)"),
     "port": ("N", "the port (default: 8000)"),
@@ -147,7 +147,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     )
     command(
         "serve DIR",
-        "score and rank over HTTP; a new model in DIR is swapped in",
+        "score and rank over HTTP, with whichever model is in DIR",
         "host port blend events token join device",
     )
     command("swap NEW DIR", "put a model in DIR, and keep the one that was there as DIR.previous", "")

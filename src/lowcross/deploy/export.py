@@ -132,9 +132,13 @@ def _cells(graph: Graph, encoder: Encoder) -> dict[str, Value]:
         column: graph.input(name, encoder.features[column].onnx_type())
         for column, name in _input_names(encoder).items()
     }
-    if texts := [column for column, value in cells.items() if value.dtype is str]:
-        tidy = trimmed(join([cells[column].expand() for column in texts]))
-        cells |= {column: tidy.columns(index) for index, column in enumerate(texts)}
+    for ids in (True, False):
+        kinds = (
+            column for column, feature in encoder.features.items() if (feature.role == "categorical") == ids
+        )
+        if texts := [column for column in kinds if cells[column].dtype is str]:
+            tidy = trimmed(join([cells[column].expand() for column in texts]), ids=ids)
+            cells |= {column: tidy.columns(index) for index, column in enumerate(texts)}
     return cells
 
 

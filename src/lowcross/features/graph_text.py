@@ -9,20 +9,27 @@ from lowcross.tables.cells import BLANK_PATTERN
 
 WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # Unicode has none past U+3000.
 MOST_DENSE_VALUES = 64  # A split pads every row to the longest, so a longer list is split by itself.
+_WHOLE = r"-?\d+\.0+"
 _START, _END = "\ufdd0", "\ufdd1"  # Unicode keeps these out of text, for a program's own use.
 
 
-def trimmed(text: Value, characters: str = WHITE_SPACE) -> Value:
-    """The strings without these characters, which include the space, at either end."""
+def trimmed(text: Value, characters: str = WHITE_SPACE, ids: bool = False) -> Value:
+    """The strings without these characters, which include the space, at either end.
+
+    With `ids`, 7.0 also becomes 7, since pandas writes an id so in a column that has blanks.
+    """
     marks = _any_of(characters)
 
     def untidy(strings: Value) -> Value:
-        return strings.matches(f"(?s){marks}.*|.*{marks}")
+        return strings.matches(f"(?s){marks}.*|.*{marks}" + f"|{_WHOLE}" * ids)
 
     def tidy_further(strings: Value, rows: Value) -> list[Value]:
         chosen = strings.op("Compress", rows, axis=0)
         bare = chosen.matches(f"{marks}*")
         shorter = _trimmed_once(chosen.unless(bare, "?"), characters).unless(bare, "")
+        if ids:
+            digits = (shorter + ".").op("StringSplit", delimiter=".", maxsplit=1).columns(0)
+            shorter = shorter.unless(shorter.matches(_WHOLE), digits)
         strings = strings.op("ScatterND", rows.places(), shorter)
         return [strings, untidy(strings)]
 
@@ -73,7 +80,7 @@ def last_values(text: Value, separators: Sequence[str], count: int, wrappers: st
     lists = text.op("Compress", alone, axis=0)
     together = last((text.unless(alone, "") + usual * count).op("StringSplit", delimiter=usual))
     each = text.graph.stack(lists.op("Size", dtype=np.int64), split_alone).along("Reshape", [-1, count])
-    return trimmed(trimmed(together.op("ScatterND", alone.places(), each), wrappers))
+    return trimmed(trimmed(together.op("ScatterND", alone.places(), each), wrappers), ids=True)
 
 
 def _literal(text: str) -> str:

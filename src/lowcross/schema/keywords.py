@@ -14,33 +14,33 @@ class Keywords(TypedDict, total=False):
     label: str | Sequence[str] | None
     """The column to predict, or several."""
     value_label: str | Sequence[str] | None
-    """Labels that are numbers."""
+    """Labels that are numbers, such as watch time."""
     given: str | Sequence[str] | Mapping[str, str] | None
     """Label A can happen only where label B did."""
     position: str | None
-    """Where the item was shown; it explains clicks, and moves no score."""
+    """The column of where each item was shown, to correct for that."""
     positive: str | float | None
     """The label's value that means a click."""
     categorical: str | Sequence[str] | None
-    """Take these columns for ids."""
+    """Treat these columns as ids."""
     numeric: str | Sequence[str] | None
-    """Take these for quantities."""
+    """Treat these columns as numbers."""
     multi: str | Sequence[str] | None
-    """Take these for lists of ids."""
+    """Treat these columns as lists of ids."""
     features: str | Sequence[str] | None
-    """Read only these as features."""
+    """Read only these columns as features."""
     drop: str | Sequence[str] | None
-    """Leave these out."""
+    """Leave these columns out."""
     share: str | Sequence[str] | Mapping[str, str] | None
     """Give column A the vocabulary and embeddings of B."""
     weight: str | None
-    """A column of row weights; never a feature."""
+    """A column of row weights, which is never a feature."""
     negative_rate: float | None
     """The share of non-clicks that the log kept."""
     group: str | None
-    """Also measure AUC within each value of this."""
+    """Also measure AUC within each value of this column."""
     time: str | None
-    """Split by this column: the newest rows test."""
+    """Split by this column of times, and test on the newest rows."""
     user: str | None
     """With --time, give the users live features."""
     item: str | None
@@ -52,13 +52,13 @@ class Keywords(TypedDict, total=False):
     attend: str | Sequence[str] | Mapping[str, str] | None
     """Weigh the values of list A by their likeness to the row's B."""
     split: str | Sequence[float] | Sequence[str] | None
-    """Shares (8:1:1 if not given) or, with --time, cut-off times."""
+    """The shares of training, validation and test rows (8:1:1), or cut-off times."""
     encoding: str | None
     """The encoding of text files, such as gbk."""
     skip_bad_rows: bool | None
-    """Count and skip lines with too many or few cells, and a cut-off gzip's end."""
+    """Skip and count lines that cannot be read, instead of stopping."""
     preset: Literal["default", "dcn42", "dcn42-prose"] | None
-    """A set of defaults for all the rest."""
+    """A set of defaults for the other settings."""
     blend: str | Sequence[str] | Mapping[str, float] | None
     """The labels' weights in the output `score`, as click=1,buy=5."""
     model: Literal["lowrank", "full", "vector", "lr", "fm", "deepfm", "mlp"] | None
@@ -76,39 +76,39 @@ class Keywords(TypedDict, total=False):
     dropout: float | Auto | None
     """Dropout after each tower layer but the last."""
     numbers: Literal["auto", "scaled", "buckets"] | None
-    """A number as one input, or as an embedding too."""
+    """Scaled gives each number one input, and buckets an embedding too."""
     counters: bool | None
     """Feed the network each value's click counts."""
     epochs: int | Auto | None
     """The most passes over the training rows."""
     batch_size: int | Auto | None
-    """Rows in a forward and backward pass."""
+    """The rows in one forward and backward pass."""
     accumulate: int | None
-    """Batches in a step."""
+    """The batches whose gradients are added up for one step."""
     learning_rate: float | Auto | None
     """Adam's learning rate."""
     refit: bool | None
     """After measuring, train again on all the rows."""
     seed: int | None
-    """Decides the split, initial weights and order."""
+    """The seed of the split, the initial weights and the rows' order."""
     device: str | None
     """Cpu, cuda or cuda:1; auto takes a GPU if there is one."""
     threads: int | None
     """CPU threads; by default, what the container and the affinity allow."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
-    """Auto takes bf16 where the hardware has it."""
+    """The precision of training; auto takes bf16 where that is faster."""
     memory: float | str | None
-    """Fit training into this much, as 2GB."""
+    """Fit training into this much memory, such as 2GB."""
     checkpoint_every: float | str | None
-    """Save a checkpoint this often, as 10m, and after each epoch."""
+    """Save a checkpoint after each epoch and this often, such as 10m."""
     separator: str | None
-    """The separator inside a list cell."""
+    """The separator inside a list cell, such as a comma."""
     max_length: int | None
     """A list cell keeps its last N values."""
     date_order: Literal["dmy", "mdy"] | None
     """How to read 01/02/2024."""
     max_missing: float | None
-    """Drop columns with a larger blank share."""
+    """Drop columns that are blank in more than this share of rows."""
     min_count: int | Auto | None
     """Values seen fewer times share one embedding."""
     max_values: int | None
@@ -118,7 +118,7 @@ class Keywords(TypedDict, total=False):
     pairs: int | Auto | None
     """The most pairs of fields that get counters."""
     live_memory: float | str | None
-    """The size past which live features forget their faintest keys."""
+    """The most memory that live features may take."""
     period: float | str | None
     """With --time, counters see only earlier periods of this length (1d if not given)."""
     arrangement: Literal["parallel", "cross-first", "tower-first", "cross-only"] | None
@@ -136,32 +136,32 @@ class Keywords(TypedDict, total=False):
     identity_start: bool | None
     """Start each cross layer as the identity, and the head on it at zero."""
     embedding_init: float | None
-    """The deviation of initial embeddings; at most 0.01 in lr, fm, deepfm."""
+    """The standard deviation of the initial embeddings."""
     curve_scale: float | Auto | None
     """A factor on the curves that embed numbers."""
     whiten: float | Auto | None
     """Decorrelate the scaled numbers, with a ridge of X; 0 for off."""
     optimiser: Literal["sparse", "dense"] | None
-    """Sparse: AdamW, and a row-wise update of the embeddings in the batch; dense: Adam with L2 on all."""
+    """Sparse updates only the embeddings in the batch, and dense runs Adam on every weight."""
     weight_decay: float | Auto | None
     """AdamW's decay, or dense Adam's L2."""
     embedding_rate: float | Auto | None
-    """The sparse update's learning rate."""
+    """The embeddings' learning rate."""
     embedding_decay: float | Auto | None
-    """The sparse update shrinks embeddings e-fold X times an epoch."""
+    """Shrink the embeddings by a factor of exp(X) in each epoch."""
     id_dropout: float | Auto | None
     """Hide an id seen n times with a chance of K / (K + n)."""
     average: float | Auto | None
     """Keep the weights' moving average over X epochs; 0 for none."""
     warmup: int | Auto | None
-    """Steps over which the learning rate rises."""
+    """The steps over which the learning rate rises at the start."""
     clip: float | None
     """The largest norm of a step's gradient; 0 for any."""
     monitor: Literal["logloss", "auc"] | None
-    """What picks the best weights."""
+    """The validation metric that picks the best weights."""
     focus: str | None
     """Judge weights, trials and compared models by this one label."""
     patience: float | Auto | None
     """Stop after X epochs without a better model."""
     validations: int | Auto | None
-    """How often an epoch the model is validated."""
+    """How many times in each epoch the model is validated."""

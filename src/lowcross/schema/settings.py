@@ -41,29 +41,33 @@ COLUMNS, COMMON, ENCODING, NETWORK, OPTIMISER = SECTIONS = (
 class BaseSettings(Generic[Open]):
     """How a model is trained. A setting `some_name` is also a config key and the flag `--some-name`.
 
-    `rank`, `numbers`, `min_count` and `pairs` can name a rule in place of a value. They keep its name,
-    and the network's spec or the encoder holds its outcome.
+    `numbers`, `min_count` and `pairs` can stay at `auto`, and so can the recipe's `rank`. The encoder or
+    the network's spec then holds what was chosen.
     """
 
     label: str = _option(COLUMNS, "", parsers.names, "the column to predict, or several", "COLS")
-    value_label: tuple[str, ...] = _option(COLUMNS, (), _columns, "labels that are numbers", "COLS")
+    value_label: tuple[str, ...] = _option(
+        COLUMNS, (), _columns, "labels that are numbers, such as watch time", "COLS")
     given: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "label A can happen only where label B did", "A=B")
     position: str | None = _option(
-        COLUMNS, None, text, "where the item was shown; it explains clicks, and moves no score", "COL")
+        COLUMNS, None, text, "the column of where each item was shown, to correct for that", "COL")
     positive: str | None = _option(COLUMNS, None, text, "the label's value that means a click", "VALUE")
-    categorical: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these columns for ids", "COLS")
-    numeric: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these for quantities", "COLS")
-    multi: tuple[str, ...] = _option(COLUMNS, (), _columns, "take these for lists of ids", "COLS")
-    features: tuple[str, ...] = _option(COLUMNS, (), _columns, "read only these as features", "COLS")
-    drop: tuple[str, ...] = _option(COLUMNS, (), _columns, "leave these out", "COLS")
+    categorical: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as ids", "COLS")
+    numeric: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as numbers", "COLS")
+    multi: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as lists of ids", "COLS")
+    features: tuple[str, ...] = _option(COLUMNS, (), _columns, "read only these columns as features", "COLS")
+    drop: tuple[str, ...] = _option(COLUMNS, (), _columns, "leave these columns out", "COLS")
     share: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "give column A the vocabulary and embeddings of B", "A=B")
-    weight: str | None = _option(COLUMNS, None, text, "a column of row weights; never a feature", "COL")
+    weight: str | None = _option(
+        COLUMNS, None, text, "a column of row weights, which is never a feature", "COL")
     negative_rate: float = _option(
         COLUMNS, 1.0, number(0, 1, strict="low"), "the share of non-clicks that the log kept", "RATE")
-    group: str | None = _option(COLUMNS, None, text, "also measure AUC within each value of this", "COL")
-    time: str | None = _option(COLUMNS, None, text, "split by this column: the newest rows test", "COL")
+    group: str | None = _option(
+        COLUMNS, None, text, "also measure AUC within each value of this column", "COL")
+    time: str | None = _option(
+        COLUMNS, None, text, "split by this column of times, and test on the newest rows", "COL")
     user: str | None = _option(COLUMNS, None, text, "with --time, give the users live features", "COL")
     item: str | None = _option(COLUMNS, None, text, "with --time, give the items live features", "COL")
     delay: float = _option(COLUMNS, 60.0, parsers.delay, "how long a label takes to be known", "TIME")
@@ -71,13 +75,15 @@ class BaseSettings(Generic[Open]):
     attend: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "weigh the values of list A by their likeness to the row's B", "A=B")
     split: str | None = _option(
-        COLUMNS, None, parsers.split, "shares (8:1:1 if not given) or, with --time, cut-off times", "SPLIT")
+        COLUMNS, None, parsers.split,
+        "the shares of training, validation and test rows (8:1:1), or cut-off times", "SPLIT")
     encoding: str = _option(COLUMNS, "utf-8", text, "the encoding of text files, such as gbk", "NAME")
     skip_bad_rows: bool = _option(
-        COLUMNS, False, switch, "count and skip lines with too many or few cells, and a cut-off gzip's end")
+        COLUMNS, False, switch, "skip and count lines that cannot be read, instead of stopping")
 
     preset: str = _option(
-        COMMON, "default", Choice("default", "dcn42", "dcn42-prose"), "a set of defaults for all the rest")
+        COMMON, "default", Choice("default", "dcn42", "dcn42-prose"),
+        "a set of defaults for the other settings")
     blend: tuple[str, ...] = _option(
         COMMON, (), parsers.weighted, "the labels' weights in the output `score`, as click=1,buy=5", "A=X")
     model: str = _option(COMMON, "lowrank", Choice(*MODELS), "the kind of network")
@@ -93,27 +99,34 @@ class BaseSettings(Generic[Open]):
         COMMON, AUTO, items(count(1, 16384)), "the tower's layer sizes", "N,N")
     dropout: float | Open = _option(COMMON, AUTO, _share, "dropout after each tower layer but the last", "P")
     numbers: str = _option(
-        COMMON, AUTO, Choice("auto", "scaled", "buckets"), "a number as one input, or as an embedding too")
+        COMMON, AUTO, Choice("auto", "scaled", "buckets"),
+        "scaled gives each number one input, and buckets an embedding too")
     counters: bool = _option(COMMON, True, switch, "feed the network each value's click counts")
     epochs: int | Open = _option(COMMON, AUTO, count(1), "the most passes over the training rows")
-    batch_size: int | Open = _option(COMMON, AUTO, count(1), "rows in a forward and backward pass")
-    accumulate: int = _option(COMMON, 1, count(1), "batches in a step")
+    batch_size: int | Open = _option(COMMON, AUTO, count(1), "the rows in one forward and backward pass")
+    accumulate: int = _option(COMMON, 1, count(1), "the batches whose gradients are added up for one step")
     learning_rate: float | Open = _option(COMMON, AUTO, _positive, "Adam's learning rate", "RATE")
     refit: bool = _option(COMMON, False, switch, "after measuring, train again on all the rows")
-    seed: int = _option(COMMON, 0, count(0, 2**32 - 1), "decides the split, initial weights and order")
+    seed: int = _option(
+        COMMON, 0, count(0, 2**32 - 1), "the seed of the split, the initial weights and the rows' order")
     device: str = _option(COMMON, AUTO, text, "cpu, cuda or cuda:1; auto takes a GPU if there is one", "NAME")
     threads: int | None = _option(
         COMMON, None, count(1, 1024), "CPU threads; by default, what the container and the affinity allow")
     precision: str = _option(
-        COMMON, AUTO, Choice("auto", "fp32", "bf16", "fp16"), "auto takes bf16 where the hardware has it")
-    memory: float | None = _option(COMMON, None, parsers.size, "fit training into this much, as 2GB", "SIZE")
+        COMMON, AUTO, Choice("auto", "fp32", "bf16", "fp16"),
+        "the precision of training; auto takes bf16 where that is faster")
+    memory: float | None = _option(
+        COMMON, None, parsers.size, "fit training into this much memory, such as 2GB", "SIZE")
     checkpoint_every: float = _option(
-        COMMON, 600.0, parsers.duration, "save a checkpoint this often, as 10m, and after each epoch", "TIME")
+        COMMON, 600.0, parsers.duration,
+        "save a checkpoint after each epoch and this often, such as 10m", "TIME")
 
-    separator: str | None = _option(ENCODING, None, text, "the separator inside a list cell", "TEXT")
+    separator: str | None = _option(
+        ENCODING, None, text, "the separator inside a list cell, such as a comma", "TEXT")
     max_length: int = _option(ENCODING, 50, count(1, 4096), "a list cell keeps its last N values")
     date_order: str | None = _option(ENCODING, None, Choice("dmy", "mdy"), "how to read 01/02/2024")
-    max_missing: float = _option(ENCODING, 1.0, number(0, 1), "drop columns with a larger blank share", "P")
+    max_missing: float = _option(
+        ENCODING, 1.0, number(0, 1), "drop columns that are blank in more than this share of rows", "P")
     min_count: int | Auto = _option(ENCODING, AUTO, count(1), "values seen fewer times share one embedding")
     max_values: int = _option(
         ENCODING, 1_000_000, count(1, 2**30), "a vocabulary keeps its N most frequent values")
@@ -121,7 +134,7 @@ class BaseSettings(Generic[Open]):
         ENCODING, "quantile", Choice("quantile", "minmax"), "scale numbers to a normal curve, or to [0, 1]")
     pairs: int | Auto = _option(ENCODING, AUTO, count(0, 1000), "the most pairs of fields that get counters")
     live_memory: float = _option(
-        ENCODING, 256e6, parsers.size, "the size past which live features forget their faintest keys", "SIZE")
+        ENCODING, 256e6, parsers.size, "the most memory that live features may take", "SIZE")
     period: float | None = _option(
         ENCODING, None, parsers.duration,
         "with --time, counters see only earlier periods of this length (1d if not given)", "TIME")
@@ -137,7 +150,7 @@ class BaseSettings(Generic[Open]):
     identity_start: bool = _option(
         NETWORK, True, switch, "start each cross layer as the identity, and the head on it at zero")
     embedding_init: float = _option(
-        NETWORK, 0.01, number(0), "the deviation of initial embeddings; at most 0.01 in lr, fm, deepfm", "X")
+        NETWORK, 0.01, number(0), "the standard deviation of the initial embeddings", "X")
     curve_scale: float | Open = _option(
         NETWORK, AUTO, _positive, "a factor on the curves that embed numbers", "X")
     whiten: float | Open = _option(
@@ -145,25 +158,27 @@ class BaseSettings(Generic[Open]):
 
     optimiser: str = _option(
         OPTIMISER, "sparse", Choice("sparse", "dense"),
-        "sparse: AdamW, and a row-wise update of the embeddings in the batch; dense: Adam with L2 on all")
+        "sparse updates only the embeddings in the batch, and dense runs Adam on every weight")
     weight_decay: float | Open = _option(OPTIMISER, AUTO, number(0), "AdamW's decay, or dense Adam's L2", "X")
     embedding_rate: float | Open = _option(
-        OPTIMISER, AUTO, _positive, "the sparse update's learning rate", "RATE")
+        OPTIMISER, AUTO, _positive, "the embeddings' learning rate", "RATE")
     embedding_decay: float | Open = _option(
-        OPTIMISER, AUTO, number(0, 100), "the sparse update shrinks embeddings e-fold X times an epoch", "X")
+        OPTIMISER, AUTO, number(0, 100), "shrink the embeddings by a factor of exp(X) in each epoch", "X")
     id_dropout: float | Open = _option(
         OPTIMISER, AUTO, number(0), "hide an id seen n times with a chance of K / (K + n)", "K")
     average: float | Open = _option(
         OPTIMISER, AUTO, number(0), "keep the weights' moving average over X epochs; 0 for none", "X")
-    warmup: int | Open = _option(OPTIMISER, AUTO, count(0), "steps over which the learning rate rises")
+    warmup: int | Open = _option(
+        OPTIMISER, AUTO, count(0), "the steps over which the learning rate rises at the start")
     clip: float = _option(OPTIMISER, 10.0, number(0), "the largest norm of a step's gradient; 0 for any", "X")
-    monitor: str = _option(OPTIMISER, "logloss", Choice("logloss", "auc"), "what picks the best weights")
+    monitor: str = _option(
+        OPTIMISER, "logloss", Choice("logloss", "auc"), "the validation metric that picks the best weights")
     focus: str | None = _option(
         OPTIMISER, None, text, "judge weights, trials and compared models by this one label", "COL")
     patience: float | Open = _option(
         OPTIMISER, AUTO, _positive, "stop after X epochs without a better model", "X")
     validations: int | Open = _option(
-        OPTIMISER, AUTO, count(1, 1000), "how often an epoch the model is validated")
+        OPTIMISER, AUTO, count(1, 1000), "how many times in each epoch the model is validated")
 
     def as_json(self) -> dict[str, Any]:
         """The settings as they read back from a JSON file."""

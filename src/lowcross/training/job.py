@@ -29,7 +29,7 @@ from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, Resolved
 from lowcross.scoring.measurement import baseline_scores
 from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint, health
-from lowcross.training.defaults import HUGE, regularisations
+from lowcross.training.defaults import regularisations
 from lowcross.training.group import ProcessGroup
 from lowcross.training.history import Record, selection_score
 from lowcross.training.loop import Trainer
@@ -177,10 +177,12 @@ class Job:
     def probe(self, dataset: Dataset, settings: ResolvedSettings) -> dict[str, Any]:
         """For a new model without counters, the embeddings' regularisation that does best in a short run."""
         tries = regularisations(self.log.settings, dataset.encoder)
-        if dataset.encoder.counters or self.init or len(tries) == 1 or len(dataset.train) >= HUGE:
+        if dataset.encoder.counters or self.init or len(tries) == 1:
             return {}
         # Loose embeddings look good until rows begin to repeat, so a probe must go on for a few epochs.
-        epochs, scores = min(max(settings.epochs // 6, 3), settings.epochs), []
+        epochs, scores = max(settings.epochs // 6, 3), []
+        if len(tries) * epochs > settings.epochs:  # The probes would take longer than the run.
+            return {}
         for number, changes in enumerate(tries, 1):
             with self._phase("training"), self.progress.within(f"probe {number} of {len(tries)}"):
                 trainer = self.trainer(dataset, replace(settings, epochs=epochs, **changes), "probe")  # type: ignore[arg-type]

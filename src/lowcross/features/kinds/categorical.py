@@ -43,9 +43,7 @@ class CategoricalFeature(Feature):
         return Ids(chunk.stacked_text([feature.name for feature in features]), slice(None))
 
     def export(self, cells: Value) -> list[Value]:
-        whole = cells.matches(r"-?\d+\.0+")  # pandas writes the id 7 as 7.0 in a column that has blanks.
-        digits = (cells.unless(~whole, "0") + ".").op("StringSplit", delimiter=".", maxsplit=1).columns(0)
-        return [cells.unless(whole, digits).expand()]
+        return [cells.expand()]
 
     def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
         return (
