@@ -89,7 +89,8 @@ def _frame_columns(frame: Any, names: Sequence[str]) -> dict[str, Any] | None:
         return {name: every[name] for name in names}
     every, columns = dict(frame.items()), {}
     for name in names:
-        values = every[name].values
+        column = every[name]
+        values = column.values if isinstance(column.dtype, np.dtype) else column.array
         if isinstance(values, np.ndarray) and values.dtype.kind in "ifO":
             columns[name] = values.tolist() if values.dtype.kind == "O" else values
         elif type(values).__name__ == "ArrowStringArray":

@@ -14,7 +14,8 @@ LARGE, HUGE = 50_000, 2_000_000  # rows
 FEW_FIELDS = 20
 # Embeddings that learn fast and forget little. It suits a linear model, and logs with little noise.
 LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
-LOOSEST = LOOSE | {"embedding_rate": 3.0, "embedding_decay": 0.1}
+# For a log that is nearly all crosses, which random cross weights begin to learn sooner.
+LOOSEST = LOOSE | {"embedding_rate": 3.0, "embedding_decay": 0.2, "identity_start": False}
 
 
 def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int = 0) -> ResolvedSettings:
