@@ -15,7 +15,7 @@ from lowcross.nn.network import Network
 from lowcross.schema.network import TABLE
 from lowcross.training.batches import Batch
 from lowcross.training.devices import DTYPES, limit_threads
-from lowcross.training.engine import Engine
+from lowcross.training.engine import Engine, Stretch
 from lowcross.training.schedule import Update
 
 
@@ -55,14 +55,8 @@ class AutogradEngine(Engine):
         self.skipped, self.totals = self.weights.new_zeros(()), self.weights.new_zeros(2)
         self._generator = torch.Generator(self.device)
 
-    def _take_steps(
-        self,
-        batch: Batch,
-        bounds: list[int],
-        seeds: list[int],
-        updates: list[Update],
-        recalled: np.ndarray | None,
-    ) -> None:
+    def _take_steps(self, stretch: Stretch) -> None:
+        batch, bounds, seeds, updates, recalled = stretch
         for (start, stop), seed, update in zip(pairwise(bounds), seeds, updates, strict=True):
             self._generator.manual_seed(seed)
             self._step(Batch(*map(torch.from_numpy, batch.rows(start, stop))), update, recalled)

@@ -12,7 +12,7 @@ from lowcross.progress import logger
 from lowcross.schema.updates import AdamStep, RowStep
 from lowcross.training.autograd import AutogradEngine
 from lowcross.training.batches import Batch
-from lowcross.training.engine import MOST_STEPS
+from lowcross.training.engine import Stretch
 from lowcross.training.schedule import Update
 
 _WARM_UP = 3  # steps that run as usual before the capture, so that every library has set itself up
@@ -63,6 +63,8 @@ def _update(scalars: Any) -> Update:
 class CudaEngine(AutogradEngine):
     """A step that the graph does not fit, such as an epoch's shorter last one, runs as usual."""
 
+    _takes_several = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._streams, self._full_steps = Streams(self.device), 0
@@ -71,18 +73,8 @@ class CudaEngine(AutogradEngine):
         self._replay: Callable[[], None] | None = None
         self._inputs: list[Tensor] = []  # what the graph reads: a batch, and then the scalars
 
-    @property
-    def most_steps(self) -> int:
-        return MOST_STEPS if self.group.size == 1 and self.schedule.steps else 1
-
-    def _take_steps(
-        self,
-        batch: Batch,
-        bounds: list[int],
-        seeds: list[int],
-        updates: list[Update],
-        recalled: np.ndarray | None,
-    ) -> None:
+    def _take_steps(self, stretch: Stretch) -> None:
+        batch, bounds, seeds, updates, recalled = stretch
         scalars = np.array([(scale, *adam, *rows) for scale, adam, rows in updates], np.float32)
         with self._streams.computing():
             *arrays, on_device = self._streams.upload([*batch, scalars])

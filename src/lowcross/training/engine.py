@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,16 @@ MOST_STEPS = 256  # in one call, for an engine that takes several
 _MOST_RECALLED = 100_000  # gradients, since the sum fades
 
 
+class Stretch(NamedTuple):
+    """Steps that an engine takes in one go. Each has a seed and an update."""
+
+    batch: Batch
+    bounds: list[int]
+    seeds: list[int]
+    updates: list[Update]
+    recalled: np.ndarray | None  # from `Engine._recalled_counts`
+
+
 class Engine(ABC):
     """Holds a network's weights and its optimiser's state. A step with a non-finite gradient changes neither.
 
@@ -28,6 +38,7 @@ class Engine(ABC):
     # `Schedule` describes these two.
     table: Any
     lag: Any
+    _takes_several = False  # steps in one call
 
     def __init__(
         self, spec: NetworkSpec, settings: ResolvedSettings, batches: Batches, group: ProcessGroup, warm: bool
@@ -42,7 +53,7 @@ class Engine(ABC):
     @property
     def most_steps(self) -> int:
         """How many steps the next call of `train` may take."""
-        return 1
+        return MOST_STEPS if self._takes_several and self.group.size == 1 and self.schedule.steps else 1
 
     def train(self, batch: Batch) -> None:
         """Take the steps whose rows these are, each on the weighted mean loss of all ranks' rows."""
@@ -54,21 +65,14 @@ class Engine(ABC):
             while len(updates) + 1 < len(bounds) and not self.schedule.must_settle:
                 seeds.append(self._seed())
                 updates.append(self.schedule.advance())
-            self._take_steps(batch, bounds[: len(updates) + 1], seeds, updates, recalled)
+            self._take_steps(Stretch(batch, bounds[: len(updates) + 1], seeds, updates, recalled))
             bounds = bounds[len(updates) :]
             if self.schedule.must_settle:
                 self.schedule.settle(self.table, self.lag)
 
     @abstractmethod
-    def _take_steps(
-        self,
-        batch: Batch,
-        bounds: list[int],
-        seeds: list[int],
-        updates: list[Update],
-        recalled: np.ndarray | None,
-    ) -> None:
-        """Take a step on the rows between each two `bounds`. `recalled` is from `_recalled_counts`."""
+    def _take_steps(self, stretch: Stretch) -> None:
+        """Take a step on the rows between each two bounds."""
 
     @abstractmethod
     def take_totals(self) -> tuple[float, float]:

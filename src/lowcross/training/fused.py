@@ -16,11 +16,9 @@ from lowcross.jit.tile import TILE
 from lowcross.schema.network import CURVES, TABLE, WHITENING, NetworkSpec
 from lowcross.schema.settings import AUTO, BaseSettings, ResolvedSettings
 from lowcross.threads import thread_count
-from lowcross.training.batches import Batch
-from lowcross.training.engine import MOST_STEPS, Engine
+from lowcross.training.engine import MOST_STEPS, Engine, Stretch
 from lowcross.training.precompile import wait_for_compiler
 from lowcross.training.program import Program, has_program
-from lowcross.training.schedule import Update
 
 MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
 
@@ -44,6 +42,8 @@ def worker_count(step_rows: int) -> int:
 
 class FusedEngine(Engine):
     """Keeps the dense weights in the order in which the kernel reads them."""
+
+    _takes_several = True
 
     def __init__(self, weights: Arrays, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -89,18 +89,8 @@ class FusedEngine(Engine):
             losses=np.zeros((workers, MOST_STEPS)),
         )
 
-    @property
-    def most_steps(self) -> int:
-        return 1 if self.group.size > 1 or not self.schedule.steps else MOST_STEPS
-
-    def _take_steps(
-        self,
-        batch: Batch,
-        bounds: list[int],
-        seeds: list[int],
-        updates: list[Update],
-        recalled: np.ndarray | None,
-    ) -> None:
+    def _take_steps(self, stretch: Stretch) -> None:
+        batch, bounds, seeds, updates, recalled = stretch
         if self._whitening is not None:
             numbers, rest = np.hsplit(batch.values, [len(self._whitening)])
             batch = batch._replace(values=np.hstack([np.einsum("ij,jk->ik", numbers, self._whitening), rest]))
