@@ -6,6 +6,7 @@ from support import clicks, quick
 
 import lowcross
 from lowcross.analysis.weights import singular_values
+from lowcross.analysis.wording import rank_advice
 
 
 def table(crossed):
@@ -63,12 +64,23 @@ def test_singular_values_equal_those_of_the_product():
     np.testing.assert_allclose(singular_values(down.numpy(), up.numpy()), torch.linalg.svdvals(down @ up)[:4])
 
 
+def cross_only(**options):
+    """With `id_dropout` given, no probe chooses how the cross layer starts."""
+    options |= {"arrangement": "cross-only", "cross_layers": 1, "counters": False, "id_dropout": 20}
+    return lowcross.train(table(crossed=True), label="click", **options)
+
+
 @pytest.mark.parametrize(("rank", "verdict"), [(1, "too small"), (64, "wasted")])
 def test_the_rank_gets_a_verdict(rank, verdict):
-    frame = table(crossed=True)
-    options = {"rank": rank, "arrangement": "cross-only", "cross_layers": 1, "counters": False}
-    model = lowcross.train(frame, label="click", learning_rate=0.01, **options)
+    model = cross_only(rank=rank, learning_rate=0.01)
     assert [layer["verdict"] for layer in model.explain()["layers"]] == [verdict]
+
+
+@pytest.mark.parametrize("rank", [1, 8])
+def test_a_layer_that_has_hardly_left_its_random_start_gets_no_advice_on_its_rank(rank):
+    layers = cross_only(rank=rank, identity_start=False, learning_rate=1e-6, epochs=1).explain()["layers"]
+    assert [layer["verdict"] for layer in layers] == ["unclear"]
+    assert "cannot be judged" in rank_advice(layers)
 
 
 def test_a_matrix_too_wide_to_decompose_quickly_has_no_spectrum(monkeypatch):

@@ -78,7 +78,8 @@ def block_norms(scorer: Scorer, names: list[str] | None = None) -> dict[tuple[st
 def spectra(scorer: Scorer) -> list[dict[str, Any]]:
     """Each matrix layer's singular values, and whether its rank is too small, fits, or is wasted.
 
-    A direction counts as used when it stands out from what chance would give.
+    A direction counts as used when it stands out from what chance would give. Random starting weights can
+    hide all that was learned, and then the verdict is "unclear".
     """
     stack, found = scorer.spec.cross_stack()[1], []
     if not isinstance(stack, CrossSpec) or (stack.rank or stack.width) > MOST_RANK:
@@ -87,15 +88,18 @@ def spectra(scorer: Scorer) -> list[dict[str, Any]]:
     ratio = min(rank / stack.width, 1)
     initial = 2 * scale if stack.rank is None else 2 * scale**2 / (1 + ratio) * (1 + 1.5 * ratio**0.5)
     # Where the product started at zero, all of it was learned, and the floor is the noise of the steps.
-    floor, share = (
-        (0.05, 0.2) if scorer.settings.identity_start and not stack.batch_norm else (1.1 * initial, 0.05)
-    )
+    from_zero = scorer.settings.identity_start and not stack.batch_norm
+    floor, share = (0.05, 0.2) if from_zero else (1.1 * initial, 0.05)
     for normed, bare in zip(_factors(scorer), _factors(scorer, with_norms=False), strict=True):
         values, learned = singular_values(*normed), singular_values(*bare)
         used = int((learned > max(floor, share * learned[0])).sum())
-        verdict = "too small" if used >= 0.9 * rank else "wasted" if used <= rank / 4 else "fits"
+        verdict = _verdict(used, rank) if used or from_zero else "unclear"
         found.append({"rank": rank, "singular_values": values.tolist(), "used": used, "verdict": verdict})
     return found
+
+
+def _verdict(used: int, rank: int) -> str:
+    return "too small" if used >= 0.9 * rank else "wasted" if used <= rank / 4 else "fits"
 
 
 def singular_values(down: np.ndarray, up: np.ndarray | None) -> np.ndarray:

@@ -119,7 +119,7 @@ def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> st
         parts.append(f"{names[key]} {baseline[f'{key}_difference']:+.4f} ({bounds}), {outcome}")
     relation = {"unclear": "not clearly better or worse"}.get(metrics["verdict"], metrics["verdict"])
     worse = [part["value"] for part in metrics.get("slices", []) if part["verdict"] == "worse"]
-    slices = f" It is worse in the slices {listing(worse)}." * bool(worse)
+    slices = f" It is worse in the slices {listing(worse)}." if worse else ""
     labels = (
         f" Its loss is clearly higher on {listing(metrics['worse_labels'])}."
         if "worse_labels" in metrics
@@ -257,11 +257,13 @@ def rank_advice(layers: list[Result]) -> str:
     """Whether the rank suits the data."""
     used, rank = max(layer["used"] for layer in layers), layers[0]["rank"]
     verdicts = {layer["verdict"] for layer in layers}
+    if verdicts == {"unclear"}:
+        return "The cross layers are still close to their random start, so their rank cannot be judged."
     if not used:
         return "The cross layers' weights are small, so their rank is no limit."
     if "too small" in verdicts:
         advice = f"The rank may be too small: try --rank {2 * rank}."
-    elif verdicts == {"wasted"}:
+    elif "fits" not in verdicts:
         enough = max(2 * used, min(rank, 4))
         advice = f"A smaller rank would do, such as --rank {enough}."
     else:
