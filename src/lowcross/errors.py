@@ -38,11 +38,13 @@ def in_callers_terms(message: str) -> str:
     return message if _commands else _FLAG.sub(keyword, message)
 
 
-class InputError(ValueError):
-    """Something is wrong with the data, a setting or a model folder. The message gives the remedy."""
-
+class _InCallersTerms(BaseException):
     def __str__(self) -> str:
         return in_callers_terms(super().__str__())
+
+
+class InputError(_InCallersTerms, ValueError):
+    """Something is wrong with the data, a setting or a model folder. The message gives the remedy."""
 
 
 class MissingExtra(InputError, ImportError):
@@ -53,15 +55,12 @@ class JobError(RuntimeError):
     """A job failed through no mistake of the user's, and can be resumed."""
 
 
-class Interrupted(KeyboardInterrupt):
+class Interrupted(_InCallersTerms, KeyboardInterrupt):
     """Training saved a checkpoint and stopped for a signal."""
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
-
-    def __str__(self) -> str:
-        return in_callers_terms(super().__str__())
 
 
 @contextmanager
@@ -71,6 +70,11 @@ def needs_extra(extra: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtra(f"{error.name} is not installed. Run: pip install 'lowcross[{extra}]'") from None
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the advice or the trace that follows."""
+    return str(error).strip().partition("\n")[0]
 
 
 def megabytes(size: float) -> str:

@@ -71,10 +71,8 @@ def news_feed(
     mood = 0.6 * (random.normal(size=(visits, 1)) + random.normal(size=(visits, len(_CATEGORIES))))
     fresh = np.argsort(random.random((requests, 35)), axis=1)[:, :slate]  # among the newest items
     item = (fresh + elapsed[:, None] * (item_count - 35) // week).ravel()
-    user, position = (
-        random.integers(user_count, size=visits)[visit],
-        np.tile(np.arange(slate), requests),
-    )
+    user = random.integers(user_count, size=visits)[visit]
+    position = np.tile(np.arange(slate), requests)
     interest = appeal[item] + taste[user, topic[item]] + mood[visit, topic[item]]
     click = random.logistic(size=len(item)) < interest - 1 - 0.2 * position
     like = click & (random.logistic(size=len(item)) < interest - 2.5)

@@ -55,9 +55,8 @@ def _cells(first: _Levels, second: _Levels, rows: Scored) -> list[dict[str, Any]
     for side in (a, b) * 4:
         rest -= (np.bincount(side, rest) / np.bincount(side).clip(min=1))[side]
     keys, cell, support = np.unique(a * len(second.names) + b, return_inverse=True, return_counts=True)
-    effects = np.bincount(cell, rest) / (
-        support + LEAST_ROWS
-    )  # shrunk, so that a few rows do not win by luck
+    # Each effect is shrunk, so that a few rows do not win by luck.
+    effects = np.bincount(cell, rest) / (support + LEAST_ROWS)
     weight, clicks, scores = (
         np.bincount(cell, rows.weights * x) for x in (1, rows.labels, rows.predictions())
     )

@@ -15,14 +15,11 @@ def about(training: Result, data: str | None, model_id: str | None) -> list[tupl
     """The data, its dates and the model's id, as far as they are known."""
     facts, own = [("Measured on", data)] if data else [], training.get("data")
     if own:
-        more = own["file_count"] - len(own["files"])
-        files = ", ".join(own["files"]) + f" and {more:,} more files" * bool(more) or "a table in memory"
-        facts.append(
-            (
-                "Learned from",
-                f"{files}: {own['rows']:,} rows, of which {training['training_rows']:,} were for training",
-            )
-        )
+        files = ", ".join(own["files"]) or "a table in memory"
+        if more := own["file_count"] - len(own["files"]):
+            files += f" and {more:,} more files"
+        rows = f"{own['rows']:,} rows, of which {training['training_rows']:,} were for training"
+        facts.append(("Learned from", f"{files}: {rows}"))
         facts.append(("Its dates", " to ".join(own["dates"]) or "not known"))
     elif training:
         facts.append(("Learned from", f"{training['training_rows']:,} rows"))

@@ -83,7 +83,7 @@ class Model:
         return f"<lowcross.Model: {settings.model}, predicts {settings.label!r} from {columns} columns>"
 
     def _repr_html_(self) -> str | None:
-        return self._result({}, explanation=self._explanation)._repr_html_()
+        return self._report()._repr_html_()
 
     @property
     def columns(self) -> list[str]:
@@ -98,7 +98,7 @@ class Model:
     @property
     def report(self) -> dict[str, Any]:
         """What `lowcross train --json` prints: metrics, history, columns, findings and speed."""
-        return self._result(self._scorer.report, explanation=self._explanation)
+        return self._report()
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -289,10 +289,13 @@ class Model:
 
     def save(self, out: AnyPath, *, overwrite: bool = False) -> None:
         """Write the model folder, all at once or not at all."""
-        report = self._result({}, explanation=self._explanation)
+        report = self._report()
         self._id = folder.save_model(
             self._scorer, as_path(out), lambda name: report.page(model_id=name), overwrite
         )
+
+    def _report(self) -> Result:
+        return self._result(self._scorer.report, explanation=self._explanation)
 
     def _result(self, content: dict[str, Any], **parts: Any) -> Result:
         title = f"Predicting {', '.join(self._scorer.labels.columns)}"
@@ -345,7 +348,7 @@ def observe_in_place(
                 raise InputError(
                     f"{path} was replaced meanwhile, and is left as it is. Run the command again."
                 )
-            page = report.read_text(encoding="utf-8") if report.exists() else model._result({}).page()
+            page = report.read_text(encoding="utf-8") if report.exists() else model._report().page()
             folder.save_model(model._scorer, place, lambda name: page.replace(identity, name), overwrite=True)
     except TimeoutError:
         raise InputError(f"another command is adding rows to {path}. Wait for it.") from None

@@ -32,7 +32,7 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
     report = model.report
     parts = {name: report[name] for name in ("valid", "test") if report[name]}
     rows = "test rows" if report["test"] else "validation rows"
-    refitted = ", then trained again on all rows" * report["refitted"]
+    refitted = ", then trained again on all rows" if report["refitted"] else ""
     return [
         "",
         wording.labels_table(parts),
@@ -85,7 +85,8 @@ def predict(folder: str, **arguments: Any) -> Outcome:
     result = _load(folder, arguments).predict_to(**arguments)
     outputs = [name for name in result["outputs"] if not name.startswith("reason_")]
     written = "probabilities" if outputs == ["probability"] else f"rows of {', '.join(outputs)}"
-    written += " with their reasons" * (outputs != result["outputs"])
+    if outputs != result["outputs"]:
+        written += " with their reasons"
     return result, [*_unknown_keys(result), f"Wrote {result['rows']:,} {written} to {result['out']}"]
 
 
@@ -124,10 +125,10 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
         "",
     ]
     if "slices" in result:
-        left_out = [f"{result['slices_left_out']:,} smaller slices are not shown."] * bool(
-            result["slices_left_out"]
-        )
-        lines += [wording.slices_table(result), *left_out, ""]
+        lines.append(wording.slices_table(result))
+        if result["slices_left_out"]:
+            lines.append(f"{result['slices_left_out']:,} smaller slices are not shown.")
+        lines.append("")
     lines += _unknown_keys(result)
     if result["negative_rate"] != 1:
         lines.append(

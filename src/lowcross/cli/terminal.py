@@ -110,11 +110,9 @@ class _Messages(logging.Handler):
         self.console = console
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
+        prefix, style = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ("", "")
         if is_leader():
-            self.console.print(
-                _text("warning: " * warning + record.getMessage(), "yellow" * warning), soft_wrap=True
-            )
+            self.console.print(_text(prefix + record.getMessage(), style), soft_wrap=True)
 
 
 @contextmanager

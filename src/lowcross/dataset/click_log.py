@@ -277,10 +277,8 @@ class ClickLog:
         return self._parse(part, names, overlap)
 
     def _parse(self, part: int, names: list[str], overlap: Overlap | None) -> Iterator[Rows]:
-        source, time = (
-            self.sources[part],
-            self.settings.time if part == TRAIN or self.everything_trains else None,
-        )
+        source = self.sources[part]
+        time = self.settings.time if part == TRAIN or self.everything_trains else None
         if part != TRAIN and self.labels.weight in names and not source.has(self.labels.weight):
             logger.warning(f"{source.name} has no column {self.labels.weight!r}, so its rows weigh 1 each.")
             names.remove(self.labels.weight)

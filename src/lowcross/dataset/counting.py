@@ -24,9 +24,8 @@ from lowcross.threads import parallel_map, prefetched, streamed
 FOLDS = 20
 MOST_KEYS = 4_000_000  # of all combinations; past it, the largest keep only their most frequent
 _PIECE_BYTES = 8 << 20
-_KEPT_PIECES = (
-    12  # of a period, which stay in memory. Any others are read again each time that they are needed.
-)
+# So many pieces of a period stay in memory. Any others are read again each time that they are needed.
+_KEPT_PIECES = 12
 
 
 class _Piece(NamedTuple):

@@ -87,10 +87,8 @@ def _estimate_positions(
     """Counters must allow for positions before the network has learned them, so a simple model does first."""
     positions = log.labels.positions
     assert positions
-    places, slots = (
-        positions.codes(sample),
-        [encoder.layout.slots(item)[0] for item in encoder.fields if item.slots],
-    )
+    places = positions.codes(sample)
+    slots = [encoder.layout.slots(item)[0] for item in encoder.fields if item.slots]
     columns = np.vstack([places, codes[:, slots[:100]].T]).astype(np.int64)
     found = additive_model(columns, first_label(clicks), rounds=15)[1][0]
     terms = np.pad(found - np.log(np.exp(found[places]).mean()), (0, len(positions) - len(found)))
@@ -108,7 +106,8 @@ def _shared_columns(log: ClickLog) -> dict[str, str]:
         [log.source.find(name, " for --share") for name in pair.split("=")] for pair in log.settings.share
     ]
     pairs += [pair.split("=") for pair in log.settings.attend]  # Likeness needs one space of embeddings.
-    pairs += [[HISTORY, log.settings.item or ""]] * bool(log.settings.history)
+    if log.settings.history and log.settings.item:
+        pairs.append([HISTORY, log.settings.item])
     shared = {borrower: owner for borrower, owner in pairs}  # noqa: C416
     if clashes := {borrower for borrower, owner in pairs if shared[borrower] != owner}:
         raise InputError(f"{listing(clashes)} is given two owners by --share and --attend. Keep one.")
@@ -123,7 +122,7 @@ def _note_joins(log: ClickLog, columns: dict[str, Column]) -> None:
     """Check that the keys match, and say of each joined column where it comes from."""
     for join in log.joins:
         join.check_match()
-        lacking = f", which lacks the key of {join.unknown:,} rows" * bool(join.unknown)
+        lacking = f", which lacks the key of {join.unknown:,} rows" if join.unknown else ""
         columns[join.table.key].reason += f"; joins {join.table.name}{lacking}"
         for name in join.columns:
             columns[name].reason += f"; from {join.table.name}"
@@ -227,10 +226,8 @@ def _finished(
     for item in feature.fields:
         if item in statistics.owners and (vocabulary := _vocabulary(item, statistics, settings)):
             vocabularies.setdefault(statistics.owners[item], vocabulary)
-            item.vocabulary, item.slots = (
-                list(vocabularies).index(statistics.owners[item]),
-                max(item.slots, 1),
-            )
+            item.vocabulary = list(vocabularies).index(statistics.owners[item])
+            item.slots = max(item.slots, 1)
             if statistics.capped(item) and not item.knots:
                 remarks.append(f"capped at {settings.max_values:,} values (--max-values)")
     feature.reason = "; ".join(filter(None, remarks))

@@ -38,10 +38,8 @@ class LabelSurvey:
         if settings.label.count(",") > 10 * MOST_LABELS:
             raise InputError(f"there may be at most {MOST_LABELS} labels.")
         named = _listed_columns(settings.label, source, "--label")
-        self.settings, self.numeric = (
-            settings,
-            _listed_columns(",".join(settings.value_label), source, "--value-label"),
-        )
+        self.settings = settings
+        self.numeric = _listed_columns(",".join(settings.value_label), source, "--value-label")
         self.columns = list(dict.fromkeys([*named, *self.numeric]))
         if len(set(named)) < len(named) or len(self.columns) > MOST_LABELS:
             raise InputError(f"--label must name different columns, and at most {MOST_LABELS}.")
@@ -138,7 +136,7 @@ def _two_valued(column: str, values: list[str], click: str | None) -> Label:
     if len(values) != 2:
         found = f"has only {listing(values)}" if len(values) == 1 else f"has {listing(values) or 'none'}"
         numbers = len(values) > 2 and not len(cells.numbers(pa.array(values))[1])
-        hint = f" To predict a number, pass --value-label {column}." * numbers
+        hint = f" To predict a number, pass --value-label {column}." if numbers else ""
         raise InputError(
             f"the label {column!r} must have two values, and {found}."
             f" Check --label, or mend those rows.{hint}"

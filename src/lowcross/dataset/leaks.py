@@ -77,10 +77,8 @@ def _outcomes(log: ClickLog, clicks: np.ndarray) -> Iterator[tuple[str, np.ndarr
 def _levels(item: Field, encoder: Encoder, rows: Encoded) -> tuple[np.ndarray, np.ndarray]:
     """Each row's value or range of values, and whether the cell is neither a blank nor a no."""
     if item.slots and not encoder.features[item.column].NUMERIC:
-        codes, common = (
-            rows.codes[:, encoder.layout.slots(item)[0]],
-            encoder.vocabulary(item).values[:20].to_pylist(),
-        )
+        codes = rows.codes[:, encoder.layout.slots(item)[0]]
+        common = encoder.vocabulary(item).values[:20].to_pylist()
         return codes, ~np.isin(codes, [code for code, value in enumerate(common, 1) if value in _NOTHING])
     numbers = rows.numbers[encoder.numeric_fields.index(item)]
     ordered = np.sort(numbers[np.isfinite(numbers)])

@@ -69,7 +69,9 @@ def _keys(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: n
     """The user, the item and their pair; then each with the columns that it shows most taste for."""
     user, item = log.settings.user, log.settings.item
     owners = {name: _codes(hashes(sample, name)) for name in (user, item) if name}
-    keys = [[name] for name in owners] + [list(owners)] * (len(owners) == 2)
+    keys = [[name] for name in owners]
+    if len(owners) == 2:
+        keys.append(list(owners))
     coarse: dict[str, np.ndarray] = {}
     for name, column in columns.items():
         if isinstance(column, Feature) and column.role != "time" and name not in owners:

@@ -30,7 +30,9 @@ def live_features(spec: LiveSpec) -> list[Feature]:
         for name in spec.key_columns
     ]
     features.append(LiveFeature(CLOCK, "how long events have been overdue", ["overdue"]))
-    return features + [HistoryFeature(HISTORY, "--history", spec.history, forced=True)] * bool(spec.history)
+    if spec.history:
+        features.append(HistoryFeature(HISTORY, "--history", spec.history, forced=True))
+    return features
 
 
 def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -> None:
@@ -43,8 +45,7 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
         logger.warning("live features count every row once, whatever its --weight.")
     start = earlier.state_before(log.training_times) if earlier else None
     timeline = Timeline(State(spec) if start is None else start, log.scratch)
-    # If the walk must start before the earlier model's end, the new model still keeps all of that one's
-    # events.
+    # The walk may have to start before the earlier model's end. The new model still keeps all its events.
     kept = copy(earlier.state) if earlier and not earlier.precedes(log.training_times) else None
     periods, first_rows, trained, given = earlier.periods if earlier else [], {}, Extent(), Extent()
     for part, source in log.sources.items():

@@ -85,16 +85,10 @@ def open_dataset(folder: Path) -> Dataset:
             summary |= {"base_rates": [summary["base_rate"]], "balance": [1.0], "findings": []}
             for store in filter(len, (train, valid, test)):
                 store.arrays["labels"] = store["labels"][:, None]
-        known = (summary[name] for name in ("base_rates", "balance", "findings"))
-        return Dataset(
-            *load_encoder(folder),
-            train,
-            valid,
-            test,
-            *known,
-            seen=SeenRows.load(folder),
-            live=LiveMemory.load(folder),
-        )  # type: ignore[misc]
+        encoder, labels = load_encoder(folder)
+        known = {name: summary[name] for name in ("base_rates", "balance", "findings")}
+        seen, live = SeenRows.load(folder), LiveMemory.load(folder)
+        return Dataset(encoder, labels, train, valid, test, seen=seen, live=live, **known)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 

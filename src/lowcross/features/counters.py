@@ -21,9 +21,8 @@ class Counters:
     sizes: np.ndarray  # the size of each one's vocabulary
     combinations: np.ndarray  # (combinations, members), as places in `slots`, padded with -1
     salts: np.ndarray  # a random number for each entry of a single field
-    keys: (
-        np.ndarray
-    )  # of the counted values of combinations: the sum of their salts, below the combination's number
+    # For each counted value of a combination: the sum of its members' salts, below the combination's number.
+    keys: np.ndarray
     counts: np.ndarray  # (entries, 2 * labels): for each label, the weights of clicks and of non-clicks
     base_rates: list[float]
 
@@ -44,10 +43,8 @@ class Counters:
         return entries
 
     def _keys(self, entries: np.ndarray) -> np.ndarray:
-        keys, room = (
-            np.empty((len(self.combinations), len(entries)), np.int64),
-            np.empty(len(self.slots), np.int64),
-        )
+        keys = np.empty((len(self.combinations), len(entries)), np.int64)
+        room = np.empty(len(self.slots), np.int64)
         lookup.combination_keys(entries, self.salts, self.combinations, OWNER_BITS, room, keys)
         return keys
 

@@ -50,10 +50,8 @@ class Encoder:
         sizes = np.array([1 + vocabulary.embedded for vocabulary in vocabularies], np.int32)
         self.first_rows = np.cumsum(sizes, dtype=np.int32) - sizes
         self.layout = RowLayout(self.fields, counters.width if counters else 0, max(int(sizes.sum()), 1))
-        self._index, self._scaler = (
-            VocabularyIndex(vocabularies),
-            Scaler(self.layout.scaled, self.layout.curves),
-        )
+        self._index = VocabularyIndex(vocabularies)
+        self._scaler = Scaler(self.layout.scaled, self.layout.curves)
         owners = np.array([item.vocabulary for item in self.layout.slot_fields], int)
         self._salts, self._limits = self._index.salts[owners], sizes[owners]
         self.unknown_rows, self.blank_codes = self.first_rows[owners], self._index.blank_codes[owners]
@@ -93,10 +91,8 @@ class Encoder:
     def with_counters(self, counters: Counters | None) -> "Encoder":
         """The same encoder with other counters."""
         other = copy(self)
-        other.counters, other.layout = (
-            counters,
-            RowLayout(self.fields, counters.width if counters else 0, self.layout.table_rows),
-        )
+        other.counters = counters
+        other.layout = RowLayout(self.fields, counters.width if counters else 0, self.layout.table_rows)
         vars(other).pop("places", None)
         return other
 
@@ -141,7 +137,7 @@ class Encoder:
             found[places] = self._index.text_codes(text, self._salts[slots].repeat(rows)[places])
             by_slot[slots] = found.reshape(len(slots), rows)
         codes, values = np.ascontiguousarray(by_slot.T), np.empty((rows, layout.value_count), np.float32)
-        self._scaler.fill(numbers, self._scaled, np.r_[layout.scaled_columns, layout.curve_columns], values)
+        self._scaler.fill(numbers, self._scaled, layout.number_columns, values)
         if count:
             self.look_up_counters(codes, values)
         return Encoded(codes, values, numbers)

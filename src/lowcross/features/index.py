@@ -51,9 +51,8 @@ class KeyCounts:
         while done < len(keys):
             if 3 * self._size > 2 * len(self._buckets):
                 self._buckets = _buckets(*self.items(), self._size)
-            piece = keys[
-                done : done + len(self._buckets) * 7 // 8 - self._size
-            ]  # They fit even if all are new.
+            room = len(self._buckets) * 7 // 8 - self._size  # So many keys fit, even if all are new.
+            piece = keys[done : done + room]
             count = lookup.add_keys(self._buckets, piece, _NO_KEYS, new := np.empty(len(piece), np.int64))
             found.append(done + new[:count])
             self._size, done = self._size + count, done + len(piece)
@@ -95,21 +94,24 @@ def untidy_places(strings: pa.Array, codes: np.ndarray) -> np.ndarray:
     return np.asarray(lookup.untidy_places(*_buffers(strings), codes))
 
 
+def _untidy(strings: pa.Array) -> np.ndarray:
+    """Where `cells.canonical` might spell a string otherwise. Most ids are written its way already."""
+    return untidy_places(strings, np.zeros(len(strings), np.int32))
+
+
 def id_keys(values: pa.Array) -> np.ndarray:
-    """A hash of each id's one spelling. Most ids are written so already, and only the others are tidied."""
+    """A hash of each id's one spelling."""
     written = cells.text(values)
     keys = text_keys(written)
-    if not pa.types.is_integer(values.type) and len(
-        odd := untidy_places(written, np.zeros(len(keys), np.int32))
-    ):
+    if not pa.types.is_integer(values.type) and len(odd := _untidy(written)):
         keys[odd] = text_keys(cells.canonical(written.take(odd)))
     return keys
 
 
 def canonical_ids(values: pa.Array) -> pa.Array:
-    """`cells.canonical` of some strings, which is quicker where most are written so already."""
+    """A quicker `cells.canonical` of some strings."""
     odd = np.diff(_buffers(values)[0]) == 0
-    odd[untidy_places(values, np.zeros(len(values), np.int32))] = True
+    odd[_untidy(values)] = True
     return pc.replace_with_mask(values, odd, cells.canonical(values.filter(odd))) if odd.any() else values
 
 

@@ -28,8 +28,9 @@ def chosen_roles(source: Source, settings: Settings, special: Mapping[str, str])
     if not settings.features:
         return by_glob | by_name
     wanted = {name for pattern in settings.features for name in source.matching(pattern, " for --features")}
-    for name in filter(source.has, settings.features):
-        if option := special.get(name := source.find(name)) or "drop" * (by_name.get(name) == "drop"):
+    for name in map(source.find, filter(source.has, settings.features)):
+        if name in special or by_name.get(name) == "drop":
+            option = special.get(name, "drop")
             raise InputError(f"column {name!r} is in both --features and --{option}. Keep one.")
     return by_glob | by_name | {name: "drop" for name in source.columns if name not in wanted}
 

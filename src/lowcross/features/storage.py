@@ -114,11 +114,9 @@ def _salted(arrays: Arrays) -> Arrays:
     sizes, pairs, keys = (arrays[f"counters.{name}"] for name in ("sizes", "pairs", "pair_keys"))
     if sizes.min(initial=0) < 0 or sizes.sum() >= len(arrays["counters.counts"]):
         raise ValueError("the counters are incomplete")
-    salts, entries, owners = (
-        new_salts(sizes),
-        np.stack([keys >> 32, keys & 0xFFFFFFFF]),
-        np.zeros(len(keys), np.int64),
-    )
+    salts = new_salts(sizes)
+    entries = np.stack([keys >> 32, keys & 0xFFFFFFFF])
+    owners = np.zeros(len(keys), np.int64)
     fields = np.searchsorted(np.cumsum(sizes), entries)
     for index, pair in enumerate(pairs):
         owners[(fields == pair[:, None]).all(axis=0)] = index

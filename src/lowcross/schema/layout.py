@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+import numpy as np
+
 UNKNOWN = 0  # the code of a value that a vocabulary lacks; its own values count from 1
 EMPTY = -1  # the code, and the id, in a slot that a short list leaves unused
 KNOTS = 33  # the most points on the curve that scales a number
@@ -57,6 +59,7 @@ class RowLayout:
         self.scaled_columns = slice(0, len(self.scaled))
         self.counter_columns = slice(len(self.scaled), self.dense)
         self.curve_columns = slice(self.dense, self.value_count)
+        self.number_columns = np.r_[self.scaled_columns, self.curve_columns]  # all but the counters'
         self.row_bytes = 4 * (len(self.slot_fields) + self.value_count)
         self._embedding = {item.name: index for index, item in enumerate(self.embedded)}
         self._scaled = {item.name: index for index, item in enumerate(self.scaled)}

@@ -108,10 +108,10 @@ def evaluate(
 
 
 def _learned(share: float, who: str) -> list[Finding]:
+    if not share:
+        return []
     evidence = f"{who} learned from about {share:.0%} of these rows, so these figures flatter it."
-    return [
-        finding("seen-rows", evidence, "Evaluate on rows that it has not met, such as newer ones.")
-    ] * bool(share)
+    return [finding("seen-rows", evidence, "Evaluate on rows that it has not met, such as newer ones.")]
 
 
 def _replayed(inputs: Inputs, source: Source, progress: Progress, negative_rate: float, who: str) -> Source:

@@ -28,12 +28,8 @@ from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import RecordChunk
 
 FORMAT = 2
-MANIFEST, SETTINGS, WEIGHTS, HISTORY = (
-    "manifest.json",
-    "settings.json",
-    "weights.safetensors",
-    "training.json",
-)
+MANIFEST, SETTINGS = "manifest.json", "settings.json"
+WEIGHTS, HISTORY = "weights.safetensors", "training.json"
 FILES = (SETTINGS, *storage.FILES, WEIGHTS, HISTORY)
 CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neither
 _OPTIONAL = r"(background|live|seen)\.safetensors|side-\d+\.arrow"  # the files that only some models have

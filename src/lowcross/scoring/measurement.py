@@ -82,10 +82,8 @@ class Measurement:
         labels, found = self.scorer.labels, {}
         for index, accumulator in self._served.items():
             names = slice_names if index == self.headline else None
-            own, placed = (
-                accumulator.measure(None if self._placed else names),
-                self._placed and self._placed[index].measure(names),
-            )
+            own = accumulator.measure(None if self._placed else names)
+            placed = self._placed and self._placed[index].measure(names)
             if own and placed:  # Comparisons are fair only where the rows were shown.
                 own |= {key: placed.pop(key) for key in list(placed) if key not in own} | {
                     "with_position": placed

@@ -238,10 +238,8 @@ def fit_calibration(rows: Scored, deviation: float = 0.1) -> tuple[float, float]
 
     `deviation` is how far either is expected to lie from there.
     """
-    logits, weights = (
-        rows.logits.astype(np.float64),
-        rows.weights / rows.weights[rows.weights > 0].mean(dtype=np.float64),
-    )
+    logits = rows.logits.astype(np.float64)
+    weights = rows.weights / rows.weights[rows.weights > 0].mean(dtype=np.float64)
     centre = rows.mean(logits)
     design = np.stack([logits - centre, np.ones_like(logits)])
     prior, change = np.eye(2) / deviation**2, np.zeros(2)

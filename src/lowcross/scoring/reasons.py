@@ -60,7 +60,7 @@ class Reasons:
     def contributions(self, codes: np.ndarray, values: np.ndarray) -> Arrays:
         """For each column its contribution to each row's logit, and the `base` that they are added to."""
         base, effects = self._shapley(codes, values)
-        names = [name + "_" * (name == BASE) for name in self.columns]
+        names = [f"{name}_" if name == BASE else name for name in self.columns]
         return dict(zip(names, (effects @ self._shares).T, strict=True)) | {BASE: base}
 
     def strongest(self, codes: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -60,7 +60,8 @@ class Scorer:
         """The columns, and the keys by which side tables give them."""
         names = list(columns)
         for table in reversed(self.tables):
-            names += [table.key] * (not table.columns.keys().isdisjoint(names))
+            if not table.columns.keys().isdisjoint(names):
+                names.append(table.key)
         return list(dict.fromkeys(names))
 
     @cached_property

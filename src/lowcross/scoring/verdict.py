@@ -15,11 +15,10 @@ def against(rows: Scored, baseline: Scored) -> dict[str, Any]:
 
     A model is worse if any metric is clearly worse, and better if none is and one is clearly better.
     """
-    names = (
-        ["mse"]
-        if rows.expected is not None
-        else ["auc", "logloss", *["group_auc"] * (rows.groups is not None)]
-    )
+    if rows.expected is not None:
+        names = ["mse"]
+    else:
+        names = ["auc", "logloss"] if rows.groups is None else ["auc", "logloss", "group_auc"]
     found, verdicts = summary(baseline), {}
     for name in names:
         (ours, our_influence), (theirs, their_influence) = getattr(rows, name)(), getattr(baseline, name)()

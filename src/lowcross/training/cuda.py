@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowcross.errors import first_line
 from lowcross.progress import logger
 from lowcross.schema.updates import AdamStep, RowStep
 from lowcross.training.autograd import AutogradEngine
@@ -99,6 +100,6 @@ class CudaEngine(AutogradEngine):
                 lambda: self._step(Batch(*arrays), _update(scalars), None), self._generator
             )
         except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             logger.warning(f"the step could not be made a CUDA graph ({reason}), so training is slower.")
             self._generator = torch.Generator(self.device)  # The old one still takes itself to be capturing.

@@ -2,7 +2,7 @@
 
 import torch
 
-from lowcross.errors import InputError
+from lowcross.errors import InputError, first_line
 from lowcross.jit.compiler import is_forked
 from lowcross.progress import logger
 from lowcross.threads import LibraryThreads, limit_too
@@ -21,7 +21,7 @@ def gpu_fault(name: str = "cuda") -> str | None:
     try:
         torch.ones(1, device=name).add(1).item()
     except (RuntimeError, AssertionError) as error:
-        return str(error).partition("\n")[0]
+        return first_line(error)
     return None
 
 

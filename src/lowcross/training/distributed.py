@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowcross.errors import InputError, JobError
+from lowcross.errors import InputError, JobError, first_line
 from lowcross.kernels import backend_for
 from lowcross.training.devices import gpu_fault, limit_threads
 from lowcross.training.group import ProcessGroup, Result
@@ -112,7 +112,7 @@ class TorchGroup(ProcessGroup):
         except RuntimeError as error:
             if not (isinstance(error, dist.DistError) or _SILENCE.search(str(error))):
                 raise
-            cause = str(error).partition("\n")[0][-160:]
+            cause = first_line(error)[-160:]
             lost = f"a worker was lost ({cause}). Start the job again with --resume."
             raise JobError(self._failure() or lost) from None
 
@@ -172,7 +172,7 @@ def _join() -> dist.Store:
         backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0][-160:]
+        cause = first_line(error)[-160:]
         raise JobError(f"the workers could not join ({cause}). Check that each of them started.") from None
     return store
 

@@ -62,7 +62,8 @@ class FusedEngine(Engine):
         row_squares, skipped = np.zeros(len(table), np.float32), np.zeros(1, np.float32)
         self._state = kernel.State(flat, mean, square, average, table, lag, row_squares, skipped)
         self._scratch, self._totals = self._make_scratch(program), np.zeros(2, np.float32)
-        self.table, self.lag, self._stale_panels = table, lag, True
+        self.table, self.lag = table, lag
+        self._stale_panels = True
         wait_for_compiler()
 
     def _make_scratch(self, program: Program) -> kernel.Scratch:

@@ -55,10 +55,8 @@ def check_steps(trainer: Trainer) -> Iterator[Finding]:
 
 
 def _swing(trainer: Trainer) -> str | None:
-    dataset, losses = (
-        trainer.dataset,
-        [record["train_logloss"] for record in trainer.history.records if record["step"]],
-    )
+    dataset = trainer.dataset
+    losses = [record["train_logloss"] for record in trainer.history.records if record["step"]]
     rate = dataset.base_rates[0]
     rarer = min(rate, 1 - rate) * len(dataset.train) / trainer.settings.validations
     margin, base = 1.1 + 5 / math.sqrt(rarer), entropy(rate)

@@ -120,10 +120,8 @@ class Trainer:
 
     def _stretches(self, epoch: int, step: int) -> Generator[tuple[Batch, int], None, None]:
         """The rows of as many steps as the engine can take before the loop is needed, and that number."""
-        stops, size = (
-            {*self.validation_steps, self.last_step - epoch * self.batches.steps},
-            self.batches.share_rows,
-        )
+        stops = {*self.validation_steps, self.last_step - epoch * self.batches.steps}
+        size = self.batches.share_rows
         with closing(self.batches.epoch(epoch, step)) as blocks:
             for block, left in blocks:
                 while left:

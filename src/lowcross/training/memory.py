@@ -88,10 +88,8 @@ def _data(encoder: Encoder, rows: int, step_rows: int) -> int:
     values = sum(len(vocabulary.values) for vocabulary in encoder.vocabularies)
     kept = sum(vocabulary.values.nbytes for vocabulary in encoder.vocabularies) + 60 * values
     if encoder.counters:
-        pairs, more_labels = (
-            counting.keys_at_most(encoder.counters, rows),
-            len(encoder.counters.base_rates) - 1,
-        )
+        pairs = counting.keys_at_most(encoder.counters, rows)
+        more_labels = len(encoder.counters.base_rates) - 1
         kept += 36 * values + 90 * pairs + 28 * more_labels * (values + pairs)
     stored = rows * (encoder.layout.row_bytes + 12)  # with the label, the weight and the period
     mapped = 3 * batches.WINDOW_BYTES  # the system maps the neighbours of a window's runs too

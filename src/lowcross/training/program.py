@@ -127,11 +127,9 @@ class Program:
     def _matrix(self, name: str, transposed: bool) -> tuple[int, int]:
         """Place a matrix as panels of LANES outputs. Returns where it begins, and its padded outputs."""
         inputs, outputs = self._shapes[name][:: -1 if transposed else 1]
-        start, down, across = (
-            SQUARE * len(self._transposes),
-            _padded(inputs) // LANES,
-            _padded(outputs) // LANES,
-        )
+        start = SQUARE * len(self._transposes)
+        down = _padded(inputs) // LANES
+        across = _padded(outputs) // LANES
         panels = start + np.arange(across * down * SQUARE).reshape(across, down * LANES, LANES)
         places = np.hstack(list(panels))[:inputs, :outputs]
         self.places[name] = places.T if transposed else places
@@ -209,11 +207,9 @@ class Program:
 
     def _normalise(self, x: Tile, prefix: str, width: int) -> Tile:
         """LayerNorm(x)"""
-        affine, out, scales = (
-            self._vectors(f"{prefix}.weight", f"{prefix}.bias"),
-            self._tile(width),
-            self._reserve(TILE),
-        )
+        affine = self._vectors(f"{prefix}.weight", f"{prefix}.bias")
+        out = self._tile(width)
+        scales = self._reserve(TILE)
         self._emit(op.NORMALISE, x.width, width, out, x, scales, weight=affine)
 
         def backward() -> None:

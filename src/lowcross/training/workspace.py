@@ -48,7 +48,9 @@ def differences(former: Request, asked: Request) -> list[str]:
         for p in (*PART_NAMES, "join")
         if former["data"].get(p) != asked["data"].get(p)
     ]
-    return found + ["the --init model differs"] * (former["init"] != asked["init"])
+    if former["init"] != asked["init"]:
+        found.append("the --init model differs")
+    return found
 
 
 def refuse_other_run(place: Path, found: list[str]) -> None:
