@@ -2,6 +2,7 @@ import json
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from contextlib import contextmanager
 
@@ -56,10 +57,8 @@ def test_events_and_then_rank_agree_with_a_replay(place):
     with serving(place) as client:
         for start in range(50, len(LATER), 150):
             known = int((LATER["time"] <= LATER["time"][start] - pd.Timedelta(seconds=60)).sum())
-            assert (
-                client.post("/events", json={"rows": records(LATER[sent:known])}).json()["rows"]
-                == known - sent
-            )
+            answer = client.post("/events", json={"rows": records(LATER[sent:known])})
+            assert answer.json()["rows"] == known - sent
             request, sent = LATER[start : start + 5], known
             body = {
                 "context": records(request[["time", "user_id"]])[0],
@@ -101,6 +100,40 @@ def test_a_model_that_is_swapped_in_takes_just_the_events_that_it_lacks(
         successor.save(place, overwrite=True)
         eventually(lambda: watcher.current.id != first)
         np.testing.assert_allclose(scores(client), expected[1], atol=1e-6)
+
+
+def test_a_model_can_return_after_the_log_has_dropped_the_batches_of_its_snapshot(
+    place, live_folder, expected, monkeypatch
+):
+    monkeypatch.setattr(feed, "SNAPSHOT_ROWS", 1)
+    monkeypatch.setattr(event_log, "KEPT_SECONDS", 0)
+    first, other = Watcher(place), lowcross.load(place)
+    first.feed.post(json.dumps(BATCH).encode())
+    first.feed.poll()
+    other.observe(LATER[:10])
+    other.save(place, overwrite=True)
+    restarted = Watcher(place)
+    shutil.rmtree(place)
+    shutil.copytree(live_folder, place)
+    swap = threading.Thread(target=restarted.check, daemon=True)
+    swap.start()
+    eventually(lambda: not swap.is_alive())
+    assert restarted.current.id == first.current.id
+    np.testing.assert_allclose(scores(TestClient(create_app(restarted))), expected[1], atol=1e-6)
+
+
+def test_an_unexpected_error_does_not_stop_the_server_from_following_the_log(place, expected, monkeypatch):
+    failed = threading.Event()
+
+    def fail(follower, log):
+        failed.set()
+        raise MemoryError
+
+    monkeypatch.setattr(feed.Follower, "save_if_due", fail)
+    with serving(place) as client:
+        eventually(failed.is_set)
+        Watcher(place).feed.post(json.dumps(BATCH).encode())
+        eventually(lambda: np.allclose(scores(client), expected[1], atol=1e-6))
 
 
 @pytest.mark.parametrize(
@@ -165,18 +198,8 @@ def test_a_model_without_live_features_takes_no_events_and_makes_no_log(folder):
 
 @contextmanager
 def redis_server(folder, port):
-    flags = [
-        "--bind",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--dir",
-        folder,
-        "--appendonly",
-        "yes",
-        "--appendfsync",
-        "always",
-    ]
+    flags = f"--bind 127.0.0.1 --port {port} --appendonly yes --appendfsync always".split()
+    flags += ["--dir", folder]
     with subprocess.Popen(["redis-server", *flags], stdout=subprocess.PIPE, text=True) as server:
         try:
             assert any("Ready to accept" in line for line in server.stdout)

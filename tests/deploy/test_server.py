@@ -91,6 +91,13 @@ def test_a_new_model_is_swapped_in_and_a_broken_one_is_refused(folder):
     )
 
 
+def test_a_request_that_fails_in_the_server_is_counted(folder, monkeypatch):
+    monkeypatch.setattr(requests, "predict", lambda *_: 1 / 0)
+    with TestClient(create_app(Watcher(folder)), raise_server_exceptions=False) as client:
+        assert client.post("/predict", json={"rows": ROWS}).status_code == 500
+        assert 'lowcross_requests_total{route="/predict",status="500"} 1.0' in client.get("/metrics").text
+
+
 def test_candidates_without_any_of_the_models_columns_are_refused(client):
     answer = client.post("/rank", json={"context": ROWS[0], "candidates": [{"itme": 3}]})
     assert answer.status_code == 422 and "'item'" in answer.json()["detail"]

@@ -65,17 +65,17 @@ class Follower:
 
     def succeed(self, other: "Follower", log: EventLog) -> None:
         """Catch up, and take over the other's state if that holds events which the log has dropped."""
-        while True:  # A replica may append between the two.
+        while True:
             other.catch_up(log)
             self.catch_up(log)
-            if self.position <= other.position:
+            # A replica may have appended between the two. If this model is ahead only by its snapshot,
+            # the other has nothing left to read, and would never draw level.
+            if self.position <= other.position or not log.read(other.position):
                 break
         if self.scorer.shares_events_with(other.scorer) and other.live.state.events > self.live.state.events:
-            self.live.state, self.position, self.unsaved_rows = (
-                copy(other.live.state),
-                other.position,
-                SNAPSHOT_ROWS,
-            )
+            self.live.state = copy(other.live.state)
+            self.position = other.position
+            self.unsaved_rows = SNAPSHOT_ROWS  # The log cannot rebuild this state, so a snapshot is due.
 
     def save_if_due(self, log: EventLog) -> None:
         """Store a snapshot, from which a restart or a new replica goes on."""

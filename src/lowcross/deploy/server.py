@@ -118,6 +118,9 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
             status, content = getattr(error, "status", 422), {"detail": str(error)}
             # The worker's future and the error refer to each other, which would keep the parsed body alive.
             traceback.clear_frames(error.__traceback__)
+        except Exception:
+            answered.labels(route, 500).inc()
+            raise
         answered.labels(route, status).inc()
         latency.labels(route).observe(time.perf_counter() - started)
         text = json.dumps(content | {"model": served.id})

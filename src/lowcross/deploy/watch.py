@@ -87,14 +87,9 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         """Keep checking the folder and the event log, each on a thread of its own."""
         stop = threading.Event()
-
-        def repeat(work: Callable[[], None], seconds: float) -> None:
-            while not stop.wait(seconds):
-                work()
-
-        tasks = (self.check, POLL_SECONDS), (self.feed.poll, EVENT_SECONDS)
         threads = [
-            threading.Thread(target=repeat, args=task, name="lowcross-watcher", daemon=True) for task in tasks
+            threading.Thread(target=_repeat, args=(work, seconds, stop), name="lowcross-watcher", daemon=True)
+            for work, seconds in ((self.check, POLL_SECONDS), (self.feed.poll, EVENT_SECONDS))
         ]
         for thread in threads:
             thread.start()
@@ -104,3 +99,16 @@ class Watcher:
             stop.set()
             for thread in threads:
                 thread.join()
+
+
+def _repeat(work: Callable[[], None], seconds: float, stop: threading.Event) -> None:
+    """Repeat the work until `stop` is set. Of several failures in a row, the first is logged."""
+    failing = False
+    while not stop.wait(seconds):
+        try:
+            work()
+            failing = False
+        except Exception as error:  # If this thread ended, the server would go on answering with stale data.
+            if not failing:
+                logger.exception(f"a check for a new model or new events failed: {error!r}.")
+            failing = True
