@@ -229,3 +229,10 @@ def test_a_small_frame_spells_its_ids_as_a_large_one_does(rows):
     frame = pd.DataFrame({"a_id": np.float32([0.1, 0.2, 0.7] * 100), "b_id": ids, "click": [1, 0, 0] * 100})
     model = quick(frame, categorical="a_id,b_id")
     np.testing.assert_array_equal(model.predict(frame[:rows]), model.predict(pa.table(frame))[:rows])
+
+
+@pytest.mark.parametrize("key", ["topic", "Topic", " topic "])
+def test_rows_that_bring_an_excepted_column_are_left_to_a_source(key):
+    rows = [{"item": 1, key: "sport"}]
+    for data in (rows, pd.DataFrame(rows)):
+        assert small_chunk(data, ["item"], unless=["topic"]) is None

@@ -21,6 +21,11 @@ def chunk_rows(columns: int) -> int:
     return min(max(CHUNK_CELLS // max(columns, 1), 1024), 1 << 16)
 
 
+def folded(name: str) -> str:
+    """A column's name in the form in which names are compared: trimmed, and without letter case."""
+    return name.strip().casefold()
+
+
 def positional_names(count: int) -> list[str]:
     """The names of columns that have none."""
     return [f"column{index}" for index in range(count)]

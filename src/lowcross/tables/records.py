@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, folded
 from lowcross.tables.frames import FRAME_NAME
 from lowcross.tables.layouts import plain
 from lowcross.tables.objects import NOT_CONVERTIBLE, converting, to_arrow
@@ -123,6 +123,6 @@ def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> 
             columns, given = _frame_columns(data, names), data.columns
     if columns is None:
         return None
-    if unless and {str(name).casefold() for name in given} & {name.casefold() for name in unless}:
+    if unless and {folded(str(name)) for name in given} & set(map(folded, unless)):
         return None
     return RecordChunk(columns, FRAME_NAME, np.arange(1, len(data) + 1))
