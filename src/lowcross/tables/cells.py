@@ -81,7 +81,7 @@ def _binary_text(cells: pa.Array) -> pa.Array:
 def printed(lists: pa.Array) -> pa.Array:
     """Real lists as text that `tokens` reads back, for a column whose other cells are text."""
     values = text(lists.flatten()).fill_null("")
-    if pc.any(pc.match_substring_regex(values, "[,|]")).as_py():  # printed, the value would part in two
+    if pc.any(pc.match_substring_regex(values, "[,|]")).as_py():  # `tokens` would split such a value.
         raise TypeError("a column mixes lists and text")
     return pc.binary_join_element_wise("['", pc.binary_join(lists_like(lists, values), "','"), "']", "")
 
@@ -105,7 +105,7 @@ def canonical(cells: pa.Array) -> pa.Array:
 
 
 def numbers(cells: pa.Array, decimal_comma: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The cells as float64 with NaN for a blank, and the places of those that are no numbers (NaN too)."""
+    """The cells as float64 with NaN for a blank, and the places of those that are not numbers (NaN too)."""
     none = np.empty(0, np.int64)
     try:
         typed = cells if is_number(cells) or pa.types.is_boolean(cells.type) else text(cells)

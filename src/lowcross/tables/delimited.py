@@ -21,7 +21,8 @@ class DelimitedFile(Part):
     """Every cell is read as text, so that 007 stays 007. `expected` names help to find the header."""
 
     def __init__(self, text: TextFile, expected: Collection[str]) -> None:
-        self.text, self.path, self.name, self.bad_rows = text, text.path, str(text.path), 0
+        self.text, self.path, self.name = text, text.path, str(text.path)
+        self.bad_rows = 0
         self.dialect = sniff(text, expected)
         self.check_width(len(self.dialect.columns))
         self._block_bytes = max(MAX_LINE, 1024 * len(self.dialect.columns))
@@ -58,9 +59,7 @@ class DelimitedFile(Part):
         try:
             with self.text.stream() as stream:
                 for batch in arrow_csv.open_csv(stream, *self._options(names)):
-                    if (
-                        self.dialect.spaced_quotes
-                    ):  # to Arrow, a quote that follows a space is part of the value
+                    if self.dialect.spaced_quotes:  # To Arrow, a quote after a space is part of the value.
                         batch = pa.record_batch([pc.utf8_trim(cells, ' "') for cells in batch], names=names)
                     yield batch
         except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -140,7 +139,7 @@ class DelimitedFile(Part):
                     f" {line + len(lines) - 1}, which has the next quote, would be lost. {_QUOTE_REMEDY}"
                 )
         if len(record) != width and not self.text.skip_bad and any(map(self._has_text, lines)):
-            joined = f", and a quote joins it to the next {len(lines) - 1:,} lines" * (len(lines) > 1)
+            joined = f", and a quote joins it to the next {len(lines) - 1:,} lines" if len(lines) > 1 else ""
             raise InputError(
                 f"{self.path}, line {line}: {len(record)} cells where {width} were expected{joined}."
                 f" Mend the line, and put quotes round cells that hold the separator. {SKIP_REMEDY}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice, zip_longest
 
 from lowcross.errors import InputError
-from lowcross.tables.chunk import positional_names
+from lowcross.tables.chunk import folded, positional_names
 from lowcross.tables.quotes import csv_reader, is_number
 from lowcross.tables.text import MAX_LINE, TextFile
 
@@ -36,7 +36,8 @@ class Dialect:
 
 def sniff(text: TextFile, expected: Collection[str]) -> Dialect:
     """The header is the first full row that holds one of the `expected` names; rows above it are titles."""
-    head, wanted = _head(text), {name.strip().casefold() for name in expected}
+    head = _head(text)
+    wanted = set(map(folded, expected))
     readings = {delimiter: _records(head, delimiter) for delimiter in _DELIMITERS}
     headers = {delimiter: _find_header(records, wanted) for delimiter, records in readings.items()}
     delimiter = max(
@@ -55,7 +56,8 @@ def sniff(text: TextFile, expected: Collection[str]) -> Dialect:
     skipped = 0 if header is None else records[header][0]
     body = [row for _, row in (records if header is None else records[header + 1 :])]
     columns = positional_names(_width(body)) if header is None else _names(records[header][1], body)
-    decimal_comma, spaced = _has_decimal_commas(body, delimiter), _has_spaced_quotes(head, delimiter)
+    decimal_comma = _has_decimal_commas(body, delimiter)
+    spaced = _has_spaced_quotes(head, delimiter)
     has_rows = next(islice(text.lines(), skipped, None), None) is not None
     return Dialect(delimiter, columns, skipped, decimal_comma, spaced, has_rows)
 
@@ -109,7 +111,7 @@ def _has_spaced_quotes(lines: list[str], delimiter: str) -> bool:
 
 
 def _width(rows: list[list[str]]) -> int:
-    """The commonest number of cells in a row; of two as common, the first."""
+    """The commonest number of cells in a row. In a tie, the number that comes first wins."""
     return Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
 
 

@@ -24,10 +24,15 @@ class Extension(Protocol):
 
 
 class ExtendedSource(Source):
-    """The extension is shown a column that the `inner` source has too, unless it `overrides` that."""
+    """The `inner` source with the extension's columns.
+
+    If both have a column, the extension gets the inner cells and may fill their blanks. With `overrides`,
+    the inner column is not read at all.
+    """
 
     def __init__(self, inner: Source, extension: Extension, overrides: bool = False) -> None:
-        self.inner, self.extension, self.parts, self.name = inner, extension, inner.parts, inner.name
+        self.inner, self.extension = inner, extension
+        self.parts, self.name = inner.parts, inner.name
         self.added = [name for name in extension.columns if overrides or not inner.has(name)]
 
     @property
@@ -38,12 +43,11 @@ class ExtendedSource(Source):
         return self.inner.digests()
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        usable, offset = (
-            self.extension.columns if all(map(self.inner.has, self.extension.needs)) else self.added,
-            0,
-        )
+        has_needs = all(map(self.inner.has, self.extension.needs))
+        usable = self.extension.columns if has_needs else self.added
         added = [name for name in names if name in usable]
         own = [name for name in names if name not in self.added]
+        offset = 0
         for chunk in self.inner.chunks([*own, *self.extension.needs] if added else own):
             columns = self.extension.cells(chunk, added, offset) if added else {}
             yield replace(chunk, columns={**chunk.columns, **columns})

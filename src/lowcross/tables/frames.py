@@ -48,7 +48,8 @@ class Frame(Part):
     """A table in memory."""
 
     def __init__(self, frame: Any, name: str) -> None:
-        self.name, self.has_header, self.open_structs = name, not isinstance(frame, np.ndarray), set()
+        self.name = name
+        self.has_header = not isinstance(frame, np.ndarray)
         with converting(name):
             found = [
                 (keys, cells) for key, cells in frame_columns(frame) for keys in self._members(key, cells)
@@ -87,9 +88,8 @@ class Frame(Part):
             for name, values in zip(self.columns, batch, strict=True):
                 total.update(pa.record_batch([values], names=[name]).serialize())
                 if "dictionary<" in str(values.type):  # Only a stream holds the categories' names too.
-                    with pa.ipc.new_stream(
-                        sink := pa.BufferOutputStream(), pa.schema({name: values.type})
-                    ) as stream:
+                    sink = pa.BufferOutputStream()
+                    with pa.ipc.new_stream(sink, pa.schema({name: values.type})) as stream:
                         stream.write(pa.record_batch([values], names=[name]))
                     total.update(sink.getvalue())
             total.update(batch.schema.serialize())

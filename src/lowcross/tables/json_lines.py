@@ -29,8 +29,8 @@ Block = dict[int, str]  # lines by their numbers
 
 def is_json(text: TextFile, first_line: str) -> bool:
     """Whether a file is JSON, by its name or by its first line that is not blank."""
-    begins_so = re.fullmatch(r'\{\s*+".*\}|[\[{]|\[\s*+\{\s*+".*', first_line.strip())
-    return formats.suffixes(text.path)[0] in formats.JSON_LINES or bool(begins_so)
+    looks_like_json = re.fullmatch(r'\{\s*+".*\}|[\[{]|\[\s*+\{\s*+".*', first_line.strip())
+    return formats.suffixes(text.path)[0] in formats.JSON_LINES or bool(looks_like_json)
 
 
 class JsonLinesFile(Part):
@@ -62,7 +62,8 @@ class JsonLinesFile(Part):
         block, size = {}, 0
         for number, line in enumerate(self.text.lines(), 1):
             if not line.isspace():
-                block[number], size = line, size + len(line)
+                block[number] = line
+                size += len(line)
             if len(block) == _BLOCK_LINES or size > MAX_LINE:
                 yield block
                 block, size = {}, 0
@@ -176,8 +177,6 @@ def _as_type(values: pa.Array, kind: pa.DataType) -> pa.Array:
         return pa.nulls(len(values), kind)
     if values.type == kind or not cells.is_usable(values):
         return values
-    return (
-        lists_like(values, cells.text(plain(values.flatten())))
-        if cells.is_list(values)
-        else cells.text(values)
-    )
+    if cells.is_list(values):
+        return lists_like(values, cells.text(plain(values.flatten())))
+    return cells.text(values)

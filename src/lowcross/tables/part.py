@@ -18,7 +18,8 @@ class Part(ABC):
     name: str
     columns: list[str]
     path: Path | None = None
-    has_header, decimal_comma = True, False
+    has_header = True
+    decimal_comma = False
     omits_blanks = False  # whether a column is left out when all its cells are blank
     structs: Set[str] = frozenset()  # the columns whose members became columns
     open_structs: Set[str] = frozenset()  # those that have no fixed members, so that an absent one is a blank

@@ -60,13 +60,11 @@ def _search(path: Path, entry: str) -> list[Path]:
     files = [file for file in files if not file.is_file() or file.stat().st_size]
     matched = set(matches)
     shown = [file for file in files if not _is_passed_over(file.relative_to(top), file in matched)]
-    chosen = (
-        [file for file in shown if file in matched or _is_data(file)]
-        or [file for file in shown if file.suffix.lower() == ".json"]  # Beside other data, it is metadata.
-        or [
-            file for file in shown if file.suffix.lower() in formats.UNSUPPORTED
-        ]  # Opening it says what it is.
-    )
+    chosen = [file for file in shown if file in matched or _is_data(file)]
+    if not chosen:  # A .json file is data only if it stands alone. Beside other data, it is metadata.
+        chosen = [file for file in shown if file.suffix.lower() == ".json"]
+    if not chosen:  # Opening a file of an unsupported format gives an error that names the format.
+        chosen = [file for file in shown if file.suffix.lower() in formats.UNSUPPORTED]
     taken = set(chosen)
     others = listing(file.relative_to(top) for file in files if file not in taken)
     if not chosen:

@@ -47,9 +47,8 @@ class RecordChunk(Chunk):
 
     def stacked_text(self, names: Sequence[str]) -> pa.Array:
         if columns := self._of_kind(names, pa.ChunkedArray):
-            return pa.concat_arrays([piece for column in columns for piece in column.chunks]).cast(
-                pa.string()
-            )
+            pieces = [piece for column in columns for piece in column.chunks]
+            return pa.concat_arrays(pieces).cast(pa.string())
         if (lists := self._of_kind(names, list)) and (text := _plain_text(_joined(lists))) is not None:
             return text
         return super().stacked_text(names)
@@ -87,7 +86,8 @@ def _frame_columns(frame: Any, names: Sequence[str]) -> dict[str, Any] | None:
     if len(frame) <= _FEW_ROWS and all(kind.name in _EXACT_TYPES for kind in set(frame.dtypes)):
         every = dict(zip(frame.columns.tolist(), frame.to_numpy(object).T.tolist(), strict=True))
         return {name: every[name] for name in names}
-    every, columns = dict(frame.items()), {}
+    every = dict(frame.items())
+    columns = {}
     for name in names:
         column = every[name]
         values = column.values if isinstance(column.dtype, np.dtype) else column.array
@@ -101,19 +101,17 @@ def _frame_columns(frame: Any, names: Sequence[str]) -> dict[str, Any] | None:
 
 
 def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> RecordChunk | None:
-    """The named columns of a small list of dicts or pandas frame. For other data, use a `Source`.
+    """The named columns of a small list of dicts or pandas frame.
 
-    So too for data that has one of the columns named in `unless`.
+    Returns None if the data needs a `Source`: it is of another kind, or has a column named in `unless`.
     """
     columns: dict[str, Any] | None = None
     with suppress(KeyError):  # A source finds the column in another letter case, or names it as missing.
         if type(data) is list and 0 < len(data) * len(names) <= MOST_CELLS and set(map(type, data)) == {dict}:
             # With one name more, `itemgetter` gives a tuple even for a single column.
             cells = zip(*map(itemgetter(*names, names[0]), data), strict=True)
-            columns, given = (
-                dict(zip(names, map(list, cells), strict=False)),
-                set().union(*data) if unless else (),
-            )
+            columns = dict(zip(names, map(list, cells), strict=False))
+            given = set().union(*data) if unless else ()
         elif (
             hasattr(data, "iloc")
             and data.ndim == 2

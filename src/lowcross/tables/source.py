@@ -14,7 +14,7 @@ import pyarrow as pa
 from lowcross.errors import InputError, listing, suggestion
 from lowcross.progress import logger
 from lowcross.tables import formats
-from lowcross.tables.chunk import Chunk, chunk_rows
+from lowcross.tables.chunk import Chunk, chunk_rows, folded
 from lowcross.tables.delimited import DelimitedFile
 from lowcross.tables.frames import FRAME_NAME, Frame
 from lowcross.tables.json_lines import JsonLinesFile, is_json
@@ -25,15 +25,11 @@ from lowcross.tables.paths import expand_paths, partition_values
 from lowcross.tables.text import TextFile
 
 
-def _folded(name: str) -> str:
-    return name.strip().casefold()
-
-
 def find_column(name: str, columns: Collection[str], where: str, purpose: str = "") -> str:
     """The column with this name, in any letter case."""
     if name in columns:
         return name
-    matches = [column for column in columns if _folded(column) == _folded(name)]
+    matches = [column for column in columns if folded(column) == folded(name)]
     if len(matches) != 1:
         raise InputError(f"{where} has no column {name!r}{purpose}. {suggestion(name, columns)}")
     return matches[0]
@@ -93,8 +89,8 @@ class Source:
         first, *later = self.parts
         keys = [name for part in later if first.omits_blanks and part.omits_blanks for name in part.columns]
         added = dict.fromkeys([*keys, *(name for values in self._partitions for name in values)])
-        known = set(map(_folded, first.columns)) if added else set()
-        return [*first.columns, *(name for name in added if _folded(name) not in known)]
+        known = set(map(folded, first.columns)) if added else set()
+        return [*first.columns, *(name for name in added if folded(name) not in known)]
 
     def digests(self) -> list[str]:
         """A checksum of each file's bytes, or of a frame's cells, followed by the values in its path."""
@@ -104,13 +100,10 @@ class Source:
     def without_labels(self, labels: Collection[str], trained: Iterable[str]) -> "Source":
         """Name a headerless file's columns as they were named in training, if it only lacks the labels."""
         names = [name for name in trained if re.fullmatch(r"column\d+", name)]
-        for part in self.parts:
-            if (
-                not part.has_header
-                and len(part.columns) == len(names) - len(labels)
-                and set(labels) <= set(names)
-            ):
-                part.columns = [name for name in names if name not in labels]
+        if set(labels) <= set(names):
+            for part in self.parts:
+                if not part.has_header and len(part.columns) == len(names) - len(labels):
+                    part.columns = [name for name in names if name not in labels]
         return self
 
     def protect(self, out: Any) -> None:
@@ -128,7 +121,7 @@ class Source:
 
     def has(self, name: str) -> bool:
         """Whether there is such a column, in any letter case."""
-        return _folded(name) in map(_folded, self.columns)
+        return folded(name) in map(folded, self.columns)
 
     def find(self, name: str, purpose: str = "") -> str:
         """The column that the user means."""
@@ -149,7 +142,8 @@ class Source:
         # Every part is checked before any is read.
         found = [self._locate(*pair, names) for pair in zip(self.parts, self._partitions, strict=True)]
         for part, (own, fixed) in zip(self.parts, found, strict=True):
-            done, read = 0, list(dict.fromkeys(own.values())) or part.columns[:1]
+            done = 0
+            read = list(dict.fromkeys(own.values())) or part.columns[:1]
             for table in _regroup(part.batches(read), chunk_rows(len(names))):
                 columns = {
                     name: _whole(table[own[name]]) if name in own else pa.repeat(fixed[name], len(table))
@@ -162,7 +156,8 @@ class Source:
         self, part: Part, partition: Mapping[str, str | None], names: list[str]
     ) -> tuple[dict[str, str], dict[str, pa.Scalar]]:
         """The part's own name for each column that it holds, and the one value that each other has in it."""
-        known, own, fixed = dict.fromkeys([*part.columns, *partition]), {}, {}
+        known = dict.fromkeys([*part.columns, *partition])
+        own, fixed = {}, {}
         for name in names:
             if name not in known and self._is_blank_in(part, name, known):
                 fixed[name] = pa.scalar(None, pa.string())
@@ -174,7 +169,7 @@ class Source:
 
     def _is_blank_in(self, part: Part, name: str, known: Collection[str]) -> bool:
         """Whether the part lacks a column only because it has no value for it."""
-        if _folded(name) in map(_folded, known):
+        if folded(name) in map(folded, known):
             return False
         in_struct = any(name.startswith(f"{struct}.") for struct in part.open_structs)
         in_paths = any(name in values for values in self._partitions)
@@ -184,7 +179,7 @@ class Source:
 def _partition(part: Part) -> dict[str, str | None]:
     """The columns in a part's path. A column of the file itself wins over one of the same name."""
     values = partition_values(part.path) if part.path else {}
-    return {key: value for key, value in values.items() if _folded(key) not in map(_folded, part.columns)}
+    return {key: value for key, value in values.items() if folded(key) not in map(folded, part.columns)}
 
 
 def _whole(column: pa.ChunkedArray) -> pa.Array:
@@ -198,7 +193,8 @@ def _regroup(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Table]
         waiting, count, size = [], 0, 0
         for batch in alike:
             waiting.append(batch)
-            count, size = count + len(batch), size + batch.get_total_buffer_size()
+            count += len(batch)
+            size += batch.get_total_buffer_size()
             if count >= rows or size > 32 << 20:
                 yield pa.Table.from_batches(waiting)
                 waiting, count, size = [], 0, 0

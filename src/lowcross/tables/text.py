@@ -29,8 +29,10 @@ class TextFile:
     """With `skip_bad`, a damaged packed file gives its whole lines before the damage."""
 
     def __init__(self, path: Path, packing: str | None, encoding: str, skip_bad: bool) -> None:
-        self.path, self.packing, self.encoding = path, packing, _codec(encoding)
-        self.skip_bad, self.damage, self._readable = skip_bad, "", path
+        self.path, self.packing, self.skip_bad = path, packing, skip_bad
+        self.encoding = _codec(encoding)
+        self.damage = ""  # the end of the warning about skipped rows, if the packed data is damaged
+        self._readable = path  # or the scratch file that `rewrite` made
         with suppress(OSError), self.stream() as stream:  # Damage is reported later, with its line.
             formats.refuse_foreign(str(path), stream.read(formats.START_BYTES))
         if skip_bad and packing:
@@ -62,7 +64,7 @@ class TextFile:
                     yield line
                     number += 1
         except UnicodeError:
-            raise self.wrong_encoding("some of its bytes are no characters") from None
+            raise self.wrong_encoding("some of its bytes are not valid characters") from None
         except OSError as error:
             if not self.packing:
                 raise InputError(f"cannot read {self.path}: {error}.") from None

@@ -43,6 +43,8 @@ _PATTERNS = {
     "yymmdd": r"(?P<year>\d\d)" + _DIGITS,
 }
 _ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?Z?"
+_HAS_OFFSET = r"(?i)\d[:T]\d\d.*[+-]0*:?0*[1-9][\d:]*( \d{4})? *$"
+_HAS_UTC = r"(?i)\d[:T]\d\d.*(z|utc|gmt|[+-][0:]+)( \d{4})? *$"
 _DECIMAL = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
 _VERSION = r"^(\d\.\d\d?|\d\d\.\d)\.\d\d$"  # such as 1.2.10, which is no date
 
@@ -132,7 +134,7 @@ def seconds(values: pa.Array, form: str) -> tuple[np.ndarray, np.ndarray]:
     found = _epoch(cells.numbers(written)[0]) if form in PER_SECOND else _written(written, form)
     if len(rest := np.flatnonzero(np.isnan(found) & ~blank)):
         others = written.take(rest)
-        epochs = _epoch_of_this_era(cells.numbers(others)[0], 2e9 if form[:2] != "yy" else 0)
+        epochs = _epoch_of_this_era(cells.numbers(others)[0], 0 if form.startswith("yy") else 2e9)
         found[rest] = np.fmax(_written(others, "ymd"), epochs)
     return np.where(blank, np.nan, found), np.flatnonzero(np.isnan(found) & ~blank)
 
@@ -145,11 +147,9 @@ def zoning(values: pa.Array, form: str) -> str:
         local = pc.local_timestamp(values).cast(pa.int64())
         return "offset" if pc.any(pc.not_equal(local, values.cast(pa.int64()))).as_py() else "utc"
     written = cells.text(values)
-    if pc.any(
-        pc.match_substring_regex(written, r"(?i)\d[:T]\d\d.*[+-]0*:?0*[1-9][\d:]*( \d{4})? *$")
-    ).as_py():
+    if pc.any(pc.match_substring_regex(written, _HAS_OFFSET)).as_py():
         return "offset"
-    utc = r"(?i)\d[:T]\d\d.*(z|utc|gmt|[+-][0:]+)( \d{4})? *$" + r"|^\d{9,}" * (form[:2] != "yy")
+    utc = _HAS_UTC if form.startswith("yy") else rf"{_HAS_UTC}|^\d{{9,}}"  # An epoch number is in UTC.
     return "utc" if pc.any(pc.match_substring_regex(written, utc)).as_py() else "naive"
 
 
@@ -158,7 +158,7 @@ def clock(now: float, naive: bool) -> float:
 
     Times without a zone are taken to be this machine's local ones.
     """
-    return now + naive * time.localtime(now).tm_gmtoff
+    return now + time.localtime(now).tm_gmtoff if naive else now
 
 
 def span_name(seconds: float) -> str:
@@ -170,7 +170,8 @@ def span_name(seconds: float) -> str:
 def _written(values: pa.Array, form: str) -> np.ndarray:
     """Seconds, or NaN, from text in a form or else in any plain way."""
     distinct = values.dictionary_encode(null_encoding="encode")
-    found, waiting = np.full(len(distinct.dictionary), np.nan), np.arange(len(distinct.dictionary))
+    found = np.full(len(distinct.dictionary), np.nan)
+    waiting = np.arange(len(distinct.dictionary))
     for pattern in [_PATTERNS[form], *_PLAIN] if form in _PATTERNS else _PLAIN:
         found[waiting], unmatched = _read(distinct.dictionary.take(waiting), pattern)
         if not len(waiting := waiting[unmatched]):
@@ -196,9 +197,8 @@ def _read(values: pa.Array, pattern: str) -> tuple[np.ndarray, np.ndarray]:
 
     year, month, day, hour, minute = map(number, ("year", "month", "day", "hour", "minute"))
     if "month_name" in groups:
-        month = (
-            pc.index_in(pc.ascii_lower(groups["month_name"]), pa.array(_MONTHS)).fill_null(-1).to_numpy() + 1
-        )
+        names = pc.ascii_lower(groups["month_name"])
+        month = pc.index_in(names, pa.array(_MONTHS)).fill_null(-1).to_numpy() + 1
     short = cells.mask(pc.equal(pc.binary_length(groups["year"]), 2))
     year = np.where(short, year + np.where(year < 69, 2000, 1900), year)  # as POSIX reads two digits
     days = calendar.days(year, month, day)
@@ -207,7 +207,6 @@ def _read(values: pa.Array, pattern: str) -> tuple[np.ndarray, np.ndarray]:
     zone = np.where(has("sign", "-"), -1, 1) * (number("zone_hour") * 60 + number("zone_minute"))
     found = (days - calendar.EPOCH) * DAY + (hour * 60 + minute - zone) * 60 + number("second")
     if "fraction" in groups:
-        found = (
-            found + pc.utf8_rpad(groups["fraction"].fill_null(""), 6, "0").cast(pa.int64()).to_numpy() / 1e6
-        )
+        microseconds = pc.utf8_rpad(groups["fraction"].fill_null(""), 6, "0").cast(pa.int64())
+        found = found + microseconds.to_numpy() / 1e6
     return np.where(real & (number("second") <= 60), found, np.nan), unmatched

@@ -26,12 +26,15 @@ class TableWriter:
     """
 
     def __init__(self, path: Path, copied: list[str], scores: dict[str, pa.DataType]) -> None:
-        self.path, self.names, self.defused = path, [*copied, *scores], 0
+        self.path = path
+        self.names = [*copied, *scores]
+        self.defused = 0  # how many cells would have run as formulas
         self._score_types = list(scores.values())
         self.suffix, self.packing = formats.suffixes(path)
         if self.suffix in formats.UNSUPPORTED or (self.suffix in formats.PARQUET and self.packing):
+            kind = f"packed {self.suffix}" if self.packing else self.suffix
             raise InputError(
-                f"lowcross does not write {'packed ' * bool(self.packing)}{self.suffix} files. End the name"
+                f"lowcross does not write {kind} files. End the name"
                 " in .parquet, or in .csv, .tsv or .jsonl, to which you may add .gz, .bz2 or .zst."
             )
         self.as_text = self.suffix not in (*formats.PARQUET, *formats.JSON_LINES)
@@ -63,7 +66,8 @@ class TableWriter:
         return self.opened.enter_context(pa.output_stream(self.path, compression=self.packing))
 
     def _write_json(self, columns: list[list[Any]]) -> None:
-        self.writer = self._stream() if self.writer is None else self.writer
+        if self.writer is None:
+            self.writer = self._stream()
         rows = (dict(zip(self.names, row, strict=True)) for row in zip(*columns, strict=True))
         self.writer.write(
             "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows).encode()
@@ -77,7 +81,8 @@ class TableWriter:
 
             self.writer = self.opened.enter_context(parquet.ParquetWriter(self.path, self.schema))
             return
-        file, delimiter = self._stream(), "\t" if self.suffix in formats.TAB_SEPARATED else ","
+        file = self._stream()
+        delimiter = "\t" if self.suffix in formats.TAB_SEPARATED else ","
         quoted = (name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in names)
         file.write(f"{delimiter.join(quoted)}\n".encode())
         options = csv.WriteOptions(include_header=False, delimiter=delimiter)
