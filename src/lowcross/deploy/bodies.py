@@ -36,13 +36,15 @@ class Bodies:
         try:
             with SpooledTemporaryFile() as body:
                 async for piece in _pieces(request):
-                    size, self.size = size + len(piece), self.size + len(piece)
+                    size += len(piece)
+                    self.size += len(piece)
                     _check_size(size)
                     self._keep(piece, body, size)
                 body.seek(0)
                 yield body
         finally:
-            self.count, self.size = self.count - 1, self.size - size
+            self.count -= 1
+            self.size -= size
 
     def _keep(self, piece: bytes, body: "SpooledTemporaryFile[bytes]", size: int) -> None:
         if size > SMALL_BYTES and self.size > ROOM_BYTES:
@@ -62,7 +64,7 @@ def _check_size(size: int) -> None:
 
 
 async def _pieces(request: Request) -> AsyncIterator[bytes]:
-    """The body as it arrives. Each piece earns the client time for the next, up to its first allowance."""
+    """The body as it arrives. Each piece extends the deadline, to at most CLIENT_SECONDS from now."""
     now, stream = asyncio.get_running_loop().time, request.stream()
     deadline = now() + connections.CLIENT_SECONDS
     while True:

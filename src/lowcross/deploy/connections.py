@@ -21,7 +21,7 @@ class Connection(H11Protocol):
         super().connection_made(transport)
         self._set_timer()
         if len(self.connections) > MAX_CONNECTIONS:
-            # The longest wait gives way, so stalled clients cannot shut new ones out.
+            # Cut the client that has stalled longest, so that stalled clients cannot shut new ones out.
             others: Any = self.connections
             waiting = [other for other in others if other._waits_for_client()]
             oldest = min(waiting, key=lambda other: other._since)
@@ -56,7 +56,8 @@ class Connection(H11Protocol):
     def _set_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._since, self._timer = self.loop.time(), self.loop.call_later(CLIENT_SECONDS, self._expire)
+        self._since = self.loop.time()
+        self._timer = self.loop.call_later(CLIENT_SECONDS, self._expire)
 
     def _expire(self) -> None:
         if self._in_application():

@@ -1,7 +1,4 @@
-"""The log of events, which is the truth that every server's state is made from.
-
-It is a SQLite file or Redis.
-"""
+"""The log of events, in a SQLite file or in Redis. Every server builds its live state from it."""
 
 import sqlite3
 import threading
@@ -14,7 +11,7 @@ from lowcross.errors import InputError, needs_extra
 from lowcross.files import as_path
 
 KEPT_SECONDS = 7 * 86400  # A batch stays this long, so that a new model can catch up and a retry is noticed.
-KEPT_MODELS = 4  # whose snapshots stay
+KEPT_MODELS = 4  # The snapshots of this many recent models stay.
 _READ_BATCHES = 16
 
 
@@ -69,7 +66,8 @@ class SqliteLog:
     """
 
     def __init__(self, path: str) -> None:
-        self.path, self._lock = as_path(path), threading.Lock()
+        self.path = as_path(path)
+        self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
 
     @contextmanager
@@ -99,10 +97,11 @@ class SqliteLog:
 
     def bookmark(self, model: str) -> Bookmark:
         with self._transaction() as sql:
-            first = (
-                "INSERT OR IGNORE INTO bookmarks SELECT ?, ?, coalesce(max(position), 0), 0, x'' FROM batches"
+            sql.execute(
+                "INSERT OR IGNORE INTO bookmarks SELECT ?, ?, coalesce(max(position), 0), 0, x''"
+                " FROM batches",
+                (model, time.time()),
             )
-            sql.execute(first, (model, time.time()))
             query = "SELECT start, position, snapshot FROM bookmarks WHERE model = ?"
             return Bookmark(*sql.execute(query, (model,)).fetchone())
 
@@ -139,7 +138,7 @@ class RedisLog:
             limits = {"socket_connect_timeout": 1, "socket_timeout": 3, "retry": Retry(NoBackoff(), 0)}
             self._client: Any = redis.Redis.from_url(url, protocol=2, **limits)
         except ValueError as error:
-            raise InputError(f"--events is no Redis URL: {error}.") from None
+            raise InputError(f"--events is not a Redis URL: {error}.") from None
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
@@ -149,10 +148,10 @@ class RedisLog:
             raise Unavailable(f"Redis: {error}".rstrip(".")) from None
 
     def append(self, key: str | None, batch: bytes) -> int | None:
-        keys = [self._STREAM, *[f"lowcross:key:{key}"] * bool(key)]
+        keys = [self._STREAM, f"lowcross:key:{key}"] if key else [self._STREAM]
         with self._connected() as client:
             entry = client.eval(self._APPEND, len(keys), *keys, batch, KEPT_SECONDS)
-        return entry and _position(entry)
+        return _position(entry) if entry else None
 
     def read(self, after: int) -> list[tuple[int, bytes]]:
         with self._connected() as client:

@@ -48,7 +48,7 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
     """Write the file, and beside it OUT.data if the weights are too large for it."""
     encoder = scorer.encoder
     if out.exists() and not (out.is_file() and out.suffix == ".onnx"):
-        raise InputError(f"{out} exists and is no .onnx file. Give a name such as model.onnx.")
+        raise InputError(f"{out} exists and is not an .onnx file. Give a name such as model.onnx.")
     vocabularies = [encoder.vocabulary(item) for item in encoder.fields if item.slots]
     keys = sum(vocabulary.values.nbytes + 8 * len(vocabulary.values) for vocabulary in vocabularies)
     keys += 16 * len(encoder.counters.keys) if encoder.counters else 0
@@ -133,10 +133,12 @@ def _cells(graph: Graph, encoder: Encoder) -> dict[str, Value]:
         for column, name in _input_names(encoder).items()
     }
     for ids in (True, False):
-        kinds = (
-            column for column, feature in encoder.features.items() if (feature.role == "categorical") == ids
-        )
-        if texts := [column for column in kinds if cells[column].dtype is str]:
+        texts = [
+            column
+            for column, feature in encoder.features.items()
+            if cells[column].dtype is str and (feature.role == "categorical") == ids
+        ]
+        if texts:
             tidy = trimmed(join([cells[column].expand() for column in texts]), ids=ids)
             cells |= {column: tidy.columns(index) for index, column in enumerate(texts)}
     return cells
@@ -205,13 +207,14 @@ def _external(array: np.ndarray, name: str, path: Path) -> onnx.TensorProto:
 
 def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
     """Raw rows made of known values, mostly common ones, and of unseen values and blanks."""
-    random, rows = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    rows = {}
     for name, feature in encoder.features.items():
         known = []
-        if feature.fields[0].slots and len(
-            values := encoder.vocabulary(feature.fields[0]).values.drop_null()
-        ):
-            known = values.take((len(values) * random.random(200) ** 4).astype(int)).to_pylist()
+        if feature.fields[0].slots:
+            values = encoder.vocabulary(feature.fields[0]).values.drop_null()
+            if len(values):
+                known = values.take((len(values) * random.random(200) ** 4).astype(int)).to_pylist()
         dtype = object if feature.onnx_type() is str else feature.onnx_type()
         rows[name] = random.choice(np.array(feature.examples(known, random), dtype), _CHECKED_ROWS)
     return rows
@@ -230,7 +233,7 @@ def _difference(scorer: Scorer, path: Path) -> float:
     options.intra_op_num_threads = thread_count()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {name: rows[column] for column, name in _input_names(scorer.encoder).items()}
-    # A value or a score may be of any size, so its difference counts beside that size.
+    # A value or a score may be of any size, so its difference is measured relative to that size.
     pairs = zip(session.run(None, feed), ours.values(), strict=True)
     return float(np.max([np.abs(theirs - own).max() / np.abs(own).max(initial=1) for theirs, own in pairs]))
 

@@ -21,7 +21,8 @@ from lowcross.live.state import Records, State
 from lowcross.progress import logger
 from lowcross.scoring.scorer import Scorer
 
-SNAPSHOT_ROWS, SNAPSHOT_SECONDS = 500_000, 3600  # A snapshot is due after this many rows, or this long.
+SNAPSHOT_ROWS = 500_000  # A snapshot is due after this many rows,
+SNAPSHOT_SECONDS = 3600  # or this long after the last one.
 _RECEIVED = struct.Struct("<d")  # A batch is the time at which it came, and then the request's body.
 
 
@@ -31,8 +32,10 @@ class Follower:
     def __init__(self, scorer: Scorer, model: str) -> None:
         assert scorer.live
         self.scorer, self.live, self.model = scorer, scorer.live, model
-        self.start: int | None = None
-        self.position, self.unsaved_rows, self.saved_at = 0, 0, time.monotonic()
+        self.start: int | None = None  # the bookmark's start, once that has been read
+        self.position = 0  # of the last batch that was applied
+        self.unsaved_rows = 0
+        self.saved_at = time.monotonic()
 
     def events(self, rows: list[Any], received: float, check_clock: bool) -> Records:
         """The events of a batch. A row without a time happened when the batch came."""
@@ -81,10 +84,10 @@ class Follower:
         """Store a snapshot, from which a restart or a new replica goes on."""
         late = self.unsaved_rows and time.monotonic() - self.saved_at > SNAPSHOT_SECONDS
         if self.start is not None and (late or self.unsaved_rows >= SNAPSHOT_ROWS):
-            log.save(
-                self.model, Bookmark(self.start, self.position, safetensors.save(self.live.state.arrays()))
-            )
-            self.unsaved_rows, self.saved_at = 0, time.monotonic()
+            snapshot = safetensors.save(self.live.state.arrays())
+            log.save(self.model, Bookmark(self.start, self.position, snapshot))
+            self.unsaved_rows = 0
+            self.saved_at = time.monotonic()
 
 
 class Feed:
@@ -110,7 +113,7 @@ class Feed:
 
     @contextmanager
     def switching(self, scorer: Scorer, model: str) -> Iterator[None]:
-        """Bring a new model up to date. Events wait only for the last of that, and for the block."""
+        """Bring a new model up to date. New events wait only during the final catch-up and the block."""
         follower = Follower(scorer, model) if scorer.live else None
         if follower:
             with suppress(Unavailable), self._using_log():
@@ -131,10 +134,9 @@ class Feed:
 
     def post(self, body: bytes) -> Answer:
         """Answer `/events` with how many `rows` were taken, and whether the id is a `duplicate`."""
-        content, received = parse(body, "rows"), time.time()
-        if not isinstance(name := content.get("id"), str | int | None):
-            raise InputError('"id" must be text.')
-        key = None if name in (None, "") else hashlib.sha256(json.dumps(str(name)).encode()).hexdigest()[:32]
+        content = parse(body, "rows")
+        received = time.time()
+        key = _batch_key(content.get("id"))
         try:
             with self._lock, self._using_log():
                 if self._follower is None:
@@ -151,6 +153,16 @@ class Feed:
                 503, f"the event log cannot be reached ({error}). Send the batch again, with its id."
             ) from None
         rows = 0 if position is None else len(content["rows"])
-        return Answer(
-            {"rows": rows, "duplicate": position is None} | ({"missing": missing} if missing else {}), rows
-        )
+        answer: dict[str, Any] = {"rows": rows, "duplicate": position is None}
+        if missing:
+            answer["missing"] = missing
+        return Answer(answer, rows)
+
+
+def _batch_key(name: Any) -> str | None:
+    """The key of fixed length by which the log knows a batch's id, if the batch has one."""
+    if name is None or name == "":
+        return None
+    if not isinstance(name, str | int):
+        raise InputError('"id" must be text.')
+    return hashlib.sha256(json.dumps(str(name)).encode()).hexdigest()[:32]

@@ -17,18 +17,22 @@ from lowcross.tables.chunk import Chunk
 
 WINDOW_ROWS = 100_000  # Drift is judged on at most this many of the latest rows.
 _GATHERED_ROWS = 2000  # Small requests are looked at together, which spares each the fixed cost.
+_REQUEST_ROWS = 10  # Each request counts for this many more rows, which bounds how many are kept waiting.
 
 
 class Monitor:
-    """Belongs to one model."""
+    """Gathers the figures of one model from the rows that it scores."""
 
     def __init__(self, scorer: Scorer) -> None:
-        self.scorer, self.unknown_keys, self.stale = scorer, Counter[str](), False
+        self.scorer = scorer
+        self.unknown_keys = Counter[str]()
+        self.stale = False
         encoder = scorer.encoder
         ids = [f.fields[0] for f in encoder.features.values() if not (f.NUMERIC or f.COMPUTED)]
         self._id_slots = {item.column: encoder.layout.slots(item)[0] for item in ids}
         self._unknown_ids = np.zeros(len(ids), np.int64)
-        self._drift, self._drifted = Drift(encoder), set[str]()
+        self._drift = Drift(encoder)
+        self._drifted = set[str]()  # the columns that drifted in the window before this one
         self._waiting: list[Encoded] = []
         self._chunks: list[Chunk] = []
         self._lock = threading.Lock()
@@ -38,7 +42,7 @@ class Monitor:
         with self._lock:
             self._waiting.append(rows)
             self._chunks = list(chunks)
-            if sum(len(item.codes) + 10 for item in self._waiting) >= _GATHERED_ROWS:
+            if sum(len(item.codes) + _REQUEST_ROWS for item in self._waiting) >= _GATHERED_ROWS:
                 self._look()
 
     def note_staleness(self, stale: bool) -> None:
@@ -53,19 +57,21 @@ class Monitor:
         if not self._waiting:
             return
         codes, _, numbers = zip(*self._waiting, strict=True)
-        rows, self._waiting = Encoded(np.concatenate(codes), np.empty(0), np.hstack(numbers)), []
+        rows = Encoded(np.concatenate(codes), np.empty(0), np.hstack(numbers))
+        self._waiting = []
         self._unknown_ids += (rows.codes[:, list(self._id_slots.values())] == UNKNOWN).sum(axis=0)
         self._drift.add(rows, *self._chunks)
         if self._drift.rows >= WINDOW_ROWS:
-            self._drifted, self._drift = set(self._drift.columns()), Drift(self.scorer.encoder)
+            self._drifted = set(self._drift.columns())
+            self._drift = Drift(self.scorer.encoder)
 
     def metrics(self) -> Iterator[Metric]:
         """The figures as they stand."""
         with self._lock:
             self._look()
-            drifted = set(self._drift.columns()) | (
-                self._drifted if self._drift.rows < _GATHERED_ROWS else set()
-            )
+            drifted = set(self._drift.columns())
+            if self._drift.rows < _GATHERED_ROWS:  # The new window is too short to clear a column yet.
+                drifted |= self._drifted
         ids = CounterMetricFamily(
             "lowcross_unknown_ids", "Scored ids that training never saw", labels=["column"]
         )

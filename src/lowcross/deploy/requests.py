@@ -1,4 +1,4 @@
-"""What each route's request holds and what it is answered. The cells are read in `rows.py`."""
+"""What each route's request and its answer hold. The cells are read in `rows.py`."""
 
 import json
 import math
@@ -57,9 +57,8 @@ def _count(content: dict[str, Any], key: str, most: float = math.inf) -> int | N
     """An optional whole number of the request."""
     value = content.get(key)
     if value is not None and not (type(value) is int and 1 <= value <= most):
-        raise InputError(
-            f'"{key}" must be a whole number of at least 1{f" and at most {most}" * (most < math.inf)}.'
-        )
+        limit = f" and at most {most}" if most < math.inf else ""
+        raise InputError(f'"{key}" must be a whole number of at least 1{limit}.')
     return value
 
 
@@ -69,28 +68,29 @@ class _Scores:
     def __init__(
         self, scorer: Scorer, rows: Rows, monitor: Monitor, content: dict[str, Any], returned: int
     ) -> None:
-        self.reason_count, label = _count(content, "reasons", MOST_REASONS), content.get("label")
+        self.reason_count = _count(content, "reasons", MOST_REASONS)
         if self.reason_count and returned > MAX_EXPLAINED:
             raise Refusal(
                 413, f'reasons are given for at most {MAX_EXPLAINED} rows. Send fewer, or set "top_k".'
             )
+        label = content.get("label")
         self._reasons = scorer.reasons(label and str(label)) if self.reason_count else None
-        logits, self._encoded = [np.empty((0, len(scorer.labels)), np.float32)], []
+        self._encoded = []
+        logits = [np.empty((0, len(scorer.labels)), np.float32)]
         for encoded, found in scored(scorer, rows, monitor):
             logits.append(found)
-            self._encoded += [encoded[:2]] if self._reasons else []
+            if self._reasons:
+                self._encoded.append((encoded.codes, encoded.values))
         self.outputs: Arrays = scorer.outputs(np.concatenate(logits))
 
     def reasons(self, rows: np.ndarray | slice) -> list[list[dict[str, Any]]]:
         if not (self._reasons and self.reason_count and self._encoded):
             return []
         codes, values = (np.concatenate(arrays)[rows] for arrays in zip(*self._encoded, strict=True))
-        found = zip(
-            *(array.tolist() for array in self._reasons.strongest(codes, values, self.reason_count)),
-            strict=True,
-        )
+        names, effects = self._reasons.strongest(codes, values, self.reason_count)
         return [
-            [{"reason": name, "effect": effect} for name, effect in zip(*row, strict=True)] for row in found
+            [{"reason": name, "effect": effect} for name, effect in zip(*row, strict=True)]
+            for row in zip(names.tolist(), effects.tolist(), strict=True)
         ]
 
 
@@ -125,7 +125,8 @@ def rank(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
 
 def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
     """The JSON schema of each route's body, with the model's own columns."""
-    features, any_value = scorer.encoder.features, {"type": ["string", "number", "boolean", "null"]}
+    features = scorer.encoder.features
+    any_value = {"type": ["string", "number", "boolean", "null"]}
     cells = {name: features[name].JSON_SCHEMA if name in features else any_value for name in scorer.needs}
     row = {"type": "object", "properties": cells}
     required = [name for name in scorer.columns if name != scorer.settings.time]
@@ -137,7 +138,7 @@ def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
         "/predict": {
             "type": "object",
             "required": ["rows"],
-            "properties": {"rows": rows | {"items": row | {"required": required}}} | why,
+            "properties": {"rows": rows | {"items": row | {"required": required}}, **why},
         },
         "/rank": {
             "type": "object",
@@ -146,8 +147,8 @@ def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
                 "context": row,
                 "candidates": rows | {"items": row},
                 "top_k": {"type": "integer", "minimum": 1},
-            }
-            | why,
+                **why,
+            },
         },
         "/events": {
             "type": "object",

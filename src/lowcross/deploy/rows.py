@@ -17,7 +17,7 @@ from lowcross.features.side_tables import Join
 from lowcross.live.columns import as_columns, is_stale
 from lowcross.scoring.scorer import Scorer
 from lowcross.tables import times
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, folded
 from lowcross.tables.records import RecordChunk
 
 CONTEXT = "context"
@@ -55,20 +55,22 @@ def _columns(scorer: Scorer, names: Iterable[str]) -> Columns:
 
 def _now(scorer: Scorer, now: float) -> Record:
     """The cell that stands in for a row's missing time."""
-    name, live = scorer.settings.time, scorer.live
-    feature = scorer.encoder.features.get(name or "")
-    if live:
-        name, seconds = live.spec.time, live.spec.clock(now)
+    feature = scorer.encoder.features.get(scorer.settings.time or "")
+    if scorer.live:
+        spec = scorer.live.spec
+        name, naive = spec.time, spec.naive
+        seconds = spec.clock(now)
     elif isinstance(feature, TimeFeature):
-        name, seconds = feature.name, times.clock(now, feature.zoning == "naive")
+        name, naive = feature.name, feature.zoning == "naive"
+        seconds = times.clock(now, naive)
     else:
         return {}
-    zone = "" if (live.spec.naive if live else getattr(feature, "zoning", "") == "naive") else "Z"
+    zone = "" if naive else "Z"
     return {name: None if seconds is None else f"{np.datetime64(int(1000 * seconds), 'ms')}{zone}"}
 
 
 def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]:
-    """The records, with the time of day in those that have no time."""
+    """The records, with `now` in those that lack the time column or, with `blanks_too`, leave it blank."""
     for name in now:
         records = [
             row | now if name not in row or (blanks_too and row[name] is None) else row for row in records
@@ -79,7 +81,8 @@ def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]
 def read_rows(records: list[Any], scorer: Scorer) -> Rows:
     """Rows that each hold every column, or the key by which a side table gives it."""
     features = _columns(scorer, scorer.needs)
-    named = _timed(_with_model_names(records, features, "rows"), _now(scorer, time.time()), bool(scorer.live))
+    named = _with_model_names(records, features, "rows")
+    named = _timed(named, _now(scorer, time.time()), blanks_too=bool(scorer.live))
     _require(named, set(scorer.columns), features, "rows")
     chunk, _, unknown = _joined(named, features, "rows", scorer)
     return Rows(chunk, unknown)
@@ -95,7 +98,7 @@ def read_outcomes(records: list[Any], scorer: Scorer, received: float) -> Chunk:
     chunk, _, _ = _joined(named, features, "rows", scorer)
     if len(blank := np.flatnonzero(~is_labelled(labels.read(chunk)))):
         raise chunk.error(
-            labels.columns[0], blank[0], "is no label. Send an event once its outcome is known."
+            labels.columns[0], blank[0], "is not a label. Send an event once its outcome is known."
         )
     return chunk
 
@@ -103,9 +106,9 @@ def read_outcomes(records: list[Any], scorer: Scorer, received: float) -> Chunk:
 def missing_columns(records: list[Record], scorer: Scorer) -> list[str]:
     """The columns that live features read and that no event has. The keys that need them do not move."""
     assert scorer.live
-    sent = {name.strip().casefold() for name in set[str]().union(*records)}
+    sent = set(map(folded, set[str]().union(*records)))
     needed = [name for name in scorer.with_keys(scorer.live.spec.needs[1:]) if name not in scorer.joined]
-    return [name for name in needed if records and name.strip().casefold() not in sent]
+    return [name for name in needed if records and folded(name) not in sent]
 
 
 def read_candidates(context: Any, records: list[Any], scorer: Scorer) -> Rows:
@@ -114,7 +117,7 @@ def read_candidates(context: Any, records: list[Any], scorer: Scorer) -> Rows:
     if not isinstance(context, dict):
         raise InputError('"context" must be an object of the columns that all candidates share.')
     shared = _renamed(context, _model_names(context, features, CONTEXT))
-    (shared,) = _timed([shared], _now(scorer, time.time()), bool(scorer.live))
+    (shared,) = _timed([shared], _now(scorer, time.time()), blanks_too=bool(scorer.live))
     named = _with_model_names(records, features, "candidates")
     for index, (record, row) in enumerate(zip(records, named, strict=True)):
         if record and not row:
@@ -134,7 +137,8 @@ def _joined(
     everywhere = sent.intersection(*records) if scorer.tables or origin == "candidates" else sent
     given = dict.fromkeys(everywhere, np.ones(len(records), bool))
     given |= {name: np.array([name in row for row in records]) for name in sent - everywhere}
-    chunk, unknown = _chunk(records, features, sent, origin), Counter[str]()
+    chunk = _chunk(records, features, sent, origin)
+    unknown = Counter[str]()
     for join in map(Join, scorer.tables):
         if join.table.key in given:
             filled = replace(chunk, columns={name: chunk.columns[name] for name in given})
@@ -146,7 +150,7 @@ def _joined(
 
 
 def _with_live_features(scorer: Scorer, rows: Rows, monitor: Monitor) -> Rows:
-    """Each row gets its own, since they depend on the context and the candidate together."""
+    """Add the live features to each row, since they depend on the context and the candidate together."""
     assert scorer.live
     spec, state = scorer.live.spec, scorer.live.state
     values = spec.values(rows.own)
@@ -170,14 +174,14 @@ def scored(scorer: Scorer, rows: Rows, monitor: Monitor) -> Iterator[tuple[Encod
     """Batches of the rows, encoded and as logits. The context is encoded once, however many rows share it."""
     if scorer.live and len(rows.own):
         rows = _with_live_features(scorer, rows, monitor)
-    encoder, own, context = scorer.encoder, rows.own, [] if rows.context is None else [rows.context]
+    encoder, own = scorer.encoder, rows.own
+    context = [] if rows.context is None else [rows.context]
     shared = encoder.encode(context[0], count=False) if context and len(own) else None
     size = max(BATCH_BYTES // encoder.layout.row_bytes, 1)
     for start in range(0, len(own), size):
         part = slice(start, start + size)
-        chunk = replace(
-            own, columns={name: cells[part] for name, cells in own.columns.items()}, rows=own.rows[part]
-        )
+        columns = {name: cells[part] for name, cells in own.columns.items()}
+        chunk = replace(own, columns=columns, rows=own.rows[part])
         given = {name: marks[part] for name, marks in rows.given.items()}
         encoded = encoder.encode(chunk) if shared is None else encoder.encode_over(shared, chunk, given)
         yield encoded, scorer.logits(encoded.codes, encoded.values)
@@ -190,15 +194,13 @@ def _model_names(keys: Iterable[str], features: Columns, place: str) -> dict[str
     names = {key: key for key in keys if key in features}
     free: dict[str, list[str]] = {}
     for name in features.keys() - names.keys():
-        free.setdefault(name.strip().casefold(), []).append(name)
-    found = [
-        (key, name) for key in keys if key not in features for name in free.get(key.strip().casefold(), ())
-    ]
+        free.setdefault(folded(name), []).append(name)
+    found = [(key, name) for key in keys if key not in features for name in free.get(folded(key), ())]
     key_uses, name_uses = Counter(key for key, _ in found), Counter(name for _, name in found)
     if unclear := sorted({name for key, name in found if key_uses[key] > 1 or name_uses[name] > 1}):
         raise InputError(
             f"{place}: letter case alone leaves it unclear which key is column {listing(unclear)}."
-            " Write the name exactly so."
+            " Spell the key exactly as the column."
         )
     return names | dict(found)
 
@@ -209,7 +211,8 @@ def _renamed(record: Record, names: Mapping[str, str]) -> Record:
 
 def _with_model_names(records: list[Any], features: Columns, origin: str) -> list[Record]:
     """The records under the model's column names. One that has none of those columns becomes empty."""
-    named, known = [], dict[tuple[str, ...], dict[str, str] | None]()
+    named = []
+    known: dict[tuple[str, ...], dict[str, str] | None] = {}  # None if these keys need no renaming
     for index, record in enumerate(records):
         if not isinstance(record, dict):
             raise InputError(f"{origin}[{index}]: a row must be an object of columns and values.")
@@ -238,8 +241,8 @@ def _chunk(records: list[Record], features: Columns, sent: Collection[str], orig
         lists = features[name]
         for index, cell in enumerate(cells):
             if not _SCALARS.issuperset(map(type, cell if lists and isinstance(cell, list) else [cell])):
+                or_list = ", or a list of them" if lists else ""
                 raise InputError(
-                    f"{chunk.place(index)}, column {name!r}: send a string,"
-                    f" a number or null{', or a list of them' * lists}."
+                    f"{chunk.place(index)}, column {name!r}: send a string, a number or null{or_list}."
                 )
     return chunk

@@ -32,6 +32,7 @@ from lowcross.progress import logger
 from lowcross.scoring.scorer import Backend
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_RELAY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
 _REFUSAL_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -45,7 +46,9 @@ class _Lane:
     """Handles requests one at a time, off the event loop, which keeps memory flat."""
 
     def __init__(self, rows: prometheus.Counter) -> None:
-        self.rows, self.turn, self.worker = rows, asyncio.Lock(), ThreadPoolExecutor(1, "lowcross-server")
+        self.rows = rows
+        self.turn = asyncio.Lock()
+        self.worker = ThreadPoolExecutor(1, "lowcross-server")
 
 
 class _ModelMetrics(Collector):
@@ -70,9 +73,7 @@ def _check_sender(request: Request, token: str | None) -> None:
     with suppress(ValueError):
         address = ipaddress.ip_address(request.client.host if request.client else "")
         # A proxy or a web page in a browser may be on this machine, and speak for someone who is not.
-        relayed = any(
-            name in request.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
-        )
+        relayed = any(name in request.headers for name in _RELAY_HEADERS)
         if (getattr(address, "ipv4_mapped", None) or address).is_loopback and not relayed:
             return
     raise requests.Refusal(
@@ -112,10 +113,12 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
                     if waits and await request.is_disconnected():
                         raise requests.Refusal(400, "the connection closed before the request's turn came.")
                     work = lane.worker.submit(lambda: handle(served, body.read()))
-                    status, (content, rows) = 200, await asyncio.wrap_future(work)
+                    content, rows = await asyncio.wrap_future(work)
             lane.rows.inc(rows)
+            status = 200
         except InputError as error:
-            status, content = getattr(error, "status", 422), {"detail": str(error)}
+            status = error.status if isinstance(error, requests.Refusal) else 422
+            content = {"detail": str(error)}
             # The worker's future and the error refer to each other, which would keep the parsed body alive.
             traceback.clear_frames(error.__traceback__)
         except Exception:
@@ -130,7 +133,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
         "/predict",
         description="Returns `probabilities`, one for each row, and the `model`'s id."
         " With several labels or a blend, `outputs` holds every output."
-        " Send `reasons` to get so many of the columns or crosses that moved each row most.",
+        " Send `reasons` to get that many of the columns or crosses that moved each row most.",
     )
     async def predict(request: Request) -> Response:
         return await answer(
@@ -159,12 +162,10 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     @app.get("/health", description="The model being served and, if a newer one was refused, why.")
     async def health() -> dict[str, Any]:
         served = watcher.current
-        live = (
-            {"stale": served.monitor.stale, "event_log": watcher.feed.problem or "ok"}
-            if served.scorer.live
-            else {}
-        )
-        return {"status": "ok", "model": served.id, "refused": watcher.refused or None} | live
+        report: dict[str, Any] = {"status": "ok", "model": served.id, "refused": watcher.refused or None}
+        if served.scorer.live:
+            report |= {"stale": served.monitor.stale, "event_log": watcher.feed.problem or "ok"}
+        return report
 
     @app.get("/metrics", description="Prometheus metrics.")
     def metrics() -> Response:
@@ -204,10 +205,9 @@ def serve(
 ) -> None:
     """Answer requests until Ctrl-C or SIGTERM. `sources` are a `Watcher`'s own arguments."""
     watcher = Watcher(folder, backend, **sources)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise InputError(
             f"cannot listen on {host}:{port}: {error.strerror}. Give another --port or --host."

@@ -17,7 +17,9 @@ from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.folder import load_model, model_id
 from lowcross.scoring.scorer import Backend, Scorer
 
-POLL_SECONDS, EVENT_SECONDS = 1.0, 0.1  # between looks at the folder, and at the event log
+POLL_SECONDS = 1.0  # between looks at the folder
+EVENT_SECONDS = 0.1  # between looks at the event log
+_MODEL_SUFFIXES = (".json", ".safetensors", ".arrow")
 
 
 class Served(NamedTuple):
@@ -45,24 +47,25 @@ class Watcher:
         join: Any = None,
         blend: Any = None,
     ) -> None:
-        self.folder, self.backend, self.join, self.refused = folder, backend or CpuBackend(), join, ""
-        # A link keeps its log when it is moved on.
+        self.folder, self.join, self.blend = folder, join, blend
+        self.backend = backend or CpuBackend()
+        self.refused = ""
+        # A symbolic link is not resolved, so it keeps its log when it is pointed at a newer model.
         named = folder if folder.name.strip(".") else folder.resolve()
         self.feed = Feed(open_log(events or f"{named}.events.sqlite"))
-        self.blend, self._seen = blend, self._stamps()
+        self._seen = self._stamps()
         self._load()
 
     def _stamps(self) -> list[tuple[int, ...]]:
         try:
-            files = (
-                path for path in self.folder.iterdir() if path.suffix in (".json", ".safetensors", ".arrow")
-            )
+            files = (path for path in self.folder.iterdir() if path.suffix in _MODEL_SUFFIXES)
             return sorted((s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files))
         except OSError:
             return []
 
     def _load(self) -> None:
-        scorer, name = load_model(self.folder, self.backend).blending(self.blend), model_id(self.folder)
+        scorer = load_model(self.folder, self.backend).blending(self.blend)
+        name = model_id(self.folder)
         if self._stamps() != self._seen:
             raise InputError(f"{self.folder} changed while it was read. Try again.")
         if self.join:
