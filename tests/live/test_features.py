@@ -13,7 +13,7 @@ from support import LIVE, QUICK, news, quick
 import lowcross
 from lowcross import InputError
 from lowcross.features.index import text_keys
-from lowcross.live import timeline
+from lowcross.live import coverage, timeline
 from lowcross.live.state import Records, State
 from lowcross.tables import source
 
@@ -234,3 +234,11 @@ def test_attention_finds_the_candidate_in_a_list_where_the_mean_cannot():
         for options in ({"attend": "history=item_id"}, {"share": "history=item_id"})
     ]
     assert aucs[0] > 0.8 > aucs[1] + 0.1
+
+
+def test_periods_are_joined_if_they_overlap_or_are_too_many(monkeypatch):
+    monkeypatch.setattr(coverage, "_MOST_PERIODS", 3)
+    periods = [[0, 1], [2, 3], [6, 7]]
+    assert coverage.with_period(periods, [-np.inf, -np.inf]) == periods
+    assert coverage.with_period(periods, [5, 8]) == [[0, 1], [2, 3], [5, 8]]
+    assert coverage.with_period(periods, [4, 5]) == [[0, 3], [4, 5], [6, 7]]

@@ -1,1 +1,1 @@
-"""Live features: what has lately happened to a user, an item and their pairs. One state serves everywhere."""
+"""Live features: what has lately happened to a user, an item and their pairs."""

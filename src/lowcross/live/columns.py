@@ -15,10 +15,12 @@ from lowcross.tables.chunk import Chunk
 
 def as_columns(spec: LiveSpec, seen: Readings) -> dict[str, pa.Array]:
     """One column for each key, for the clock and for the history. Each cell is a list of fixed length."""
-    arrays = [*seen.statistics.transpose(1, 0, 2), seen.overdue, seen.histories]
+    arrays = [*seen.statistics.transpose(1, 0, 2), seen.overdue]
+    if spec.history:
+        arrays.append(seen.histories)
     return {
         name: pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array.shape[1])
-        for name, array in zip(spec.columns, arrays, strict=False)
+        for name, array in zip(spec.columns, arrays, strict=True)
     }
 
 
@@ -39,7 +41,8 @@ class LiveColumns:
             values = self.spec.values(chunk)
             seen = self.origin.read(values)
             self.early += int((values[self.spec.time] < self.origin.newest - self.spec.delay).sum())
-        self.rows, self.stale = self.rows + len(chunk), self.stale + int(is_stale(self.spec, seen).sum())
+        self.rows += len(chunk)
+        self.stale += int(is_stale(self.spec, seen).sum())
         self.longest_wait = float(seen.overdue.max(initial=self.longest_wait))
         return as_columns(self.spec, seen)
 
@@ -48,9 +51,8 @@ class LiveColumns:
         if self.stale > 0.2 * self.rows:
             wait = times.span_name(self.longest_wait + self.spec.patience)
             evidence = (
-                f"{self.stale:,} of {self.rows:,} rows come long after the newest event that they see, by"
-                " up to"
-                f" {wait}, so their live features are out of date."
+                f"{self.stale:,} of {self.rows:,} rows come long after the newest event that they see,"
+                f" by up to {wait}, so their live features are out of date."
             )
             advice = (
                 "Give the model the events since then with `observe` or, for a labelled log, pass --replay."
@@ -61,9 +63,8 @@ class LiveColumns:
                 f"{self.early:,} of {self.rows:,} rows are older than the model's newest event, so their live"
                 " features see their future, and perhaps their own labels."
             )
-            found.append(
-                finding("future", evidence, "To score a past log as it would have gone, pass --replay.")
-            )
+            advice = "To score a past log as it would have gone, pass --replay."
+            found.append(finding("future", evidence, advice))
         return found
 
 

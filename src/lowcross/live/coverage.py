@@ -3,7 +3,9 @@
 import numpy as np
 
 Periods = list[list[float]]  # each with its first and its last time
-_MOST_PERIODS, _SAMPLED, _EXTREMES = 1000, 1000, 100
+_MOST_PERIODS = 1000
+_SAMPLED = 1000  # times that are sampled from each chunk
+_EXTREMES = 100  # times that are kept from each end of a chunk
 
 
 class Extent:
@@ -39,11 +41,13 @@ def covered(periods: Periods, seconds: np.ndarray) -> np.ndarray:
 
 
 def with_period(periods: Periods, new: list[float]) -> Periods:
-    """The periods in order, with those joined that overlap. Of too many, the oldest are joined."""
+    """The periods in order, with overlapping ones joined. If there are too many, the oldest two are too."""
     joined: Periods = []
     for start, end in sorted([*periods, new]):
-        if joined and (start <= joined[-1][1] or (len(joined) == 1 and len(periods) >= _MOST_PERIODS)):
-            joined[-1][1], periods = max(joined[-1][1], end), []
+        if joined and start <= joined[-1][1]:
+            joined[-1][1] = max(joined[-1][1], end)
         elif np.isfinite(start):
             joined.append([start, end])
+    if len(joined) > _MOST_PERIODS:
+        joined[:2] = [[joined[0][0], joined[1][1]]]
     return joined

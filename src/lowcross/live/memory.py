@@ -58,7 +58,11 @@ class LiveMemory:
         with safe_open(folder / FILE, "np") as file:
             description = json.loads(file.metadata()["live"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        trained = {name[8:]: array for name, array in arrays.items() if name.startswith("trained.")}
+        trained = {
+            name.removeprefix("trained."): array
+            for name, array in arrays.items()
+            if name.startswith("trained.")
+        }
         return cls(State(LiveSpec(**description.pop("spec")), arrays), trained or None, **description)
 
     def state_before(self, seconds: np.ndarray) -> State | None:
@@ -86,14 +90,14 @@ class LiveMemory:
 
     def events(self, chunk: Chunk, labels: Labels, now: float | None, negative_rate: float = 1.0) -> Records:
         """The events among some rows. With `now`, the time of day, one that lies in the future is refused."""
-        values, clicks = self.spec.values(chunk), labels.clicks(labels.read(chunk))
+        values = self.spec.values(chunk)
+        clicks = labels.clicks(labels.read(chunk))
         require_times(self.spec, chunk, values)
-        if now and len(
-            late := np.flatnonzero(values[self.spec.time] > horizon(self.spec, self.state.newest, now))
-        ):
-            raise chunk.error(
-                self.spec.time, late[0], "lies in the future. Check the sender's clock and zone."
-            )
+        if now:
+            future = np.flatnonzero(values[self.spec.time] > _horizon(self.spec, self.state.newest, now))
+            if len(future):
+                problem = "lies in the future. Check the sender's clock and zone."
+                raise chunk.error(self.spec.time, future[0], problem)
         return Records.of(self.spec, values, clicks).select(self.spec.counted(values, clicks, negative_rate))
 
     def observe(self, source: Source, labels: Labels, negative_rate: float, progress: Progress) -> int:
@@ -102,16 +106,18 @@ class LiveMemory:
         def read(task: str) -> Iterator[Chunk]:
             return progress.track(task, source.chunks([*self.spec.needs, *labels.among(source)]))
 
-        rows = blank = digest = known = 0
+        rows = blank = checksum = known = 0
         extent = Extent()
         for chunk in read("Checking events"):
             events = self.events(chunk, labels, time.time())
-            digest += int((events.keys.sum(axis=1) * (events.times.view(np.int64) | 1)).view(np.uint64).sum())
-            rows, blank = rows + len(chunk), blank + int((~is_labelled(labels.read(chunk))).sum())
+            checksum += _checksum(events)
+            rows += len(chunk)
+            blank += int((~is_labelled(labels.read(chunk))).sum())
             known += int(covered(self.periods, events.times).sum())
             extent.add(events.times)
         source.report_omissions(blank)
-        if (digest := zlib.crc32(str(digest % 2**64).encode())) in self.observed and rows > blank:
+        digest = zlib.crc32(str(checksum % 2**64).encode())
+        if digest in self.observed and rows > blank:
             raise InputError(f"the model has observed the rows of {source.name} before. Give only new rows.")
         if known > _MOST_LATE * rows:
             logger.warning(
@@ -125,6 +131,11 @@ class LiveMemory:
         self.observed = [*self.observed, digest][-_KEPT_DIGESTS:]
         self.periods = with_period(self.periods, extent.period())
         return rows - blank
+
+
+def _checksum(events: Records) -> int:
+    """A sum over the events, so neither their order nor their split into chunks changes it modulo 2^64."""
+    return int((events.keys.sum(axis=1) * (events.times.view(np.int64) | 1)).view(np.uint64).sum())
 
 
 def read_events(
@@ -146,7 +157,7 @@ def require_times(spec: LiveSpec, chunk: Chunk, values: Values) -> None:
         )
 
 
-def horizon(spec: LiveSpec, newest: float, now: float) -> float:
+def _horizon(spec: LiveSpec, newest: float, now: float) -> float:
     """The latest time that an event can have."""
     latest = now + (15 if spec.naive else 1) * 3600  # Local clocks are up to 14 hours ahead of UTC.
     if spec.time_form == "number" or newest > latest:  # This log does not keep to the real clock.

@@ -49,7 +49,7 @@ class LiveSpec:
     @property
     def columns(self) -> list[str]:
         """The columns that are computed."""
-        return [*self.key_columns, CLOCK, *[HISTORY] * bool(self.history)]
+        return [*self.key_columns, CLOCK, HISTORY] if self.history else [*self.key_columns, CLOCK]
 
     @property
     def sources(self) -> dict[str, tuple[str, ...]]:
@@ -81,14 +81,16 @@ class LiveSpec:
         """(rows, keys), with 0 where one of a key's columns is blank."""
         found = np.empty((len(values[self.time]), len(self.keys)), np.int64)
         for index, (first, *others) in enumerate(self.keys):
-            key, filled = (values[first] + index) * _ODD, values[first] != 0
+            key = (values[first] + index) * _ODD
+            filled = values[first] != 0
             for name in others:
-                key, filled = (key + values[name]) * _ODD, filled & (values[name] != 0)
+                key = (key + values[name]) * _ODD
+                filled &= values[name] != 0
             found[:, index] = key * filled
         return found
 
     def counted(self, values: Values, clicks: np.ndarray, negative_rate: float) -> np.ndarray:
-        """Which rows enter the state, of a log that kept this share of its non-clicks.
+        """Which rows enter the state. `negative_rate` is the share of non-clicks that their log kept.
 
         If training's log kept fewer, non-clicks are thinned alike, so that the network meets what it
         learned from.

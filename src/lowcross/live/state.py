@@ -69,7 +69,8 @@ class KeyTable:
         while True:
             room = max(int(_FULLEST * len(self.rows)) - self.used, 0)
             done, added = kernel(self.rows, self.rows.view(np.int64), room, order, *rest)
-            self.used, order = self.used + added, order[done:]
+            self.used += added
+            order = order[done:]
             if not len(order):
                 return
             if len(self.rows) < self.most_rows:
@@ -78,8 +79,10 @@ class KeyTable:
                 self._forget(worth(self.rows))
 
     def _forget(self, worths: np.ndarray) -> None:
-        bits, removed, count = self.rows.view(np.int64), np.zeros(len(self.rows), bool), self.used // 4
+        bits = self.rows.view(np.int64)
         used = np.flatnonzero(bits[:, KEY])
+        count = self.used // 4
+        removed = np.zeros(len(self.rows), bool)
         removed[used[np.argpartition(worths[used], count)[:count]]] = True
         live.remove_rows(bits, removed)
         self.used -= count
@@ -89,9 +92,11 @@ class State:
     """Fading counts for every key, and each user's latest items. The order of events does not matter."""
 
     def __init__(self, spec: LiveSpec, stored: Arrays | None = None) -> None:
-        self.spec, self._lock = spec, threading.Lock()
+        self.spec = spec
+        self._lock = threading.Lock()
         self._rates = np.array([1 / half_life for half_life in spec.half_lives] + [0.0])
         self._priors = np.array([(rate, max(2, 1 / min(rate, 1 - rate))) for rate in spec.base_rates], float)
+        self._statistics = len(spec.statistics)
         widths = SUMS + 2 * len(self._rates) * len(spec.base_rates), RECENT + 2 * spec.history
         stored = stored or {
             "counts": np.empty((0, widths[0])),
@@ -139,15 +144,16 @@ class State:
     def walk(self, records: Records, order: np.ndarray) -> Readings:
         """Visit the records in this order. Returns what the readings among them saw, in their own order."""
         spec, is_event = self.spec, records.is_event
-        outputs, count = np.where(is_event, -1, np.cumsum(~is_event) - 1), int((~is_event).sum())
-        statistics = np.empty(
-            (count, len(spec.keys), len(self._rates) * (1 + len(self._priors)) + 3), np.float32
-        )
-        histories, newest = np.empty((count, spec.history), np.int64), np.empty(len(order))
+        outputs = np.where(is_event, -1, np.cumsum(~is_event) - 1)  # each reading's row in the results
+        count = int((~is_event).sum())
+        statistics = np.empty((count, len(spec.keys), self._statistics), np.float32)
+        histories = np.empty((count, spec.history), np.int64)
+        newest = np.empty(len(order))  # for each record, the time of the newest event when it is visited
         keys, clicks = np.ascontiguousarray(records.keys), np.ascontiguousarray(records.clicks)
         with self._lock:
             newest[order] = np.maximum.accumulate(np.where(is_event, records.times, -np.inf)[order])
-            newest, self.events = np.maximum(newest, self.newest), self.events + len(order) - count
+            newest = np.maximum(newest, self.newest)
+            self.events += len(order) - count
             self.newest = float(newest.max(initial=self.newest))
             # Without events the clock stops. Otherwise everything would fade, and every item would look new.
             times = np.minimum(records.times, newest + spec.patience)

@@ -7,7 +7,6 @@ one stretch of time from all runs at once, so each run is read, and its results 
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from lowcross.threads import prefetched
 
 RUN_ROWS = 1 << 16
 WINDOW_RECORDS = 1 << 16  # that are walked at a time
+_WINDOW_SAMPLES = 256  # A window spans this many of the sampled moments.
 _IN_MEMORY = 32 << 20  # bytes; a shorter log never reaches the disk
 
 
@@ -32,12 +32,23 @@ class _Run(NamedTuple):
     offset: int  # of its records in their file
 
 
+class _Window(NamedTuple):
+    """The records of one stretch of time."""
+
+    runs: list[int]  # the index of each run that has some of them
+    parts: list[np.ndarray]  # the records of each of those runs
+    records: np.ndarray  # the parts, one after another
+    order: np.ndarray  # of the records in time
+
+
 class Timeline:
     """Takes a log's rows in their own order with `add`, and after `walk` gives each one's `readings`."""
 
     def __init__(self, state: State, scratch: Path | None = None) -> None:
-        self.state, self.spec, spec = state, state.spec, state.spec
-        self.rows, self._runs = 0, list[_Run]()
+        self.state = state
+        self.spec = spec = state.spec
+        self.rows = 0
+        self._runs: list[_Run] = []
         self._waiting: list[np.ndarray] = []
         self._moments: list[np.ndarray] = []  # a sample, by which the stretches are chosen
         self._last_run: tuple[_Run, np.ndarray] | None = None
@@ -61,14 +72,13 @@ class Timeline:
         records = np.empty(len(clicks), self._record)
         for name, array in events._asdict().items():
             records[name] = array
-        records["moment"], records["row"] = events.times, self.rows + np.arange(len(clicks))
+        records["moment"] = events.times
+        records["row"] = self.rows + np.arange(len(clicks))
         self._waiting.append(records[counted])
         # A reading never shares its moment with an event, and never sees one of its own time.
         moments = np.nextafter(events.times - self.spec.delay - lags, np.inf)
-        records["moment"], records["is_event"] = (
-            np.minimum(moments, np.nextafter(events.times, -np.inf)),
-            False,
-        )
+        records["moment"] = np.minimum(moments, np.nextafter(events.times, -np.inf))
+        records["is_event"] = False
         self._waiting.append(records)
         self.rows += len(clicks)
         if self.rows - self._written_rows() >= RUN_ROWS:
@@ -78,77 +88,78 @@ class Timeline:
         return self._runs[-1].first_row + self._runs[-1].rows if self._runs else 0
 
     def _write_run(self) -> None:
-        records, first = np.concatenate(self._waiting), self._written_rows()
-        records, self._waiting = records.take(np.argsort(records["moment"])), []
+        records = np.concatenate(self._waiting)
+        records = records.take(np.argsort(records["moment"]))
+        self._waiting = []
+        first = self._written_rows()
         self._runs.append(_Run(first, self.rows - first, len(records), self._records.tell()))
         self._records.write(records.view(np.uint8).data)
-        self._moments.append(records["moment"][:: max(WINDOW_RECORDS // 256, 1)].copy())
+        self._moments.append(records["moment"][:: max(WINDOW_RECORDS // _WINDOW_SAMPLES, 1)].copy())
 
     def _read_records(self, run: _Run, start: int, stop: int) -> np.ndarray:
         self._records.seek(run.offset + start * self._record.itemsize)
         return np.frombuffer(self._records.read((stop - start) * self._record.itemsize), self._record)
 
-    def _windows(self, pauses: Sequence[float]) -> Iterator[list[tuple[Any, ...]] | float]:
-        """The pieces of runs to walk together, each as the run's index and a range of its records.
-
-        Each of the `pauses` comes too, once every record up to that moment has.
-        """
-        edges = np.union1d(np.sort(np.concatenate([[np.inf], *self._moments]))[::-256], pauses)
-        bounds = np.zeros((2 * len(edges) + 1, len(self._runs)), np.int64)
+    def _windows(self, pauses: Sequence[float]) -> Iterator[_Window | float]:
+        """The windows in time order. Each of the `pauses` follows the last record up to that moment."""
+        sample = np.sort(np.concatenate([[np.inf], *self._moments]))
+        edges = np.union1d(sample[::-_WINDOW_SAMPLES], pauses)
+        # For each edge and run: how many records lie before the edge, and how many up to and including it.
+        before, through = np.zeros((2, len(edges), len(self._runs)), np.int64)
         for index, run in enumerate(self._runs):
             moments = self._read_records(run, 0, run.records)["moment"].copy()
-            bounds[1::2, index], bounds[2::2, index] = (
-                moments.searchsorted(edges, s) for s in ("left", "right")
-            )
-        for window, (starts, stops) in enumerate(pairwise(bounds)):
-            pieces = [(index, starts[index], stops[index]) for index in np.flatnonzero(stops > starts)]
-            # Records at an edge share one moment. There may be any number, and their order does not matter.
-            yield from ([piece] for piece in pieces) if window % 2 else filter(None, [pieces])
-            if window % 2 and edges[window // 2] in pauses:
-                yield float(edges[window // 2])
+            before[:, index] = moments.searchsorted(edges, "left")
+            through[:, index] = moments.searchsorted(edges, "right")
+        done = np.zeros(len(self._runs), np.int64)
+        for edge, starts, stops in zip(edges, before, through, strict=True):
+            if runs := np.flatnonzero(starts > done).tolist():
+                yield self._load(runs, done, starts)
+            # Any number of records may lie on the edge. Their order does not matter, so each run goes alone.
+            for index in np.flatnonzero(stops > starts).tolist():
+                yield self._load([index], starts, stops)
+            if edge in pauses:
+                yield float(edge)
+            done = stops
 
-    def _load(self, pieces: list[tuple[Any, ...]] | float) -> tuple[Any, ...] | float:
-        """A window's pieces, their records apart and together, and the order of those in time."""
-        if isinstance(pieces, float):
-            return pieces
-        parts = [self._read_records(self._runs[index], start, stop) for index, start, stop in pieces]
+    def _load(self, runs: list[int], starts: np.ndarray, stops: np.ndarray) -> _Window:
+        """A range of records from each of these runs. `starts` and `stops` have an entry for every run."""
+        parts = [self._read_records(self._runs[index], starts[index], stops[index]) for index in runs]
         records = np.concatenate([part.view(np.uint8) for part in parts]).view(self._record)
-        return pieces, parts, records, np.argsort(records["moment"], kind="stable")
+        return _Window(runs, parts, records, np.argsort(records["moment"], kind="stable"))
 
     def walk(self, progress: Progress, pauses: Sequence[float] = ()) -> dict[float, Arrays]:
         """Move the state through the whole log. Returns a copy of it at each of the moments in `pauses`."""
         if self.rows > self._written_rows():
             self._write_run()
         progress.start("Replaying events", self.rows)
-        filled, copies = [run.first_row for run in self._runs], {}
+        copies = {}
 
-        def visit(window: tuple[Any, ...] | float) -> tuple[Any, ...]:
-            if isinstance(window, float):
-                copies[window] = self.state.arrays()
-                return ()
-            pieces, parts, records, order = window
-            return (
-                pieces,
-                parts,
-                records,
-                self.state.walk(Records(*(records[name] for name in Records._fields)), order),
-            )
+        def walked() -> Iterator[tuple[_Window, Readings]]:
+            for window in prefetched(self._windows(pauses)):
+                if isinstance(window, float):
+                    copies[window] = self.state.arrays()
+                else:
+                    records = Records(*(window.records[name] for name in Records._fields))
+                    yield window, self.state.walk(records, window.order)
 
-        # Reading, walking and writing each go on while the others do.
-        for pieces, parts, records, seen in filter(
-            None, prefetched(map(visit, prefetched(map(self._load, self._windows(pauses)))))
-        ):
-            results = np.empty(len(seen.overdue), self._result)
-            for name, array in (("row", records["row"][~records["is_event"]]), *seen._asdict().items()):
-                results[name] = array
-            ends = np.cumsum([(~part["is_event"]).sum() for part in parts])
-            for (index, _, _), own in zip(pieces, np.split(results, ends[:-1]), strict=True):
-                self._results.seek(filled[index] * self._result.itemsize)
-                self._results.write(own.view(np.uint8).data)
-                filled[index] += len(own)
-            progress.advance(len(results))
+        filled = [run.first_row for run in self._runs]
+        for window, seen in prefetched(walked()):  # Reading, walking and writing run side by side.
+            self._write_results(window, seen, filled)
+            progress.advance(len(seen.overdue))
         self._records.close()
         return copies
+
+    def _write_results(self, window: _Window, seen: Readings, filled: list[int]) -> None:
+        """Append what a window's rows saw to their runs' results. `filled` holds each run's next place."""
+        results = np.empty(len(seen.overdue), self._result)
+        results["row"] = window.records["row"][~window.records["is_event"]]
+        for name, array in seen._asdict().items():
+            results[name] = array
+        ends = np.cumsum([(~part["is_event"]).sum() for part in window.parts])
+        for index, own in zip(window.runs, np.split(results, ends[:-1]), strict=True):
+            self._results.seek(filled[index] * self._result.itemsize)
+            self._results.write(own.view(np.uint8).data)
+            filled[index] += len(own)
 
     def readings(self, start: int, stop: int) -> Readings:
         """What these rows saw. Asking in order is quickest."""
