@@ -64,7 +64,8 @@ def gate(x0: Tensor, term: Tensor, bias: Tensor, x: Tensor, out: Tensor) -> Tens
 
 
 def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0: Tensor, add: bool) -> Tensor:
-    launch(dense.gate_backward, grad, x0, term, bias, grad_x0, add, sums := _block_sums(x0))
+    sums = _block_sums(x0)
+    launch(dense.gate_backward, grad, x0, term, bias, grad_x0, add, sums)
     return sums.sum(dim=0)
 
 
@@ -102,7 +103,8 @@ def gather(
 
 
 def spread(grad: Tensor, ids: Tensor, starts: Tensor, size: int) -> Tensor:
-    launch(embedding.spread, grad, ids, starts, out := grad.new_zeros(ids.numel(), size))
+    out = grad.new_zeros(ids.numel(), size)
+    launch(embedding.spread, grad, ids, starts, out)
     return out
 
 
@@ -115,11 +117,8 @@ def curves_backward(grad: Tensor, values: Tensor, offsets: Tensor, grad_knots: T
 
 
 def merge_repeats(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-    rows, sums, places = (
-        torch.empty_like(ids),
-        torch.empty_like(grads),
-        np.empty(embedding.places_for(len(ids)), np.int32),
-    )
+    rows, sums = torch.empty_like(ids), torch.empty_like(grads)
+    places = np.empty(embedding.places_for(len(ids)), np.int32)
     count = embedding.sum_by_id(
         grads.numpy(), ids[:, None].numpy(), np.arange(2), 0, 1, places, rows.numpy(), sums.numpy()
     )
@@ -130,11 +129,5 @@ def update_rows(
     state: tuple[Tensor, ...], rows: Tensor, grads: Tensor, grad_scale: Tensor, step: RowStep
 ) -> None:
     if grad_scale > 0:
-        launch(
-            embedding.update_rows,
-            *state,
-            rows,
-            grads,
-            np.float32(grad_scale.item()),
-            np.array(step, np.float32),
-        )
+        scale = np.float32(grad_scale.item())
+        launch(embedding.update_rows, *state, rows, grads, scale, np.array(step, np.float32))

@@ -17,7 +17,8 @@ class FusedStack:
 
     def __init__(self, weights: Sequence[Sequence[Tensor]]) -> None:
         downs, ups, biases = zip(*weights, strict=True)
-        self.depth, (self.width, self.rank) = len(downs), downs[0].shape
+        self.depth = len(downs)
+        self.width, self.rank = downs[0].shape
         wider, higher = -self.width % BLOCK, -self.rank % LANES
         factors = downs[0].new_zeros(2, self.depth, self.width + wider, self.rank + higher)
         factors[0, :, : self.width, : self.rank] = torch.stack(downs)
@@ -27,7 +28,7 @@ class FusedStack:
         self.biases = pad(torch.stack(biases), (0, wider)).view(self.depth, -1, BLOCK)
 
     def _scratch(self, x0: Tensor, arrays: int) -> tuple[Tensor, Tensor]:
-        """For each worker, so many arrays of panels, and two buffers to round factors to bfloat16 in."""
+        """For each worker, this many arrays of panels, and two buffers to round factors to bfloat16 in."""
         panels, block, rank = self.tall.shape[2:]
         workers = min(torch.get_num_threads(), -(-len(x0) // block))
         size = block * max(block, rank) // 2 if x0.dtype == torch.bfloat16 else 0
@@ -37,10 +38,8 @@ class FusedStack:
     def forward(self, x0: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the projections that the backward pass needs."""
         block, rank = self.tall.shape[3:]
-        out, projections = (
-            torch.empty_like(x0),
-            self.tall.new_empty(-(-len(x0) // block), self.depth, block, rank),
-        )
+        out = torch.empty_like(x0)
+        projections = self.tall.new_empty(-(-len(x0) // block), self.depth, block, rank)
         launch(cross.forward, x0, self.tall, self.flat, self.biases, projections, out, *self._scratch(x0, 3))
         return out, projections
 
@@ -48,23 +47,13 @@ class FusedStack:
         self, x0: Tensor, projections: Tensor, grad: Tensor
     ) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
         """The gradients of x0, and of each layer's down, up and bias."""
-        grad_x0, (scratch, buffers) = torch.empty_like(x0), self._scratch(x0, self.depth + 5)
+        grad_x0 = torch.empty_like(x0)
+        scratch, buffers = self._scratch(x0, self.depth + 5)
         sums = [
             item.new_empty(len(scratch), *item.shape) for item in (self.tall, self.biases, projections[0])
         ]
-        launch(
-            cross.backward,
-            x0,
-            grad.contiguous(),
-            projections,
-            self.tall,
-            self.flat,
-            self.biases,
-            grad_x0,
-            *sums,
-            scratch,
-            buffers,
-        )
+        weights = self.tall, self.flat, self.biases
+        launch(cross.backward, x0, grad.contiguous(), projections, *weights, grad_x0, *sums, scratch, buffers)
         downs, ups = sums[0].sum(dim=0).flatten(2, 3)[:, :, : self.width, : self.rank]
         biases = sums[1].sum(dim=0).flatten(1)[:, : self.width]
         return grad_x0, list(zip(downs, ups.mT, biases, strict=True))

@@ -64,7 +64,8 @@ def gather(
     table: Tensor, scale: Any, ids: Tensor, starts: Tensor, values: Tensor, dense: int, x0: Tensor
 ) -> None:
     x0[:, :dense] = values[:, :dense]
-    grid, size = (triton.cdiv(len(ids), ROWS), len(starts) - 1), table.shape[1]
+    grid = triton.cdiv(len(ids), ROWS), len(starts) - 1
+    size = table.shape[1]
     arguments = (_scalar(scale, x0), ids.contiguous(), starts, x0, *ids.shape, x0.shape[1], dense, size)
     _launch(gather_kernel, grid, table, *arguments, ROWS=ROWS, COLUMNS=triton.next_power_of_2(size))
 
@@ -98,16 +99,11 @@ def spread_kernel(
 
 
 def spread(grad: Tensor, ids: Tensor, starts: Tensor, size: int) -> Tensor:
-    out, fields, width = grad.new_empty(ids.numel(), size), len(starts) - 1, grad.shape[1]
+    out = grad.new_empty(ids.numel(), size)
+    fields, width = len(starts) - 1, grad.shape[1]
+    grid = triton.cdiv(len(ids), ROWS), fields
     arguments = (ids.contiguous(), starts, out, *ids.shape, width, width - fields * size, size)
-    _launch(
-        spread_kernel,
-        (triton.cdiv(len(ids), ROWS), fields),
-        grad,
-        *arguments,
-        ROWS=ROWS,
-        COLUMNS=triton.next_power_of_2(size),
-    )
+    _launch(spread_kernel, grid, grad, *arguments, ROWS=ROWS, COLUMNS=triton.next_power_of_2(size))
     return out
 
 
@@ -178,20 +174,8 @@ def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0:
     if not all(tensor.is_contiguous() for tensor in (grad, x0, term, bias, grad_x0)):
         return reference.gate_backward(grad, x0, term, bias, grad_x0, add)
     sums = x0.new_empty(_grid(x0)[0], x0.shape[1], dtype=torch.float32)  # by block, so no atomics are needed
-    _launch(
-        gate_backward_kernel,
-        _grid(x0),
-        grad,
-        x0,
-        term,
-        bias,
-        grad_x0,
-        sums,
-        *x0.shape,
-        ADD=add,
-        ROWS=ROWS,
-        COLUMNS=COLUMNS,
-    )
+    arguments = (grad, x0, term, bias, grad_x0, sums, *x0.shape)
+    _launch(gate_backward_kernel, _grid(x0), *arguments, ADD=add, ROWS=ROWS, COLUMNS=COLUMNS)
     return sums.sum(dim=0).to(bias.dtype)
 
 
@@ -230,16 +214,9 @@ def update_rows_kernel(
 def update_rows(
     state: tuple[Tensor, ...], rows: Tensor, grads: Tensor, grad_scale: Tensor, step: RowStep
 ) -> None:
-    (table, lag, squares), size = state, grads.shape[1]
-    arguments = (
-        lag,
-        squares,
-        rows,
-        grads,
-        grad_scale,
-        *(_scalar(value, table) for value in step),
-        len(rows),
-        size,
-    )
+    table, lag, squares = state
+    size = grads.shape[1]
+    scalars = [_scalar(value, table) for value in step]
+    arguments = (lag, squares, rows, grads, grad_scale, *scalars, len(rows), size)
     sizes = {"AVERAGING": lag.numel() > 0, "ROWS": ROWS, "COLUMNS": triton.next_power_of_2(size)}
     _launch(update_rows_kernel, (triton.cdiv(len(rows), ROWS),), table, *arguments, **sizes)

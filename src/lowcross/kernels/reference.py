@@ -142,7 +142,8 @@ def update_rows(
     """
     table, lag, squares = state
     go = (rows >= 0) & (grad_scale > 0)
-    rows, grads = rows.clamp(min=0), torch.where(go[:, None], grads * grad_scale, 0)
+    rows = rows.clamp(min=0)
+    grads = torch.where(go[:, None], grads * grad_scale, 0)
     squares.index_add_(0, rows, go * ((step.beta - 1) * squares[rows] + grads.square().mean(dim=1)))
     change = step.rate * grads / (squares[rows, None].sqrt() + step.epsilon)
     table.index_add_(0, rows, change, alpha=-1)

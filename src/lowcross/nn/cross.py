@@ -121,7 +121,8 @@ class CrossNet(nn.Module):
             raise ValueError(f"width and layers must be at least 1, not {width} and {layers}")
         if norm not in (None, "batch", "layer", "both"):
             raise ValueError(f"norm must be None, 'batch', 'layer' or 'both', not {norm!r}")
-        self.width, self.rank, self.norm, self.lean = width, choose_rank(rank, width), norm, lean
+        self.width, self.norm, self.lean = width, norm, lean
+        self.rank = choose_rank(rank, width)
         self.layers = nn.ModuleList(
             CrossLayer(width, self.rank, norm, batch_norm_after, dropout, init_scale, device, dtype)
             for _ in range(layers)
@@ -179,15 +180,17 @@ class CrossNet(nn.Module):
         """
         if not (isinstance(rank, int) and 1 <= rank <= self.width):
             raise ValueError(f"rank must be an integer from 1 to the width, {self.width}, not {rank!r}")
-        net, errors = copy.deepcopy(self), []
+        net = copy.deepcopy(self)
         net.rank = rank
+        errors = []
         layers: Any = net.layers
         for layer in layers:
             matrix = layer.down @ layer.up if layer.low_rank else layer.weight
             left, values, right = torch.linalg.svd(matrix.double())
             if not layer.low_rank:
                 del layer.weight
-            root, layer.low_rank = values[:rank].sqrt(), True
+            layer.low_rank = True
+            root = values[:rank].sqrt()
             layer.down = nn.Parameter((left[:, :rank] * root).to(matrix.dtype).contiguous())
             layer.up = nn.Parameter((root[:, None] * right[:rank]).to(matrix.dtype).contiguous())
             errors.append(float(values[rank:].norm() / values.norm().clamp(min=1e-300)))

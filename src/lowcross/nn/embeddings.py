@@ -24,7 +24,8 @@ class Embeddings(nn.Module):
     def __init__(self, spec: NetworkSpec) -> None:
         super().__init__()
         layout, size = spec.layout, spec.embedding_size
-        self.dense, self.size, self.width, self.curve_scale = layout.dense, size, spec.width, spec.curve_scale
+        self.dense, self.size, self.width = layout.dense, size, spec.width
+        self.curve_scale = spec.curve_scale
         self.register_buffer("whitening", torch.eye(spec.whitened) if spec.whitened else None)
         self.table = nn.Parameter(torch.empty(layout.table_rows, size))
         # A curve is stored as the steps between its knots, so a gradient moves all later knots together.
@@ -43,14 +44,10 @@ class Embeddings(nn.Module):
         """One list's pooled rows, and the list's and the candidate's rows that autograd traces them to."""
         slots, _, slot = self.attended[index]
         listed = ids[:, slots.start : slots.stop]
-        rows, candidate = (
-            (self.table.data[x] * table_scale).requires_grad_() for x in (listed, ids[:, slot])
-        )
-        return (
-            reference.attend(rows, listed >= 0, candidate, self.attention[index], LIKENESS_EPSILON),
-            rows,
-            candidate,
-        )
+        rows = (self.table.data[listed] * table_scale).requires_grad_()
+        candidate = (self.table.data[ids[:, slot]] * table_scale).requires_grad_()
+        pooled = reference.attend(rows, listed >= 0, candidate, self.attention[index], LIKENESS_EPSILON)
+        return pooled, rows, candidate
 
     @torch.no_grad()
     def forward(self, ids: Tensor, values: Tensor, dtype: torch.dtype, table_scale: float = 1.0) -> Tensor:
@@ -69,7 +66,7 @@ class Embeddings(nn.Module):
     def backward(
         self, ids: Tensor, values: Tensor, grad: Tensor, table_scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """Given x0's gradient, add to the dense gradients, and return each slot's table row with its own."""
+        """Given x0's gradient, add to the dense gradients. Returns each slot's table row and its gradient."""
         grad = grad.to(self.table.dtype).contiguous()
         backend = backend_for(grad)
         if len(self.steps):

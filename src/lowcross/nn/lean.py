@@ -41,9 +41,8 @@ def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
             assert batch_norm.running_mean is not None
             scale = batch_norm.scale()
             up, bias = up * scale, (bias - batch_norm.running_mean) * scale + batch_norm.bias
-        tensors += LayerTensors(
-            down, up, bias, gain, *(layer_norm.weight, layer_norm.bias) if layer_norm else ()
-        )
+        out_norm = (layer_norm.weight, layer_norm.bias) if layer_norm else ()
+        tensors += LayerTensors(down, up, bias, gain, *out_norm)
     normed = any(layer.batch_norm or layer.layer_norm for layer in weights)
     fused = not normed and fusable(x0, len(weights), weights[0].down.shape[1])
     return _LeanCross.apply(x0.contiguous(), weights, fused, *tensors)
@@ -81,6 +80,7 @@ class _LeanCross(torch.autograd.Function):
 
 def _layers(x0: Tensor, tensors: Sequence[Tensor | None]) -> list[LayerTensors]:
     """Group the flat arguments of `_LeanCross` by layer, in float32 at least."""
-    exact, size = torch.promote_types(x0.dtype, torch.float32), len(LayerTensors._fields)
+    exact = torch.promote_types(x0.dtype, torch.float32)
+    size = len(LayerTensors._fields)
     tensors = [None if item is None else item.to(exact).contiguous() for item in tensors]
     return [LayerTensors(*tensors[start : start + size]) for start in range(0, len(tensors), size)]

@@ -30,10 +30,10 @@ class _Head(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        grad, pairs = grad.contiguous(), zip(ctx.saved_tensors, ctx.parts, strict=True)
-        grad_inputs, grad_parts = zip(
-            *(backend_for(x).dots_backward(grad, x, part) for x, part in pairs), strict=True
-        )
+        grad = grad.contiguous()
+        pairs = zip(ctx.saved_tensors, ctx.parts, strict=True)
+        grads = [backend_for(x).dots_backward(grad, x, part) for x, part in pairs]
+        grad_inputs, grad_parts = zip(*grads, strict=True)
         return torch.cat(grad_parts, dim=1), grad.sum(dim=0), *grad_inputs
 
 

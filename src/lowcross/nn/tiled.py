@@ -4,6 +4,7 @@ The backward pass replays one tile at a time from x0 and the layers' projections
 wide either, because the statistics of a layer's term follow from those of its projection.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +45,8 @@ def _fold(projection: Tensor, up: Tensor, gain: Tensor, bias: Tensor, eps: float
     projection = projection.to(up.dtype)
     centre = projection.mean(dim=0)
     covariance = (projection - centre).T @ (projection - centre) / len(projection)  # (rank, rank)
-    mean, variance = centre @ up, ((covariance @ up) * up).sum(dim=0).clamp(min=0)
+    mean = centre @ up
+    variance = ((covariance @ up) * up).sum(dim=0).clamp(min=0)
     scale = gain * torch.rsqrt(variance + eps)
     return up * scale, bias - mean * scale, mean, variance
 
@@ -67,7 +69,8 @@ class TiledStack:
         layers: list[LayerTensors],
         projections: Tensor | None = None,
     ) -> None:
-        self.x0, self.modules, self.layers, self.depth = x0, modules, layers, len(layers)
+        self.x0, self.modules, self.layers = x0, modules, layers
+        self.depth = len(layers)
         rank = self.layers[0].down.shape[1]
         self.projections = x0.new_empty(self.depth, len(x0), rank) if projections is None else projections
         self.downs = [layer.down.to(x0.dtype) for layer in self.layers]
@@ -77,7 +80,8 @@ class TiledStack:
         self.layer_norm = self.layers[0].out_gain is not None
         row_bytes = ((3 if self.layer_norm else 2) * self.depth + 1) * x0.shape[1] * x0.element_size()
         most = max(32, (CPU_TILE_BYTES if x0.is_cpu else GPU_TILE_BYTES) // row_bytes)
-        self.tile = -(-len(x0) // -(-len(x0) // most))  # equal tiles
+        tiles = math.ceil(len(x0) / most)
+        self.tile = math.ceil(len(x0) / tiles)  # rows, so that the tiles are of about equal size
 
     def tiles(self) -> Iterator[slice]:
         return (slice(start, start + self.tile) for start in range(0, len(self.x0), self.tile))
@@ -92,10 +96,9 @@ class TiledStack:
 
     def fold_batch_norm(self, index: int) -> tuple[Tensor, Tensor]:
         """Put BatchNorm into the layer's factor and bias. Returns the term's mean and variance."""
-        up, self.biases[index], mean, variance = self.folded(
-            index, self.projections[index], self.layers[index]
-        )
+        up, bias, mean, variance = self.folded(index, self.projections[index], self.layers[index])
         self.ups[index] = up.to(self.x0.dtype)
+        self.biases[index] = bias
         return mean, variance
 
     def normalise(self, index: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,9 +113,9 @@ class TiledStack:
         x = self.x0
         for index, layer in enumerate(self.layers):
             projection = x @ self.downs[index]
-            up, bias = (
-                (layer.up, layer.bias) if layer.gain is None else self.folded(index, projection, layer)[:2]
-            )
+            up, bias = layer.up, layer.bias
+            if layer.gain is not None:
+                up, bias, _, _ = self.folded(index, projection, layer)
             x = self.x0 * (projection @ up.to(x.dtype) + bias.to(x.dtype)) + x
             x = self.normalise(index, x)[0] if self.layer_norm else x
         return x
@@ -180,7 +183,8 @@ class TiledStack:
         self, index: int, grad: Tensor, normed: tuple[Tensor, ...], count: bool
     ) -> Tensor:
         """The gradient before LayerNorm. With `count`, its weights' gradients are added up too."""
-        layer, (x, mean, inverse) = self.layers[index], normed
+        layer = self.layers[index]
+        x, mean, inverse = normed
         gain, bias = layer.out_gain.to(x.dtype), layer.out_bias.to(x.dtype)
         grad, grad_gain, grad_bias = torch.ops.aten.native_layer_norm_backward(
             grad, x, x.shape[1:], mean, inverse, gain, bias, [True, count, count]

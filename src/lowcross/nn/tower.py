@@ -23,9 +23,9 @@ class _Activate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *backend_for(grad).activate_backward(
-            grad.contiguous(), ctx.saved_tensors[0], ctx.dropout
-        ), None
+        (y,) = ctx.saved_tensors
+        grad_x, grad_bias = backend_for(grad).activate_backward(grad.contiguous(), y, ctx.dropout)
+        return grad_x, grad_bias, None
 
 
 class Tower(nn.Module):
