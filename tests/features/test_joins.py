@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import QUICK_FLAGS, news, quick
+from support import LIVE, QUICK_FLAGS, news, quick
 
 import lowcross
 from lowcross import InputError
@@ -63,3 +63,36 @@ def test_the_command_joins_on_a_named_key_and_replaces_a_table_without_training(
 def test_a_table_that_cannot_be_joined_is_refused_with_the_cause(table, message):
     with pytest.raises(InputError, match=message):
         quick(EVENTS, join=[table])
+
+
+LOGGED = EVENTS.merge(ITEMS[["item_id", "words"]], how="left").assign(tab=np.arange(len(EVENTS)) // 5 % 3)
+TOPICS = ITEMS.drop(columns="words")
+
+
+@pytest.fixture(scope="module")
+def remembering(tmp_path_factory):
+    """The folder of a model whose log, and not its table of items, held each item's `words`."""
+    place = tmp_path_factory.mktemp("remembering") / "model"
+    quick(LOGGED[:1000], join=TOPICS, **LIVE).save(place)
+    return place
+
+
+@pytest.mark.parametrize("join", [None, TOPICS[::-1], ITEMS], ids=["stored", "replaced", "with the column"])
+def test_a_column_of_the_log_that_is_fixed_for_each_item_need_not_be_sent(remembering, join):
+    model = lowcross.load(remembering, join=join)
+    rows = LOGGED[:1000].assign(time=LOGGED["time"].max())
+    assert sorted(model.columns) == ["item_id", "tab", "time", "user_id"]
+    np.testing.assert_array_equal(model.predict(rows.drop(columns="words")), model.predict(rows))
+    assert np.abs(model.predict(rows.assign(words=100)) - model.predict(rows)).max() > 1e-4
+
+
+def test_retraining_adds_the_new_items_to_such_a_column_and_keeps_the_old(remembering):
+    model = lowcross.train(LOGGED[1000:].assign(tab=0), init=remembering)
+    rows = LOGGED.assign(time=LOGGED["time"].max())
+    assert model.columns == lowcross.load(remembering).columns
+    np.testing.assert_array_equal(model.predict(rows.drop(columns="words")), model.predict(rows))
+
+
+def test_a_column_that_changes_for_one_item_must_be_sent():
+    changed = LOGGED.assign(words=LOGGED["words"] + (LOGGED.index == 700))
+    assert "words" in quick(changed, join=TOPICS, **LIVE).columns

@@ -17,6 +17,7 @@ from lowcross.api.model import Model, check_output, load
 from lowcross.api.results import Result
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import fit_encoder
+from lowcross.dataset.item_columns import with_item_columns
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, as_path, drafts, located, write_text, writing
@@ -91,24 +92,19 @@ def _explanation(scorer: Scorer, dataset: Dataset) -> dict[str, Any]:
     return explain(scorer, sample_store(scorer, dataset.valid), current_progress(), _REPORT_BUDGET)
 
 
-def _model(scorer: Scorer, explanation: dict[str, Any] | None) -> Model:
-    encoder = scorer.encoder.for_scoring(scorer.settings.max_length)
+def _model(scorer: Scorer, explanation: dict[str, Any] | None, job: Job) -> Model:
+    """The trained model as it is kept: for any CPU, with only the side tables' columns that it reads."""
     settings = scorer.settings
-    used = scorer.with_keys(
-        [
-            *scorer.needs,
-            *scorer.labels.columns,
-            *filter(None, [settings.group, settings.weight, settings.position, settings.time]),
-        ]
-    )
-    tables = [table.with_columns(used) for table in scorer.tables]
-    background = scorer.background and scorer.background.widened(scorer.encoder, encoder)
+    encoder = scorer.encoder.for_scoring(settings.max_length)
+    measuring = filter(None, [settings.group, settings.weight, settings.position, settings.time])
+    used = scorer.with_keys([*scorer.needs, *scorer.labels.columns, *measuring])
+    tables = [table.with_columns(used) for table in with_item_columns(job.log, encoder, bool(job.init))]
     scorer = replace(
         scorer,
         encoder=encoder,
-        background=background,
+        background=scorer.background and scorer.background.widened(scorer.encoder, encoder),
         backend=CpuBackend(),
-        tables=[t for t in tables if t.columns],
+        tables=[table for table in tables if table.columns],
     )
     return Model(scorer, explanation, scorer.settings.threads)
 
@@ -218,7 +214,7 @@ def _finished(job: Job) -> Model | None:
         run = job.run()
     explanation = job.group.lead(lambda: _complete_report(job, run))
     scorer = job.refit(run) if job.log.settings.refit else run.scorer
-    return _model(scorer, explanation) if scorer else None
+    return _model(scorer, explanation, job) if scorer else None
 
 
 @_public
@@ -316,7 +312,7 @@ def tune(
 
         def record(best: Scorer | None, dataset: Dataset) -> None:
             if best:
-                _model(best, _explanation(best, dataset)).save(place, overwrite=True)
+                _model(best, _explanation(best, dataset), job).save(place, overwrite=True)
             write_text(place / folder.TRIALS, json.dumps({"request": asked, "trials": trials}, indent=1))
 
         with closing(Job(log, scratch)) as job:

@@ -73,10 +73,10 @@ def _read(source: Source, key: str, own_key: str, names: Sequence[str]) -> SideT
     if len(repeats := np.flatnonzero(codes != np.arange(len(codes)))):
         first = whole.rows[codes[repeats[0]]]
         raise whole.error(own_key, repeats[0], f"is also the key of row {first}. Keep one row for each key.")
-    return SideTable(Path(source.name).name, key, ids, {name: _portable(whole, name) for name in names})
+    return SideTable(Path(source.name).name, key, ids, {name: portable(whole, name) for name in names})
 
 
-def _portable(chunk: Chunk, name: str) -> pa.Array:
+def portable(chunk: Chunk, name: str) -> pa.Array:
     """The column as numbers if it has decimal commas, since the rows that it joins may have none."""
     column = chunk[name]
     if chunk.decimal_comma and column.type == pa.string() and len(cells.numbers(column)[1]):
@@ -116,22 +116,25 @@ def replace_tables(stored: Sequence[SideTable], join: Any, encoding: str) -> lis
         keys = list(dict.fromkeys(table.key for table in stored))
         source = _source(data, number, encoding, [written.split("=")[-1]] if written else keys)
         fitting = [
-            table.key for table in stored if all(map(source.has, table.columns)) and source.has(table.key)
+            table.key for table in stored if all(map(source.has, [table.key, *_wanted(table, source)]))
         ]
         key, own_key = _key_columns(source, written or "".join(fitting[:1]), keys, "the model's side tables")
         places = [place for place, table in enumerate(stored) if table.key == key]
         place = max(places, key=lambda place: sum(map(source.has, stored[place].columns)))
-        new = tables[place] = _read(source, key, own_key, list(stored[place].columns))
-        if len(new.ids) >= 20 and (stored[place].places(text_keys(new.ids)) >= 0).sum() < 0.01 * len(
-            stored[place].ids
-        ):
+        old = stored[place]
+        new = tables[place] = old.replaced_by(_read(source, key, own_key, _wanted(old, source)))
+        if len(new.ids) >= 20 and (old.places(text_keys(new.ids)) >= 0).sum() < 0.01 * len(old.ids):
+            ours, theirs = (listing(table.ids[:2].to_pylist()) for table in (new, old))
             logger.warning(
-                f"{source.name} has hardly any key of the table that it replaces: it has"
-                f" {listing(new.ids[:2].to_pylist())}"
-                f" where that had {listing(stored[place].ids[:2].to_pylist())}."
-                " Check that the keys are written alike."
+                f"{source.name} has hardly any key of the table that it replaces: it has {ours}"
+                f" where that had {theirs}. Check that the keys are written alike."
             )
     return tables
+
+
+def _wanted(table: SideTable, replacement: Source) -> list[str]:
+    """The columns to read from a table's replacement."""
+    return [name for name in table.columns if name not in table.from_log or replacement.has(name)]
 
 
 def joined(source: Source, tables: Sequence[SideTable]) -> tuple[Source, list[Join]]:

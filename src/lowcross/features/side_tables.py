@@ -17,10 +17,17 @@ from lowcross.tables.chunk import Chunk, join_arrays
 
 
 class SideTable:
-    """A table in memory, with one row for each value of the log's column `key`."""
+    """A table in memory, with one row for each value of the log's column `key`.
 
-    def __init__(self, name: str, key: str, ids: pa.Array, columns: dict[str, pa.Array]) -> None:
+    Args:
+        from_log: The columns that training copied from the log, which the user's file need not have.
+    """
+
+    def __init__(
+        self, name: str, key: str, ids: pa.Array, columns: dict[str, pa.Array], from_log: Sequence[str] = ()
+    ) -> None:
         self.name, self.key, self.ids, self.columns = name, key, ids, columns
+        self.from_log = [column for column in from_log if column in columns]
         self._index = KeyIndex(text_keys(ids), np.arange(1, len(ids) + 1))
 
     def places(self, keys: np.ndarray) -> np.ndarray:
@@ -29,10 +36,20 @@ class SideTable:
 
     def with_columns(self, names: Collection[str]) -> "SideTable":
         """The table with only those of its columns that are among these."""
-        return SideTable(self.name, self.key, self.ids, {n: c for n, c in self.columns.items() if n in names})
+        kept = {name: column for name, column in self.columns.items() if name in names}
+        return SideTable(self.name, self.key, self.ids, kept, self.from_log)
+
+    def replaced_by(self, new: "SideTable") -> "SideTable":
+        """The new table. It takes the columns that it lacks from this one, for the keys that both have."""
+        places = self.places(text_keys(new.ids))
+        rows = pa.array(places, mask=places < 0)
+        carried = {
+            name: column.take(rows) for name, column in self.columns.items() if name not in new.columns
+        }
+        return SideTable(new.name, new.key, new.ids, new.columns | carried, self.from_log)
 
     def _serialised(self) -> pa.Buffer:
-        about = {"lowcross": json.dumps({"name": self.name, "key": self.key})}
+        about = {"lowcross": json.dumps({"name": self.name, "key": self.key, "from_log": self.from_log})}
         batch = pa.record_batch([self.ids, *self.columns.values()], ["", *self.columns], metadata=about)
         with pa.ipc.new_file(sink := pa.BufferOutputStream(), batch.schema) as writer:
             writer.write(batch)
@@ -51,10 +68,9 @@ class SideTable:
         """Read what `save` wrote."""
         batch = pa.ipc.open_file(pa.py_buffer(path.read_bytes())).get_batch(0)
         batch.validate(full=True)
-        about, columns = json.loads(batch.schema.metadata[b"lowcross"]), batch.schema.names[1:]
-        return cls(
-            about["name"], about["key"], batch[0].cast(pa.string()), {name: batch[name] for name in columns}
-        )
+        about = json.loads(batch.schema.metadata[b"lowcross"])
+        columns = {name: batch[name] for name in batch.schema.names[1:]}
+        return cls(about["name"], about["key"], batch[0].cast(pa.string()), columns, about["from_log"])
 
 
 class Join:
@@ -85,9 +101,8 @@ class Join:
     def evidence(self) -> str:
         """How many keys were not found, with one of them beside some of the table's."""
         return (
-            f"{self.unknown:,} of {self.rows:,} rows have a {self.table.key!r} that {self.table.name}"
-            " lacks, such as"
-            f" {listing([self._example])}, where it has {listing(self.table.ids[:2].to_pylist())}."
+            f"{self.unknown:,} of {self.rows:,} rows have a {self.table.key!r} that {self.table.name} lacks,"
+            f" such as {listing([self._example])}, where it has {listing(self.table.ids[:2].to_pylist())}."
         )
 
     def check_match(self) -> None:
