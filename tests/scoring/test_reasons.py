@@ -111,14 +111,24 @@ def test_live_features_are_credited_to_the_columns_that_they_come_from(live_fold
     np.testing.assert_allclose(total(found), logit(model.predict(rows)), atol=1e-4)
 
 
+def test_the_live_features_of_a_pair_are_named_once_as_its_cross(live_folder, tmp_path):
+    model, rows = lowcross.load(live_folder), news()[0][5000:5020]
+    model.predict_to(rows, tmp_path / "why.csv", reasons=100)
+    found = pd.read_csv(tmp_path / "why.csv").dropna(axis=1, how="all")
+    names, effects = found.filter(regex=r"reason_\d+$"), found.filter(like="effect")
+    assert (names.nunique(axis=1) == names.shape[1]).all() and effects.notna().all(axis=None)
+    assert names.eq("user_id × topic").any(axis=1).all()
+
+
 def test_each_label_has_reasons_of_its_own():
     frame = rich_clicks(400).assign(buy=lambda rows: rows["click"] * (rows["price"] > 0))
-    model = quick(frame, label="visits,click,buy", given="buy=click")
+    model = quick(frame, label="visits,click,buy", given="buy=click", blend="click=1,buy=5")
     outputs = model.outputs(frame[:3])
     for label, expected in (
         (None, logit(outputs["probability"])),
         ("buy", logit(outputs["probability_buy"])),
         ("visits", np.log(outputs["value_visits"])),
+        ("score", outputs["score"]),
     ):
         np.testing.assert_allclose(total(model.contributions(frame[:3], label=label)), expected, atol=1e-4)
 

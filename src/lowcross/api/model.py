@@ -160,7 +160,7 @@ class Model:
 
         Args:
             reasons: Also write the columns or crosses that moved each row most, with their effects.
-            label: Of several labels, the one that the reasons are for.
+            label: Of several labels, the one that the reasons are for, or "score" for the blend.
         """
         reasons = parse_value("reasons", reasons, count(0, MOST_REASONS))
         source, kept = self._source(data, encoding), items(text)(keep)
@@ -179,6 +179,7 @@ class Model:
 
         Args:
             label: Of several labels, the one to explain. By default it is the one that `predict` gives.
+                With a blend, "score" explains that output itself, and not a logit.
         """
         found = source_contributions(
             self._scorer, self._source(data, encoding), label, replay, current_progress()

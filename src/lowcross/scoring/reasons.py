@@ -47,6 +47,7 @@ class Reasons:
         self._shares = np.array(
             [[(name in own) / len(own) for name in self.columns] for own in self._players]
         )
+        self._live_pairs = sum(len(own) == 2 for own in self._players)
         self._code_owners = np.zeros(len(encoder.layout.slot_fields), int)
         self._value_owners = np.full(encoder.layout.value_count, -1)  # Counters belong to no one player.
         for name, (slots, values, _) in encoder.places.items():
@@ -66,9 +67,20 @@ class Reasons:
     def strongest(self, codes: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The names and the effects of the columns and crosses that move each row most, up to `count`."""
         by_player = self._shapley(codes, values)[1]
-        names, effects = np.tile(np.array(self.columns, object), (len(codes), 1)), by_player @ self._shares
-        cross_names, cross_effects = self._crosses(codes, values, by_player)
-        names, effects = np.hstack([names, cross_names]), np.hstack([effects, cross_effects])
+        members, cross_effects = self._crosses(codes, values, by_player)
+        for player, own in enumerate(self._players):
+            if len(own) == 2:  # The live features of a pair, such as a user and an item, are a cross too.
+                pair = sorted(map(self.columns.index, own))
+                same = (members == pair).all(axis=2)
+                effect = by_player[:, player] + np.where(same, cross_effects, 0).sum(axis=1)
+                members = np.hstack([members, np.tile(pair, (len(codes), 1, 1))])
+                cross_effects = np.column_stack([np.where(same, np.nan, cross_effects), effect])
+        columns = np.array(self.columns, object)
+        cross_names = columns[members[:, :, 0]] + CROSS + columns[members[:, :, 1]]
+        names = np.hstack([np.tile(columns, (len(codes), 1)), cross_names])
+        effects = np.hstack([by_player @ self._shares, cross_effects])
+        # A cross that was merged into a live pair is NaN, which sorts last. Every row gets as many reasons.
+        count = min(count, len(self.columns) + max(members.shape[1] - self._live_pairs, self._live_pairs))
         best = np.argsort(-np.abs(effects), axis=1, kind="stable")[:, :count]
         return np.take_along_axis(names, best, axis=1), np.take_along_axis(effects, best, axis=1)
 
@@ -97,7 +109,10 @@ class Reasons:
     def _crosses(
         self, codes: np.ndarray, values: np.ndarray, effects: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """What pairs of a row's strongest columns do beyond the two alone: f - f[a] - f[b] + f[a, b]."""
+        """What pairs of a row's strongest columns do beyond the two alone: f - f[a] - f[b] + f[a, b].
+
+        Returns the pairs' places among the columns, (rows, pairs, 2), and their effects, (rows, pairs).
+        """
         single = np.array([len(own) == 1 for own in self._players])
         top = np.sort(np.argsort(-(np.abs(effects) + 1) * single, axis=1)[:, : min(_CROSSED, single.sum())])
         pairs = list(combinations(range(top.shape[1]), 2))
@@ -117,11 +132,9 @@ class Reasons:
             zip(left_out, found.reshape(len(codes), len(left_out), draws).mean(axis=2).T, strict=True)
         )
         contrasts = [logits[()] - logits[a,] - logits[b,] + logits[a, b] for a, b in pairs]
-        names = [
-            [CROSS.join((*self._players[own[a]], *self._players[own[b]])) for a, b in pairs] for own in top
-        ]
-        shape = len(codes), len(pairs)
-        return np.array(names, object).reshape(shape), np.array(contrasts).T.reshape(shape)
+        places = np.array([self.columns.index(own[0]) for own in self._players])
+        members = np.sort(places[top[:, np.array(pairs, int).reshape(-1, 2)]])
+        return members, np.array(contrasts).T.reshape(len(codes), len(pairs))
 
     def _mixed_logits(
         self,

@@ -12,7 +12,7 @@ from lowcross.errors import InputError
 from lowcross.features.background import Background
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
-from lowcross.features.outputs import blend_weights, expectations, named_outputs, overall_logits
+from lowcross.features.outputs import SCORE, blend_weights, expectations, named_outputs, overall_logits
 from lowcross.features.seen import SeenRows
 from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
@@ -128,32 +128,35 @@ class Scorer:
         """The logits of rows that have every column of the encoder."""
         return self.logits(*self.encoder.encode(chunk)[:2])
 
+    def explained(self, label: str | None) -> str:
+        """The label that was asked for, or `score`. By default, the one that `probability` stands for."""
+        columns = self.labels.columns
+        if label == SCORE and self.settings.blend and SCORE not in columns:
+            return SCORE
+        two_valued = [item.column for item in self.labels.items if not item.numeric]
+        return columns[self.labels.index(label)] if label else (two_valued or columns)[0]
+
     def reasons(self, label: str | None = None) -> Reasons:
-        """What explains the scores of a label: by default, of the one that `probability` stands for."""
-        two_valued = [place for place, item in enumerate(self.labels.items) if not item.numeric]
-        index = self.labels.index(label) if label or not two_valued else two_valued[0]
-        if index not in self._reasons:
-            sources = {name: (name,) for name in self.encoder.inputs} | (
-                self.live.spec.sources if self.live else {}
-            )
-            blanks = RecordChunk({name: [None] for name in self.encoder.inputs}, "", np.ones(1, int))
+        """What explains a label's logit, or the blended score."""
+        if (name := self.explained(label)) not in self._reasons:
+            computed = self.live.spec.sources if self.live else {}
+            sources = {column: computed.get(column, (column,)) for column in self.encoder.inputs}
+            blanks = RecordChunk({column: [None] for column in self.encoder.inputs}, "", np.ones(1, int))
             background = self.background or Background(*self.encoder.encode(blanks)[:2])
-            sources = {name: sources[name] for name in self.encoder.inputs}
-            self._reasons[index] = Reasons(
-                self.encoder, partial(self._overall_logits, index), background, sources
-            )
-        return self._reasons[index]
+            self._reasons[name] = Reasons(self.encoder, partial(self._explained, name), background, sources)
+        return self._reasons[name]
 
     @cached_property
-    def _reasons(self) -> dict[int, Reasons]:
+    def _reasons(self) -> dict[str, Reasons]:
         return {}
 
-    def _overall_logits(self, index: int, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """A label's log-odds. For a number, it is the logarithm of its mean above its lowest value."""
-        label = self.labels[index]
-        return overall_logits(self.labels, self.logits(codes, values), index) + (
-            math.log(label.scale) if label.numeric else 0.0
-        )
+    def _explained(self, name: str, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The score, or a label's log-odds. For a number, the log of its mean above its lowest value."""
+        logits = self.logits(codes, values)
+        if name not in self.labels.columns:
+            return self.outputs(logits)[SCORE]
+        label = self.labels[index := self.labels.columns.index(name)]
+        return overall_logits(self.labels, logits, index) + (math.log(label.scale) if label.numeric else 0.0)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_network", "_reasons")}
