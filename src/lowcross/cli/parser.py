@@ -38,7 +38,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "weight": ("COL", "row weights (default: as in training, if the column is there)"),
     "negative_rate": (
         "RATE",
-        "the share of non-clicks that DATA kept (default: in evaluate training's, else 1)",
+        "the share of non-clicks that DATA kept (default: training's for evaluate, and 1 for observe)",
     ),
     "encoding": ("NAME", "the encoding of text files, such as gbk"),
     "skip_bad_rows": (None, OPTIONS["skip_bad_rows"].metadata["help"]),
@@ -113,7 +113,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "predict DIR DATA --out FILE",
         "write each row's probability",
         "keep reasons label replay blend join encoding device",
-        out="a .csv or .parquet file",
+        out="a .csv, .tsv, .jsonl or .parquet file",
     )
     command(
         "evaluate DIR DATA",

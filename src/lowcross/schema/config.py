@@ -21,6 +21,16 @@ _FIXED = (
 ).split()
 # It does not inherit these, which belong to one run or one machine.
 _OWN = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)
+# What CatBoost, LightGBM, scikit-learn and PyTorch call some of the settings.
+_ELSEWHERE = {
+    "lr": "learning_rate",
+    "n_jobs": "threads",
+    "thread_count": "threads",
+    "random_state": "seed",
+    "cat_features": "categorical",
+    "target": "label",
+    "iterations": "epochs",
+}
 
 
 def parse_value(name: str, value: Any, parse: Parser, origin: str = "") -> Any:
@@ -37,7 +47,8 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
     for key, value in options.items():
         name = key.replace("-", "_")
         if name not in OPTIONS:
-            raise InputError(f"{origin}there is no setting {key!r}. {suggestion(name, OPTIONS)}")
+            hint = suggestion(_ELSEWHERE.get(name, name), [*OPTIONS, "join"])
+            raise InputError(f"{origin}there is no setting {key!r}. {hint}")
         if value is not None:
             parsed[name] = parse_value(name, value, OPTIONS[name].metadata["parse"], origin)
     return parsed
