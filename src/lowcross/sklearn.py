@@ -8,7 +8,7 @@ import numpy as np
 
 from lowcross.api.runs import train
 from lowcross.errors import needs_extra
-from lowcross.tables.chunk import positional_names
+from lowcross.tables.chunk import folded, positional_names
 from lowcross.tables.frames import frame_columns
 
 with needs_extra("sklearn"):
@@ -117,7 +117,7 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
 
     def _unused(self, name: str) -> str:
         """The name for a column beside X's, by which messages will speak of it."""
-        taken = {column.strip().casefold() for column in self._names()}
+        taken = {folded(column) for column in self._names()}
         while name in taken:
             name += "_"
         return name

@@ -140,7 +140,7 @@ def test_an_unexpected_error_does_not_stop_the_server_from_following_the_log(pla
     ("cells", "message"),
     [
         ({"click": "maybe"}, "column 'click'"),
-        ({"click": None}, "is not a label"),
+        ({"click": None}, "has no label"),
         ({"time": "2190-01-01T00:00:00Z"}, "lies in the future"),
         ({"time": "soon"}, "is not a time"),
         ({"item_id": [1, 2]}, "column 'item_id'"),

@@ -31,7 +31,7 @@ from lowcross.progress import Progress, logger
 from lowcross.schema.findings import Finding
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells, times
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, folded
 from lowcross.tables.source import Source
 from lowcross.threads import prefetched
 
@@ -83,9 +83,9 @@ class ClickLog:
         self._spool: Spool | None = None
         self._unlabelled: dict[int, int] = {}  # how many rows of each source had no label
         self.live: LiveMemory | None = None
-        present = {name.strip().casefold() for name in self.source.columns}
+        present = {folded(name) for name in self.source.columns}
         for part in self.source.parts:
-            if extra := [name for name in part.columns if name.strip().casefold() not in present]:
+            if extra := [name for name in part.columns if folded(name) not in present]:
                 logger.warning(
                     f"{part.name} has {listing(extra)}, which {self.source.name} lacks. They are not used."
                 )

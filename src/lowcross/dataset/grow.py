@@ -22,6 +22,7 @@ from lowcross.live.memory import LiveMemory
 from lowcross.progress import logger
 from lowcross.schema.network import TABLE
 from lowcross.tables import cells
+from lowcross.tables.chunk import folded
 
 
 def grow_encoder(
@@ -30,8 +31,8 @@ def grow_encoder(
     """The encoder with the log's values added and its counters as they were, and how many rows train."""
     same = old_labels.same_outcomes(log.labels)
     log.labels = _continued(old_labels, log.labels, old)
-    known = {name.strip().casefold() for name in old.columns}
-    if new := [name for name in log.source.columns if name.strip().casefold() not in known]:
+    known = {folded(name) for name in old.columns}
+    if new := [name for name in log.source.columns if folded(name) not in known]:
         logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
     if live:
         if log.settings.time is None or log.settings.time.casefold() != live.spec.time.casefold():

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lowcross.features.graph import Graph, Value, join
-from lowcross.schema.layout import KNOTS, RowLayout
+from lowcross.schema.layout import KNOTS, Field, RowLayout
 from lowcross.schema.network import LIKENESS_EPSILON, NORM_EPSILON
 from lowcross.scoring.forward import Step
 
@@ -20,21 +20,13 @@ class OnnxOps:
 
     def embedding(self, layout: RowLayout, table: np.ndarray, knots: np.ndarray) -> Step:
         def embed(ids: Value, values: Value) -> Value:
-            terms: dict[str, list[Value]] = {item.name: [] for item in layout.embedded}
-            if layout.slot_fields:
-                rows = self._table(table)
-                for item in dict.fromkeys(layout.slot_fields):
-                    terms[item.name].append(_mean_row(ids.columns(list(layout.slots(item))), rows))
+            terms = [_field_rows(layout, ids, self._table(table))] if layout.slot_fields else []
             if layout.curves:
-                points = _curve_points(
-                    values[:, layout.curve_columns],
-                    self.constant(knots.reshape(-1, knots.shape[2])),
-                    len(knots),
-                )
-                for index, item in enumerate(layout.curves):
-                    terms[item.name].append(points.columns(index))
+                steps = self.constant(knots.reshape(-1, knots.shape[2]))
+                points = _curve_points(values[:, layout.curve_columns], steps, len(knots))
+                terms.append(_by_field(layout, layout.curves, points))
             dense = [values[:, : layout.dense]] if layout.dense else []
-            return join([*dense, *(sum(rest, first) for first, *rest in terms.values())])
+            return join([*dense, sum(terms[1:], terms[0]).op("Flatten", axis=1)] if terms else dense)
 
         return embed
 
@@ -64,6 +56,26 @@ class OnnxOps:
 
     def concat(self, parts: list[Value]) -> Value:
         return join(parts)
+
+
+def _field_rows(layout: RowLayout, ids: Value, table: Value) -> Value:
+    """Each embedded field's mean table row, (rows, fields, size). The single ids are looked up together."""
+    single = [item for item in layout.embedded if item.slots == 1]
+    lists = [item for item in layout.embedded if item.slots > 1]
+    parts = [ids.columns([layout.slots(item)[0] for item in single]).pick(table)] if single else []
+    parts += [
+        _mean_row(ids.columns(list(layout.slots(item))), table).along("Unsqueeze", [1]) for item in lists
+    ]
+    return _by_field(layout, single + lists, join(parts))
+
+
+def _by_field(layout: RowLayout, fields: list[Field], vectors: Value) -> Value:
+    """The vectors of some fields, in the order of all embedded fields and with zeros for the others."""
+    if fields == layout.embedded:
+        return vectors
+    places = {item: place for place, item in enumerate(fields)}
+    present = np.array([[item in places] for item in layout.embedded], np.float32)
+    return vectors.columns([places.get(item, 0) for item in layout.embedded]) * present
 
 
 def _mean_row(ids: Value, table: Value) -> Value:

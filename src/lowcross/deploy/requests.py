@@ -9,7 +9,7 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.deploy.monitor import Monitor
 from lowcross.deploy.rows import Rows, read_candidates, read_rows, scored
-from lowcross.errors import InputError
+from lowcross.errors import InputError, listing
 from lowcross.features.outputs import PROBABILITY, SCORE
 from lowcross.scoring.reasons import MOST_REASONS
 from lowcross.scoring.scorer import Scorer
@@ -62,6 +62,15 @@ def _count(content: dict[str, Any], key: str, most: float = math.inf) -> int | N
     return value
 
 
+def _explained(scorer: Scorer, label: Any) -> str:
+    """The label that the request wants reasons for, or the score."""
+    try:
+        return scorer.explained(label and str(label))
+    except InputError:
+        choices = scorer.labels.columns + ([SCORE] if scorer.settings.blend else [])
+        raise InputError(f'"label" must be one of {listing(choices)}.') from None
+
+
 class _Scores:
     """The outputs of a request's rows, and the reasons for some of them if it asks for those."""
 
@@ -73,8 +82,8 @@ class _Scores:
             raise Refusal(
                 413, f'reasons are given for at most {MAX_EXPLAINED} rows. Send fewer, or set "top_k".'
             )
-        label = content.get("label")
-        self._reasons = scorer.reasons(label and str(label)) if self.reason_count else None
+        self.explained = _explained(scorer, content.get("label")) if self.reason_count else None
+        self._reasons = scorer.reasons(self.explained) if self.reason_count else None
         self._encoded = []
         logits = [np.empty((0, len(scorer.labels)), np.float32)]
         for encoded, found in scored(scorer, rows, monitor):
@@ -104,7 +113,7 @@ def predict(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     if list(found) != [PROBABILITY]:
         answer["outputs"] = found
     if scores.reason_count:
-        answer["reasons"] = scores.reasons(slice(None))
+        answer |= {"reasons": scores.reasons(slice(None)), "reasons_for": scores.explained}
     return Answer(answer, len(rows.own))
 
 
@@ -120,7 +129,8 @@ def rank(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
     if scores.reason_count:
         columns["reasons"] = scores.reasons(order)
     ranking = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return Answer({"ranking": ranking}, len(rows.own))
+    about = {"reasons_for": scores.explained} if scores.reason_count else {}
+    return Answer({"ranking": ranking} | about, len(rows.own))
 
 
 def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:

@@ -97,17 +97,19 @@ def read_outcomes(records: list[Any], scorer: Scorer, received: float) -> Chunk:
     _require(named, set(filter(None, [spec.user, spec.item])) - set(scorer.joined), features, "rows")
     chunk, _, _ = _joined(named, features, "rows", scorer)
     if len(blank := np.flatnonzero(~is_labelled(labels.read(chunk)))):
-        raise chunk.error(
-            labels.columns[0], blank[0], "is not a label. Send an event once its outcome is known."
+        raise InputError(
+            f"{chunk.place(blank[0])} has no label. Send an event once its outcome is known,"
+            f" with a value for {' or '.join(map(repr, labels.columns))}."
         )
     return chunk
 
 
 def missing_columns(records: list[Record], scorer: Scorer) -> list[str]:
-    """The columns that live features read and that no event has. The keys that need them do not move."""
+    """The labels and the keys' columns that no event has. The counts that need them do not move."""
     assert scorer.live
     sent = set(map(folded, set[str]().union(*records)))
     needed = [name for name in scorer.with_keys(scorer.live.spec.needs[1:]) if name not in scorer.joined]
+    needed += scorer.labels.columns
     return [name for name in needed if records and folded(name) not in sent]
 
 
@@ -228,7 +230,9 @@ def _require(records: list[Record], needed: set[str], order: Iterable[str], orig
     for index, record in enumerate(records):
         if not record.keys() >= needed:
             missing = listing(name for name in order if name in needed and name not in record)
-            raise InputError(f"{origin}[{index}]: column {missing} is missing. Send null for a blank.")
+            raise InputError(
+                f"{origin}[{index}]: column {missing} is missing. Send its value, or null for a blank."
+            )
 
 
 def _chunk(records: list[Record], features: Columns, sent: Collection[str], origin: str) -> RequestChunk:

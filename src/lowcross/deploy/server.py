@@ -27,7 +27,7 @@ from lowcross.deploy import connections, requests
 from lowcross.deploy.bodies import Bodies
 from lowcross.deploy.docs_page import docs_page
 from lowcross.deploy.watch import Served, Watcher
-from lowcross.errors import InputError
+from lowcross.errors import InputError, listing
 from lowcross.progress import logger
 from lowcross.scoring.scorer import Backend
 
@@ -216,5 +216,6 @@ def serve(
     logger.info(
         f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."
     )
+    logger.info(f"A row to score needs {listing(watcher.current.scorer.columns)}.")
     with listener, suppress(KeyboardInterrupt):
         http_server(create_app(watcher, token or os.environ.get("LOWCROSS_TOKEN"))).run([listener])

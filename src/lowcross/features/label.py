@@ -17,7 +17,7 @@ from lowcross.schema.layout import RowLayout
 from lowcross.schema.network import NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables import cells
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, folded
 from lowcross.tables.source import Source, find_column
 
 # Pairs that need no --positive, the click first.
@@ -49,7 +49,7 @@ class Label:
 
     def is_named(self, name: str) -> bool:
         """Whether this is its column, in any letter case."""
-        return self.column.strip().casefold() == name.strip().casefold()
+        return folded(self.column) == folded(name)
 
     def same_outcome(self, other: "Label") -> bool:
         """Whether both count the same rows as clicks."""
@@ -146,17 +146,14 @@ class Labels:
         for index, label in enumerate(self.items):
             for condition in self.conditions[index]:
                 impossible = values[:, condition] == 0
-                if (
-                    len(bad := np.flatnonzero(impossible & (np.abs(values[:, index]) > 0)))
-                    and not label.lenient
-                ):
+                bad = np.flatnonzero(impossible & (np.abs(values[:, index]) > 0))
+                if len(bad) and not label.lenient:
                     raise chunk.error(
                         label.column,
                         bad[0],
-                        f"contradicts --given, since that row has no {self.columns[condition]!r}."
-                        " Of the first"
-                        f" {chunk.rows[-1]:,} rows, {len(bad):,} do."
-                        " Check that the later label stands on the left,"
+                        f"contradicts --given, since {self.columns[condition]!r} did not happen in that row."
+                        f" Of the first {chunk.rows[-1]:,} rows, {len(bad):,} are like this. If it can happen"
+                        " alone, leave out --given. Otherwise check that the later label stands on the left,"
                         " or train with --skip-bad-rows to learn it from the other rows alone.",
                     )
                 if label.blank_unless_given and label.column in chunk.columns:

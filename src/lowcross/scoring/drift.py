@@ -1,6 +1,8 @@
 """Notices that the rows being scored differ from those of training."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,33 +24,57 @@ def _beyond_chance(rise: np.ndarray, usual: np.ndarray, rows: np.ndarray | int) 
     return np.asarray(rise > np.maximum(LEAST_RISE, 4 * np.sqrt(usual * (1 - usual) / rows)))
 
 
+class _Expected:
+    """What training led to expect of each field. It is worked out once for an encoder."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        id_fields = [
+            item for f in encoder.features.values() if not (f.NUMERIC or f.COMPUTED) for item in f.fields
+        ]
+        self.fields = encoder.numeric_fields + id_fields
+        self.id_slots = np.array([encoder.layout.slots(item)[0] for item in id_fields], int)
+        self.blank_codes = encoder.blank_codes[self.id_slots]
+        self.absent = np.array([item.blank_share + item.unknown_share for item in self.fields]).clip(0, 1)
+        # Ids that were often new in validation all turn over in time.
+        self.absent[[item.new_share > LEAST_RISE for item in self.fields]] = 1
+        self.summarised = np.flatnonzero([bool(item.quantiles) for item in encoder.numeric_fields])
+        self.numbers = [self.fields[index] for index in self.summarised]
+        self.quantiles = np.array([item.quantiles for item in self.numbers], np.float32).reshape(
+            -1, len(_SHARES)
+        )
+        self.zeros = np.array([item.zero_share for item in self.numbers])
+
+
+_expectations = WeakKeyDictionary[Encoder, _Expected]()
+
+
 class Drift:
     """Watches the rows that are scored."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self.rows = encoder, 0
-        features = encoder.features.values()
-        id_fields = [item for f in features if not (f.NUMERIC or f.COMPUTED) for item in f.fields]
-        self.fields = encoder.numeric_fields + id_fields
-        self._id_slots = np.array([encoder.layout.slots(item)[0] for item in id_fields], int)
-        self._absent = np.zeros(len(self.fields))
-        self._summarised = [index for index, item in enumerate(encoder.numeric_fields) if item.quantiles]
-        self._sample = np.empty((len(self._summarised), 0), np.float32)
+        if encoder not in _expectations:
+            _expectations[encoder] = _Expected(encoder)
+        self.encoder, self.rows, self._expected = encoder, 0, _expectations[encoder]
+        self._absent = np.zeros(len(self._expected.fields))
+        self._sample = np.empty((len(self._expected.numbers), 0), np.float32)
         self._draws = np.empty(0)  # The sample holds the rows with the lowest random draws.
-        self._random = np.random.default_rng(0)
         self._evidence: dict[str, str] = {}  # what the features themselves noticed
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(0)
 
     def add(self, rows: Encoded, *chunks: Chunk) -> None:
         """Take more rows, and the chunks that they were encoded from."""
-        codes = rows.codes.take(self._id_slots, axis=1)
-        lacking = (codes == UNKNOWN) | (codes == self.encoder.blank_codes[self._id_slots])
+        codes = rows.codes.take(self._expected.id_slots, axis=1)
+        lacking = (codes == UNKNOWN) | (codes == self._expected.blank_codes)
         self._absent += np.concatenate([np.isnan(rows.numbers).sum(axis=1), lacking.sum(axis=0)])
         self.rows += len(codes)
-        draws = np.concatenate([self._draws, self._random.random(len(codes))])
-        self._draws, self._sample = draws, np.hstack([self._sample, rows.numbers[self._summarised]])
-        if len(draws) > _SAMPLE_ROWS:
+        self._sample = np.hstack([self._sample, rows.numbers[self._expected.summarised]])
+        if (held := self._sample.shape[1]) > _SAMPLE_ROWS:
+            draws = np.concatenate([self._draws, self._random.random(held - len(self._draws))])
             kept = np.argpartition(draws, _SAMPLE_ROWS)[:_SAMPLE_ROWS]
-            self._draws, self._sample = draws[kept], self._sample[:, kept]
+            self._draws, self._sample = draws[kept], self._sample.take(kept, axis=1)
         for chunk in chunks:
             self._evidence = notice(self.encoder, chunk, self._evidence)
 
@@ -65,50 +91,53 @@ class Drift:
         return describe(self.columns())
 
     def _absences(self) -> Iterator[tuple[str, str]]:
-        shares = self._absent / self.rows
-        usual = np.array([item.blank_share + item.unknown_share for item in self.fields]).clip(0, 1)
-        usual[[item.new_share > LEAST_RISE for item in self.fields]] = 1  # Such ids all turn over in time.
+        shares, usual = self._absent / self.rows, self._expected.absent
         drifted = _beyond_chance(shares - usual, usual, self.rows)
         for place in np.argsort(usual - shares, kind="stable") if drifted.any() else ():
             if drifted[place]:
-                expected = f"where training led to expect {usual[place]:.0%}"
-                yield (
-                    self.fields[place].column,
-                    f"is blank or unknown in {shares[place]:.0%} of rows, {expected}",
-                )
+                column = self._expected.fields[place].column
+                evidence = f"is blank or unknown in {shares[place]:.0%} of rows"
+                yield column, f"{evidence}, where training led to expect {usual[place]:.0%}"
 
     def _shifts(self) -> Iterator[tuple[str, str]]:
         """Numbers with another distribution. Zeros are counted apart, since no unit changes them."""
-        fields, ordered = [self.fields[index] for index in self._summarised], np.sort(self._sample)
-        quantiles = np.array([item.quantiles for item in fields], np.float32).reshape(-1, len(_SHARES), 1)
-        zeros, filled = (ordered == 0).sum(axis=1), (~np.isnan(ordered)).sum(axis=1)
-        others = np.where(ordered == 0, np.nan, ordered)[:, None]
-        count = np.maximum(filled - zeros, 1)[:, None]
-        below, above = (others < quantiles).sum(axis=2) / count, (others > quantiles).sum(axis=2) / count
-        # The rows of a request repeat its user's values, so a repeat counts for little.
-        distinct = 1 + (np.diff(ordered) > 0).sum(axis=1)
-        independent = np.minimum(distinct**2 + self.rows / 1000, np.maximum(filled, 1))
-        rises = np.maximum(below - _SHARES, above - (1 - _SHARES))
-        shifted = _beyond_chance(rises, _SHARES, np.minimum(independent[:, None], count)).any(axis=1)
-        least, most = np.array([(item.knots[0], item.knots[-1]) for item in fields]).reshape(-1, 2).T
-        one_usual_value = (independent < 3) & (least <= ordered[:, 0]) & (ordered[:, 0] <= most)
-        shifted &= (filled - zeros >= LEAST_ROWS / 2) & ~one_usual_value
-        usual, shares = np.array([item.zero_share for item in fields]), zeros / np.maximum(filled, 1)
-        zeroed = _beyond_chance(np.abs(shares - usual), usual.clip(0.05, 0.95), independent) & (
-            filled >= LEAST_ROWS
+        fields, quantiles, usual = self._expected.numbers, self._expected.quantiles, self._expected.zeros
+        zeros, filled = (self._sample == 0).sum(axis=1), (~np.isnan(self._sample)).sum(axis=1)
+        ordered = np.sort(np.where(self._sample == 0, np.nan, self._sample))  # NaN comes last.
+        count, shares = np.maximum(filled - zeros, 1)[:, None], zeros / np.maximum(filled, 1)
+        below, up_to = (
+            np.reshape(
+                [row.searchsorted(own, side) for row, own in zip(ordered, quantiles, strict=True)],
+                quantiles.shape,
+            )
+            for side in ("left", "right")
         )
-        for index in np.flatnonzero(shifted | zeroed & ~one_usual_value):
+        above = (filled - zeros)[:, None] - up_to
+        rises = np.maximum(below / count - _SHARES, above / count - (1 - _SHARES))
+        if (rises <= LEAST_RISE).all() and (np.abs(shares - usual) <= LEAST_RISE).all():
+            return
+        # The rows of a request repeat its user's values, so a repeat counts for little.
+        every = np.sort(self._sample)
+        distinct = 1 + (np.diff(every) > 0).sum(axis=1)
+        independent = np.minimum(distinct**2 + self.rows / 1000, np.maximum(filled, 1))
+        shifted = _beyond_chance(rises, _SHARES, np.minimum(independent[:, None], count)).any(axis=1)
+        least, most = np.array([(item.knots[0], item.knots[-1]) for item in fields]).T
+        one_usual_value = (independent < 3) & (least <= every[:, 0]) & (every[:, 0] <= most)
+        shifted &= filled - zeros >= LEAST_ROWS / 2
+        zeroed = _beyond_chance(np.abs(shares - usual), usual.clip(0.05, 0.95), independent)
+        zeroed &= filled >= LEAST_ROWS
+        for index in np.flatnonzero((shifted | zeroed) & ~one_usual_value):
             item, name = fields[index], self.encoder.features[fields[index].column].value_name
-            if not shifted[index]:
-                yield (
-                    item.column,
-                    f"is 0 in {shares[index]:.0%} of rows, where training had {usual[index]:.0%}",
+            if shifted[index]:
+                low, high = np.nanquantile(ordered[index], [0.1, 0.9], method="nearest")
+                first, last = (
+                    name(item, item.quantiles[QUANTILE_SHARES.index(share)]) for share in (0.1, 0.9)
                 )
-                continue
-            low, high = np.nanquantile(others[index], [0.1, 0.9], method="nearest")
-            first, last = (name(item, item.quantiles[QUANTILE_SHARES.index(share)]) for share in (0.1, 0.9))
-            given = f"{name(item, low)} and {name(item, high)}"
-            yield item.column, f"lies mostly between {given}, where training had {first} to {last}"
+                evidence = f"lies mostly between {name(item, low)} and {name(item, high)}"
+                yield item.column, f"{evidence}, where training had {first} to {last}"
+            else:
+                evidence = f"is 0 in {shares[index]:.0%} of rows"
+                yield item.column, f"{evidence}, where training had {usual[index]:.0%}"
 
 
 def notice(encoder: Encoder, chunk: Chunk, known: dict[str, str]) -> dict[str, str]:

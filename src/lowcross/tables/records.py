@@ -18,8 +18,6 @@ from lowcross.tables.layouts import plain
 from lowcross.tables.objects import NOT_CONVERTIBLE, converting, to_arrow
 
 MOST_CELLS = 30_000  # past this, converting column by column is as quick
-_EXACT_TYPES = ("object", "str", "string", "bool", "float64", "int64", "int32", "int16", "int8")
-_FEW_ROWS = 64  # Up to here, a frame is quickest as Python objects.
 
 
 class RecordChunk(Chunk):
@@ -82,17 +80,12 @@ def _plain_text(ids: list[Any]) -> pa.Array | None:
 
 def _frame_columns(frame: Any, names: Sequence[str]) -> dict[str, Any] | None:
     """The named columns of a pandas frame, or None if they need a `Source`'s care."""
-    # As objects, the cells of a float32 or a categorical column might be spelt otherwise.
-    if len(frame) <= _FEW_ROWS and all(kind.name in _EXACT_TYPES for kind in set(frame.dtypes)):
-        every = dict(zip(frame.columns.tolist(), frame.to_numpy(object).T.tolist(), strict=True))
-        return {name: every[name] for name in names}
-    every = dict(frame.items())
-    columns = {}
+    # pandas' public ways to a column make a Series of it, which takes longer than scoring one row does.
+    every, columns = dict(zip(frame.columns.tolist(), frame._iter_column_arrays(), strict=True)), {}
     for name in names:
-        column = every[name]
-        values = column.values if isinstance(column.dtype, np.dtype) else column.array
-        if isinstance(values, np.ndarray) and values.dtype.kind in "ifO":
-            columns[name] = values.tolist() if values.dtype.kind == "O" else values
+        values = every[name]
+        if isinstance(values, np.ndarray) and values.dtype.kind in "bifO":
+            columns[name] = values.tolist() if values.dtype.kind in "bO" else values
         elif type(values).__name__ == "ArrowStringArray":
             columns[name] = values.__arrow_array__()
         else:
@@ -112,12 +105,7 @@ def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> 
             cells = zip(*map(itemgetter(*names, names[0]), data), strict=True)
             columns = dict(zip(names, map(list, cells), strict=False))
             given = set().union(*data) if unless else ()
-        elif (
-            hasattr(data, "iloc")
-            and data.ndim == 2
-            and 0 < data.size <= MOST_CELLS
-            and data.columns.is_unique
-        ):
+        elif hasattr(data, "_iter_column_arrays") and 0 < data.size <= MOST_CELLS and data.columns.is_unique:
             columns, given = _frame_columns(data, names), data.columns
     if columns is None:
         return None
