@@ -49,7 +49,8 @@ class SeenRows:
 
     def add(self, keys: np.ndarray) -> None:
         """Take more rows."""
-        ordered = np.sort(np.concatenate([self.keys, self.sampled(keys)]))
+        # A stable sort only has to merge these two runs.
+        ordered = np.sort(np.concatenate([self.keys, np.sort(self.sampled(keys))]), kind="stable")
         self.keys = ordered[np.diff(ordered, prepend=~ordered[:1]) != 0][:KEPT]  # `np.unique` is far slower.
 
     def share_of(self, other: "SeenRows") -> tuple[float, int]:

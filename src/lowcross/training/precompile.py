@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
+import numpy as np
+
 from lowcross.jit import step
 from lowcross.jit.compiler import awaits_caching
+from lowcross.jit.linear import Linear
+from lowcross.jit.product import LANES
 from lowcross.progress import current_progress, logger
 from lowcross.threads import thread_count
 
@@ -46,4 +50,6 @@ def wait_for_compiler() -> None:
     """Return once any second process has finished."""
     if (process := _compiler.get()) and process.poll() is None:
         current_progress().start("Compiling kernels")
+        for outputs in (1, LANES):  # Validation will need these two, so they compile meanwhile.
+            Linear(np.zeros((1, outputs)), np.zeros(outputs))(np.zeros((1, 1), np.float32))
         process.wait()
