@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fastapi.testclient import TestClient
-from support import QUICK_FLAGS, rich_clicks
+from support import QUICK_FLAGS, news, records, rich_clicks
 
 import lowcross
 import lowcross.sklearn
@@ -28,6 +28,19 @@ COMMANDS = [
     "explain model log.csv",
     "explain model",
     "export model --out model.onnx",
+]
+RANKER = (
+    f"{' '.join(QUICK_FLAGS)} --label click,like,seconds --given like=click --blend click=1,like=5"
+    " --time time --user user_id --item item_id --join users.csv --join items.csv"
+    " --position position --group request_id"
+)
+RANKER_COMMANDS = [
+    f"train old.csv {RANKER} --out ranker",
+    "train new.csv --init ranker --out successor",
+    "predict ranker new.csv --replay --out scores.csv",
+    "evaluate successor newest.csv --baseline ranker --require not-worse",
+    "swap successor ranker",
+    "observe ranker newest.csv",
 ]
 
 
@@ -64,7 +77,7 @@ def _members(path, owner):
 
 def _printed(command):
     with redirect_stdout(io.StringIO()) as out, suppress(SystemExit):
-        assert main(command.split()) == 0, command
+        assert main(command.split()) == 0 or "--require" in command, command
     return out.getvalue()
 
 
@@ -95,8 +108,31 @@ def _routes(row):
         yield from _keys("route GET /health ", client.get("/health").json())
         for route in ("/docs", "/openapi.json", "/metrics"):
             yield f"route GET {route} {client.get(route).status_code}"
-        metrics = re.findall(r"(?m)^# TYPE (lowcross_\w+) ", client.get("/metrics").text)
-        yield from (f"metric {name}" for name in metrics)
+        yield from _metrics(client)
+
+
+def _ranker():
+    """What side tables, live features, several labels and retraining add."""
+    events, tables = news(400, outcomes=True)
+    parts = {"old": events[:1000], "new": events[1000:1600], "newest": events[1600:]}
+    for name, frame in (parts | dict(zip(("users", "items"), tables, strict=True))).items():
+        frame.to_csv(f"{name}.csv", index=False)
+    for command in RANKER_COMMANDS:
+        yield from _keys(f"json {command.split()[0]} ", json.loads(_printed(f"{command} --json")))
+    rows = records(events[-2:])
+    bodies = {"/predict": {"rows": rows}, "/rank": {"candidates": rows}, "/events": {"rows": rows}}
+    with TestClient(create_app(Watcher(Path("ranker")), "token")) as client:
+        for route, body in bodies.items():
+            answer = client.post(route, json=body | {"reasons": 1}, headers={"Authorization": "Bearer token"})
+            yield from _keys(f"route POST {route} {answer.status_code} ", answer.json())
+        yield from _keys("route GET /health ", client.get("/health").json())
+        yield from _metrics(client)
+
+
+def _metrics(client):
+    return [
+        f"metric {name}" for name in re.findall(r"(?m)^# TYPE (lowcross_\w+) ", client.get("/metrics").text)
+    ]
 
 
 def public_surface():
@@ -107,4 +143,5 @@ def public_surface():
         for command in COMMANDS:
             lines.update(_keys(f"json {command.split()[0]} ", json.loads(_printed(f"{command} --json"))))
         lines.update(_routes(json.loads(frame[:1].to_json(orient="records"))[0]))
+        lines.update(_ranker())
     return lines

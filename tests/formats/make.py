@@ -4,14 +4,19 @@ A sample that exists is never rewritten, because it stands for what users have s
 """
 
 import json
+import re
 import signal
-from contextlib import suppress
+import sqlite3
+from contextlib import chdir, closing, suppress
 from pathlib import Path
 
-from support import rich_clicks
+from fastapi.testclient import TestClient
+from support import LIVE, news, records, rich_clicks
 from surface import public_surface
 
 import lowcross
+from lowcross.deploy.server import create_app
+from lowcross.deploy.watch import Watcher
 from lowcross.progress import Progress, listener
 from lowcross.scoring.folder import CONFIG, FORMAT, REPORT
 
@@ -25,6 +30,8 @@ MODELS = {
     "vector": {"model": "vector", "arrangement": "cross-first", "counters": False},
     "tower-first": {"arrangement": "tower-first", "norm": "batch", "batch_norm_after": True, "pairs": 0},
 }
+# Private base classes, and keys that appear only if training happens to go a certain way.
+UNPROMISED = r" is a _|\.findings\[\]|\.worse_labels"
 
 
 class Stopper(Progress):
@@ -37,6 +44,40 @@ def write_model(log, place, scores, **options):
     model = lowcross.train(log, out=place, **SMALL | options)
     (place / REPORT).unlink()
     scores.write_text(json.dumps(model.predict(log).round(7).tolist()))
+
+
+def write_ranker():
+    """A model with side tables, live features and several labels, and a server's log of its later events."""
+    events, (users, items) = news(80, outcomes=True)
+    events = events.merge(items[["item_id", "words"]], how="left")
+    tables = {
+        "users": users,
+        "items": items.drop(columns="words"),
+        "log": events[:350],
+        "later": events[350:],
+    }
+    for name, frame in tables.items():
+        frame.to_csv(f"{name}.csv", index=False)
+    options = {"label": "click,like,seconds", "given": "like=click", "blend": "click=1,like=5"}
+    options |= {"position": "position", "history": 2, "attend": "recent_items=item_id", "pairs": 1, "rank": 2}
+    lowcross.train("log.csv", join=["users.csv", "items.csv"], out="model", **SMALL | LIVE | options)
+    Path("model", REPORT).unlink()
+    replayed = lowcross.load("model").outputs("later.csv", replay=True)
+    ids = records(events[["time", "user_id", "item_id"]][-10:])
+    with TestClient(create_app(Watcher(Path("model")), "token")) as client:
+        batch = {"id": "first", "rows": records(events[350:390])}
+        client.post("/events", json=batch, headers={"Authorization": "Bearer token"}).raise_for_status()
+        served = client.post("/predict", json={"rows": ids}).json()["outputs"]
+    with closing(sqlite3.connect("model.events.sqlite")) as log:
+        log.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    for path in Path().glob("model.events.sqlite-*"):
+        path.unlink()
+    expected = {
+        "replayed": {name: own.tolist() for name, own in replayed.items()},
+        "ids": ids,
+        "served": served,
+    }
+    Path("outputs.json").write_text(json.dumps(expected))
 
 
 def main(folder):
@@ -54,9 +95,14 @@ def main(folder):
     for name, options in MODELS.items():
         if not (place := folder / "models" / name).exists():
             write_model(log, place, place.with_suffix(".json"), **options)
+    if not (ranker := folder / "ranker").exists():
+        ranker.mkdir()
+        with chdir(ranker):
+            write_ranker()
     if not (surface := folder / "surface.txt").exists():
-        surface.write_text("".join(f"{line}\n" for line in sorted(public_surface())), encoding="utf-8")
+        lines = sorted(line for line in public_surface() if not re.search(UNPROMISED, line))
+        surface.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    main(Path(__file__).with_name(str(FORMAT)))
+    main(Path(__file__).resolve().with_name(str(FORMAT)))

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 from surface import public_surface
 
 import lowcross
+from lowcross.deploy.server import create_app
+from lowcross.deploy.watch import Watcher
 
 HERE = Path(__file__).parent
 
@@ -62,6 +65,24 @@ def test_every_kind_of_stored_model_scores_exports_and_trains_on(scores, tmp_pat
     np.testing.assert_allclose(model.predict(log), json.loads(scores.read_text()), atol=1e-5)
     assert model.export(tmp_path / "model.onnx")["largest_difference"] < 1e-5
     assert lowcross.train(log, init=model, epochs=1).columns == model.columns
+
+
+@pytest.mark.parametrize("place", sorted(HERE.glob("*/ranker")), ids=lambda path: path.parent.name)
+def test_the_stored_ranker_replays_serves_its_stored_events_and_trains_on(place, tmp_path):
+    place = Path(shutil.copytree(place, tmp_path / "stored"))
+    expected, model = json.loads((place / "outputs.json").read_text()), lowcross.load(place / "model")
+    replayed = model.outputs(place / "later.csv", replay=True)
+    with TestClient(create_app(Watcher(place / "model"), "token")) as client:
+        served = client.post("/predict", json={"rows": expected["ids"]}).json()["outputs"]
+        again = client.post(
+            "/events", json={"id": "first", "rows": []}, headers={"Authorization": "Bearer token"}
+        )
+    for found, stored in ((replayed, expected["replayed"]), (served, expected["served"])):
+        assert list(found) == list(stored)
+        np.testing.assert_allclose(list(found.values()), list(stored.values()), rtol=1e-4)
+    assert again.json()["duplicate"]
+    assert model.export(place / "model.onnx")["largest_difference"] < 1e-4
+    assert lowcross.train(place / "later.csv", init=model, epochs=1).columns == model.columns
 
 
 def test_every_released_name_flag_key_and_route_is_still_there():
