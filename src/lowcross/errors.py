@@ -89,9 +89,9 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence with the known name nearest to a misspelt one, or else the names to choose from."""
+def suggestion(name: str, known: Iterable[str], otherwise: str = "Choose from") -> str:
+    """A sentence with the known name nearest to a misspelt one, or else one that lists the names."""
     names = {item.casefold(): item for item in known}
     if close := get_close_matches(name.casefold(), names, n=1):
         return f"Did you mean {names[close[0]]!r}?"
-    return f"Choose from {listing(names.values())}."
+    return f"{otherwise} {listing(names.values())}."

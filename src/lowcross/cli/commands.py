@@ -32,15 +32,18 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
     report = model.report
     parts = {name: report[name] for name in ("valid", "test") if report[name]}
     rows = "test rows" if report["test"] else "validation rows"
-    refitted = ", then trained again on all rows" if report["refitted"] else ""
+    speed = f"Trained at {report['rows_per_second']:,.0f} rows a second."
+    if report["best"]["step"]:  # Otherwise the headline has said that the earlier weights were kept.
+        speed += f" Epoch {report['best']['epoch']:.3g} was best."
+        if report["refitted"]:
+            speed += " The model was then trained again on all rows."
     return [
         "",
         wording.labels_table(parts),
         "",
         *wording.headline(report["test"] or report["valid"], rows, report),
         *([wording.position_sentence(report["position"])] if "position" in report else []),
-        f"Trained at {report['rows_per_second']:,.0f} rows a second;"
-        f" epoch {report['best']['epoch']:.3g} was best{refitted}.",
+        speed,
         f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
     ]
 
@@ -115,7 +118,9 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
         if "baseline" not in arguments:
             raise InputError("--require needs a --baseline to compare with.")
     result = _load(folder, arguments).evaluate(**arguments)
-    parts = {"model": result} | ({"baseline": result["baseline"]} if "baseline" in result else {})
+    parts = {"model": result}
+    if "baseline" in result:
+        parts = {folder: result, f"baseline {arguments['baseline']}": result["baseline"]}
     lines = [
         *wording.headline(result, "rows"),
         "",

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from lowcross import __version__
 from lowcross.errors import InputError, suggestion
-from lowcross.schema.parsers import switch
+from lowcross.schema.parsers import size, switch
 from lowcross.schema.settings import OPTIONS, SECTIONS, flag
 
 _DATA = "files, folders or globs: Parquet, or delimited text or JSON Lines (also gzip, bz2, zstd)"
@@ -161,6 +161,8 @@ def shown_default(name: str) -> str:
     default = OPTIONS[name].default
     if isinstance(default, bool):
         return "on" if default else "off"
+    if isinstance(default, float) and OPTIONS[name].metadata["parse"] is size:
+        return f"{default / 1e6:g}MB"
     return "" if default in (None, ()) else str(default).removesuffix(".0")
 
 

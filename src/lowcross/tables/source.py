@@ -31,7 +31,9 @@ def find_column(name: str, columns: Collection[str], where: str, purpose: str = 
         return name
     matches = [column for column in columns if folded(column) == folded(name)]
     if len(matches) != 1:
-        raise InputError(f"{where} has no column {name!r}{purpose}. {suggestion(name, columns)}")
+        # Without a purpose, the user did not type this name: a model needs the column.
+        hint = suggestion(name, columns, "Choose from" if purpose else "Add it to the columns")
+        raise InputError(f"{where} has no column {name!r}{purpose}. {hint}")
     return matches[0]
 
 
