@@ -6,14 +6,17 @@ MODEL is a folder that `accuracy.py --keep` left, with MODEL.cbm beside it, and 
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 from catboost import CatBoostClassifier, Pool
 from harness import alternate, arguments, heading, in_scratch, lowcross, output, ratio, row, seconds, spread
 from peer_trees import read_set, with_text
 
 from lowcross import load
+from lowcross.scoring import reasons
 
 # CatBoost's own reader, which is quicker than pandas, and Arrow's writer.
 PEER = """
@@ -75,6 +78,13 @@ def explaining(options, frame, trees):
         {name: partial(seconds, call) for name, call in calls.items()}, options.rounds
     ).items():
         row(name, spread(len(rows) / np.array(taken)))
+    ours = pd.DataFrame(model.contributions(rows[:100])).drop(columns="base")
+    with patch.multiple(reasons, _PASSES=10 * reasons._PASSES, _CENTRING_PASSES=10**8):
+        closer = pd.DataFrame(load(options.model).contributions(rows[:100])).drop(columns="base")
+    print(f"\nA contribution is {closer.abs().mean(axis=None):.3f} in size on average.", end=" ")
+    print(
+        f"It differs by {(ours - closer).abs().mean(axis=None):.3f} from an estimate with ten times the work."
+    )
 
 
 def main(folder):
