@@ -47,6 +47,10 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
         "patience": 2.0 if large else 6.0,
         "validations": 2 if large else 1,
     }
+    # In a middling log, ids are hidden more where rows are few, and learned faster where they are many.
+    if large and rows < HUGE:
+        chosen["id_dropout"] = round(min(max(1.2e7 / rows, 20.0), 60.0), 1)
+        chosen["embedding_rate"] = round(min(max(rows / 6e6, 0.05), 0.1), 3)
     # The embeddings alone must hold all that is known of an id.
     if large and rows < HUGE and not encoder.counters:
         chosen |= {
