@@ -42,7 +42,7 @@ def test_ranks_join_again_after_a_restart_and_hear_of_each_others_errors(tmp_pat
     (tmp_path / "worker.py").write_text(
         """if True:
         import os, pathlib, torch
-        from lowcross.training.group import joined_group
+        from lowcross.training.hardware import joined_group
         rank, attempt, seen = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"], []
         for _ in range(2):
             with joined_group() as group:

@@ -35,8 +35,7 @@ from lowcross.scoring.scorer import Scorer
 from lowcross.threads import limited
 from lowcross.training import outlook, workspace
 from lowcross.training.fused import suits_kernel
-from lowcross.training.group import joined_group
-from lowcross.training.hardware import choose_device
+from lowcross.training.hardware import choose_device, joined_group
 from lowcross.training.job import Job, Run
 from lowcross.training.plan import make_plan
 from lowcross.training.precompile import compiling_ahead

@@ -1,8 +1,6 @@
 """The processes of one job. A job that `torchrun` did not start is a group of one, which sends nothing."""
 
-import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -29,12 +27,3 @@ class ProcessGroup:
     def lead(self, work: Callable[[], Result]) -> Result | None:
         """The leader works and gets the result, while the rest wait. Its `InputError` is raised on all."""
         return work()
-
-
-def joined_group() -> AbstractContextManager[ProcessGroup]:
-    """The group that `torchrun` started, or a group of one."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
-        return nullcontext(ProcessGroup())
-    from lowcross.training.distributed import torchrun_group
-
-    return torchrun_group()

@@ -1,6 +1,8 @@
-"""Chooses the device and the precision of a run. PyTorch takes seconds to load, so only a GPU loads it."""
+"""Chooses a run's device, precision and processes. Only a GPU or `torchrun` loads PyTorch, which is slow."""
 
+import os
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from lowcross.errors import InputError
@@ -8,6 +10,7 @@ from lowcross.jit.product import PAIRS_ARE_FASTER
 from lowcross.schema.settings import AUTO
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.scorer import Backend
+from lowcross.training.group import ProcessGroup
 
 # The files by which programs on Linux reach a GPU: NVIDIA's, WSL's, Jetson's and AMD's.
 _GPU_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvmap", "/dev/kfd")
@@ -55,3 +58,12 @@ def has_bf16(device: str) -> bool:
 def choose_precision(name: str, device: str) -> str:
     """The precision of products in training. Weights and scoring are always float32."""
     return name if name != AUTO else "bf16" if has_bf16(device) else "fp32"
+
+
+def joined_group() -> AbstractContextManager[ProcessGroup]:
+    """The group that `torchrun` started, or a group of one."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
+        return nullcontext(ProcessGroup())
+    from lowcross.training.distributed import torchrun_group
+
+    return torchrun_group()
