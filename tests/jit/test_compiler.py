@@ -28,4 +28,5 @@ x, weight = (np.random.default_rng(0).normal(size=shape).astype("f") for shape i
 found = linear.Linear(weight, np.zeros(20, "f"))(x)
 print(len(compiler.CPU_FEATURES), np.allclose(found, x @ weight, atol=1e-5))
 """
-    assert python("-c", script, env=os.environ | {"NUMBA_CPU_NAME": "generic"}).split() == ["0", "True"]
+    others = {name: value for name, value in os.environ.items() if name != "NUMBA_CPU_FEATURES"}
+    assert python("-c", script, env=others | {"NUMBA_CPU_NAME": "generic"}).split() == ["0", "True"]
