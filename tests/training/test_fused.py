@@ -9,7 +9,6 @@ import torch
 from support import clicks, python, quick, rich_clicks, steps_of, trainer
 
 from lowcross.jit import step
-from lowcross.jit.product import PAIRS_ARE_FASTER
 from lowcross.kernels import use_kernels
 from lowcross.threads import limited
 from lowcross.training import fused
@@ -28,7 +27,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"][: 1 + PAIRS_ARE_FASTER])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"][: 1 + step.takes_bf16()])
 @pytest.mark.parametrize("options", SHAPES, ids=lambda options: "-".join(options))
 def test_the_kernel_takes_the_steps_that_autograd_takes(options, precision, tmp_path, monkeypatch):
     frame, options = (

@@ -18,7 +18,7 @@ from lowcross.jit.compiler import CPU_FEATURES, serial
 ROWS, VECTOR = (8, 16) if "avx512f" in CPU_FEATURES else (4, 8)
 LANES = 2 * VECTOR
 # AMD's cores multiply pairs of bfloat16 as fast as single float32. Intel's leave that to their AMX units.
-PAIRS_ARE_FASTER = "avx512bf16" in CPU_FEATURES and "amx-bf16" not in CPU_FEATURES
+HAS_FAST_PAIRS = "avx512bf16" in CPU_FEATURES and "amx-bf16" not in CPU_FEATURES
 
 
 def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
@@ -102,13 +102,15 @@ def _paired(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
 
 
 @intrinsic
-def transpose_square(_context: Any, source: Any, _start: Any, target: Any, _to: Any) -> Any:
-    """Transpose a contiguous square of LANES by LANES floats, in registers. Offsets are flat."""
+def transpose_square(_context: Any, source: Any, _start: Any, _stride: Any, target: Any, _to: Any) -> Any:
+    """Transpose a square of LANES by LANES words into a contiguous one. Offsets are flat."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        def vector(kind: Any, array: Any, offset: Any, row: int, column: int) -> Any:
+        (read, start, apart, written, to), index = arguments, ir.IntType(64)
+
+        def vector(kind: Any, array: Any, offset: Any, stride: Any, row: int, column: int) -> Any:
             data = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
-            place = builder.gep(data, [ir.IntType(64)(row * LANES + column)])
+            place = builder.gep(data, [builder.add(builder.mul(stride, index(row)), index(column))])
             return builder.bitcast(place, ir.VectorType(ir.FloatType(), VECTOR).as_pointer())
 
         half, lanes = VECTOR // 2, ir.VectorType(ir.IntType(32), VECTOR)
@@ -117,7 +119,7 @@ def transpose_square(_context: Any, source: Any, _start: Any, target: Any, _to: 
         ]
         for top, left in itertools.product((0, VECTOR), repeat=2):
             rows = [
-                builder.load(vector(source, arguments[0], arguments[1], top + i, left), align=4)
+                builder.load(vector(source, read, start, apart, top + i, left), align=4)
                 for i in range(VECTOR)
             ]
             for _ in range(half.bit_length()):  # So many perfect shuffles make a transposition.
@@ -127,9 +129,9 @@ def transpose_square(_context: Any, source: Any, _start: Any, target: Any, _to: 
                     for order in zips
                 ]
             for i, row in enumerate(rows):
-                builder.store(row, vector(target, arguments[2], arguments[3], left + i, top), align=4)
+                builder.store(row, vector(target, written, to, index(LANES), left + i, top), align=4)
 
-    return numba.void(source, numba.int64, target, numba.int64), generate
+    return numba.void(source, numba.int64, numba.int64, target, numba.int64), generate
 
 
 @serial
@@ -139,7 +141,7 @@ def product(left: ndarray, right: ndarray, out: ndarray, add: bool, buffer: ndar
     All are float32 and contiguous, with sides that are multiples of LANES. Unless `buffer` is empty, the
     factors are rounded to pairs of bfloat16 first, one into each of its two rows of int32.
     """
-    if PAIRS_ARE_FASTER and buffer.size:
+    if HAS_FAST_PAIRS and buffer.size:
         patches(_paired(left, buffer[0], 1), _paired(right, buffer[1], 0), out, add)
     else:
         patches(left, right, out, add)
@@ -148,7 +150,7 @@ def product(left: ndarray, right: ndarray, out: ndarray, add: bool, buffer: ndar
 @serial
 def add_transposed_product(left: ndarray, right: ndarray, out: ndarray, buffer: ndarray) -> None:
     """out += left.T·right, on the terms of `product`."""
-    if PAIRS_ARE_FASTER and buffer.size:
+    if HAS_FAST_PAIRS and buffer.size:
         patches(_paired(left, buffer[0], 0).T, _paired(right, buffer[1], 0), out, True)
     else:
         patches(left.T, right, out, True)

@@ -10,18 +10,20 @@ import numba
 import numpy as np
 from numpy import float32, ndarray
 
+from lowcross.jit.amx import HAS_AMX, may_use_amx
 from lowcross.jit.compiler import in_place, inner
 from lowcross.jit.dense import adam
 from lowcross.jit.embedding import add_curves, curves_backward, gather, sum_by_id, update_rows
 from lowcross.jit.intrinsics import add_scaled, matrix, wait_for_all
-from lowcross.jit.product import LANES, PAIRS_ARE_FASTER, VECTOR, pair, transpose_square
+from lowcross.jit.product import HAS_FAST_PAIRS, LANES, VECTOR, pair, transpose_square
 from lowcross.jit.tile import TILE, clear, run
 
 # The dense weights are stored, and divided among the workers, in squares of this size.
 SQUARE = LANES * LANES
 PANELS, GRADIENTS, UPDATE = 1, 2, 4  # the parts of a step that a call can ask for
 _gather, _add_curves, _adam, _update_rows = gather.serial, add_curves.serial, adam.serial, update_rows.serial
-PAIR = np.int32 if PAIRS_ARE_FASTER else np.float32  # Where pairs are never used, no code is made for them.
+# Where pairs are never used, no code is made for them.
+PAIR = np.int32 if HAS_FAST_PAIRS or HAS_AMX else np.float32
 
 Vector = Annotated[ndarray, numba.float32[::1]]
 Matrix = Annotated[ndarray, numba.float32[:, ::1]]
@@ -112,12 +114,12 @@ def _fill_panels(
     """Copy one square of a matrix, and its transpose, to where products read them."""
     start, transposed = square * SQUARE, (len(transposes) + transposes[square]) * SQUARE
     if paired:
-        transpose_square(weights, start, spare, 0)
+        transpose_square(weights, start, LANES, spare, 0)
         for at in range(0, SQUARE // 2, VECTOR):
             pair(weights, start + at, start + at + SQUARE // 2, panels, start // 2 + at)
             pair(spare, at, at + SQUARE // 2, panels, transposed // 2 + at)
     else:
-        transpose_square(weights, start, panels, transposed)
+        transpose_square(weights, start, LANES, panels, transposed)
         source, target = matrix(weights, start, 1, SQUARE), matrix(panels, start, 1, SQUARE)
         for at in range(SQUARE):
             target[0, at] = source[0, at]
@@ -307,6 +309,11 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
             for square in range(own.start // SQUARE, min(own.stop // SQUARE, len(network.transposes))):
                 _fill_panels(weights, scratch.panels, network.transposes, network.paired, square, tiles)
             wait_for_all(scratch.arrivals, expected := expected + workers)
+
+
+def takes_bf16() -> bool:
+    """Whether `train` can multiply in bfloat16 here. Where it can, that is faster than float32."""
+    return HAS_FAST_PAIRS or may_use_amx()
 
 
 def signature() -> tuple[Any, ...]:

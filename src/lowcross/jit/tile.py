@@ -12,6 +12,7 @@ An operand is a place in one of four flat arrays.
 import numpy as np
 from numpy import float32, ndarray, uint32
 
+from lowcross.jit.amx import HAS_AMX, amx_outer, amx_product
 from lowcross.jit.compiler import inner
 from lowcross.jit.dense import noise
 from lowcross.jit.intrinsics import matrix
@@ -82,7 +83,9 @@ def _product(
 
 
 @inner
-def _outer(x: ndarray, inputs: int, grad: ndarray, outputs: int, sums: ndarray, weight: int) -> None:
+def _outer(
+    x: ndarray, inputs: int, grad: ndarray, outputs: int, sums: ndarray, weight: int, _spare: ndarray
+) -> None:
     """Add x.T·grad to a weight's sums."""
     transposed = x.T
     for first in range(0, outputs, LANES):
@@ -92,6 +95,9 @@ def _outer(x: ndarray, inputs: int, grad: ndarray, outputs: int, sums: ndarray, 
         )
         for row in range(0, inputs, ROWS):
             multiply_patch(transposed, columns, panel, row, 0, True)
+
+
+_paired_product, _paired_outer = (amx_product, amx_outer) if HAS_AMX else (_product, _outer)
 
 
 @inner
@@ -229,15 +235,15 @@ def run(
         elif kind == PRODUCT:
             _product(first, panels, weight, n, other, m, c)
         elif kind == PAIRED_PRODUCT:
-            _product(matrix(paired_tiles, a, TILE, stride), paired_panels, weight, n, other, m, c)
+            _paired_product(matrix(paired_tiles, a, TILE, stride), paired_panels, weight, n, other, m, c)
         elif kind == OUTER:
-            _outer(first, n, other, m, sums, weight)
+            _outer(first, n, other, m, sums, weight, tiles)
         elif kind == PAIRED_OUTER:
             x, grad = (
                 matrix(paired_tiles, a, TILE // 2, stride),
                 matrix(paired_tiles, b, TILE // 2, other_stride),
             )
-            _outer(x, n, grad, m, sums, weight)
+            _paired_outer(x, n, grad, m, sums, weight, paired_tiles)
         elif kind == GATE:
             _gate(first, second, third, fourth, matrix(weights, weight, 1, n))
         elif kind == GATE_BACKWARD:

@@ -11,7 +11,6 @@ import numpy as np
 from lowcross.arrays import Arrays, aligned_zeros
 from lowcross.jit import step as kernel
 from lowcross.jit.embedding import places_for
-from lowcross.jit.product import PAIRS_ARE_FASTER
 from lowcross.jit.tile import TILE
 from lowcross.schema.network import CURVES, TABLE, WHITENING, NetworkSpec
 from lowcross.schema.settings import AUTO, BaseSettings, ResolvedSettings
@@ -25,7 +24,7 @@ MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
 
 def suits_kernel(settings: BaseSettings[Any]) -> bool:
     """Whether the kernel knows this device, this optimiser, this precision and this kind of network."""
-    precise = settings.precision in (AUTO, "fp32") or (settings.precision == "bf16" and PAIRS_ARE_FASTER)
+    precise = settings.precision in (AUTO, "fp32") or (settings.precision == "bf16" and kernel.takes_bf16())
     return settings.device == "cpu" and settings.optimiser == "sparse" and precise and has_program(settings)
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from lowcross.errors import InputError
-from lowcross.jit.product import PAIRS_ARE_FASTER
+from lowcross.jit.step import takes_bf16
 from lowcross.schema.settings import AUTO
 from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.scorer import Backend
@@ -49,7 +49,7 @@ def scoring_backend(name: str) -> Backend:
 def has_bf16(device: str) -> bool:
     """Whether training multiplies bfloat16 faster than float32 on this device."""
     if device == "cpu":
-        return PAIRS_ARE_FASTER
+        return takes_bf16()
     from lowcross.training.devices import gpu_has_bf16
 
     return gpu_has_bf16(device)

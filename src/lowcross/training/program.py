@@ -55,7 +55,7 @@ class Program:
         self._lines: list[list[int]] = []
         self._backward: list[Callable[[], None]] = []
         self._transposes: list[int] = []
-        self.tile_size = SQUARE  # The first square is spare room, in which panels are made.
+        self.tile_size = SQUARE  # The first square is spare room for transposing.
         # The matrices come first among the weights, and then everything else.
         matrices = (
             shape for name, shape in self._shapes.items() if name.startswith("branches.") and len(shape) == 2
