@@ -12,7 +12,6 @@ from logs import CRITEO_SHAPE, LAYERS, RANK, TOWER, write_criteo
 from peer_steps import WIDTH
 
 from lowcross.cpus import allowed_cpus
-from lowcross.training.hardware import has_bf16
 
 # Two operations a weight and row going forward, and four going back.
 OPERATIONS = 6 * (2 * WIDTH * RANK * LAYERS + sum(a * b for a, b in pairwise([WIDTH, *TOWER])))
@@ -49,7 +48,7 @@ def peer(*words, **environment):
 def main(folder):
     options = arguments(__doc__, rounds=3)
     device = options.device
-    precisions = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if has_bf16(device) else {})
+    precisions = {"fp32": torch.float32, "bf16": torch.bfloat16}
     top = max(ceiling(device, dtype) for dtype in precisions.values())
     valid = write_criteo(folder / "valid.parquet", 5000)
     train = partial(
