@@ -61,6 +61,12 @@ def test_training_keeps_to_its_threads_and_leaves_the_host_as_it_was(name, monke
     assert seen == {(1, 1, 1, 1)} and host_state() == before
 
 
+def test_numpys_blas_has_no_second_thread_to_spin_while_we_train(monkeypatch):
+    before, seen = host_state(), watching(monkeypatch, Trainer, "step", lambda: counts()[:3])
+    quick(clicks(200), threads=2, epochs=1)
+    assert seen == {(2, 2, 1)} and host_state() == before
+
+
 def test_starting_the_kernels_threads_leaves_the_start_method_open(monkeypatch):
     monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", None)
     monkeypatch.setattr(numba.np.ufunc.parallel, "_backend_init_process_lock", None)

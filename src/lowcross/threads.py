@@ -64,11 +64,20 @@ class LibraryThreads:
 
 
 @cache
-def _libraries() -> list[LibraryThreads]:
-    """Arrow, and NumPy's BLAS."""
+def _libraries() -> list[tuple[LibraryThreads, int | None]]:
+    """Arrow and NumPy's BLAS, each with any fixed number of threads that it is held to.
+
+    After every product, the threads of a BLAS with its own pool spin for a tenth of a second, on cores that
+    ours need. Our products through it are small, so it gets one thread.
+    """
     found = ThreadpoolController().select(user_api="blas").lib_controllers
-    blas = [LibraryThreads(library.get_num_threads, library.set_num_threads) for library in found]
-    return [LibraryThreads(pa.cpu_count, pa.set_cpu_count), *blas]
+    return [(LibraryThreads(pa.cpu_count, pa.set_cpu_count), None)] + [
+        (
+            LibraryThreads(blas.get_num_threads, blas.set_num_threads),
+            1 if blas.info().get("threading_layer") == "pthreads" else None,
+        )
+        for blas in found
+    ]
 
 
 _finding = threading.Lock()  # Two calls that start together must share one list of libraries.
@@ -86,8 +95,8 @@ def limited(threads: int | None) -> Iterator[None]:
         if threads:
             _all_asked.append(threads)
             stack.callback(_all_asked.remove, threads)
-        for library in libraries:
-            stack.enter_context(library.limited(threads))
+        for library, fixed in libraries:
+            stack.enter_context(library.limited(fixed or threads))
         yield
 
 
