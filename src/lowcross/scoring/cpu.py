@@ -10,6 +10,7 @@ from lowcross.scoring.forward import Step
 from lowcross.threads import parallel_map
 
 TILE_ROWS = 128  # A thread takes this many rows through the whole network, while they are in its cache.
+FEW_INPUTS = 1 << 17  # With fewer ids and values, starting a second thread costs more than it saves.
 
 
 class CpuBackend:
@@ -70,4 +71,5 @@ class CpuBackend:
             with np.errstate(all="ignore"):
                 return np.asarray(network(ids[start : start + TILE_ROWS], values[start : start + TILE_ROWS]))
 
-        return np.concatenate(parallel_map(run_tile, range(0, max(len(ids), 1), TILE_ROWS)))
+        starts, few = range(0, max(len(ids), 1), TILE_ROWS), ids.size + values.size < FEW_INPUTS
+        return np.concatenate(list(map(run_tile, starts)) if few else parallel_map(run_tile, starts))
