@@ -42,7 +42,8 @@ class DelimitedFile(Part):
         escaped: list[str] = []
         for block in self.text.blocks():
             spans_lines = spans_lines or quotes.may_span_lines(block, self.dialect.delimiter)
-            if len(escaped) < _ESCAPED_BLOCKS and '\\"' in block:
+            # One character is found many times sooner than two.
+            if len(escaped) < _ESCAPED_BLOCKS and "\\" in block and '\\"' in block:
                 escaped.append(block)
             self._make_room(block)
         return spans_lines, escaped

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from lowcross.jit import step
+from lowcross.jit import lookup, step
 from lowcross.jit.compiler import awaits_caching
 from lowcross.jit.linear import Linear
 from lowcross.jit.product import LANES
@@ -50,6 +50,9 @@ def wait_for_compiler() -> None:
     """Return once any second process has finished."""
     if (process := _compiler.get()) and process.poll() is None:
         current_progress().start("Compiling kernels")
-        for outputs in (1, LANES):  # Validation will need these two, so they compile meanwhile.
+        # Batches and validation will need these kernels, so they compile meanwhile.
+        slots, chances = np.zeros(1, np.int32), np.zeros(1, np.float32)
+        lookup.hide_ids(lookup.table_rows(slots[None], slots, slots), chances, chances, slots, 0)
+        for outputs in (1, LANES):
             Linear(np.zeros((1, outputs)), np.zeros(outputs))(np.zeros((1, 1), np.float32))
         process.wait()
