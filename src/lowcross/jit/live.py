@@ -83,7 +83,9 @@ def walk_counts(
         if output < 0 and added + keys.shape[1] > room:
             return step, added
         for k in range(keys.shape[1]):
-            prefetch(bits, _home(bits, keys[coming, k]))
+            home = _home(bits, keys[coming, k])
+            for row in range(home, home + 3):  # A row spans cache lines, and a search may pass a few rows.
+                prefetch(bits, row)
             key = keys[record, k]
             at = _find(bits, key)
             known = key != 0 and bits[at, KEY] != 0
