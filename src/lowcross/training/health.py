@@ -118,7 +118,7 @@ def check_learning(
         and last["train_logloss"] < best["train_logloss"]
     ):
         evidence = (
-            f"after epoch {best['epoch']:g} the training loss kept falling, while validation AUC fell from"
-            f" {best['auc']:.3f} to {last['auc']:.3f}. The best weights were kept."
+            f"after epoch {round(best['epoch'], 2):g} the training loss kept falling, while validation AUC"
+            f" fell from {best['auc']:.3f} to {last['auc']:.3f}. The best weights were kept."
         )
         yield finding("overfitting", evidence, f"{remedy}.")
