@@ -18,7 +18,7 @@ def wait_for(condition, process):
 
 
 def main(folder):
-    options, chance = arguments(__doc__, kills=20, epochs=16), random.Random(0)
+    options, chance = arguments(__doc__, kills=20, epochs=60), random.Random(0)
     command = ["train", write_criteo(folder / "log.parquet", 70_000), "--label", "label", "--resume"]
     command += [
         "--epochs",
@@ -29,7 +29,7 @@ def main(folder):
         "0.3s",
         "--out",
     ]
-    lowcross(*command, folder / "unbroken")
+    unbroken = lowcross(*command, folder / "unbroken")
     stage, torn = folder / "broken.partial" / "measured", 0
 
     def drafts():
@@ -49,7 +49,10 @@ def main(folder):
                 wait_for(lambda left=left, kill=kill: kill % 2 or drafts() - left, process)
             process.kill()
         torn += bool(drafts() - left)
-    lowcross(*command, folder / "broken")
+    broken = lowcross(*command, folder / "broken")
+    # The weights that are kept may date from before most kills, so every validation is compared too.
+    losses = [[record["logloss"] for record in run["history"]] for run in (unbroken, broken)]
+    assert losses[0] == losses[1], "the validation losses differ"
     weights = {(folder / name / "weights.safetensors").read_bytes() for name in ("unbroken", "broken")}
     assert len(weights) == 1, "the weights differ"
     print(f"After {options.kills} kills, {torn} of them inside a write, the weights are equal bit for bit.")
