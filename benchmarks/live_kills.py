@@ -19,7 +19,7 @@ from harness import arguments, in_scratch, served, spread
 
 import lowcross
 from lowcross import synthetic
-from lowcross.deploy.watch import Watcher
+from lowcross.serving.watch import Watcher
 
 ROWS = 200  # in a batch
 

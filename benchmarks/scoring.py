@@ -16,7 +16,7 @@ from harness import alternate, arguments, heading, in_scratch, lowcross, output,
 from peer_trees import read_set, with_text
 
 from lowcross import load
-from lowcross.scoring import reasons
+from lowcross.model import reasons
 
 # CatBoost's own reader, which is quicker than pandas, and Arrow's writer.
 PEER = """

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 import lowcross
 from lowcross.files import digest
-from lowcross.scoring.folder import FILES, MANIFEST
+from lowcross.model.folder import FILES, MANIFEST
 
 VALUES = [-1, 0, 1, 2, 40_000, 10**12, 10**400, 0.5, 1.0, 3e38, 1e300, float("nan"), float("inf"), None, True]
 VALUES += ["", "x", "(", "\ud800", "auto", "multi", "time", "numeric", [], [[]], [1], ["x"], {}, {"x": 1}]

@@ -14,8 +14,8 @@ from support import QUICK_FLAGS, news, records, rich_clicks
 import lowcross
 import lowcross.sklearn
 from lowcross.cli import main
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 TRAINING = f"log.csv --label click {' '.join(QUICK_FLAGS)} --group colour"
 COMMANDS = [

@@ -62,7 +62,7 @@ def test_a_mistake_exits_with_one_line_and_leaves_nothing(run, log, command, mes
 
 
 def test_a_missing_extra_is_named(run, folder, monkeypatch):
-    monkeypatch.delitem(sys.modules, "lowcross.deploy.export", raising=False)
+    monkeypatch.delitem(sys.modules, "lowcross.export", raising=False)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "lowcross[onnx]" in run("export", folder, "--out", "model.onnx").err
 

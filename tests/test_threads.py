@@ -15,8 +15,8 @@ from threadpoolctl import threadpool_info
 import lowcross
 from lowcross import threads
 from lowcross.kernels import cpu
+from lowcross.model.scorer import Scorer
 from lowcross.schema.settings import MODELS
-from lowcross.scoring.scorer import Scorer
 from lowcross.training.loop import Trainer
 
 DROPPING = {"tower": (128, 8), "cross_dropout": 0.2, "epochs": 1, "batch_size": 100}

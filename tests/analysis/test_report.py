@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from support import clicks, quick
 
-from lowcross.scoring.folder import model_id
+from lowcross.model.folder import model_id
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 

@@ -6,8 +6,8 @@ from support import clicks, quick, rich_clicks
 import lowcross
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.grow import grow_encoder, grow_weights
+from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress
-from lowcross.scoring.scorer import Scorer
 
 
 def counted_rows(model):

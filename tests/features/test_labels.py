@@ -12,8 +12,8 @@ from support import LIVE, QUICK, QUICK_FLAGS, news, quick, records
 
 import lowcross
 from lowcross import InputError
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 
 def funnel(rows, seed=0):

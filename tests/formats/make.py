@@ -15,10 +15,10 @@ from support import LIVE, news, records, rich_clicks
 from surface import public_surface
 
 import lowcross
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
+from lowcross.model.folder import CONFIG, FORMAT, REPORT
 from lowcross.progress import Progress, listener
-from lowcross.scoring.folder import CONFIG, FORMAT, REPORT
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 MACHINE = {"device": "cpu", "precision": "fp32"}
 SMALL = {"label": "click", "tower": [4], "embedding_size": 2, "epochs": 3, "batch_size": 32} | MACHINE

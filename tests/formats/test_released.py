@@ -11,8 +11,8 @@ from fastapi.testclient import TestClient
 from surface import public_surface
 
 import lowcross
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 HERE = Path(__file__).parent
 

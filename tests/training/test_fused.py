@@ -10,11 +10,11 @@ from support import clicks, python, quick, rich_clicks, steps_of, trainer
 
 from lowcross.jit import step
 from lowcross.kernels import use_kernels
+from lowcross.network.program import DROPOUT_SALT
 from lowcross.threads import limited
 from lowcross.training import fused
 from lowcross.training.autograd import AutogradEngine
 from lowcross.training.fused import FusedEngine
-from lowcross.training.program import DROPOUT_SALT
 
 SHAPES = [
     {"tower": (64, 32, 7), "rank": 5, "cross_layers": 3, "dropout": 0.3, "embedding_size": 11},

@@ -10,7 +10,7 @@ from support import clicks, quick, rich_clicks, steps_of, trainer
 import lowcross
 from lowcross.kernels import use_kernels
 from lowcross.training.autograd import AutogradEngine
-from lowcross.training.batches import Batch
+from lowcross.training.batches import Minibatch
 from lowcross.training.fused import FusedEngine
 
 PLAIN = {"dropout": 0, "id_dropout": 0, "counters": False}
@@ -26,7 +26,7 @@ def state(run):
 
 def dense_gradients(network, batch):
     """Autograd's gradients of the mean loss, by way of an ordinary table."""
-    network, batch = copy.deepcopy(network).double(), Batch(*map(torch.from_numpy, batch))
+    network, batch = copy.deepcopy(network).double(), Minibatch(*map(torch.from_numpy, batch))
     table = network.embeddings.table
     x0 = torch.cat([batch.values.double(), table[batch.ids.long()].flatten(1)], dim=1)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(network(x0), batch.labels.double())
@@ -120,7 +120,7 @@ def test_weight_two_equals_a_repeated_row(tmp_path):
     batch = first_batch(weighted).rows(0, 20)
     weights = np.float32(1) + (np.arange(20) < 5)
     weighted.step(batch._replace(weights=weights, label_weights=weights[:, None]))
-    repeated.step(Batch(*(np.concatenate([array, array[:5]]) for array in batch)))
+    repeated.step(Minibatch(*(np.concatenate([array, array[:5]]) for array in batch)))
     torch.testing.assert_close(state(weighted), state(repeated), atol=1e-6, rtol=1e-4)
 
 

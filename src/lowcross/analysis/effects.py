@@ -12,8 +12,8 @@ from itertools import combinations, islice
 import numpy as np
 
 from lowcross.features.outputs import overall_logits
+from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress
-from lowcross.scoring.scorer import Scorer
 
 MOST_COLUMNS = 48  # whose pairs are measured. A pair can score no more than its weaker column
 FINALISTS = 24  # pairs that are measured again, on more rows

@@ -10,11 +10,11 @@ from lowcross.analysis.combinations import top_combinations
 from lowcross.analysis.effects import Swaps, effects
 from lowcross.dataset.store import Store
 from lowcross.errors import InputError
+from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress
 from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.measurement import scored_label
 from lowcross.scoring.metrics import undo_sampling
-from lowcross.scoring.scorer import Scorer
 from lowcross.tables.source import Source
 
 DESCRIBED = 10  # pairs whose combinations of values are listed

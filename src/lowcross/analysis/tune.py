@@ -12,10 +12,10 @@ from optuna.trial import TrialState
 
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
+from lowcross.model.scorer import Scorer
+from lowcross.network.spec import CROSS_MODELS
 from lowcross.progress import logger
-from lowcross.schema.network import CROSS_MODELS
 from lowcross.schema.settings import ResolvedSettings
-from lowcross.scoring.scorer import Scorer
 from lowcross.training.history import selection_score
 from lowcross.training.job import Job
 from lowcross.training.loop import Trainer

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.schema.network import CrossSpec
-from lowcross.scoring.forward import batch_norm
-from lowcross.scoring.scorer import Scorer
+from lowcross.model.scorer import Scorer
+from lowcross.network.forward import batch_norm
+from lowcross.network.spec import CrossSpec
 
 MOST_COLUMNS = 128
 MOST_RANK = 2048  # Past this, a layer's singular values take minutes.

@@ -13,14 +13,16 @@ import numpy as np
 from lowcross.analysis.explain import explain, sample_source
 from lowcross.api.results import Result
 from lowcross.errors import InputError, listing, needs_extra
-from lowcross.features.joins import replace_tables
 from lowcross.files import AnyPath, as_path, locked
+from lowcross.model import folder
+from lowcross.model.reasons import MOST_REASONS
+from lowcross.model.scorer import Backend, Scorer
+from lowcross.network.cpu import CpuBackend
+from lowcross.pipeline.joins import replace_tables
 from lowcross.progress import current_progress, logger, showing_progress
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.schema.findings import announce
 from lowcross.schema.parsers import count, items, text
-from lowcross.scoring import folder
-from lowcross.scoring.cpu import CpuBackend
 from lowcross.scoring.evaluate import evaluate
 from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.predict import (
@@ -30,8 +32,6 @@ from lowcross.scoring.predict import (
     source_outputs,
     write_outputs,
 )
-from lowcross.scoring.reasons import MOST_REASONS
-from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
 from lowcross.threads import limited
@@ -213,7 +213,7 @@ class Model:
     ) -> dict[str, np.ndarray]:
         """Raw rows as the inputs of the exported file, with side tables joined and live features computed."""
         with needs_extra("onnx"):
-            from lowcross.deploy.export import file_inputs
+            from lowcross.export import file_inputs
         source = completed(Inputs(self._scorer), self._source(data, encoding), replay, current_progress())
         return file_inputs(self._scorer.encoder, source.chunks(self._scorer.encoder.inputs))
 
@@ -285,7 +285,7 @@ class Model:
         """Write one ONNX file that scores raw values, after checking it against this model."""
         check_output(out)
         with needs_extra("onnx"):
-            from lowcross.deploy.export import export
+            from lowcross.export import export
         return export(self._scorer, as_path(out))
 
     def save(self, out: AnyPath, *, overwrite: bool = False) -> None:

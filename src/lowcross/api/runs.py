@@ -21,17 +21,17 @@ from lowcross.dataset.item_columns import with_item_columns
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, as_path, drafts, located, write_text, writing
+from lowcross.model import folder
+from lowcross.model.provenance import Request
+from lowcross.model.scorer import Scorer
+from lowcross.network.cpu import CpuBackend
+from lowcross.network.spec import CrossSpec
 from lowcross.progress import current_progress, logger, showing_progress
 from lowcross.schema import parsers
 from lowcross.schema.config import chosen_options, inherit, parse_value, with_preset
 from lowcross.schema.findings import announce
 from lowcross.schema.keywords import Keywords
-from lowcross.schema.network import CrossSpec
-from lowcross.schema.provenance import Request
 from lowcross.schema.settings import AUTO, ResolvedSettings, Settings
-from lowcross.scoring import folder
-from lowcross.scoring.cpu import CpuBackend
-from lowcross.scoring.scorer import Scorer
 from lowcross.threads import limited
 from lowcross.training import outlook, workspace
 from lowcross.training.fused import suits_kernel

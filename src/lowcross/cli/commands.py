@@ -206,7 +206,7 @@ def serve(
     folder: str, host: str = "127.0.0.1", port: str = "8000", device: str = "cpu", **arguments: Any
 ) -> Outcome:
     with needs_extra("serve"):
-        from lowcross.deploy.server import serve as run_server
+        from lowcross.serving.server import serve as run_server
     run_server(
         Path(folder),
         host,

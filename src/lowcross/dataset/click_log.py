@@ -18,15 +18,15 @@ from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, draw_request
 from lowcross.dataset.spool import Rows, Spool
 from lowcross.errors import InputError, listing
 from lowcross.features.index import id_keys
-from lowcross.features.joins import joined, read_tables, replace_tables, written_paths
 from lowcross.features.kinds.time import time_form
 from lowcross.features.label import Label, Labels, is_labelled
 from lowcross.features.outputs import blend_weights
 from lowcross.features.position import Positions
 from lowcross.features.sample import ColumnSample
-from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import HISTORY
+from lowcross.pipeline.joins import joined, read_tables, replace_tables, written_paths
+from lowcross.pipeline.side_tables import SideTable
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import Finding
 from lowcross.schema.settings import Settings

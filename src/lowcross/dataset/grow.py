@@ -19,8 +19,8 @@ from lowcross.features.kinds.base import Feature
 from lowcross.features.label import Labels
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.memory import LiveMemory
+from lowcross.network.spec import TABLE
 from lowcross.progress import logger
-from lowcross.schema.network import TABLE
 from lowcross.tables import cells
 from lowcross.tables.chunk import folded
 

@@ -12,8 +12,8 @@ from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.split import TEST
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import id_keys
-from lowcross.features.joins import portable
-from lowcross.features.side_tables import SideTable
+from lowcross.pipeline.joins import portable
+from lowcross.pipeline.side_tables import SideTable
 from lowcross.tables.chunk import join_arrays
 
 

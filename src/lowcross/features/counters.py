@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from lowcross.features.graph import Value, join
 from lowcross.features.index import KeyIndex
+from lowcross.graph import Value, join
 from lowcross.jit import lookup
 
 SALT_BITS, OWNER_BITS = 47, 52  # of a salt, and of a key below its combination's number

@@ -10,12 +10,12 @@ import numpy as np
 
 from lowcross.errors import InputError
 from lowcross.features.counters import Counters
-from lowcross.features.graph import Graph, Value, join
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.lists import ListFeature
 from lowcross.features.scaling import Scaler
 from lowcross.features.vocabulary import Vocabulary, VocabularyIndex
+from lowcross.graph import Graph, Value, join
 from lowcross.jit import lookup
 from lowcross.schema.layout import EMPTY, UNKNOWN, Field, RowLayout
 from lowcross.tables.chunk import Chunk

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lowcross.features.graph import Value, join
+from lowcross.graph import Value, join
 from lowcross.tables.cells import BLANK_PATTERN
 
 WHITE_SPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # Unicode has none past U+3000.

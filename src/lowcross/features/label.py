@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from lowcross.errors import listing
 from lowcross.features.position import Positions
+from lowcross.network.spec import NetworkSpec
 from lowcross.schema.layout import RowLayout
-from lowcross.schema.network import NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk, folded

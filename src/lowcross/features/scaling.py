@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from lowcross.features.graph import Value
+from lowcross.graph import Value
 from lowcross.jit import lookup
 from lowcross.schema.layout import KNOTS, Field
 

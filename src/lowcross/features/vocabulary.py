@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lowcross.features.graph import Value
 from lowcross.features.index import KeyIndex, number_keys, text_keys, untidy_places
+from lowcross.graph import Value
 from lowcross.schema.layout import EMPTY
 from lowcross.tables import cells
 

@@ -17,7 +17,7 @@ from lowcross.jit.compiler import inner
 from lowcross.jit.dense import noise
 from lowcross.jit.intrinsics import matrix
 from lowcross.jit.product import LANES, ROWS, VECTOR, multiply_patch, pair
-from lowcross.schema.network import NORM_EPSILON
+from lowcross.network.spec import NORM_EPSILON
 
 TILE = 64  # rows
 # A tile's rows lie `width | SKEW` apart, an odd number of cache lines, so they do not evict each other.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lowcross.kernels import reference
+from lowcross.network.spec import LIKENESS_EPSILON
 from lowcross.schema.layout import RowLayout
-from lowcross.schema.network import LIKENESS_EPSILON
 
 Step = Callable[..., Tensor]
 BATCH_BYTES = 4 << 20  # of encoded rows in one pass; x0 takes about ten times as much

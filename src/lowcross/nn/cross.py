@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from lowcross.network.spec import Rank, choose_rank
 from lowcross.nn.layouts import own_layout
 from lowcross.nn.lean import lean_cross
 from lowcross.nn.norm import BatchNorm
 from lowcross.nn.tiled import LayerWeights
 from lowcross.nn.tracing import being_traced, has_hooks
-from lowcross.schema.network import Rank, choose_rank
 
 
 class CrossLayer(nn.Module):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lowcross.kernels import backend_for, reference
+from lowcross.network.spec import LIKENESS_EPSILON, NetworkSpec
 from lowcross.schema.layout import KNOTS
-from lowcross.schema.network import LIKENESS_EPSILON, NetworkSpec
 
 
 class Embeddings(nn.Module):

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from lowcross.kernels import backend_for
 from lowcross.kernels.randomness import dropout_mask
+from lowcross.network.spec import POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec, VectorCrossSpec
 from lowcross.nn.cross import CrossLayer, CrossNet, VectorCrossNet
 from lowcross.nn.embeddings import Embeddings
 from lowcross.nn.norm import BatchNorm
 from lowcross.nn.tower import Tower
-from lowcross.schema.network import POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec, VectorCrossSpec
 
 _MODULES = {CrossSpec: CrossNet, VectorCrossSpec: VectorCrossNet, TowerSpec: Tower}
 

@@ -1,1 +1,1 @@
-"""Plain typed data that every other package shares: the settings, the layout of a row and the network."""
+"""Plain typed data that every other package shares: the settings and the layout of a row."""

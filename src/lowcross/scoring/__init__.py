@@ -1,1 +1,1 @@
-"""Runs and measures a trained model, and reads and writes its folder, all without PyTorch."""
+"""Scores raw rows with a trained model, and measures it, all without PyTorch."""

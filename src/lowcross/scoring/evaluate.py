@@ -10,13 +10,13 @@ from lowcross.errors import InputError
 from lowcross.features.index import id_keys, text_keys
 from lowcross.features.label import Label, is_labelled
 from lowcross.features.seen import SeenRows, row_keys
+from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress
 from lowcross.schema.findings import Finding, finding
 from lowcross.scoring.drift import Drift
 from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.measurement import Measurement, baseline_scores
 from lowcross.scoring.predict import scored_chunks
-from lowcross.scoring.scorer import Scorer
 from lowcross.scoring.verdict import BETTER, UNCLEAR
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk

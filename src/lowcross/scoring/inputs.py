@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from lowcross.features.side_tables import Join
 from lowcross.live.columns import LiveColumns
+from lowcross.model.scorer import Scorer
+from lowcross.pipeline.side_tables import Join
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import Finding
-from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.extended import ExtendedSource, Extension
 from lowcross.tables.source import Source

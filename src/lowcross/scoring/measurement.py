@@ -8,9 +8,9 @@ import numpy as np
 
 from lowcross.features.label import Labels
 from lowcross.features.outputs import expectations, overall_logits
+from lowcross.model.scorer import Scorer
 from lowcross.scoring.accumulator import MetricAccumulator
 from lowcross.scoring.metrics import Scored, undo_sampling
-from lowcross.scoring.scorer import Scorer
 from lowcross.scoring.verdict import WORSE
 from lowcross.tables.chunk import Chunk
 

@@ -12,12 +12,12 @@ from lowcross.arrays import Arrays
 from lowcross.errors import InputError
 from lowcross.features.encoder import Encoded
 from lowcross.files import new_file
+from lowcross.model.reasons import Reasons
+from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import announce
 from lowcross.scoring.drift import Drift, drift_of
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.reasons import Reasons
-from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.writer import TableWriter

@@ -11,9 +11,9 @@ from torch import Tensor
 from lowcross.arrays import Arrays
 from lowcross.kernels import backend_for
 from lowcross.kernels.randomness import Uninitialised, dropping_with
+from lowcross.network.spec import TABLE
 from lowcross.nn.network import Network
-from lowcross.schema.network import TABLE
-from lowcross.training.batches import Batch
+from lowcross.training.batches import Minibatch
 from lowcross.training.devices import DTYPES, limit_threads
 from lowcross.training.engine import Engine, Stretch
 from lowcross.training.schedule import Update
@@ -59,9 +59,9 @@ class AutogradEngine(Engine):
         batch, bounds, seeds, updates, recalled = stretch
         for (start, stop), seed, update in zip(pairwise(bounds), seeds, updates, strict=True):
             self._generator.manual_seed(seed)
-            self._step(Batch(*map(torch.from_numpy, batch.rows(start, stop))), update, recalled)
+            self._step(Minibatch(*map(torch.from_numpy, batch.rows(start, stop))), update, recalled)
 
-    def _step(self, batch: Batch, update: Update, recalled: np.ndarray | None) -> None:
+    def _step(self, batch: Minibatch, update: Update, recalled: np.ndarray | None) -> None:
         rows, grads = self.group.join_gradients(self.grads, *self._gradients(batch, update.table_scale))
         if recalled is not None:
             total = (grads / self.loss_scale).square().mean(dim=1).sum().nan_to_num(0, 0)
@@ -79,7 +79,7 @@ class AutogradEngine(Engine):
         backend_for(self.weights).adam(state, self.grads, grad_scale, update.adam)
         self.grads.zero_()
 
-    def _gradients(self, batch: Batch, table_scale: Any) -> tuple[Tensor, Tensor]:
+    def _gradients(self, batch: Minibatch, table_scale: Any) -> tuple[Tensor, Tensor]:
         """Fill in the dense gradients of the scaled loss, and return the batch's table rows with theirs."""
         group, embeddings = self.group, self.network.embeddings
         weight = group.sum(batch.weights.sum())

@@ -17,7 +17,7 @@ RUN_BYTES = 64 << 10  # in runs of neighbours, which is what a disk reads well
 PREFETCH_BYTES = 4 << 20  # the background thread prepares this much at a time
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """Rows as the network and the loss take them, in arrays or in tensors."""
 
     ids: Any
@@ -27,9 +27,9 @@ class Batch(NamedTuple):
     weights: Any  # of the rows
     positions: Any
 
-    def rows(self, start: int, stop: int | None) -> "Batch":
+    def rows(self, start: int, stop: int | None) -> "Minibatch":
         """A view of some of the rows."""
-        return Batch(*(array[start:stop] for array in self))
+        return Minibatch(*(array[start:stop] for array in self))
 
 
 class Batches:
@@ -49,7 +49,7 @@ class Batches:
         self.hide_chances = hiding / (hiding + encoder.row_counts()) if hiding else None
         self.new_shares = np.array([item.new_share for item in encoder.layout.slot_fields], np.float32)
 
-    def epoch(self, epoch: int, first_step: int = 0) -> Generator[tuple[Batch, int], None, None]:
+    def epoch(self, epoch: int, first_step: int = 0) -> Generator[tuple[Minibatch, int], None, None]:
         """This rank's share of one epoch from `first_step` on, as blocks with their number of steps."""
         first_block = first_step // self.block_steps
         orders = islice(enumerate(self._order(epoch)), first_block, None)
@@ -78,7 +78,7 @@ class Batches:
         if len(waiting):
             yield waiting
 
-    def _load(self, rows: np.ndarray, epoch: int, block: int) -> Batch:
+    def _load(self, rows: np.ndarray, epoch: int, block: int) -> Minibatch:
         if self.ranks > 1:
             rows = rows[np.arange(len(rows)) % self.step_rows % self.ranks == self.rank]
         codes, values, labels, weights = (
@@ -91,4 +91,4 @@ class Batches:
         if self.hide_chances is not None:
             seed = np.random.default_rng([self.seed, epoch, block + 1, self.rank]).integers(2**62)
             hide_ids(ids, self.hide_chances, self.new_shares, self.encoder.unknown_rows, seed)
-        return Batch(ids, values, shares, masses * weights[:, None] * self.balance, weights, positions)
+        return Minibatch(ids, values, shares, masses * weights[:, None] * self.balance, weights, positions)

@@ -12,7 +12,7 @@ from lowcross.errors import first_line
 from lowcross.progress import logger
 from lowcross.schema.updates import AdamStep, RowStep
 from lowcross.training.autograd import AutogradEngine
-from lowcross.training.batches import Batch
+from lowcross.training.batches import Minibatch
 from lowcross.training.engine import Stretch
 from lowcross.training.schedule import Update
 
@@ -80,7 +80,7 @@ class CudaEngine(AutogradEngine):
         with self._streams.computing():
             *arrays, on_device = self._streams.upload([*batch, scalars])
             for step, seed in enumerate(seeds):
-                rows = Batch(*arrays).rows(bounds[step], bounds[step + 1])
+                rows = Minibatch(*arrays).rows(bounds[step], bounds[step + 1])
                 full = len(rows.ids) == self.batches.share_rows
                 if full and self._capturable and self._full_steps == _WARM_UP:
                     self._capture(rows, on_device[step])
@@ -93,11 +93,11 @@ class CudaEngine(AutogradEngine):
                 else:
                     self._step(rows, _update(on_device[step]), recalled)
 
-    def _capture(self, rows: Batch, scalars: Tensor) -> None:
+    def _capture(self, rows: Minibatch, scalars: Tensor) -> None:
         *arrays, scalars = self._inputs = [tensor.clone() for tensor in (*rows, scalars)]
         try:
             self._replay = self._streams.capture(
-                lambda: self._step(Batch(*arrays), _update(scalars), None), self._generator
+                lambda: self._step(Minibatch(*arrays), _update(scalars), None), self._generator
             )
         except RuntimeError as error:
             reason = first_line(error)

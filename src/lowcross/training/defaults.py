@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from lowcross.features.encoder import Encoder
+from lowcross.network.spec import choose_rank
 from lowcross.schema.layout import KNOTS
-from lowcross.schema.network import choose_rank
 from lowcross.schema.settings import AUTO, ResolvedSettings, Settings
 from lowcross.threads import thread_count
 from lowcross.training.hardware import choose_device, choose_precision

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.schema.network import TABLE, NetworkSpec
+from lowcross.network.spec import TABLE, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
-from lowcross.training.batches import Batch, Batches
+from lowcross.training.batches import Batches, Minibatch
 from lowcross.training.group import ProcessGroup
 from lowcross.training.schedule import Schedule, Update
 
@@ -21,7 +21,7 @@ _MOST_RECALLED = 100_000  # gradients, since the sum fades
 class Stretch(NamedTuple):
     """Steps that an engine takes in one go. Each has a seed and an update."""
 
-    batch: Batch
+    batch: Minibatch
     bounds: list[int]
     seeds: list[int]
     updates: list[Update]
@@ -55,7 +55,7 @@ class Engine(ABC):
         """How many steps the next call of `train` may take."""
         return MOST_STEPS if self._takes_several and self.group.size == 1 and self.schedule.steps else 1
 
-    def train(self, batch: Batch) -> None:
+    def train(self, batch: Minibatch) -> None:
         """Take the steps whose rows these are, each on the weighted mean loss of all ranks' rows."""
         rows = len(batch.ids)
         bounds = [*range(0, max(rows, 1), self.batches.share_rows), rows]

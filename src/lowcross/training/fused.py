@@ -12,12 +12,12 @@ from lowcross.arrays import Arrays, aligned_zeros
 from lowcross.jit import step as kernel
 from lowcross.jit.embedding import places_for
 from lowcross.jit.tile import TILE
-from lowcross.schema.network import CURVES, TABLE, WHITENING, NetworkSpec
+from lowcross.network.program import Program, has_program
+from lowcross.network.spec import CURVES, TABLE, WHITENING, NetworkSpec
 from lowcross.schema.settings import AUTO, BaseSettings, ResolvedSettings
 from lowcross.threads import thread_count
 from lowcross.training.engine import MOST_STEPS, Engine, Stretch
 from lowcross.training.precompile import wait_for_compiler
-from lowcross.training.program import Program, has_program
 
 MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
 

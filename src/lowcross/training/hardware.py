@@ -7,9 +7,9 @@ from pathlib import Path
 
 from lowcross.errors import InputError
 from lowcross.jit.step import takes_bf16
+from lowcross.model.scorer import Backend
+from lowcross.network.cpu import CpuBackend
 from lowcross.schema.settings import AUTO
-from lowcross.scoring.cpu import CpuBackend
-from lowcross.scoring.scorer import Backend
 from lowcross.training.group import ProcessGroup
 
 # The files by which programs on Linux reach a GPU: NVIDIA's, WSL's, Jetson's and AMD's.

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from lowcross.dataset.prepare import Dataset
+from lowcross.model.scorer import Scorer
+from lowcross.network.spec import TABLE, CrossSpec, TowerSpec
 from lowcross.schema.findings import Finding, finding
-from lowcross.schema.network import TABLE, CrossSpec, TowerSpec
 from lowcross.scoring.metrics import entropy
-from lowcross.scoring.scorer import Scorer
 from lowcross.training.history import History
 from lowcross.training.loop import Trainer
 from lowcross.training.validation import loss_rows, store_logits

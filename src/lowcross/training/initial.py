@@ -6,7 +6,7 @@ import numpy as np
 
 from lowcross.arrays import Arrays, aligned_zeros
 from lowcross.dataset.prepare import Dataset
-from lowcross.schema.network import (
+from lowcross.network.spec import (
     ATTENTION,
     CURVES,
     POSITION,

@@ -22,12 +22,12 @@ from lowcross.dataset.prepare import Dataset, Earlier, encode_log, is_encoded, o
 from lowcross.errors import InputError
 from lowcross.features.label import Labels
 from lowcross.features.position import REFERENCE
+from lowcross.model.provenance import Provenance, Request, identity
+from lowcross.model.scorer import Scorer
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
-from lowcross.schema.provenance import Provenance, Request, identity
 from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, ResolvedSettings, Settings
 from lowcross.scoring.measurement import baseline_scores
-from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint, health
 from lowcross.training.defaults import regularisations
 from lowcross.training.group import ProcessGroup

@@ -14,11 +14,11 @@ from lowcross.arrays import Arrays, reuse_freed_memory, save_arrays
 from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
 from lowcross.features.position import REFERENCE
+from lowcross.model.scorer import Scorer
+from lowcross.network.spec import POSITION, POSITION_SCALE, NetworkSpec
 from lowcross.progress import Progress
-from lowcross.schema.network import POSITION, POSITION_SCALE, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
-from lowcross.scoring.scorer import Scorer
-from lowcross.training.batches import Batch, Batches
+from lowcross.training.batches import Batches, Minibatch
 from lowcross.training.engine import Engine
 from lowcross.training.fused import FusedEngine, is_fusable
 from lowcross.training.group import ProcessGroup
@@ -78,7 +78,7 @@ class Trainer:
         """How many steps have been taken."""
         return self.engine.schedule.steps
 
-    def step(self, batch: Batch) -> None:
+    def step(self, batch: Minibatch) -> None:
         """Take the steps whose rows these are."""
         self.engine.train(batch)
 
@@ -118,7 +118,7 @@ class Trainer:
                     return
                 asked = time.perf_counter()
 
-    def _stretches(self, epoch: int, step: int) -> Generator[tuple[Batch, int], None, None]:
+    def _stretches(self, epoch: int, step: int) -> Generator[tuple[Minibatch, int], None, None]:
         """The rows of as many steps as the engine can take before the loop is needed, and that number."""
         stops = {*self.validation_steps, self.last_step - epoch * self.batches.steps}
         size = self.batches.share_rows

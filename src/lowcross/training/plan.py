@@ -6,7 +6,7 @@ from typing import Any
 from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
-from lowcross.schema.network import CrossSpec
+from lowcross.network.spec import CrossSpec
 from lowcross.schema.settings import ResolvedSettings, Settings
 from lowcross.training.defaults import resolve
 from lowcross.training.memory import fit_memory, memory_plan, peak

@@ -6,11 +6,11 @@ import numpy as np
 
 from lowcross.dataset.store import Store
 from lowcross.features.label import Labels
+from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress
 from lowcross.schema.settings import BaseSettings
 from lowcross.scoring.measurement import Measurement
 from lowcross.scoring.metrics import Scored, fit_calibration
-from lowcross.scoring.scorer import Scorer
 from lowcross.training.history import Record
 
 

@@ -11,11 +11,11 @@ from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.split import PART_NAMES
 from lowcross.errors import InputError
 from lowcross.files import LOCK, locked, write_text
+from lowcross.model.folder import FORMAT
+from lowcross.model.provenance import Request, identity
+from lowcross.model.scorer import Scorer
 from lowcross.schema.presets import PRESETS
-from lowcross.schema.provenance import Request, identity
 from lowcross.schema.settings import RESUMABLE_SETTINGS, Settings, flag
-from lowcross.scoring.folder import FORMAT
-from lowcross.scoring.scorer import Scorer
 from lowcross.training import checkpoint
 
 _REQUEST = "request.json"

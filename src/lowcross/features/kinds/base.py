@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from lowcross.features.graph import Value
 from lowcross.features.sample import ColumnSample
+from lowcross.graph import Value
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings
 from lowcross.tables.cells import canonical

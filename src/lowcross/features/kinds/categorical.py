@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lowcross.features.graph import Value
 from lowcross.features.kinds.base import Column, Feature, Ids
 from lowcross.features.sample import ColumnSample
+from lowcross.graph import Value
 from lowcross.schema.layout import Field
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lowcross.features.graph import Value
 from lowcross.features.graph_text import MOST_DENSE_VALUES, last_values
 from lowcross.features.kinds.base import Column, Feature, Ids
 from lowcross.features.kinds.categorical import UNSEEN_EXAMPLES, why_numbers_are_ids
 from lowcross.features.sample import ColumnSample
+from lowcross.graph import Value
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells

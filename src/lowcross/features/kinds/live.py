@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from lowcross.features.graph import Value
 from lowcross.features.index import text_keys
 from lowcross.features.kinds.base import Feature, Ids
 from lowcross.features.sample import ColumnSample
+from lowcross.graph import Value
 from lowcross.schema.layout import Field
 from lowcross.tables.chunk import Chunk
 

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from lowcross.errors import InputError, listing
-from lowcross.features.graph import Value
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.categorical import why_numbers_are_ids
 from lowcross.features.sample import ColumnSample
+from lowcross.graph import Value
 from lowcross.progress import logger
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings

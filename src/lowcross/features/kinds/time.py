@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError
-from lowcross.features.graph import Value
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.sample import ColumnSample
+from lowcross.graph import Value
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings
 from lowcross.tables import calendar, cells, times

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.deploy.monitor import Monitor
 from lowcross.errors import InputError, listing, suggestion
 from lowcross.features.encoder import Encoded
 from lowcross.features.kinds.time import TimeFeature
 from lowcross.features.label import is_labelled
-from lowcross.features.side_tables import Join
 from lowcross.live.columns import as_columns, is_stale
-from lowcross.scoring.scorer import Scorer
+from lowcross.model.scorer import Scorer
+from lowcross.pipeline.side_tables import Join
+from lowcross.serving.monitor import Monitor
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk, folded
 from lowcross.tables.records import RecordChunk

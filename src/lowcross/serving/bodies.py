@@ -8,8 +8,8 @@ from typing import IO
 
 from starlette.requests import ClientDisconnect, Request
 
-from lowcross.deploy import connections
-from lowcross.deploy.requests import Refusal
+from lowcross.serving import connections
+from lowcross.serving.answers import Refusal
 
 MAX_BODY_BYTES = 16 << 20
 LEAST_BYTES_A_SECOND = 100_000

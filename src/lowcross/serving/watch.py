@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lowcross.deploy.event_log import open_log
-from lowcross.deploy.feed import Feed
-from lowcross.deploy.monitor import Monitor
 from lowcross.errors import InputError
-from lowcross.features.joins import replace_tables
+from lowcross.model.folder import load_model, model_id
+from lowcross.model.scorer import Backend, Scorer
+from lowcross.network.cpu import CpuBackend
+from lowcross.pipeline.joins import replace_tables
 from lowcross.progress import logger
-from lowcross.scoring.cpu import CpuBackend
-from lowcross.scoring.folder import load_model, model_id
-from lowcross.scoring.scorer import Backend, Scorer
+from lowcross.serving.event_log import open_log
+from lowcross.serving.feed import Feed
+from lowcross.serving.monitor import Monitor
 
 POLL_SECONDS = 1.0  # between looks at the folder
 EVENT_SECONDS = 0.1  # between looks at the event log

@@ -12,14 +12,14 @@ from typing import Any
 
 from safetensors import numpy as safetensors
 
-from lowcross.deploy.event_log import Bookmark, EventLog, Unavailable
-from lowcross.deploy.requests import Answer, Refusal, parse
-from lowcross.deploy.rows import missing_columns, read_outcomes
 from lowcross.errors import InputError
 from lowcross.live.coverage import covered
 from lowcross.live.state import Records, State
+from lowcross.model.scorer import Scorer
 from lowcross.progress import logger
-from lowcross.scoring.scorer import Scorer
+from lowcross.serving.answers import Answer, Refusal, parse
+from lowcross.serving.event_log import Bookmark, EventLog, Unavailable
+from lowcross.serving.rows import missing_columns, read_outcomes
 
 SNAPSHOT_ROWS = 500_000  # A snapshot is due after this many rows,
 SNAPSHOT_SECONDS = 3600  # or this long after the last one.

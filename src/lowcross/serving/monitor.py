@@ -9,10 +9,10 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from lowcross.features.encoder import Encoded
+from lowcross.model.scorer import Scorer
 from lowcross.progress import logger
 from lowcross.schema.layout import UNKNOWN
 from lowcross.scoring.drift import Drift
-from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 
 WINDOW_ROWS = 100_000  # Drift is judged on at most this many of the latest rows.

@@ -13,16 +13,16 @@ import pyarrow as pa
 from onnx import helper, numpy_helper
 
 from lowcross import __version__
-from lowcross.deploy.onnx_ops import OnnxOps
 from lowcross.errors import InputError, JobError, megabytes
 from lowcross.features.encoder import Encoder
-from lowcross.features.graph import Body, Graph, Node, Value, join
 from lowcross.features.graph_text import trimmed
 from lowcross.features.outputs import LARGEST_LOGIT, expectations, named_outputs
 from lowcross.files import drafts, writing
+from lowcross.graph import Body, Graph, Node, Value, join
+from lowcross.model.scorer import Scorer
+from lowcross.network.forward import forward
+from lowcross.network.onnx_ops import OnnxOps
 from lowcross.progress import logger
-from lowcross.scoring.forward import forward
-from lowcross.scoring.scorer import Scorer
 from lowcross.tables.chunk import Chunk
 from lowcross.threads import thread_count
 

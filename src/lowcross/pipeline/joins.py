@@ -11,8 +11,8 @@ import pyarrow as pa
 from lowcross.errors import InputError, listing
 from lowcross.features.index import text_keys
 from lowcross.features.roles import is_saved_index
-from lowcross.features.side_tables import Join, SideTable
 from lowcross.files import as_path
+from lowcross.pipeline.side_tables import Join, SideTable
 from lowcross.progress import logger
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk, concatenate

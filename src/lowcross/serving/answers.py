@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.deploy.monitor import Monitor
-from lowcross.deploy.rows import Rows, read_candidates, read_rows, scored
 from lowcross.errors import InputError, listing
 from lowcross.features.outputs import PROBABILITY, SCORE
-from lowcross.scoring.reasons import MOST_REASONS
-from lowcross.scoring.scorer import Scorer
+from lowcross.model.reasons import MOST_REASONS
+from lowcross.model.scorer import Scorer
+from lowcross.serving.monitor import Monitor
+from lowcross.serving.rows import Rows, read_candidates, read_rows, scored
 
 MAX_ROWS = 10_000
 MAX_EXPLAINED = 100  # rows, since each takes as long as scoring a thousand

@@ -11,8 +11,8 @@ from support import clicks, python, quick, rich_clicks
 
 import lowcross
 from lowcross import InputError
+from lowcross.model import folder as folders
 from lowcross.schema.settings import MODELS, OPTIONS
-from lowcross.scoring import folder as folders
 
 ROWS = rich_clicks(100, seed=3)
 # A value other than the default for every setting.

@@ -17,14 +17,14 @@ from lowcross import __version__
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError
 from lowcross.features import background, seen, storage
-from lowcross.features.side_tables import SideTable
 from lowcross.files import digest, located, new_folder, recover
 from lowcross.live import memory
+from lowcross.model.provenance import Provenance, identity
+from lowcross.model.scorer import Backend, Scorer
+from lowcross.pipeline.side_tables import SideTable
 from lowcross.schema.config import parse_options, to_toml
-from lowcross.schema.provenance import Provenance, identity
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.scorer import Backend, Scorer
 from lowcross.tables.records import RecordChunk
 
 FORMAT = 2

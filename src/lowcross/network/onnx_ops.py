@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from lowcross.features.graph import Graph, Value, join
+from lowcross.graph import Graph, Value, join
+from lowcross.network.forward import Step
+from lowcross.network.spec import LIKENESS_EPSILON, NORM_EPSILON
 from lowcross.schema.layout import KNOTS, Field, RowLayout
-from lowcross.schema.network import LIKENESS_EPSILON, NORM_EPSILON
-from lowcross.scoring.forward import Step
 
 
 class OnnxOps:

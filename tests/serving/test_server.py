@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import quick, rich_clicks
 
-from lowcross.deploy import bodies, requests, rows
-from lowcross.deploy.docs_page import docs_page
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
 from lowcross.features.encoder import Encoder
+from lowcross.serving import answers, bodies, rows
+from lowcross.serving.docs_page import docs_page
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 FRAME = rich_clicks(20, seed=3)
 ROWS = json.loads(FRAME.to_json(orient="records"))
@@ -49,9 +49,9 @@ def test_predict_and_rank_give_the_librarys_scores(client, model):
         ({"rows": [ROWS[0], {}]}, 422, "rows[1]: column 'user_id'"),
         ({"rows": [ROWS[0], ROWS[1] | {"price": "cheap"}]}, 422, "rows[1], column 'price'"),
         ({"rows": [ROWS[0] | {"colour": {}}]}, 422, "rows[0], column 'colour'"),
-        ({"rows": [{}] * (requests.MAX_ROWS + 1)}, 413, "limit"),
+        ({"rows": [{}] * (answers.MAX_ROWS + 1)}, 413, "limit"),
         (" " * (bodies.MAX_BODY_BYTES + 1), 413, "bytes"),
-        ('{"rows": [' + "[]," * requests.MAX_BRACKETS + "[]]}", 413, "lists and objects"),
+        ('{"rows": [' + "[]," * answers.MAX_BRACKETS + "[]]}", 413, "lists and objects"),
         ({"rows": [ROWS[0], 7]}, 422, "rows[1]: a row must be an object"),
     ],
     ids=range(10),
@@ -92,7 +92,7 @@ def test_a_new_model_is_swapped_in_and_a_broken_one_is_refused(folder):
 
 
 def test_a_request_that_fails_in_the_server_is_counted(folder, monkeypatch):
-    monkeypatch.setattr(requests, "predict", lambda *_: 1 / 0)
+    monkeypatch.setattr(answers, "predict", lambda *_: 1 / 0)
     with TestClient(create_app(Watcher(folder)), raise_server_exceptions=False) as client:
         assert client.post("/predict", json={"rows": ROWS}).status_code == 500
         assert 'lowcross_requests_total{route="/predict",status="500"} 1.0' in client.get("/metrics").text

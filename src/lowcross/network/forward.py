@@ -11,8 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.schema.layout import Field, RowLayout
-from lowcross.schema.network import (
+from lowcross.network.spec import (
     ATTENTION,
     CURVES,
     NORM_EPSILON,
@@ -24,6 +23,7 @@ from lowcross.schema.network import (
     TowerSpec,
     VectorCrossSpec,
 )
+from lowcross.schema.layout import Field, RowLayout
 
 Tensor = Any  # a NumPy array, a PyTorch tensor or a value in an ONNX graph
 Step = Callable[..., Tensor]

@@ -1,4 +1,4 @@
-"""Records arithmetic as the operators of an ONNX graph. `deploy.export` writes the file from the record."""
+"""Records arithmetic as the operators of an ONNX graph. `export` writes the file from the record."""
 
 from collections.abc import Callable, Collection
 from itertools import count

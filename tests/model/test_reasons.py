@@ -9,9 +9,9 @@ from fastapi.testclient import TestClient
 from support import clicks, news, quick, records, rich_clicks
 
 import lowcross
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
 from lowcross.schema.settings import MODELS
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 
 def logit(probabilities):

@@ -23,13 +23,13 @@ from fastapi.responses import HTMLResponse
 from prometheus_client.registry import Collector
 
 from lowcross import __version__
-from lowcross.deploy import connections, requests
-from lowcross.deploy.bodies import Bodies
-from lowcross.deploy.docs_page import docs_page
-from lowcross.deploy.watch import Served, Watcher
 from lowcross.errors import InputError, listing
+from lowcross.model.scorer import Backend
 from lowcross.progress import logger
-from lowcross.scoring.scorer import Backend
+from lowcross.serving import answers, connections
+from lowcross.serving.bodies import Bodies
+from lowcross.serving.docs_page import docs_page
+from lowcross.serving.watch import Served, Watcher
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _RELAY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
@@ -39,7 +39,7 @@ _REFUSAL_HEADERS = {
     503: {"Retry-After": "1"},
 }
 
-Handler = Callable[[Served, bytes], requests.Answer]
+Handler = Callable[[Served, bytes], answers.Answer]
 
 
 class _Lane:
@@ -66,7 +66,7 @@ def _check_sender(request: Request, token: str | None) -> None:
     if token:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), token.encode()):
-            raise requests.Refusal(
+            raise answers.Refusal(
                 401, "events need the header `Authorization: Bearer TOKEN`, with the server's token."
             )
         return
@@ -76,7 +76,7 @@ def _check_sender(request: Request, token: str | None) -> None:
         relayed = any(name in request.headers for name in _RELAY_HEADERS)
         if (getattr(address, "ipv4_mapped", None) or address).is_loopback and not relayed:
             return
-    raise requests.Refusal(
+    raise answers.Refusal(
         403, "without a token, only this machine may send events. Start the server with --token."
     )
 
@@ -111,13 +111,13 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
                 waits = lane.turn.locked()
                 async with lane.turn:
                     if waits and await request.is_disconnected():
-                        raise requests.Refusal(400, "the connection closed before the request's turn came.")
+                        raise answers.Refusal(400, "the connection closed before the request's turn came.")
                     work = lane.worker.submit(lambda: handle(served, body.read()))
                     content, rows = await asyncio.wrap_future(work)
             lane.rows.inc(rows)
             status = 200
         except InputError as error:
-            status = error.status if isinstance(error, requests.Refusal) else 422
+            status = error.status if isinstance(error, answers.Refusal) else 422
             content = {"detail": str(error)}
             # The worker's future and the error refer to each other, which would keep the parsed body alive.
             traceback.clear_frames(error.__traceback__)
@@ -140,7 +140,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
             request,
             "/predict",
             scoring,
-            lambda served, body: requests.predict(served.scorer, served.monitor, body),
+            lambda served, body: answers.predict(served.scorer, served.monitor, body),
         )
 
     @app.post(
@@ -150,7 +150,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     )
     async def rank(request: Request) -> Response:
         return await answer(
-            request, "/rank", scoring, lambda served, body: requests.rank(served.scorer, served.monitor, body)
+            request, "/rank", scoring, lambda served, body: answers.rank(served.scorer, served.monitor, body)
         )
 
     @app.post(
@@ -178,7 +178,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
 
     def openapi() -> dict[str, Any]:
         description = get_openapi(title="lowcross", version=__version__, routes=app.routes)
-        for path, schema in requests.schemas(watcher.current.scorer).items():
+        for path, schema in answers.schemas(watcher.current.scorer).items():
             body = {"required": True, "content": {"application/json": {"schema": schema}}}
             description["paths"][path]["post"]["requestBody"] = body
         return description

@@ -13,9 +13,9 @@ from fastapi.testclient import TestClient
 from support import news, records
 
 import lowcross
-from lowcross.deploy import event_log, feed
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
+from lowcross.serving import event_log, feed
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 LATER = news()[0][5000:].reset_index(drop=True)
 BATCH = {"id": "first", "rows": records(LATER[:500])}

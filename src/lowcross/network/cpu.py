@@ -4,9 +4,9 @@ import numpy as np
 
 from lowcross.arrays import reuse_freed_memory
 from lowcross.jit import embedding, linear
+from lowcross.network.forward import Step
+from lowcross.network.spec import LIKENESS_EPSILON, NORM_EPSILON
 from lowcross.schema.layout import RowLayout
-from lowcross.schema.network import LIKENESS_EPSILON, NORM_EPSILON
-from lowcross.scoring.forward import Step
 from lowcross.threads import parallel_map
 
 TILE_ROWS = 128  # A thread takes this many rows through the whole network, while they are in its cache.

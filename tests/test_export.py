@@ -11,11 +11,11 @@ from fastapi.testclient import TestClient
 from support import clicks, quick, rich_clicks
 
 import lowcross
-from lowcross.deploy import export
-from lowcross.deploy.server import create_app
-from lowcross.deploy.watch import Watcher
+from lowcross import export
 from lowcross.features.graph_text import WHITE_SPACE
 from lowcross.schema.settings import MODELS
+from lowcross.serving.server import create_app
+from lowcross.serving.watch import Watcher
 
 
 def assert_matches(model, path, rows):

@@ -6,11 +6,11 @@ import torch
 from support import python, rich_clicks, steps_of, trainer
 
 import lowcross
+from lowcross.network.cpu import CpuBackend
+from lowcross.network.forward import forward
+from lowcross.network.spec import NetworkSpec
 from lowcross.nn.backend import TorchBackend
-from lowcross.schema.network import NetworkSpec
 from lowcross.schema.settings import MODELS
-from lowcross.scoring.cpu import CpuBackend
-from lowcross.scoring.forward import forward
 from lowcross.training.autograd import AutogradEngine
 
 NETWORKS = [
@@ -51,8 +51,8 @@ def test_using_a_saved_model_never_imports_pytorch(folder, tmp_path):
         import sys, lowcross
         from fastapi.testclient import TestClient
         from lowcross.cli import main
-        from lowcross.deploy.server import create_app
-        from lowcross.deploy.watch import Watcher
+        from lowcross.serving.server import create_app
+        from lowcross.serving.watch import Watcher
         from pathlib import Path
 
         model = lowcross.load("model")

@@ -15,7 +15,7 @@ from lowcross.jit import tile as op
 from lowcross.jit.product import LANES
 from lowcross.jit.step import SQUARE, Network
 from lowcross.jit.tile import SKEW, TILE
-from lowcross.schema.network import CURVES, POSITION, POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec
+from lowcross.network.spec import CURVES, POSITION, POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec
 from lowcross.schema.settings import BaseSettings
 
 DROPOUT_SALT = 0x2545F491  # sets the masks of successive layers apart

@@ -14,15 +14,15 @@ from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
 from lowcross.features.outputs import SCORE, blend_weights, expectations, named_outputs, overall_logits
 from lowcross.features.seen import SeenRows
-from lowcross.features.side_tables import SideTable
 from lowcross.live.memory import LiveMemory
+from lowcross.model.provenance import Provenance
+from lowcross.model.reasons import Reasons
+from lowcross.network.cpu import CpuBackend
+from lowcross.network.forward import Ops, Step, forward
+from lowcross.network.spec import POSITION, POSITION_SCALE, NetworkSpec
+from lowcross.pipeline.side_tables import SideTable
 from lowcross.schema.config import parse_options
-from lowcross.schema.network import POSITION, POSITION_SCALE, NetworkSpec
-from lowcross.schema.provenance import Provenance
 from lowcross.schema.settings import ResolvedSettings
-from lowcross.scoring.cpu import CpuBackend
-from lowcross.scoring.forward import Ops, Step, forward
-from lowcross.scoring.reasons import Reasons
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.records import RecordChunk
 

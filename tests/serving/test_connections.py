@@ -12,8 +12,8 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 from support import rich_clicks
 
-from lowcross.deploy import bodies, connections, requests, server
-from lowcross.deploy.watch import Watcher
+from lowcross.serving import answers, bodies, connections, server
+from lowcross.serving.watch import Watcher
 
 ROW = json.loads(rich_clicks(1).to_json(orient="records"))[0]
 BODY = json.dumps({"rows": [ROW]}).encode()
@@ -94,7 +94,7 @@ def running(folder, held, monkeypatch):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds up scoring until it is set, and lists the bodies that got that far."""
-    gate, predict = threading.Event(), requests.predict
+    gate, predict = threading.Event(), answers.predict
     gate.reached = []
 
     def waiting(scorer, monitor, body):
@@ -102,7 +102,7 @@ def gate(monkeypatch):
         assert gate.wait(PATIENCE)
         return predict(scorer, monitor, body)
 
-    monkeypatch.setattr(requests, "predict", waiting)
+    monkeypatch.setattr(answers, "predict", waiting)
     return gate
 
 

@@ -1,0 +1,1 @@
+"""A trained model, its report and its folder."""

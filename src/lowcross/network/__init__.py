@@ -1,0 +1,1 @@
+"""The network: its spec, and the backends that run it."""

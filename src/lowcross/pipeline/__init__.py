@@ -1,0 +1,1 @@
+"""The stages that take raw rows to the inputs of the network."""

@@ -1,0 +1,1 @@
+"""The server, which needs the extra `serve`."""
