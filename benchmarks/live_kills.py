@@ -64,9 +64,7 @@ def kills(place, count):
                 names, duplicates = zip(*(sender.result() for sender in senders), strict=True)
     rows = [{"time": None, "user_id": name, "item_id": 1} for own in names for name in own]
     model = lowcross.Model(Watcher(place).current.scorer)
-    counts = model.onnx_inputs(rows)["live(user_id)"][
-        :, model._scorer.live.spec.statistics.index("count_ever")
-    ]
+    counts = model.onnx_inputs(rows)["live(user_id)"][:, model._live.spec.statistics.index("count_ever")]
     print(
         f"{count} kills, {len(rows) * ROWS:,} events acknowledged, {sum(duplicates)} batches sent twice."
         f" Batches lost: {(counts < ROWS - 0.5).sum()}. Counted twice: {(counts > ROWS + 0.5).sum()}."

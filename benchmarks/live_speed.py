@@ -9,18 +9,18 @@ from http.client import HTTPConnection
 import numpy as np
 from harness import alternate, arguments, heading, in_scratch, row, seconds, served, spread
 from logs import criteo_table
+from lowcross.scoring.inputs import Inputs
 
 import lowcross
 from lowcross import synthetic
 from lowcross.progress import Progress
-from lowcross.scoring.inputs import Inputs
 from lowcross.tables.source import Source
 
 
 def walks(model, rows, rounds):
     """Times the whole walk: reading, joining and hashing the keys, sorting, and the kernel."""
     heading("events", "thousand rows a second", "keys", "state (MB)")
-    scorer = model._scorer
+    scorer = model._trained.scorer
     for count in (rows, 10 * rows):
         events = synthetic.news_feed(count // 5, end=1.72e9)[0]
         source, states = Inputs(scorer).joined(Source(events.take(np.random.permutation(count)))), []
@@ -55,7 +55,7 @@ def main(folder):
     events, *tables = synthetic.news_feed(20_000)
     keys = {"time": "time", "user": "user_id", "item": "item_id", "drop": "position,like,seconds"}
     model = lowcross.train(events, label="click", join=tables, epochs=1, out=folder / "live", **keys)
-    print(f"Keys: {', '.join(model._scorer.live.spec.key_columns)}")
+    print(f"Keys: {', '.join(model._live.spec.key_columns)}")
     walks(model, options.rows, options.rounds)
     criteo = criteo_table(100_000)
     lowcross.train(criteo, label="label", epochs=1, out=folder / "criteo")

@@ -1,13 +1,12 @@
 import json
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
 from support import LIVE, news, quick, rich_clicks
 
+from lowcross import errors
 from lowcross.cli import main
-from lowcross.errors import naming_flags
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -25,10 +24,10 @@ class Ran(NamedTuple):
 
 
 @pytest.fixture(autouse=True)
-def flags(request):
+def flags(request, monkeypatch):
     """Tests match messages as they are written. Those of notebooks see them as Python's callers do."""
-    with nullcontext() if request.module.__name__.endswith("notebook") else naming_flags():
-        yield
+    if not request.module.__name__.endswith("notebook"):
+        monkeypatch.setattr(errors, "in_keywords", str)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ BY_PARSER = {
     parsers.names: "str | Sequence[str]",
     parsers.pairs: "str | Sequence[str] | Mapping[str, str]",
     parsers.weighted: "str | Sequence[str] | Mapping[str, float]",
+    parsers.name_or_off: "str | Literal[False]",
     parsers.split: "str | Sequence[float] | Sequence[str]",
     **dict.fromkeys([parsers.size, parsers.duration, parsers.delay], "float | str"),
 }

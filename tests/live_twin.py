@@ -16,7 +16,7 @@ def live_features(spec, events, rows, label="click"):
     found = {name: [] for name in spec.key_columns}
     for time, row in zip(seconds(rows), rows.to_dict("records"), strict=True):
         known = (times <= time - spec.delay) & (times < time)
-        now = min(time, times[known].max() + spec.patience)
+        now = min(time, times[known].max() + spec.usual_wait)
         for name, key in zip(spec.key_columns, spec.keys, strict=True):
             same = known & np.all([events[column].to_numpy() == row[column] for column in key], axis=0)
             ages, counts, lifts = now - times[same], [], []

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 import lowcross
 from lowcross import synthetic
-from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.log_files import open_log
 from lowcross.progress import Progress
 from lowcross.schema.config import parse_options, with_preset
 from lowcross.tables import cells
@@ -115,10 +115,9 @@ def python(*arguments, **options):
 
 def prepared(data, folder, valid=None, **options):
     """The encoded rows of a job, and its settings."""
-    log = ClickLog(
-        data, valid, None, with_preset(parse_options({"label": "click"} | QUICK | options)), Progress()
-    )
-    return Job(log, folder / "job").prepare(), log.settings
+    settings = with_preset(parse_options({"label": "click"} | QUICK | options))
+    job = Job(open_log(data, valid, None, settings), folder / "job", Progress())
+    return job.prepare(), job.settings
 
 
 def trainer(data, folder, engine=None, **options):

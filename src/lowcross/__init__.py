@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lowcross.api.model import Model, load
     from lowcross.api.runs import compare, plan, train, tune
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "JobError", "Model", "compare", "load", "nn", "plan", "train", "tune"]
 
 

@@ -10,21 +10,10 @@ _QUOTED = r"(?<!\w)'[^']*'|" + '"[^"]*"'
 _VALUE = r"\d(?:[\w:,.-]*\w)?|(?:layer|cpu|sparse|bf16|dmy|gbk|utf-16)\b"
 _FLAG = re.compile(rf"{_QUOTED}|(?<![\w/\\-])--(no-)?([a-z]+(?:-[a-z]+)*)(?: ({_VALUE}))?")
 _SWITCHES = ("overwrite", "resume", "refit", "skip-bad-rows", "input-norm", "tower-norm", "replay")
-_commands: list[None] = []  # one item for each command that is running
 
 
-@contextmanager
-def naming_flags() -> Iterator[None]:
-    """Messages are written for the command line. Outside this block, they name Python's keywords instead."""
-    _commands.append(None)
-    try:
-        yield
-    finally:
-        _commands.pop()
-
-
-def in_callers_terms(message: str) -> str:
-    """The message with `--batch-size 64` as `batch_size=64`, unless a command is running."""
+def in_keywords(message: str) -> str:
+    """A message for Python's callers, in which `--batch-size 64` has become `batch_size=64`."""
 
     def keyword(match: re.Match[str]) -> str:
         negated, flag, value = match.groups()
@@ -35,15 +24,20 @@ def in_callers_terms(message: str) -> str:
             return f"{name}={value if re.fullmatch(r'[0-9.]+(e-?[0-9]+)?', value) else repr(value)}"
         return f"{name}={not negated}" if negated or flag in _SWITCHES else f"`{name}`"
 
-    return message if _commands else _FLAG.sub(keyword, message)
+    return _FLAG.sub(keyword, message)
 
 
-class _InCallersTerms(BaseException):
+class _WrittenWithFlags(BaseException):
+    @property
+    def message(self) -> str:
+        """The message as the command and the server show it."""
+        return str(self.args[0]) if self.args else ""
+
     def __str__(self) -> str:
-        return in_callers_terms(super().__str__())
+        return in_keywords(self.message)
 
 
-class InputError(_InCallersTerms, ValueError):
+class InputError(_WrittenWithFlags, ValueError):
     """Something is wrong with the data, a setting or a model folder. The message gives the remedy."""
 
 
@@ -55,7 +49,7 @@ class JobError(RuntimeError):
     """A job failed through no mistake of the user's, and can be resumed."""
 
 
-class Interrupted(_InCallersTerms, KeyboardInterrupt):
+class Interrupted(_WrittenWithFlags, KeyboardInterrupt):
     """Training saved a checkpoint and stopped for a signal."""
 
     def __init__(self, message: str, signal: int) -> None:

@@ -4,16 +4,17 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
-from contextvars import ContextVar
+from contextlib import closing, contextmanager
 from html import escape
 from typing import Any, TypeVar
 
-from lowcross.errors import in_callers_terms
+from lowcross import errors
 
 
 def _reword(record: logging.LogRecord) -> bool:
-    record.msg = in_callers_terms(str(record.msg))
+    """Python's callers see keywords. The command shows `with_flags`, the message as it was written."""
+    record.with_flags = record.getMessage()
+    record.msg = errors.in_keywords(str(record.msg))
     return True
 
 
@@ -58,9 +59,6 @@ class Progress:
             self.advance(len(chunk))
 
 
-listener: ContextVar[Progress] = ContextVar("lowcross.progress")
-
-
 class NotebookProgress(Progress):
     """A bar under the cell, which appears once a call has taken a moment and goes when that ends."""
 
@@ -97,20 +95,11 @@ class NotebookProgress(Progress):
 
 
 @contextmanager
-def showing_progress() -> Iterator[None]:
-    """In a notebook, show a bar while the block runs, unless its events have a receiver already."""
+def showing(progress: Progress | None) -> Iterator[Progress]:
+    """The caller's receiver. Without one, a notebook gets a bar while the block runs."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if not hasattr(shell, "kernel") or listener.get(None) is not None:
-        yield
+    if progress or not hasattr(shell, "kernel"):
+        yield progress or Progress()
         return
-    token = listener.set(bar := NotebookProgress())
-    try:
-        yield
-    finally:
-        listener.reset(token)
-        bar.close()
-
-
-def current_progress() -> Progress:
-    """The receiver that the command line or a notebook has set, or a silent one."""
-    return listener.get(Progress())
+    with closing(NotebookProgress()) as bar:
+        yield bar

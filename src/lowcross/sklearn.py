@@ -139,6 +139,7 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         settings.setdefault(
             "seed", state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         )
+        settings.setdefault("time", False)  # As in scikit-learn, it is the caller who splits by time.
         positive = settings.pop("positive", self.classes_[1])
         if positive not in list(self.classes_):
             raise ValueError(f"positive is {positive!r}, and y has only {list(self.classes_)}.")
@@ -156,7 +157,9 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
         else:
             settings.setdefault("split", "9:1")
         self.model_ = train(columns, label=label, **settings)
-        scores = {field["name"]: field["score"] for field in (self.model_._explanation or {})["fields"]}
+        scores = {
+            field["name"]: field["score"] for field in (self.model_._trained.explanation or {})["fields"]
+        }
         importances = np.array([scores.get(name, 0.0) for name in self._names()])
         self.feature_importances_ = importances / (importances.sum() or 1)
         return self

@@ -51,7 +51,7 @@ def test_the_weight_view_equals_blocks_of_the_whole_matrix(kind):
     found = {tuple(cross["fields"]): cross["weights"] for cross in model.explain()["crosses"]}
     user, colour = slice(1, 5), slice(5, 9)  # after the price
     for index in range(2):
-        prefix, weights = f"branches.cross.layers.{index}.", model._scorer.weights
+        prefix, weights = f"branches.cross.layers.{index}.", model._trained.scorer.weights
         layer = {name.removeprefix(prefix): torch.tensor(array) for name, array in weights.items()}
         matrix = layer["down"] @ layer["up"] if kind == "lowrank" else layer["weight"]
         matrix = matrix * layer["batch_norm.weight"] / (layer["batch_norm.running_var"] + 1e-5).sqrt()

@@ -3,7 +3,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 from support import clicks, prepared
 
-from lowcross.analysis import trees
+from lowcross.experiments import trees
 from lowcross.threads import limited
 
 

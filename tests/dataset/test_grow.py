@@ -1,29 +1,34 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from support import clicks, quick, rich_clicks
 
 import lowcross
-from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.grow import grow_encoder, grow_weights
+from lowcross.dataset.click_log import read_log
+from lowcross.dataset.grow import grow_pipeline, grow_weights
+from lowcross.dataset.log_files import open_log
 from lowcross.model.scorer import Scorer
 from lowcross.progress import Progress
 
 
 def counted_rows(model):
-    counters = model._scorer.encoder.counters
+    counters = model._trained.scorer.encoder.counters
     return counters.counts[1 : 1 + counters.sizes[0]].sum()
 
 
 @pytest.mark.parametrize("new", [0, 1, 2])
 def test_growing_changes_no_old_score_and_keeps_new_unknown_and_blank_apart(new, model):
-    old, today = model._scorer, rich_clicks(400, seed=5)
+    old, today = model._trained, rich_clicks(400, seed=5)
     for index in range(new):
         today.loc[index::4, ["城市", "item"]] = f"new {index}", 100 + index
-    encoder, _ = grow_encoder(old.encoder, old.labels, ClickLog(today, None, None, old.settings, Progress()))
-    grown = lowcross.Model(
-        Scorer(old.settings, old.labels, encoder, grow_weights(old.weights, old.encoder, encoder))
-    )
+    log = read_log(open_log(today, None, None, old.settings), Progress())
+    pipeline = grow_pipeline(log, old.pipeline, old.labels, None).pipeline
+    encoder = pipeline.encoder
+    weights = grow_weights(old.scorer.weights, old.pipeline.encoder, encoder)
+    scorer = Scorer(old.settings, old.labels, encoder, weights)
+    grown = lowcross.Model(replace(old, pipeline=pipeline, scorer=scorer))
     np.testing.assert_allclose(grown.predict(today), model.predict(today), atol=1e-6)
     cities = ["never seen", None, "北京", *(f"new {index}" for index in range(new))]
     chunk = next(grown._source(today[: len(cities)].assign(城市=cities), "utf-8").chunks(encoder.inputs))

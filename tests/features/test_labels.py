@@ -181,7 +181,7 @@ def test_live_features_count_each_label():
     )
     model.observe(rows)
     statistics = model.onnx_inputs(rows[:2])["live(item_id)"]
-    liked, ignored = (dict(zip(model._scorer.live.spec.statistics, row, strict=True)) for row in statistics)
+    liked, ignored = (dict(zip(model._live.spec.statistics, row, strict=True)) for row in statistics)
     assert liked["lift_ever"] == ignored["lift_ever"] and liked["lift2_ever"] > 0 > ignored["lift2_ever"]
     assert liked["lift3_ever"] == 0
 

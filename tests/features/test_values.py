@@ -18,7 +18,7 @@ from lowcross import InputError
 
 
 def vocabulary(model, column):
-    encoder = model._scorer.encoder
+    encoder = model._trained.scorer.encoder
     return set(encoder.vocabulary(encoder.features[column].fields[0]).values.to_pylist())
 
 
@@ -30,7 +30,9 @@ def test_an_unseen_id_scores_between_the_known_ones_through_a_trained_row():
     low, unseen, high = model.predict({"ad": ["a", "z", "c"]})
     assert low + 0.1 < unseen < high - 0.1
     untrained = quick(frame, epochs=15, counters=False, learning_rate=0.01, id_dropout=0, embedding_decay=0)
-    rows = [torch.tensor(other._scorer.weights["embeddings.table"][0]) for other in (model, untrained)]
+    rows = [
+        torch.tensor(other._trained.scorer.weights["embeddings.table"][0]) for other in (model, untrained)
+    ]
     assert torch.cosine_similarity(*rows, dim=0) < 0.99  # it has turned, and not merely decayed
 
 
@@ -146,7 +148,7 @@ def test_odd_list_cells(model):
 
 
 def test_a_shared_list_uses_its_owners_rows(model):
-    encoder = model._scorer.encoder
+    encoder = model._trained.scorer.encoder
     assert encoder.vocabulary(encoder.features["history"].fields[0]) is encoder.vocabulary(
         encoder.features["item"].fields[0]
     )
@@ -204,7 +206,7 @@ def test_a_few_plain_rows_score_as_a_table_of_them_does(model, column, cells):
 def test_only_training_rows_are_fitted():
     model = quick(clicks(), valid=clicks(100).assign(colour="mauve", price=1e6))
     assert "mauve" not in vocabulary(model, "colour")
-    assert max(model._scorer.encoder.layout.scaled[0].knots) < 10
+    assert max(model._trained.scorer.encoder.layout.scaled[0].knots) < 10
 
 
 def test_a_typo_in_a_number_names_its_cell(model):

@@ -14,7 +14,7 @@ import lowcross
 from lowcross import InputError
 from lowcross.features.index import text_keys
 from lowcross.live import coverage, timeline
-from lowcross.live.state import Records, State
+from lowcross.live.state import LiveState, Records
 from lowcross.tables import source
 
 EVENTS, TABLES = news()
@@ -32,7 +32,7 @@ def with_tables(frame):
 
 
 def test_a_replay_gives_the_features_of_the_plain_twin(live):
-    spec, inputs = live._scorer.live.spec, live.onnx_inputs(LATER, replay=True)
+    spec, inputs = live._live.spec, live.onnx_inputs(LATER, replay=True)
     assert (
         spec.keys[:3] == [["user_id"], ["item_id"], ["user_id", "item_id"]]
         and ["user_id", "topic"] in spec.keys
@@ -183,8 +183,8 @@ def test_a_model_of_sampled_non_clicks_is_calibrated_on_a_whole_log():
 
 
 def test_a_full_state_forgets_its_faintest_keys_and_keeps_the_busy_ones(live):
-    spec = replace(live._scorer.live.spec, keys=[["user_id"]], item=None, history=0, memory=1e6)
-    state, users = State(spec), np.arange(1, 200_001)
+    spec = replace(live._live.spec, keys=[["user_id"]], item=None, history=0, memory=1e6)
+    state, users = LiveState(spec), np.arange(1, 200_001)
     users[::10] = 7
     state.observe(Records.of(spec, {"time": np.arange(200_000.0), "user_id": users}, np.ones((200_000, 1))))
     assert state.nbytes <= 1.1e6

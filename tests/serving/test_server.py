@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import quick, rich_clicks
 
 from lowcross.features.encoder import Encoder
-from lowcross.serving import answers, bodies, rows
+from lowcross.serving import answers, bodies
 from lowcross.serving.docs_page import docs_page
 from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
@@ -112,7 +112,7 @@ def ranked(client, context, candidates):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_any_split_between_context_and_candidates_scores_as_whole_rows(client, model, seed, monkeypatch):
-    monkeypatch.setattr(rows, "BATCH_BYTES", 3000)
+    monkeypatch.setattr(answers, "BATCH_BYTES", 3000)
     random = np.random.default_rng(seed)
     always = set(random.choice(model.columns, seed))
     context = {name: cell for name, cell in ROWS[seed].items() if name not in always}
@@ -163,7 +163,7 @@ def test_names_match_in_any_letter_case_and_the_candidate_wins(client, model):
 def test_a_fault_is_blamed_on_the_context_or_on_the_candidates_index(
     client, context, second, start, monkeypatch
 ):
-    monkeypatch.setattr(rows, "BATCH_BYTES", 1)
+    monkeypatch.setattr(answers, "BATCH_BYTES", 1)
     answer = client.post("/rank", json={"context": ROWS[0] | context, "candidates": [{"item": 1}, second]})
     assert answer.status_code == 422 and answer.json()["detail"].startswith(start)
 

@@ -78,8 +78,7 @@ def top_combinations(
 ) -> dict[str, list[dict[str, Any]]]:
     """The combinations that raise the logit most, and those that lower it most. Labels may be NaN."""
     sides = [
-        [_levels(item, encoder, codes, values) for item in encoder.features[name].described_fields()]
-        for name in pair
+        [_levels(item, encoder, codes, values) for item in encoder.features[name].fields] for name in pair
     ]
     cells = sorted(
         (cell for first, second in product(*sides) for cell in _cells(first, second, rows)),

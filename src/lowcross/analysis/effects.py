@@ -7,48 +7,41 @@ columns it is the standard deviation of everything that they do together.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import combinations, islice
+from itertools import combinations
 
 import numpy as np
 
-from lowcross.features.outputs import overall_logits
-from lowcross.model.scorer import Scorer
+from lowcross.model.swaps import Swaps
 from lowcross.progress import Progress
 
 MOST_COLUMNS = 48  # whose pairs are measured. A pair can score no more than its weaker column
 FINALISTS = 24  # pairs that are measured again, on more rows
-_PASS_ROWS = 4096
 
 
-class Swaps:
-    """Scores rows in which some columns are the donor's. Counters are looked up anew."""
+class Effects:
+    """Measures columns and pairs on some rows, of which each is the donor of the one before it."""
 
-    def __init__(
-        self, scorer: Scorer, codes: np.ndarray, values: np.ndarray, label: int, progress: Progress
-    ) -> None:
-        self.label = label
-        self.scorer, self.codes, self.values, self.progress = scorer, codes, values, progress
-        self.places = scorer.encoder.places
-        self.order = np.random.default_rng(0).permutation(len(codes))
+    def __init__(self, swaps: Swaps, codes: np.ndarray, values: np.ndarray, progress: Progress) -> None:
+        order = np.random.default_rng(0).permutation(len(codes))
+        self._swaps, self._rows, self._progress = swaps, (codes[order], values[order]), progress
+        self._groups: dict[str, list[int]] = {name: [] for name in swaps.columns}
+        for number, group in enumerate(swaps.groups):
+            for name in group:
+                self._groups[name].append(number)
 
-    def logits(self, swaps: Iterable[Sequence[str]], rows: int) -> np.ndarray:
-        """(swaps, rows)"""
-        encoder, waiting, found = self.scorer.encoder, iter(swaps), []
-        ours, donors = self.order[:rows], np.roll(self.order, -1)[:rows]
-        own, given = ((self.codes[chosen], self.values[chosen]) for chosen in (ours, donors))
-        while group := list(islice(waiting, max(_PASS_ROWS // len(ours), 1))):
-            codes, values = (np.tile(array, (len(group), 1, 1)) for array in own)
-            for index, names in enumerate(group):
-                for name in names:
-                    slots, columns, _ = self.places[name]
-                    codes[index][:, slots] = given[0][:, slots]
-                    values[index][:, columns] = given[1][:, columns]
-            codes, values = (array.reshape(len(group) * len(ours), -1) for array in (codes, values))
-            encoder.look_up_counters(codes, values)
-            logits = overall_logits(self.scorer.labels, self.scorer.logits(codes, values), self.label)
-            found.append(logits.reshape(len(group), -1))
-            self.progress.advance(len(codes))
-        return np.concatenate(found)
+    def logits(self, swapped: Sequence[Sequence[str]], rows: int) -> np.ndarray:
+        """The first rows' logits with each of these sets of columns swapped, (sets, rows)."""
+        marks = np.zeros((len(swapped), len(self._swaps.groups)), bool)
+        for place, names in enumerate(swapped):
+            marks[place, [number for name in names for number in self._groups[name]]] = True
+        codes, values = self._rows
+
+        def donors_of(numbers: np.ndarray, mixes: np.ndarray) -> np.ndarray:
+            return np.where(marks[mixes], (numbers[:, None] + 1) % len(codes), -1)
+
+        logits = self._swaps.outputs((codes[:rows], values[:rows]), self._rows, len(swapped), donors_of).T
+        self._progress.advance(logits.size)
+        return logits
 
     def column_scores(self, names: Sequence[str], rows: int) -> dict[str, float]:
         """How much each column matters, alone and in crosses; the strongest first."""
@@ -71,19 +64,21 @@ def _ranked(keys: Sequence, scores: Iterable[float]) -> dict:
     return dict(sorted(zip(keys, map(float, scores), strict=True), key=lambda item: (-item[1], item[0])))
 
 
-def effects(swaps: Swaps, budget: int) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
+def rank_effects(
+    swaps: Swaps, codes: np.ndarray, values: np.ndarray, budget: int, progress: Progress
+) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
     """The scores of all columns and of the shortlisted pairs, from about `budget` scored rows."""
 
     def rows(share: float, passes: int) -> int:
         return int(np.clip(share * budget / max(passes, 1), 16, 4096))
 
-    names = sorted(swaps.places)
-    columns = swaps.column_scores(names, rows(0.25, len(names)))
+    names, effects = sorted(swaps.columns), Effects(swaps, codes, values, progress)
+    columns = effects.column_scores(names, rows(0.25, len(names)))
     shortlist = sorted(list(columns)[:MOST_COLUMNS])
     if len(shortlist) < len(names):
-        columns |= swaps.column_scores(shortlist, rows(0.1, len(shortlist)))
+        columns |= effects.column_scores(shortlist, rows(0.1, len(shortlist)))
     every = list(combinations(shortlist, 2))
-    pairs = swaps.pair_scores(every, rows(0.4, len(every)))
+    pairs = effects.pair_scores(every, rows(0.4, len(every)))
     if len(every) > FINALISTS:
-        pairs |= swaps.pair_scores(list(pairs)[:FINALISTS], rows(0.35, 2 * FINALISTS))
+        pairs |= effects.pair_scores(list(pairs)[:FINALISTS], rows(0.35, 2 * FINALISTS))
     return _ranked(list(columns), columns.values()), _ranked(list(pairs), pairs.values())

@@ -1,20 +1,25 @@
 """`explain`: the effect view and the weight view, put together."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowcross.analysis import weights
 from lowcross.analysis.combinations import top_combinations
-from lowcross.analysis.effects import Swaps, effects
+from lowcross.analysis.effects import rank_effects
 from lowcross.dataset.store import Store
 from lowcross.errors import InputError
+from lowcross.live.memory import LiveMemory
 from lowcross.model.scorer import Scorer
+from lowcross.model.swaps import Swaps
+from lowcross.model.trained import TrainedModel
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import Progress
-from lowcross.scoring.inputs import Inputs
 from lowcross.scoring.measurement import scored_label
 from lowcross.scoring.metrics import undo_sampling
+from lowcross.scoring.passes import prepare_source
 from lowcross.tables.source import Source
 
 DESCRIBED = 10  # pairs whose combinations of values are listed
@@ -41,23 +46,17 @@ def sample_store(scorer: Scorer, store: Store) -> Sample:
     return Sample(*(store.take(name, rows) for name in Sample._fields))
 
 
-def sample_source(scorer: Scorer, source: Source, progress: Progress) -> Sample:
+def sample_source(model: TrainedModel, live: LiveMemory | None, source: Source, progress: Progress) -> Sample:
     """Rows taken at random from all of a source, in one pass: those with the lowest random draws."""
-    labels, size, random = scorer.labels, _sample_size(scorer), np.random.default_rng(0)
-    inputs = Inputs(scorer)
-    source = inputs.replaying(source, progress) if source.has(labels.columns[0]) else inputs.of_source(source)
+    labels, size, random = model.labels, _sample_size(model.scorer), np.random.default_rng(0)
     extras = [name for name in (*labels.columns, labels.weight) if name and source.has(name)]
+    chunks, events = prepare_source(model, live, source, source.has(labels.columns[0]), progress, extras)
     kept: list[np.ndarray] = []
     highest = 1.0
-    for chunk in progress.track("Sampling rows", source.chunks([*scorer.encoder.inputs, *extras])):
-        draws = random.random(len(chunk))
-        chunk = chunk.select(draws < highest)
-        new = [
-            draws[draws < highest],
-            *scorer.encoder.encode(chunk)[:2],
-            labels.read(chunk),
-            labels.weights(chunk),
-        ]
+    for batch in progress.track("Sampling rows", model.pipeline.batches(chunks)):
+        draws = random.random(len(batch))
+        batch, encoded = model.pipeline.apply(batch.select(draws < highest), events, extras)
+        new = [draws[draws < highest], *encoded[:2], labels.read(batch.chunk), labels.weights(batch.chunk)]
         kept = [np.concatenate(pair) for pair in zip(kept, new, strict=True)] if kept else new
         if len(kept[0]) > 1.25 * size:
             highest = np.partition(kept[0], size)[size]
@@ -73,11 +72,16 @@ def _is_strong(score: float, first: float, second: float) -> bool:
 
 
 def explain(
-    scorer: Scorer, sample: Sample | None, progress: Progress, budget: int = 400_000, label: int = 0
+    pipeline: Pipeline,
+    scorer: Scorer,
+    sample: Sample | None,
+    progress: Progress,
+    budget: int = 400_000,
+    label: int = 0,
 ) -> dict[str, Any]:
     """Rank the columns and their pairs: by effect on a sample of rows, or without one by weight."""
     if sample is None:
-        norms = weights.block_norms(scorer)
+        norms = weights.block_norms(pipeline, scorer)
         if not norms and len(scorer.encoder.inputs) > 1:
             raise InputError(
                 "this model has no cross layers on its columns to read. Give data to explain it on."
@@ -95,8 +99,13 @@ def explain(
             "layers": weights.spectra(scorer),
         }
     progress.start("Explaining")
-    columns, pairs = effects(Swaps(scorer, sample.codes, sample.values, label, progress), budget)
-    norms = weights.block_norms(scorer, list({name for pair in pairs for name in pair})) if pairs else {}
+    swaps = Swaps(pipeline, partial(scorer.explained_output, scorer.labels.columns[label]))
+    columns, pairs = rank_effects(swaps, sample.codes, sample.values, budget, progress)
+    norms = (
+        weights.block_norms(pipeline, scorer, list({name for pair in pairs for name in pair}))
+        if pairs
+        else {}
+    )
     row_weights = undo_sampling(sample.weights, sample.labels[:, 0], scorer.settings.negative_rate)
     rows = scored_label(
         scorer.labels, label, scorer.logits(sample.codes, sample.values), sample.labels, row_weights
@@ -110,7 +119,7 @@ def explain(
         }
         | (
             top_combinations(pair, scorer.encoder, sample.codes, sample.values, rows)
-            if place < DESCRIBED
+            if place < DESCRIBED and scorer.encoder.features.keys() >= set(pair)
             else {}
         )
         for place, (pair, score) in enumerate(pairs.items())

@@ -3,7 +3,7 @@
 from typing import Any
 
 Result = dict[str, Any]
-_DOUBTS = {"leak", "shared-rows", "seen-rows", "random-split"}
+_DOUBTS = {"leak", "shared-rows", "seen-rows"}
 _RELATIONS = {
     "better": "is better than",
     "worse": "is worse than",

@@ -8,6 +8,7 @@ import numpy as np
 from lowcross.model.scorer import Scorer
 from lowcross.network.forward import batch_norm
 from lowcross.network.spec import CrossSpec
+from lowcross.pipeline.pipeline import Pipeline
 
 MOST_COLUMNS = 128
 MOST_RANK = 2048  # Past this, a layer's singular values take minutes.
@@ -15,12 +16,13 @@ MOST_RANK = 2048  # Past this, a layer's singular values take minutes.
 Factors = tuple[np.ndarray, np.ndarray | None]  # a layer's `down` and `up`; at full rank, its matrix and None
 
 
-def _x0_columns(scorer: Scorer) -> dict[str, list[int]]:
-    """The elements of x0 that come from each raw column. A pair's counter belongs to neither."""
-    encoder, layout = scorer.encoder, scorer.encoder.layout
-    columns: dict[str, list[int]] = {name: [] for name in encoder.inputs}
+def _x0_columns(pipeline: Pipeline, embedding_size: int) -> dict[str, list[int]]:
+    """The elements of x0 that come from each raw column. What is counted for a pair belongs to neither."""
+    encoder, layout, credited = pipeline.encoder, pipeline.encoder.layout, pipeline.credited_columns()
+    columns: dict[str, list[int]] = {name: [] for names in credited.values() for name in names}
     for item in encoder.fields:
-        columns[item.column] += layout.x0_columns(item, scorer.spec.embedding_size)
+        if len(names := credited[item.column]) == 1:
+            columns[names[0]] += layout.x0_columns(item, embedding_size)
     counted, each = (encoder.counters.slots, encoder.counters.inputs) if encoder.counters else ((), 0)
     for index, slot in enumerate(counted):
         first = layout.counter_columns.start + each * index
@@ -46,12 +48,14 @@ def _factors(scorer: Scorer, with_norms: bool = True) -> Iterator[Factors]:
             gain = weights[f"{layer}.layer_norm.weight"][:, None]
 
 
-def block_norms(scorer: Scorer, names: list[str] | None = None) -> dict[tuple[str, str], list[float]]:
+def block_norms(
+    pipeline: Pipeline, scorer: Scorer, names: list[str] | None = None
+) -> dict[tuple[str, str], list[float]]:
     """For each pair of columns and each layer, the Frobenius norm of their two blocks of down·up.
 
     Without `names`, the columns with the largest weights are taken. A stack behind the tower has no blocks.
     """
-    layers, places = list(_factors(scorer)), _x0_columns(scorer)
+    layers, places = list(_factors(scorer)), _x0_columns(pipeline, scorer.spec.embedding_size)
     if not layers or (scorer.settings.arrangement == "tower-first" and scorer.settings.tower):
         return {}
     if names is None:
@@ -61,7 +65,7 @@ def block_norms(scorer: Scorer, names: list[str] | None = None) -> dict[tuple[st
         )
         names = sorted(places, key=lambda name: -sizes[places[name]].sum())[:MOST_COLUMNS]
     names = sorted(names)
-    blocks, found = [places[name] for name in names], []
+    blocks, by_layer = [places[name] for name in names], []
     for down, up in layers:
         if up is None:
             by_row = np.stack([(down[block] ** 2).sum(axis=0) for block in blocks])
@@ -70,8 +74,8 @@ def block_norms(scorer: Scorer, names: list[str] | None = None) -> dict[tuple[st
             left = np.stack([(down[block].T @ down[block]).ravel() for block in blocks])
             right = np.stack([(up[:, block] @ up[:, block].T).ravel() for block in blocks])
             squares = left @ right.T
-        found.append(np.sqrt((squares + squares.T).clip(min=0)))
-    norms = np.stack(found, axis=-1).tolist()
+        by_layer.append(np.sqrt((squares + squares.T).clip(min=0)))
+    norms = np.stack(by_layer, axis=-1).tolist()
     return {(a, b): norms[i][j] for i, a in enumerate(names) for j, b in enumerate(names) if i < j}
 
 
@@ -81,7 +85,7 @@ def spectra(scorer: Scorer) -> list[dict[str, Any]]:
     A direction counts as used when it stands out from what chance would give. Random starting weights can
     hide all that was learned, and then the verdict is "unclear".
     """
-    stack, found = scorer.spec.cross_stack()[1], []
+    stack, layers = scorer.spec.cross_stack()[1], []
     if not isinstance(stack, CrossSpec) or (stack.rank or stack.width) > MOST_RANK:
         return []
     rank, scale = stack.rank or stack.width, stack.init_scale
@@ -94,8 +98,8 @@ def spectra(scorer: Scorer) -> list[dict[str, Any]]:
         values, learned = singular_values(*normed), singular_values(*bare)
         used = int((learned > max(floor, share * learned[0])).sum())
         verdict = _verdict(used, rank) if used or from_zero else "unclear"
-        found.append({"rank": rank, "singular_values": values.tolist(), "used": used, "verdict": verdict})
-    return found
+        layers.append({"rank": rank, "singular_values": values.tolist(), "used": used, "verdict": verdict})
+    return layers
 
 
 def _verdict(used: int, rank: int) -> str:
@@ -103,6 +107,6 @@ def _verdict(used: int, rank: int) -> str:
 
 
 def singular_values(down: np.ndarray, up: np.ndarray | None) -> np.ndarray:
-    """The singular values of down·up, found from the triangular factors of the two."""
+    """The singular values of down·up, layers from the triangular factors of the two."""
     core = down if up is None else np.linalg.qr(down).R @ np.linalg.qr(up.T).R.T
     return np.asarray(np.linalg.svdvals(core))

@@ -143,12 +143,10 @@ def headline(metrics: Result, rows_name: str, training: Result | None = None) ->
         lines.append(
             "Training did not beat the earlier weights, so they were kept, with the new rows' counts."
         )
-    if clock := report.get("split", {}).get("unused_time"):
+    if report.get("split", {}).get("time"):
         lines.append(
-            f"The split was random, though column {clock!r} holds times. To split by it, pass --time."
+            f"The log was split by {report['split']['time']!r}, so the model learned from older rows."
         )
-    if report.get("newest"):
-        lines.append(verdict(report["newest"], "newest rows, for a model of the older ones"))
     checks = {item["check"] for item in (report or metrics).get("findings", [])}
     if checks & {"leak", "shared-rows", "seen-rows"}:
         lines.append("These figures may be far too good. See the warning.")

@@ -1,56 +1,35 @@
 """A trained model, as users hold it."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import asdict, replace
-from functools import wraps
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
 from lowcross.analysis.explain import explain, sample_source
 from lowcross.api.results import Result
-from lowcross.errors import InputError, listing, needs_extra
-from lowcross.files import AnyPath, as_path, locked
+from lowcross.errors import InputError, needs_extra
+from lowcross.files import AnyPath, as_path
+from lowcross.live.memory import LiveMemory
 from lowcross.model import folder
 from lowcross.model.reasons import MOST_REASONS
-from lowcross.model.scorer import Backend, Scorer
+from lowcross.model.scorer import Backend
+from lowcross.model.trained import TrainedModel
 from lowcross.network.cpu import CpuBackend
-from lowcross.pipeline.joins import replace_tables
-from lowcross.progress import current_progress, logger, showing_progress
+from lowcross.pipeline import events
+from lowcross.progress import Progress, showing
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.schema.findings import announce
 from lowcross.schema.parsers import count, items, text
+from lowcross.scoring import predict
 from lowcross.scoring.evaluate import evaluate
-from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.predict import (
-    chunk_outputs,
-    completed,
-    source_contributions,
-    source_outputs,
-    write_outputs,
-)
+from lowcross.scoring.passes import ScoringPass, prepare_source
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
 from lowcross.threads import limited
-
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
-
-
-def _computing(
-    method: Callable[Concatenate["Model", Arguments], Returned],
-) -> Callable[Concatenate["Model", Arguments], Returned]:
-    """Keep a method to the model's number of threads."""
-
-    @wraps(method)
-    def within_limit(self: "Model", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
-        with limited(self._threads), showing_progress():
-            return method(self, *arguments, **keywords)
-
-    return within_limit
 
 
 def check_output(out: AnyPath | None, *sources: Source) -> None:
@@ -70,16 +49,24 @@ class Model:
 
     def __init__(
         self,
-        scorer: Scorer,
-        explanation: dict[str, Any] | None = None,
+        trained: TrainedModel,
+        live: LiveMemory | None = None,
         threads: int | None = None,
+        progress: Progress | None = None,
         saved_as: str | None = None,
     ) -> None:
-        self._scorer, self._explanation, self._threads = scorer, explanation, threads
+        self._trained, self._live = trained, live
+        self._threads, self._progress = threads, progress
         self._id = saved_as  # the id of its folder, if it has one
 
+    @contextmanager
+    def _working(self) -> Iterator[Progress]:
+        """Keep a block to the model's number of threads, and show its progress."""
+        with limited(self._threads), showing(self._progress) as progress:
+            yield progress
+
     def __repr__(self) -> str:
-        settings, columns = self._scorer.settings, len(self.columns)
+        settings, columns = self._trained.settings, len(self.columns)
         return f"<lowcross.Model: {settings.model}, predicts {settings.label!r} from {columns} columns>"
 
     def _repr_html_(self) -> str | None:
@@ -88,12 +75,12 @@ class Model:
     @property
     def columns(self) -> list[str]:
         """The raw columns that scoring needs. Those of the side tables are not among them."""
-        return list(self._scorer.columns)
+        return list(self._trained.pipeline.columns)
 
     @property
     def settings(self) -> dict[str, Any]:
         """Every setting, with the choices that training made."""
-        return asdict(self._scorer.settings)
+        return asdict(self._trained.settings)
 
     @property
     def report(self) -> dict[str, Any]:
@@ -109,17 +96,17 @@ class Model:
             "valid_logloss": "logloss",
             "valid_auc": "auc",
         }
-        records = self._scorer.report["history"]
+        records = self._trained.report.history
         curves = {
-            name: [math.nan if own[key] is None else own[key] for own in records]
+            name: [math.nan if record[key] is None else record[key] for record in records]
             for name, key in keys.items()
         }
         return Result(curves, title="Training", history=records)
 
     def _source(self, data: Any, encoding: str, skip_bad: bool = False) -> Source:
-        labels = self._scorer.labels.columns
+        labels = self._trained.labels.columns
         source = Source(data, encoding, [*self.columns[:50], *labels], skip_bad=skip_bad)
-        return source.without_labels(labels, self._scorer.encoder.columns)
+        return source.without_labels(labels, self._trained.pipeline.encoder.columns)
 
     def predict(self, data: Any, *, encoding: str = "utf-8", replay: bool = False) -> np.ndarray:
         """The probability of a click for each row, in order. If every label is a number, the first's value.
@@ -130,7 +117,6 @@ class Model:
         """
         return next(iter(self.outputs(data, encoding=encoding, replay=replay).values()))
 
-    @_computing
     def outputs(
         self, data: Any, *, encoding: str = "utf-8", replay: bool = False, blend: Any = None
     ) -> dict[str, np.ndarray]:
@@ -139,12 +125,14 @@ class Model:
         Args:
             blend: The labels' weights in `score`, such as {"click": 1, "buy": 5}, in place of training's.
         """
-        scorer = self._scorer.blending(blend)
-        if not replay and (chunk := small_chunk(data, scorer.columns, scorer.joined)):
-            return chunk_outputs(scorer, chunk)
-        return source_outputs(scorer, self._source(data, encoding), replay, current_progress())
+        model = self._trained.blending(blend)
+        with self._working() as progress:
+            pipeline = model.pipeline
+            if not replay and (chunk := small_chunk(data, pipeline.columns, pipeline.joined)):
+                return predict.outputs(ScoringPass(model, [chunk], self._live), progress)
+            rows = prepare_source(model, self._live, self._source(data, encoding), replay, progress)
+            return predict.outputs(ScoringPass(model, *rows), progress)
 
-    @_computing
     def predict_to(
         self,
         data: Any,
@@ -163,13 +151,16 @@ class Model:
             label: Of several labels, the one that the reasons are for, or "score" for the blend.
         """
         reasons = parse_value("reasons", reasons, count(0, MOST_REASONS))
-        source, kept = self._source(data, encoding), items(text)(keep)
-        check_output(out, source)
-        return write_outputs(
-            self._scorer, source, as_path(out), kept, replay, current_progress(), reasons, label
-        )
+        with self._working() as progress:
+            source = self._source(data, encoding)
+            check_output(out, source)
+            header = source.header.extended(self._trained.pipeline.joined)
+            matches = (header.matching(pattern, " for --keep") for pattern in items(text)(keep))
+            kept = list(dict.fromkeys(name for names in matches for name in names))
+            rows = prepare_source(self._trained, self._live, source, replay, progress, kept)
+            scoring = ScoringPass(self._trained, *rows, kept)
+            return predict.write_outputs(scoring, as_path(out), kept, reasons, label, progress)
 
-    @_computing
     def contributions(
         self, data: Any, *, encoding: str = "utf-8", replay: bool = False, label: str | None = None
     ) -> dict[str, np.ndarray]:
@@ -181,43 +172,40 @@ class Model:
             label: Of several labels, the one to explain. By default it is the one that `predict` gives.
                 With a blend, "score" explains that output itself, and not a logit.
         """
-        found = source_contributions(
-            self._scorer, self._source(data, encoding), label, replay, current_progress()
-        )
-        return Result(found, title="Why these rows got their scores", contributions=found)
+        with self._working() as progress:
+            rows = prepare_source(self._trained, self._live, self._source(data, encoding), replay, progress)
+            effects = predict.contributions(ScoringPass(self._trained, *rows), label, progress)
+        return Result(effects, title="Why these rows got their scores", contributions=effects)
 
-    @_computing
     def observe(self, data: Any, *, encoding: str = "utf-8", negative_rate: float = 1.0) -> dict[str, Any]:
         """Take in labelled rows without training. The live features move, and `save` keeps that.
 
         Args:
             negative_rate: The share of non-clicks that this data kept.
         """
-        scorer, inputs = self._scorer, Inputs(self._scorer)
-        if not scorer.live:
-            raise InputError(
-                "this model has no live features. Train it with --time, and with --user or --item."
-            )
-        rows = scorer.live.observe(
-            inputs.joined(self._source(data, encoding)),
-            scorer.labels,
-            parse_options({"negative_rate": negative_rate})["negative_rate"],
-            current_progress(),
-        )
-        state = {"rows": rows, "keys": len(scorer.live.state), "state_bytes": scorer.live.state.nbytes}
-        return state | {"findings": announce(inputs.findings())} | inputs.summary()
+        if not self._live:
+            raise InputError("this model has no live features. Train it with --user or --item.")
+        rate = parse_options({"negative_rate": negative_rate})["negative_rate"]
+        with self._working() as progress:
+            model, source = self._trained, self._source(data, encoding)
+            return events.observe(model.pipeline, model.labels, self._live, source, progress, rate)
 
-    @_computing
     def onnx_inputs(
         self, data: Any, *, encoding: str = "utf-8", replay: bool = False
     ) -> dict[str, np.ndarray]:
         """Raw rows as the inputs of the exported file, with side tables joined and live features computed."""
         with needs_extra("onnx"):
             from lowcross.export import file_inputs
-        source = completed(Inputs(self._scorer), self._source(data, encoding), replay, current_progress())
-        return file_inputs(self._scorer.encoder, source.chunks(self._scorer.encoder.inputs))
+        with self._working() as progress:
+            pipeline = self._trained.pipeline
+            chunks, seen = prepare_source(
+                self._trained, self._live, self._source(data, encoding), replay, progress
+            )
+            batches = (
+                pipeline.complete(batch, pipeline.encoder.inputs, seen) for batch in pipeline.batches(chunks)
+            )
+            return file_inputs(pipeline.encoder, (batch.chunk for batch in batches))
 
-    @_computing
     def evaluate(
         self,
         data: Any,
@@ -243,25 +231,32 @@ class Model:
             report: Write an HTML report to this file.
             label: Of several labels, the one that gets the headline, the slices and the baseline.
         """
-        source = self._source(data, encoding, skip_bad_rows)
-        check_output(report, source)
-        if isinstance(baseline, str | Path) and not source.has(str(baseline)) and as_path(baseline).is_dir():
-            baseline = load(baseline)
-        found = evaluate(
-            self._scorer,
-            source,
-            current_progress(),
-            group=group,
-            by=by,
-            baseline=baseline._scorer if isinstance(baseline, Model) else baseline and str(baseline),  # type: ignore[arg-type]
-            weight=weight,
-            label=label,
-            negative_rate=parse_options({"negative_rate": negative_rate}).get("negative_rate"),
-        )
-        announce(found["findings"])
-        return self._result(found, metrics=found, data=source.name).written_to(report)
+        with self._working() as progress:
+            source = self._source(data, encoding, skip_bad_rows)
+            check_output(report, source)
+            if (
+                isinstance(baseline, str | Path)
+                and not source.has(str(baseline))
+                and as_path(baseline).is_dir()
+            ):
+                baseline = load(baseline)
+            metrics = evaluate(
+                self._trained,
+                self._live,
+                source,
+                progress,
+                group=group,
+                by=by,
+                baseline=(baseline._trained, baseline._live)
+                if isinstance(baseline, Model)
+                else str(baseline or ""),
+                weight=weight,
+                label=label,
+                negative_rate=parse_options({"negative_rate": negative_rate}).get("negative_rate"),
+            )
+        announce(metrics["findings"])
+        return self._result(metrics, metrics=metrics, data=source.name).written_to(report)
 
-    @_computing
     def explain(
         self,
         data: Any = None,
@@ -272,35 +267,39 @@ class Model:
     ) -> dict[str, Any]:
         """Rank the columns and their crosses by their effect on these rows or, without data, by weight."""
         check_output(report)
-        sample, progress, index = None, current_progress(), self._scorer.labels.index(label)
-        if data is not None:
-            source = self._source(data, encoding)
-            check_output(report, source)
-            sample = sample_source(self._scorer, source, progress)
-        found = explain(self._scorer, sample, progress, label=index)
-        return self._result(found, explanation=found).written_to(report)
+        model, sample = self._trained, None
+        index = model.labels.index(label)
+        with self._working() as progress:
+            if data is not None:
+                source = self._source(data, encoding)
+                check_output(report, source)
+                sample = sample_source(model, self._live, source, progress)
+            explanation = explain(model.pipeline, model.scorer, sample, progress, label=index)
+        return self._result(explanation, explanation=explanation).written_to(report)
 
-    @_computing
     def export(self, out: AnyPath) -> dict[str, Any]:
         """Write one ONNX file that scores raw values, after checking it against this model."""
         check_output(out)
         with needs_extra("onnx"):
             from lowcross.export import export
-        return export(self._scorer, as_path(out))
+        with self._working():
+            return export(self._trained.scorer, as_path(out))
 
     def save(self, out: AnyPath, *, overwrite: bool = False) -> None:
         """Write the model folder, all at once or not at all."""
         report = self._report()
         self._id = folder.save_model(
-            self._scorer, as_path(out), lambda name: report.page(model_id=name), overwrite
+            self._trained, self._live, as_path(out), lambda name: report.page(model_id=name), overwrite
         )
 
     def _report(self) -> Result:
-        return self._result(self._scorer.report, explanation=self._explanation)
+        return self._result(self._trained.report.as_dict(), explanation=self._trained.explanation)
 
     def _result(self, content: dict[str, Any], **parts: Any) -> Result:
-        title = f"Predicting {', '.join(self._scorer.labels.columns)}"
-        return Result(content, title=title, training=self._scorer.report, model_id=self._id, **parts)
+        title = f"Predicting {', '.join(self._trained.labels.columns)}"
+        return Result(
+            content, title=title, training=self._trained.report.as_dict(), model_id=self._id, **parts
+        )
 
 
 def load(
@@ -311,6 +310,7 @@ def load(
     join: Any = None,
     encoding: str = "utf-8",
     blend: Any = None,
+    progress: Progress | None = None,
 ) -> Model:
     """Open a model folder. Every file is checked first, and nothing in it can run code.
 
@@ -320,54 +320,15 @@ def load(
         join: Side tables that replace the stored ones with the same keys. The folder does not change.
         encoding: The encoding of those tables, if they are text files.
         blend: The labels' weights in the output `score`, in place of training's.
+        progress: Is told how the model's calls are getting on. By default, a notebook shows a bar.
     """
     if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
     threads = parse_options({"threads": threads}).get("threads")
     with limited(threads):
-        scorer = folder.load_model(as_path(path), backend_on(device)).blending(blend)
-        scorer = replace(scorer, tables=replace_tables(scorer.tables, join, encoding))
-        return Model(scorer, threads=threads, saved_as=folder.model_id(as_path(path)))
-
-
-def observe_in_place(
-    path: AnyPath, data: Any, *, join: Any = None, encoding: str = "utf-8", **options: Any
-) -> dict[str, Any]:
-    """Let the model in a folder observe some rows, and replace the folder in one move."""
-    place = as_path(path).resolve()
-    identity, lock = folder.model_id(place), place.with_name(f".{place.name}.observing")
-    lock.mkdir(exist_ok=True)
-    try:
-        with locked(lock):
-            model = load(place, join=join, encoding=encoding)
-            result, report = model.observe(data, encoding=encoding, **options), place / folder.REPORT
-            if join and any(own["unknown"] > 0.95 * own["rows"] for own in result["joins"]):
-                raise InputError(
-                    f"a side table has hardly any of these rows' keys, so {path} is left as it is."
-                )
-            if folder.model_id(place) != identity:
-                raise InputError(
-                    f"{path} was replaced meanwhile, and is left as it is. Run the command again."
-                )
-            page = report.read_text(encoding="utf-8") if report.exists() else model._report().page()
-            folder.save_model(model._scorer, place, lambda name: page.replace(identity, name), overwrite=True)
-    except TimeoutError:
-        raise InputError(f"another command is adding rows to {path}. Wait for it.") from None
-    return result
-
-
-def swap(new: AnyPath, path: AnyPath) -> dict[str, Any]:
-    """Put a copy of one model folder in the place of another, which is kept beside it."""
-    place = as_path(path)
-    after, before = load(new)._scorer, None
-    with suppress(InputError):  # A damaged model is a good reason to go back.
-        before = load(place)._scorer
-    if before and (lacking := [name for name in after.columns if name not in before.columns]):
-        logger.warning(f"the new model needs {listing(lacking)}, which requests for the old one may lack.")
-    if before and before.live and not after.live:
-        logger.warning("the new model has no live features, so its server will refuse events.")
-    folder.swap_in(as_path(new), place)
-    return {"model": folder.model_id(place), "previous": str(folder.previous_of(place))}
+        trained, live = folder.load_model(as_path(path), backend_on(device))
+        trained = trained.blending(blend).joining(join, encoding)
+        return Model(trained, live, threads, progress, saved_as=folder.model_id(as_path(path)))
 
 
 def backend_on(device: str) -> Backend:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lowcross.cli.parser import parse
-from lowcross.errors import InputError, Interrupted, JobError, naming_flags
+from lowcross.errors import InputError, Interrupted, JobError
 
 
-@naming_flags()
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status: 2 for a mistake of the user's, 1 for any other failure."""
     name = ""
@@ -31,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         name, as_json = arguments.pop("command"), arguments.pop("json", False)
         former = signal.signal(signal.SIGTERM, _terminate)
         try:
-            with terminal.reporting(quiet=arguments.pop("quiet", False)):
-                result, lines = commands.run(name, arguments)
+            with terminal.reporting(quiet=arguments.pop("quiet", False)) as progress:
+                result, lines = commands.run(name, arguments, progress)
         finally:
             signal.signal(signal.SIGTERM, former)
         with writing("standard output"):
@@ -43,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         return 0 if result.get("passed", True) else 1
     except InputError as error:
-        return _fail(f"error: {error}", 2)
+        return _fail(f"error: {error.message}", 2)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
@@ -54,8 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except JobError as error:
         return _fail(f"error: {error}", 1)
     except KeyboardInterrupt as stop:
-        number = stop.signal if isinstance(stop, Interrupted) else signal.SIGINT
-        resuming = str(stop) or "stopped. To go on, run the same command with --resume."
+        number, message = (
+            (stop.signal, stop.message) if isinstance(stop, Interrupted) else (signal.SIGINT, "")
+        )
+        resuming = message or "stopped. To go on, run the same command with --resume."
         return _fail(resuming if name in ("train", "tune") else "stopped.", 128 + number)
     return 0
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import lowcross
 from lowcross.analysis import wording
-from lowcross.api.model import backend_on, observe_in_place
-from lowcross.api.model import swap as swap_folders
+from lowcross.api.folders import observe_in_place
+from lowcross.api.folders import swap as swap_folders
+from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
 from lowcross.errors import InputError, megabytes, needs_extra
+from lowcross.progress import Progress
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.threads import limited
@@ -18,11 +20,13 @@ Outcome = tuple[dict[str, Any], Lines]
 _PASSING = {"better": ["better"], "not-worse": ["better", "unclear"]}  # the verdicts that meet each --require
 
 
-def run(name: str, arguments: dict[str, Any]) -> Outcome:
+def run(name: str, arguments: dict[str, Any], progress: Progress) -> Outcome:
     """Call a command's function, within its --threads."""
     threads = parse_options({"threads": arguments.get("threads")}).get("threads")
     if name not in ("train", "plan", "compare", "tune"):  # which take it as a setting
         arguments.pop("threads", None)
+    if name not in ("export", "serve", "swap"):
+        arguments["progress"] = progress
     with limited(threads):
         outcome: Outcome = globals()[name](**arguments)
     return outcome
@@ -75,8 +79,10 @@ def tune(out: str, **arguments: Any) -> Outcome:
 
 def _load(folder: str, arguments: dict[str, Any]) -> lowcross.Model:
     """Open a model, and take the arguments that belong to that out of a command's."""
-    own = {name: arguments.pop(name) for name in ("device", "join", "blend") if name in arguments}
-    return lowcross.load(folder, encoding=arguments.get("encoding", "utf-8"), **own)
+    loading = {
+        name: arguments.pop(name) for name in ("device", "join", "blend", "progress") if name in arguments
+    }
+    return lowcross.load(folder, encoding=arguments.get("encoding", "utf-8"), **loading)
 
 
 def _unknown_keys(result: dict[str, Any]) -> Lines:
@@ -217,8 +223,8 @@ def serve(
     return {}, []
 
 
-def demo(out: str = "lowcross-demo") -> Outcome:
+def demo(progress: Progress, out: str = "lowcross-demo") -> Outcome:
     from lowcross.cli.demo import run_demo
 
-    result, lines = run_demo(Path(out))
+    result, lines = run_demo(Path(out), progress)
     return result, ["", *_explained(result), "", *lines]

@@ -12,6 +12,7 @@ from lowcross import synthetic
 from lowcross.analysis import wording
 from lowcross.errors import InputError
 from lowcross.files import new_file
+from lowcross.progress import Progress
 
 _ROWS, _NEW_ROWS = 40_000, 10_000
 
@@ -32,7 +33,7 @@ def _tables() -> dict[str, pa.Table]:
     }
 
 
-def run_demo(place: Path) -> tuple[dict[str, Any], list[str]]:
+def run_demo(place: Path, progress: Progress) -> tuple[dict[str, Any], list[str]]:
     """The explanation with the demo's own results, and some closing sentences."""
     started, tables, marker = time.perf_counter(), _tables(), place / ".lowcross-demo"
     if any((place / name).exists() for name in (*tables, "model")) and not marker.exists():
@@ -44,7 +45,7 @@ def run_demo(place: Path) -> tuple[dict[str, Any], list[str]]:
             csv.write_csv(rows, draft)
 
     clicks, new, report = place / "clicks.csv", place / "new-clicks.csv", place / "model" / "report.html"
-    trained = lowcross.train(clicks, label="click", time="shown_at", out=report.parent, overwrite=True)
+    trained = lowcross.train(clicks, label="click", out=report.parent, overwrite=True, progress=progress)
     metrics, explanation = trained.evaluate(new), trained.explain(new, report=report)
     top = [set(cross["fields"]) for cross in explanation["crosses"][: len(synthetic.PLANTED)]]
     found = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
@@ -53,6 +54,6 @@ def run_demo(place: Path) -> tuple[dict[str, Any], list[str]]:
         wording.verdict(metrics, "newer rows"),
         f"The log has three planted crosses: {planted}.",
         f"That took {time.perf_counter() - started:.0f} seconds. The report is in {report}",
-        f"To do the same yourself: lowcross train {clicks} --label click --time shown_at --out my-model",
+        f"To do the same yourself: lowcross train {clicks} --label click --out my-model",
         f"{place / 'news'} holds a news feed with side tables, on which the manual shows live features.",
     ]

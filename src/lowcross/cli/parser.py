@@ -177,6 +177,9 @@ def _add_settings(parser: _Parser) -> None:
             kind["action"] = "append"
         text = about["help"] + (f" (default: {default})" if default else "")
         groups[about["section"]].add_argument(flag(name), help=text, **kind)
+        if name == "time":
+            off = "split at random, although the log has times"
+            groups[about["section"]].add_argument("--no-time", dest=name, action="store_false", help=off)
 
 
 def parse(argv: Sequence[str] | None) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from lowcross.analysis import wording
-from lowcross.progress import Progress, listener, logger
+from lowcross.progress import Progress, logger
 
 Lines = Sequence[str | wording.Table]
 MOST_COLUMN_ROWS = 60
@@ -112,23 +112,23 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix, style = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ("", "")
         if is_leader():
-            self.console.print(_text(prefix + record.getMessage(), style), soft_wrap=True)
+            self.console.print(
+                _text(prefix + getattr(record, "with_flags", record.getMessage()), style), soft_wrap=True
+            )
 
 
 @contextmanager
-def reporting(quiet: bool) -> Iterator[None]:
-    """Show the library's progress and messages while the block runs."""
+def reporting(quiet: bool) -> Iterator[Progress]:
+    """Show the library's messages while the block runs, and give it a receiver for its progress."""
     console, quiet, level = _console(stderr=True), quiet or not is_leader(), logger.level
     bar, handler = _Bar(console), _Messages(console)
-    token = listener.set(Progress() if quiet else bar)
     logger.addHandler(handler)
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
     try:
         if not quiet:
             bar.bar.start()
-        yield
+        yield Progress() if quiet else bar
     finally:
         bar.bar.live.stop()
         logger.removeHandler(handler)
         logger.setLevel(level)
-        listener.reset(token)

@@ -1,8 +1,8 @@
 """Fills the counters, and gives each training row the counts that it is allowed to see.
 
-A training row must never see its own label, so rows are dealt into periods. Without a time column these
-are random folds, and a row sees every other fold. With one, a row sees only earlier periods.
-Rows that are scored see the counts of all training rows.
+A training row must never see the labels of its own request, so this is out-of-fold target encoding. Without
+a clock the folds are random, and a row sees every other fold. With one they are periods of time, and a row
+sees only the earlier ones. Rows that are scored see the counts of all training rows.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,6 @@ from lowcross.features.index import KeyCounts
 from lowcross.jit.lookup import add_counts
 from lowcross.threads import parallel_map, prefetched, streamed
 
-FOLDS = 20
 MOST_KEYS = 4_000_000  # of all combinations; past it, the largest keep only their most frequent
 _PIECE_BYTES = 8 << 20
 # So many pieces of a period stay in memory. Any others are read again each time that they are needed.
@@ -44,7 +43,7 @@ def keys_at_most(counters: Counters, rows: int) -> int:
 
 def count_clicks(encoder: Encoder, store: Store, out: StoreWriter, log: ClickLog) -> Counters:
     """Count the training rows, and copy them to `out` by period, with the counts that each may see."""
-    progress, by_time, start = log.progress, bool(log.settings.time), encoder.counters
+    progress, by_time, start = log.progress, bool(log.clock), encoder.counters
     assert start
     progress.start("Counting clicks", len(store))
     keys, singles = _frequent_keys(start, store), 1 + start.sizes.sum()
@@ -81,6 +80,19 @@ def count_clicks(encoder: Encoder, store: Store, out: StoreWriter, log: ClickLog
         progress.advance(len(arrays["codes"]))
     counters.counts = counts.clip(min=0, out=counts).astype(np.float32)
     return counters
+
+
+def seem_counted(counters: Counters, store: Store) -> bool:
+    """Whether the counters hold these very rows, as far as they can tell without a record of their rows.
+
+    A value that they have met once, in a click, is then met here in that click again.
+    """
+    clicks = rows = 0
+    for block in store.blocks():
+        counts = counters.counts[counters.entries(store["codes"][block])]
+        met = ((counts[:, :, 0] == 1) & (counts[:, :, 1] == 0)).any(axis=1)
+        clicks, rows = clicks + (store["labels"][block][met, 0] > 0).sum(), rows + met.sum()
+    return bool(rows >= 10 and clicks > 0.8 * rows)
 
 
 def copy_with_counters(encoder: Encoder, store: Store, out: StoreWriter) -> None:
@@ -141,8 +153,8 @@ def _frequent_keys(start: Counters, store: Store) -> np.ndarray:
     if not tallies:
         return start.keys
     for block in store.blocks():
-        found = zip(tallies, start.combination_keys(store["codes"][block]), strict=True)
-        parallel_map(lambda pair: pair[0].add(pair[1][pair[1] >= 0]), list(found))
+        pairs = zip(tallies, start.combination_keys(store["codes"][block]), strict=True)
+        parallel_map(lambda pair: pair[0].add(pair[1][pair[1] >= 0]), list(pairs))
         if sum(map(len, tallies)) > 1.25 * MOST_KEYS:
             keep_most_frequent()
     keep_most_frequent()

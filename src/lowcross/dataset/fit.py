@@ -1,48 +1,80 @@
-"""Fits the encoder to the training rows: the roles from a sample, then vocabularies and scales from all."""
+"""Fits the pipeline to the training rows: the roles from a sample, then vocabularies and scales from all."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.leaks import find_leaks
 from lowcross.dataset.live_keys import choose_live
-from lowcross.dataset.live_walk import live_features, walk_log
+from lowcross.dataset.live_walk import Walk, live_features, walk_log
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
-from lowcross.dataset.requests import find_clock, never_returns
 from lowcross.dataset.sampling import sample_rows
+from lowcross.dataset.split import TRAIN
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.categorical import CategoricalFeature
+from lowcross.features.label import Labels
 from lowcross.features.roles import chosen_roles, infer_role
 from lowcross.features.sample import ColumnSample
 from lowcross.features.scaling import fit_scale
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.spec import HISTORY
-from lowcross.progress import logger
+from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.requests import find_clock, never_returns
+from lowcross.schema.findings import Finding
 from lowcross.schema.layout import QUANTILE_SHARES, Field
 from lowcross.schema.settings import AUTO, Settings
-from lowcross.tables import cells, times
+from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
 from lowcross.threads import parallel_map
 
 MOST_EMBEDDED_NUMBERS = 100  # With more numeric columns than this, `--numbers auto` only scales them.
 
 
-def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
-    """The encoder, whose counters are yet to be filled, and the number of training rows."""
-    settings, shared = log.settings, _shared_columns(log)
-    columns, sample, clicks = _choose_roles(log, {*shared, *shared.values()})
+class Fitted(NamedTuple):
+    """A pipeline whose counters are yet to be filled, with all else that fitting it has shown."""
+
+    pipeline: Pipeline
+    labels: Labels
+    walk: Walk | None
+    findings: list[Finding]
+
+
+def fit_pipeline(log: ClickLog) -> Fitted:
+    """Fit each stage to what the stages before it give."""
+    log.keys.require_matches()
+    settings, shared, walk = log.settings, _shared_columns(log), None
+    rows = sample_rows(log, _sampled_names(log))
+    clicks = log.labels.clicks(rows.labels)
+    columns = _choose_roles(log, rows.chunk, {*shared, *shared.values()})
     _note_joins(log, columns)
-    _drop_passing_ids(log, columns, sample)
+    _drop_passing_ids(log, columns, rows.chunk)
     if settings.user or settings.item:
-        spec = choose_live(log, columns, sample, clicks)
-        walk_log(log, spec)
-        live, _ = sample_rows(log, spec.columns, len(_sampled_names(log)))
-        sample = replace(sample, columns={**sample.columns, **live.columns})
+        spec = choose_live(log, columns, rows.chunk, clicks)
+        walk = walk_log(log, spec)
+        rows = rows.with_columns(spec.as_columns(walk.timeline.readings(rows.places)))
         columns |= {feature.name: feature for feature in live_features(spec)}
+    encoder = _fit_encoder(log, columns, shared, rows.chunk, walk)
+    encoded = encoder.encode(rows.chunk)
+    findings = find_leaks(log, encoder, encoded, clicks) + log.keys.findings()
+    labels = _with_position_terms(log.labels, encoder, rows.chunk, encoded.codes, clicks)
+    if settings.counters:
+        counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, settings.pairs)
+        encoder = encoder.with_counters(counters)
+    return Fitted(
+        replace(log.pipeline, live=walk and walk.live.spec, encoder=encoder), labels, walk, findings
+    )
+
+
+def _fit_encoder(
+    log: ClickLog, columns: dict[str, Column], shared: dict[str, str], sample: Chunk, walk: Walk | None
+) -> Encoder:
+    """Give the features their fields, vocabularies and scales, and drop those that prove useless."""
+    settings = log.settings
     _check_attention(settings, columns)
     features = [column for column in columns.values() if isinstance(column, Feature)]
     for feature in features:
@@ -55,7 +87,7 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
         for item in feature.fields
         if (embed_numbers and not feature.COMPUTED) or not feature.is_quantity(item)
     }
-    statistics = Statistics(features, owners, log)
+    statistics = Statistics(features, owners, log, walk)
     vocabularies: dict[str, Vocabulary] = {}
     for feature in features:
         if feature.NUMERIC:
@@ -65,34 +97,21 @@ def fit_encoder(log: ClickLog) -> tuple[Encoder, int]:
     if not encoder.fields:
         reasons = listing(f"{c.name}: {c.reason}" for c in columns.values() if c.role == "dropped")
         raise InputError(f"no column is left to learn from: {reasons}. Check the data and --drop.")
-    encoded = encoder.encode(sample)
-    log.findings = find_leaks(log, encoder, encoded, clicks) + log.join_findings()
-    if log.labels.positions:
-        _estimate_positions(log, encoder, sample, encoded.codes, clicks)
-    if settings.counters and settings.time and log.training_periods < 3:
-        logger.warning(
-            "the training rows span fewer than three periods, so there is little past to count and counters"
-            " are off. For a log this short, pass a shorter period, as in --period 1h."
-        )
-    elif settings.counters:
-        encoder = encoder.with_counters(
-            choose_counters(encoder, encoded.codes, clicks, statistics.rows, settings.pairs)
-        )
-    return encoder, statistics.rows
+    return encoder
 
 
-def _estimate_positions(
-    log: ClickLog, encoder: Encoder, sample: Chunk, codes: np.ndarray, clicks: np.ndarray
-) -> None:
+def _with_position_terms(
+    labels: Labels, encoder: Encoder, sample: Chunk, codes: np.ndarray, clicks: np.ndarray
+) -> Labels:
     """Counters must allow for positions before the network has learned them, so a simple model does first."""
-    positions = log.labels.positions
-    assert positions
+    if not (positions := labels.positions):
+        return labels
     places = positions.codes(sample)
     slots = [encoder.layout.slots(item)[0] for item in encoder.fields if item.slots]
     columns = np.vstack([places, codes[:, slots[:100]].T]).astype(np.int64)
-    found = additive_model(columns, first_label(clicks), rounds=15)[1][0]
-    terms = np.pad(found - np.log(np.exp(found[places]).mean()), (0, len(positions) - len(found)))
-    log.labels = replace(log.labels, positions=replace(positions, terms=terms.tolist()))
+    effects = additive_model(columns, first_label(clicks), rounds=15)[1][0]
+    terms = np.pad(effects - np.log(np.exp(effects[places]).mean()), (0, len(positions) - len(effects)))
+    return replace(labels, positions=replace(positions, terms=terms.tolist()))
 
 
 def least_count(item: Field, settings: Settings) -> int:
@@ -103,7 +122,8 @@ def least_count(item: Field, settings: Settings) -> int:
 def _shared_columns(log: ClickLog) -> dict[str, str]:
     """For each column that borrows a vocabulary, the column that owns it."""
     pairs = [
-        [log.source.find(name, " for --share") for name in pair.split("=")] for pair in log.settings.share
+        [log.files.header.find(name, " for --share") for name in pair.split("=")]
+        for pair in log.settings.share
     ]
     pairs += [pair.split("=") for pair in log.settings.attend]  # Likeness needs one space of embeddings.
     if log.settings.history and log.settings.item:
@@ -119,31 +139,32 @@ def _shared_columns(log: ClickLog) -> dict[str, str]:
 
 
 def _note_joins(log: ClickLog, columns: dict[str, Column]) -> None:
-    """Check that the keys match, and say of each joined column where it comes from."""
-    for join in log.joins:
-        join.check_match()
-        lacking = f", which lacks the key of {join.unknown:,} rows" if join.unknown else ""
-        columns[join.table.key].reason += f"; joins {join.table.name}{lacking}"
-        for name in join.columns:
-            columns[name].reason += f"; from {join.table.name}"
+    """Say of each joined column where it comes from."""
+    for number, table in enumerate(log.pipeline.tables):
+        unknown = log.keys.unknown[number]
+        lacking = f", which lacks the key of {unknown:,} rows" if unknown else ""
+        columns[table.key].reason += f"; joins {table.name}{lacking}"
+        for name in table.columns:
+            columns[name].reason += f"; from {table.name}"
 
 
 def _drop_passing_ids(log: ClickLog, columns: dict[str, Column], sample: Chunk) -> None:
     """An id of one request or visit is never met again, so whatever is learned of it is of no use."""
     settings = log.settings
-    if settings.time and settings.time in sample.columns and log.time_form:
-        seconds = times.seconds(sample[settings.time], log.time_form)[0]
+    if log.clock and log.clock.column in sample.columns:
+        seconds = log.clock.read(sample, strict=False)
     else:
-        own = {name: sample[name] for name in log.own_columns if name in sample.columns}
-        seconds = find_clock(replace(sample, columns=own), settings)[1]
+        logged = {name: sample[name] for name in log.sources[TRAIN].columns if name in sample.columns}
+        seconds = find_clock(replace(sample, columns=logged), settings)[1]
     for name, column in columns.items():
         if (
             not isinstance(column, Feature)
             or column.forced
-            or name in (settings.user, settings.item, log.clock)
+            or column.role == "time"
+            or name in (settings.user, settings.item)
         ):
             continue
-        if name == log.request:
+        if (name,) == log.pipeline.request:
             columns[name] = Column(name, "the id of a request, whose rows stay on one side of the split")
         elif column.role == "categorical" and len(seconds) and never_returns(sample[name], seconds):
             columns[name] = Column(name, "an id that never returns, such as a request's")
@@ -161,24 +182,25 @@ def _check_attention(settings: Settings, columns: dict[str, Column]) -> None:
 
 def _sampled_names(log: ClickLog) -> list[str]:
     """The columns that may become features, and those that live features and positions need."""
-    settings, chosen = log.settings, chosen_roles(log.source, log.settings, log.special)
+    settings, chosen = log.settings, chosen_roles(log.files.header, log.settings, log.files.special)
     live = (settings.user, settings.item, settings.time) if settings.user or settings.item else ()
-    unused = {*log.special, *(name for name in chosen if chosen[name] == "drop")}
-    return [name for name in log.source.columns if name not in unused or name in (*live, settings.position)]
+    unused = {*log.files.special, *(name for name in chosen if chosen[name] == "drop")}
+    return [
+        name for name in log.files.header.columns if name not in unused or name in (*live, settings.position)
+    ]
 
 
-def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], Chunk, np.ndarray]:
-    """Every column with its role, and the sample of rows that decided them, with its labels."""
-    settings, chosen = log.settings, chosen_roles(log.source, log.settings, log.special)
-    special = log.special
-    sample, clicks = sample_rows(log, _sampled_names(log))
+def _choose_roles(log: ClickLog, sample: Chunk, sharing: set[str]) -> dict[str, Column]:
+    """Every column with its role."""
+    settings, chosen = log.settings, chosen_roles(log.files.header, log.settings, log.files.special)
+    special = log.files.special
 
     def choose(name: str) -> Column:
         if name in special:
             column = Column(name, f"--{special[name]}", role=special[name])
         elif chosen.get(name) == "drop":
             column = Column(name, "left out by --features" if settings.features else "--drop")
-        elif name == settings.time and name not in chosen and log.time_form == "number":
+        elif log.clock and (name, "number") == (log.clock.column, log.clock.form) and name not in chosen:
             column = Column(name, "--time; it only orders the rows")
         elif name in (settings.user, settings.item) and name not in chosen:
             sample.single(name)  # This refuses lists.
@@ -193,7 +215,7 @@ def _choose_roles(log: ClickLog, sharing: set[str]) -> tuple[dict[str, Column], 
             column.forced = True
         return column
 
-    return {column.name: column for column in parallel_map(choose, log.source.columns)}, sample, clicks
+    return {column.name: column for column in parallel_map(choose, log.files.header.columns)}
 
 
 def _fit_scales(feature: Feature, sample: Chunk, statistics: Statistics, settings: Settings) -> None:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from lowcross.arrays import Arrays
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.fit import least_count
+from lowcross.dataset.fit import Fitted, least_count
 from lowcross.dataset.live_walk import walk_log
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
@@ -20,31 +20,31 @@ from lowcross.features.label import Labels
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.memory import LiveMemory
 from lowcross.network.spec import TABLE
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import logger
 from lowcross.tables import cells
 from lowcross.tables.chunk import folded
 
 
-def grow_encoder(
-    old: Encoder, old_labels: Labels, log: ClickLog, live: LiveMemory | None = None
-) -> tuple[Encoder, int]:
-    """The encoder with the log's values added and its counters as they were, and how many rows train."""
-    same = old_labels.same_outcomes(log.labels)
-    log.labels = _continued(old_labels, log.labels, old)
-    known = {folded(name) for name in old.columns}
-    if new := [name for name in log.source.columns if folded(name) not in known]:
+def grow_pipeline(
+    log: ClickLog, old_pipeline: Pipeline, old_labels: Labels, live: LiveMemory | None
+) -> Fitted:
+    """An earlier model's pipeline with the log's values added, and its counters as they were."""
+    old, same, walk = old_pipeline.encoder, old_labels.same_outcomes(log.labels), None
+    labels = _continued(old_labels, log.labels, old)
+    log, known = replace(log, labels=labels), {folded(name) for name in old.columns}
+    if new := [name for name in log.files.header.columns if folded(name) not in known]:
         logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
     if live:
-        if log.settings.time is None or log.settings.time.casefold() != live.spec.time.casefold():
+        if not log.clock or folded(log.clock.column) != folded(live.spec.time):
             raise InputError(f"the --init model's live features go by {live.spec.time!r}. Leave out --time.")
-        walk_log(log, live.spec, live if same else None)
+        walk = walk_log(log, live.spec, live if same else None)
     columns = deepcopy(list(old.columns.values()))
     features = [column for column in columns if isinstance(column, Feature)]
     for feature in features:
         feature.restart()
     counted = [item for feature in features for item in feature.fields if item.slots]
-    statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log)
-    log.findings = log.join_findings()
+    statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log, walk)
     owners, settings = {item.vocabulary: item for item in counted}, log.settings
     grown = [
         _grown(
@@ -69,8 +69,8 @@ def grow_encoder(
             )
     if not same:
         before, now = (
-            ", ".join(f"{x.column} = {x.positive}" if x.positive else x.column for x in labels.items)
-            for labels in (old_labels, log.labels)
+            ", ".join(f"{x.column} = {x.positive}" if x.positive else x.column for x in side.items)
+            for side in (old_labels, log.labels)
         )
         logger.warning(
             f"the --init model predicts {before}, and this run {now}."
@@ -82,7 +82,8 @@ def grow_encoder(
         encoder = encoder.with_counters_of(
             old, _moved(counters, [grown[item.vocabulary or 0] for item in singles])
         )
-    return encoder, statistics.rows
+    pipeline = replace(log.pipeline, live=old_pipeline.live, encoder=encoder)
+    return Fitted(pipeline, labels, walk, log.keys.findings())
 
 
 def _continued(old: Labels, new: Labels, encoder: Encoder) -> Labels:

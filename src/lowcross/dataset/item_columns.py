@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.split import TEST
+from lowcross.dataset.split import TRAIN
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import id_keys
 from lowcross.pipeline.joins import portable
@@ -17,24 +17,24 @@ from lowcross.pipeline.side_tables import SideTable
 from lowcross.tables.chunk import join_arrays
 
 
-def with_item_columns(log: ClickLog, encoder: Encoder, going_on: bool) -> list[SideTable]:
+def with_item_columns(log: ClickLog, encoder: Encoder, going_on: bool) -> tuple[SideTable, ...]:
     """The log's side tables, with those columns.
 
     A model that is `going_on` from another keeps that one's choice of columns, which its requests rely on.
     """
-    tables, settings = list(log.tables), log.settings
+    tables, settings = list(log.pipeline.tables), log.settings
     keys = [table.key for table in tables]
     if settings.item not in keys:
-        return tables
+        return tuple(tables)
     place = keys.index(settings.item)
     if going_on:
         names = tables[place].from_log
     else:
         single = [name for name, feature in encoder.features.items() if not feature.POOLED]
         names = [name for name in single if name not in (*keys, settings.user, settings.time)]
-    if names := [name for name in names if name in log.own_columns]:
+    if names := [name for name in names if name in log.sources[TRAIN].columns]:
         tables[place] = _with_columns(tables[place], log, names, must_be_fixed=not going_on)
-    return tables
+    return tuple(tables)
 
 
 def _with_columns(table: SideTable, log: ClickLog, names: Collection[str], must_be_fixed: bool) -> SideTable:
@@ -44,11 +44,12 @@ def _with_columns(table: SideTable, log: ClickLog, names: Collection[str], must_
     hashes = {name: np.zeros(size, np.int64) for name in names}
     origins = np.arange(size)  # Each item's place among the table's own cells, and after them the pieces.
     shown = taken = 0
-    for rows in log.read([table.key, *names], "Reading the items' columns"):
-        if not pieces or (rows.part == TEST and TEST in log.sources):  # Those rows are only measured.
+    for batch in log.batches(log.pipeline, [table.key, *names], "Reading the items' columns"):
+        if not pieces or log.only_measured(batch).any():
             break
-        places = table.places(id_keys(rows.chunk.single(table.key)))
-        chunk, places = rows.chunk.select(places >= 0), places[places >= 0]
+        chunk = log.pipeline.complete(batch, [table.key, *names]).chunk
+        places = table.places(id_keys(chunk.single(table.key)))
+        chunk, places = chunk.select(places >= 0), places[places >= 0]
         items, first = np.unique(places, return_index=True)
         is_new = origins[items] < size
         items, first = items[is_new], first[is_new]
@@ -62,9 +63,11 @@ def _with_columns(table: SideTable, log: ClickLog, names: Collection[str], must_
                 del pieces[name]
     if not taken or (must_be_fixed and shown < 2 * taken):  # Where items seldom recur, all looks fixed.
         return table
-    found = {
-        name: join_arrays(name, [table.columns.get(name, pa.nulls(size, own[0].type)), *own]).take(origins)
-        for name, own in pieces.items()
+    columns = {
+        name: join_arrays(name, [table.columns.get(name, pa.nulls(size, cells[0].type)), *cells]).take(
+            origins
+        )
+        for name, cells in pieces.items()
     }
-    from_log = list(dict.fromkeys([*table.from_log, *found]))
-    return SideTable(table.name, table.key, table.ids, table.columns | found, from_log)
+    from_log = list(dict.fromkeys([*table.from_log, *columns]))
+    return SideTable(table.name, table.key, table.ids, table.columns | columns, from_log)

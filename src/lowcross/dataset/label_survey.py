@@ -12,19 +12,39 @@ from lowcross.features.label import LARGEST_VALUE, USUAL_PAIRS, Label, spellings
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
-from lowcross.tables.source import Source, find_column
+from lowcross.tables.header import Header, find_column
 
 MOST_LABELS = 32
 
 
-def _listed_columns(written: str, source: Source, option: str) -> list[str]:
+def _listed_columns(written: str, header: Header, option: str) -> list[str]:
     """The columns in a list with commas. A column whose own name holds a comma wins."""
-    pieces, found = written.split(",") if written else [], []
+    pieces, columns = written.split(",") if written else [], []
     while pieces:
-        count = next((n for n in range(len(pieces), 1, -1) if source.has(",".join(pieces[:n]))), 1)
-        found.append(source.find(",".join(pieces[:count]), f" for {option}"))
+        count = next((n for n in range(len(pieces), 1, -1) if header.has(",".join(pieces[:n]))), 1)
+        columns.append(header.find(",".join(pieces[:count]), f" for {option}"))
         pieces = pieces[count:]
-    return found
+    return columns
+
+
+def label_columns(header: Header, settings: Settings) -> list[str]:
+    """The columns that --label and --value-label name."""
+    if settings.label.count(",") > 10 * MOST_LABELS:
+        raise InputError(f"there may be at most {MOST_LABELS} labels.")
+    named = _listed_columns(settings.label, header, "--label")
+    columns = list(
+        dict.fromkeys([*named, *_listed_columns(",".join(settings.value_label), header, "--value-label")])
+    )
+    if len(set(named)) < len(named) or len(columns) > MOST_LABELS:
+        raise InputError(f"--label must name different columns, and at most {MOST_LABELS}.")
+    return columns
+
+
+def _spelled(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The distinct spellings of a label's cells, and which of the cells are filled."""
+    distinct = cells.text(values).dictionary_encode(null_encoding="encode")
+    written = spellings(distinct.dictionary)
+    return written, cells.mask(written.is_valid())[distinct.indices.to_numpy()]
 
 
 class LabelSurvey:
@@ -34,15 +54,9 @@ class LabelSurvey:
     values.
     """
 
-    def __init__(self, source: Source, settings: Settings, known: Sequence[Label] = ()) -> None:
-        if settings.label.count(",") > 10 * MOST_LABELS:
-            raise InputError(f"there may be at most {MOST_LABELS} labels.")
-        named = _listed_columns(settings.label, source, "--label")
-        self.settings = settings
-        self.numeric = _listed_columns(",".join(settings.value_label), source, "--value-label")
-        self.columns = list(dict.fromkeys([*named, *self.numeric]))
-        if len(set(named)) < len(named) or len(self.columns) > MOST_LABELS:
-            raise InputError(f"--label must name different columns, and at most {MOST_LABELS}.")
+    def __init__(self, header: Header, settings: Settings, known: Sequence[Label] = ()) -> None:
+        self.settings, self.columns = settings, label_columns(header, settings)
+        self.numeric = _listed_columns(",".join(settings.value_label), header, "--value-label")
         self._known = {name: label for label in known for name in self.columns if label.is_named(name)}
         self.given = self._conditions(settings.given)
         self._seen: dict[str, set[str]] = {name: set() for name in self.columns}
@@ -65,13 +79,15 @@ class LabelSurvey:
             raise InputError(f"--given is circular: {circle}. Write each as LATER=EARLIER.") from None
         return given
 
+    def labelled(self, chunk: Chunk) -> np.ndarray:
+        """Which rows have a label."""
+        return np.any([_spelled(chunk.single(name))[1] for name in self.columns], axis=0)
+
     def add(self, chunk: Chunk) -> np.ndarray:
         """Take more rows. Returns which of them have a label."""
         filled = {}
         for name, seen in self._seen.items():
-            distinct = cells.text(chunk.single(name)).dictionary_encode(null_encoding="encode")
-            written = spellings(distinct.dictionary)
-            filled[name] = cells.mask(written.is_valid())[distinct.indices.to_numpy()]
+            written, filled[name] = _spelled(chunk.single(name))
             seen.update(written.unique().drop_null()[: 100 * (len(seen) < 100)].to_pylist())
             if len(self.columns) > 1 or self.numeric:
                 self._add_numbers(name, chunk)
@@ -92,32 +108,32 @@ class LabelSurvey:
         """Each label, in order."""
         several, positive = len(self.columns) > 1, self.settings.positive
         click = positive and spellings(pa.array([positive]))[0].as_py()
-        found = {}
+        labels = {}
         for name, seen in self._seen.items():
             known = self._known.get(name)
             if known and (known.numeric or (len(seen) < 2 and seen <= {known.positive, known.negative})):
-                found[name] = replace(known, column=name)
+                labels[name] = replace(known, column=name)
             elif name in self.numeric or (several and len(seen) > 2):
-                found[name] = self._numeric(name)
+                labels[name] = self._numeric(name)
             else:
-                found[name] = _two_valued(name, sorted(seen), click)
-        if positive is not None and not any(label.positive == click for label in found.values()):
+                labels[name] = _two_valued(name, sorted(seen), click)
+        if positive is not None and not any(label.positive == click for label in labels.values()):
             name = self.columns[0]
             raise InputError(
                 f"--positive {positive!r} is not a value of {name!r}: {listing(sorted(self._seen[name]))}."
             )
         for later, earlier in self.given.items():
-            if found[earlier].numeric:
+            if labels[earlier].numeric:
                 raise InputError(
                     f"--given {later}={earlier} needs a label with two values on its right side."
                 )
-            blank = found[earlier].negative not in self._filled_beside[later]
-            found[later] = replace(
-                found[later], given=earlier, blank_unless_given=blank, lenient=self.settings.skip_bad_rows
+            blank = labels[earlier].negative not in self._filled_beside[later]
+            labels[later] = replace(
+                labels[later], given=earlier, blank_unless_given=blank, lenient=self.settings.skip_bad_rows
             )
-        if self.settings.negative_rate < 1 and found[self.columns[0]].numeric:
+        if self.settings.negative_rate < 1 and labels[self.columns[0]].numeric:
             raise InputError("--negative-rate speaks of the first label, which must then have two values.")
-        return tuple(found.values())
+        return tuple(labels.values())
 
     def _numeric(self, name: str) -> Label:
         (low, high), (count, total, squares) = self._ranges[name], self._sums[name]
@@ -134,12 +150,11 @@ class LabelSurvey:
 
 def _two_valued(column: str, values: list[str], click: str | None) -> Label:
     if len(values) != 2:
-        found = f"has only {listing(values)}" if len(values) == 1 else f"has {listing(values) or 'none'}"
+        held = f"has only {listing(values)}" if len(values) == 1 else f"has {listing(values) or 'none'}"
         numbers = len(values) > 2 and not len(cells.numbers(pa.array(values))[1])
         hint = f" To predict a number, pass --value-label {column}." if numbers else ""
         raise InputError(
-            f"the label {column!r} must have two values, and {found}."
-            f" Check --label, or mend those rows.{hint}"
+            f"the label {column!r} must have two values, and {held}. Check --label, or mend those rows.{hint}"
         )
     if click not in values:
         usual = [pair[0] for pair in USUAL_PAIRS if set(pair) == set(values)]

@@ -35,7 +35,7 @@ _HONEST = re.compile(
 
 def find_leaks(log: ClickLog, encoder: Encoder, rows: Encoded, clicks: np.ndarray) -> list[Finding]:
     """One finding that names every suspect, or none."""
-    joined = {name for join in log.joins for name in join.columns}
+    joined = set(log.pipeline.joined)
     fields = [item for item in encoder.fields if not encoder.features[item.column].COMPUTED]
     ids = [rows.codes[:, encoder.layout.slots(item)[0]] for item in fields if item.kind == "id"][:50]
     reasons: dict[str, str] = {}

@@ -20,8 +20,8 @@ _MOST_SCREENED = 60  # columns
 
 def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, clicks: np.ndarray) -> LiveSpec:
     """The live features for a log, from a sample of its training rows."""
-    settings, moments = log.settings, np.sort(log.training_times)
-    assert settings.time and log.time_form
+    settings, moments = log.settings, np.sort(log.split.training_times)
+    assert log.clock
     span = float(np.ptp(np.quantile(moments, [0.005, 0.995])))
     if span <= 2 * settings.delay:
         raise InputError(
@@ -31,17 +31,19 @@ def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, cli
         )
     keys = _keys(log, columns, sample, first_label(clicks))
     used = {name: columns.get(name) for key in keys for name in key}
-    zoned = log.time_form == "number" or times.zoning(sample[settings.time][:1000], log.time_form) != "naive"
+    zoned = (
+        log.clock.form == "number" or times.zoning(sample[log.clock.column][:1000], log.clock.form) != "naive"
+    )
     return LiveSpec(
-        time=settings.time,
-        time_form=log.time_form,
+        time=log.clock.column,
+        time_form=log.clock.form,
         naive=not zoned,
         user=settings.user,
         item=settings.item,
         keys=keys,
         delay=settings.delay,
         half_lives=_half_lives(moments, settings.delay, span),
-        patience=_patience(moments, settings.delay),
+        usual_wait=_usual_wait(moments, settings.delay),
         span=span,
         base_rates=((np.nansum(clicks, axis=0) + 0.5) / (np.isfinite(clicks).sum(axis=0) + 1)).tolist(),
         history=settings.history,
@@ -58,7 +60,7 @@ def _half_lives(moments: np.ndarray, delay: float, span: float) -> list[float]:
     return np.geomspace(shortest, span / 2, HALF_LIVES).tolist()
 
 
-def _patience(moments: np.ndarray, delay: float) -> float:
+def _usual_wait(moments: np.ndarray, delay: float) -> float:
     """A wait for the newest known event that few rows exceed, with room for a server's batching."""
     seen = np.searchsorted(moments, np.minimum(moments - delay, np.nextafter(moments, -np.inf)), "right")
     waits = (moments - moments[seen - 1])[seen > 0]

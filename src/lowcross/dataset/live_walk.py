@@ -1,23 +1,22 @@
 """Walks a job's rows in time order, so that each has the live features that a server would give it."""
 
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.split import TEST, TRAIN
 from lowcross.errors import InputError, listing
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.live import HistoryFeature, LiveFeature
-from lowcross.live.columns import LiveColumns
 from lowcross.live.coverage import Extent, covered, with_period
-from lowcross.live.memory import LiveMemory, read_events, require_times
+from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import CLOCK, HISTORY, LiveSpec, uniform
-from lowcross.live.state import Records, State
+from lowcross.live.state import LiveState, Records
 from lowcross.live.timeline import Timeline
 from lowcross.progress import logger
 from lowcross.tables import times
-from lowcross.tables.extended import ExtendedSource
+from lowcross.threads import prefetched
 
 STALE_SHARE = 0.06  # of the training rows, which are shown an outdated state
 
@@ -35,49 +34,47 @@ def live_features(spec: LiveSpec) -> list[Feature]:
     return features
 
 
-def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -> None:
-    """Add the live columns to the log's sources, and leave in `log.live` what the model will remember."""
-    if clashes := [name for name in spec.columns if log.source.has(name)]:
-        raise InputError(
-            f"{log.source.name} has {listing(clashes)}, which is a live feature's name. Rename it."
-        )
+class Walk(NamedTuple):
+    """The outcome of a walk through a log."""
+
+    timeline: Timeline  # what each row saw
+    live: LiveMemory  # what the model will remember
+
+
+def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -> Walk:
+    """Walk on from what an `earlier` model remembers, if there is one."""
+    if clashes := [name for name in spec.columns if log.files.header.has(name)]:
+        raise InputError(f"{log.name} has {listing(clashes)}, which is a live feature's name. Rename it.")
     if log.settings.weight:
         logger.warning("live features count every row once, whatever its --weight.")
-    start = earlier.state_before(log.training_times) if earlier else None
-    timeline = Timeline(State(spec) if start is None else start, log.scratch)
+    timeline, trained, given = Timeline(spec, log.scratch), Extent(), Extent()
     # The walk may have to start before the earlier model's end. The new model still keeps all its events.
-    kept = copy(earlier.state) if earlier and not earlier.precedes(log.training_times) else None
-    periods, first_rows, trained, given = earlier.periods if earlier else [], {}, Extent(), Extent()
-    for part, source in log.sources.items():
-        first_rows[part] = timeline.rows
-        for chunk, values, clicks in read_events(spec, source, log.labels, log.progress):
-            labelled = spec.counted(values, clicks, spec.negative_rate)
-            seconds = values[spec.time] = np.where(labelled, values[spec.time], log.first_time)
-            require_times(spec, chunk, values)
-            trains = log.everything_trains | (
-                (part == TRAIN) & (np.searchsorted(log.cuts, seconds, "right") == TRAIN)
-            )
-            timeline.add(values, clicks, labelled, _lags(spec, seconds) * trains)
-            trained.add(seconds[trains & labelled])
-            if part != TEST or log.everything_trains:  # Rows given with --test are only measured.
-                given.add(seconds[labelled])
-                if kept is not None:
-                    kept.observe(
-                        Records.of(spec, values, clicks).select(labelled & ~covered(periods, seconds))
-                    )
+    kept = copy(earlier.state) if earlier and not earlier.precedes(log.split.training_times) else None
+    periods = earlier.periods if earlier else []
+    batches = log.batches(log.pipeline, spec.needs, "Reading events")
+    for batch, values in prefetched(
+        (batch, spec.event_values(log.pipeline.complete(batch, spec.needs).chunk)) for batch in batches
+    ):
+        seconds, clicks = values[spec.time], log.labels.clicks(batch.labels)
+        counted = spec.counted(values, clicks, spec.negative_rate)
+        timeline.add(values, clicks, counted, _lags(spec, seconds) * batch.trains)
+        trained.add(seconds[counted & batch.trains])
+        remembered = counted & ~log.only_measured(batch)
+        given.add(seconds[remembered])
+        if kept is not None:
+            kept.observe(Records.of(spec, values, clicks).select(remembered & ~covered(periods, seconds)))
     trained_until, period = trained.period()[1], given.period()
-    copies = timeline.walk(log.progress, [trained_until, period[1]])
-    timeline.state = State(spec, copies[period[1]]) if kept is None else kept
-    before_validation = copies[trained_until] if trained_until < timeline.state.newest else None
-    log.live = LiveMemory(timeline.state, before_validation, with_period(periods, period))
-    log.sources = {
-        part: ExtendedSource(source, LiveColumns(timeline, first_rows[part]))
-        for part, source in log.sources.items()
-    }
+    start = earlier.state_before(log.split.training_times) if earlier else None
+    copies = timeline.walk(
+        LiveState(spec) if start is None else start, log.progress, [trained_until, period[1]]
+    )
+    state = LiveState(spec, copies[period[1]]) if kept is None else kept
+    before_validation = copies[trained_until] if trained_until < state.newest else None
+    return Walk(timeline, LiveMemory(state, before_validation, with_period(periods, period)))
 
 
 def _lags(spec: LiveSpec, seconds: np.ndarray) -> np.ndarray:
     """How long events have been cut off for each row. So the network learns what to do when none come."""
     draws = uniform(seconds, 1) / STALE_SHARE
-    longest = max(spec.span / 2, 4 * spec.patience)
-    return np.where(draws < 1, spec.patience * (longest / spec.patience) ** draws.clip(max=1), 0)
+    longest = max(spec.span / 2, 4 * spec.usual_wait)
+    return np.where(draws < 1, spec.usual_wait * (longest / spec.usual_wait) ** draws.clip(max=1), 0)

@@ -1,34 +1,36 @@
-"""Encodes every row of a log once, and keeps the result on disk for training to read."""
+"""Passes every row of a log through the pipeline once, and keeps the result on disk for training to read."""
 
-import json
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
 
-from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.counting import FOLDS, copy_with_counters, count_clicks
+from lowcross import migrations
+from lowcross.arrays import Arrays
+from lowcross.dataset.click_log import ClickLog, LabelledBatch
+from lowcross.dataset.counting import copy_with_counters, count_clicks, seem_counted
+from lowcross.dataset.fit import Fitted
 from lowcross.dataset.label_totals import LabelTotals
-from lowcross.dataset.overlap import Overlap
 from lowcross.dataset.split import PART_NAMES, TRAIN, VALID
-from lowcross.dataset.spool import Rows
-from lowcross.dataset.store import Store, StoreWriter
+from lowcross.dataset.store import DESCRIPTION, Store, StoreWriter
 from lowcross.errors import InputError
 from lowcross.features.background import Background, background_rows
-from lowcross.features.encoder import Encoded, Encoder
+from lowcross.features.encoder import Encoder
 from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
 from lowcross.features.seen import SeenRows, row_keys
-from lowcross.features.storage import load_encoder, save_encoder
+from lowcross.features.storage import load_labels, save_labels
 from lowcross.files import new_folder
 from lowcross.live.memory import LiveMemory
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import logger
 from lowcross.schema.findings import Finding
 from lowcross.schema.layout import UNKNOWN
+from lowcross.stored import read_files, write_json
 from lowcross.tables.chunk import Chunk
 from lowcross.threads import streamed
 
@@ -39,15 +41,14 @@ class Earlier(NamedTuple):
     """What encoding needs of the model that a run goes on from."""
 
     seen: SeenRows
-    fingerprints: list[int]
     score: Callable[[Chunk], np.ndarray] | None  # gives held-out rows a baseline, if it has the same labels
 
 
-@dataclass
+@dataclass(frozen=True)
 class Dataset:
     """Everything that training reads."""
 
-    encoder: Encoder
+    pipeline: Pipeline  # without its side tables, which the job has
     labels: Labels
     train: Store
     valid: Store
@@ -57,6 +58,10 @@ class Dataset:
     findings: list[Finding]  # of the checks before training
     seen: SeenRows  # the rows that train, and those that any earlier model learned
     live: LiveMemory | None
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.pipeline.encoder
 
     def background(self) -> Background:
         """Some validation rows or, if there are none, training rows."""
@@ -79,106 +84,123 @@ def is_encoded(folder: Path) -> bool:
 def open_dataset(folder: Path) -> Dataset:
     """What `encode_log` left in a folder."""
     try:
-        train, valid, test = (Store(folder / name) for name in PART_NAMES)
-        summary = json.loads((folder / _SUMMARY).read_bytes())
-        if "base_rate" in summary:  # Format 1 had one label.
-            summary |= {"base_rates": [summary["base_rate"]], "balance": [1.0], "findings": []}
-            for store in filter(len, (train, valid, test)):
-                store.arrays["labels"] = store["labels"][:, None]
-        encoder, labels = load_encoder(folder)
-        known = {name: summary[name] for name in ("base_rates", "balance", "findings")}
-        seen, live = SeenRows.load(folder), LiveMemory.load(folder)
-        return Dataset(encoder, labels, train, valid, test, seen=seen, live=live, **known)
+        names = [path.name for path in folder.iterdir() if path.suffix in (".json", ".safetensors")]
+        files = read_files(folder, [*names, *(f"{part}/{DESCRIPTION}" for part in PART_NAMES)])
+        migrations.upgrade_dataset(files)
+        train, valid, test = (Store(folder / part, **files[f"{part}/{DESCRIPTION}"]) for part in PART_NAMES)
+        pipeline, labels, seen = Pipeline.load(files), load_labels(files), SeenRows.load(files)
+        live = LiveMemory.load(files, pipeline.live) if pipeline.live else None
+        base_rates, balance, findings = (
+            files[_SUMMARY][key] for key in ("base_rates", "balance", "findings")
+        )
+        return Dataset(pipeline, labels, train, valid, test, base_rates, balance, findings, seen, live)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the encoded rows in {folder} are damaged ({error}). Delete that folder.") from None
 
 
-def encode_log(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier | None = None) -> Dataset:
+def encode_log(log: ClickLog, fitted: Fitted, folder: Path, earlier: Earlier | None = None) -> Dataset:
     """Encode every row once and fill the counters. The folder appears whole or not at all."""
+    log, encoder = replace(log, labels=fitted.labels), fitted.pipeline.encoder
     with new_folder(folder) as draft:
-        dataset = _encode(log, encoder, draft, earlier or Earlier(SeenRows(), [], None))
-        dataset.seen.save(draft)
-        save_encoder(encoder, log.labels, draft)
-        if log.live:
-            log.live.save(draft)
-        (draft / _SUMMARY).write_text(
-            json.dumps(
-                {"base_rates": dataset.base_rates, "balance": dataset.balance, "findings": dataset.findings}
-            )
+        # Counters can be looked up only when all rows are counted, so the rows are first stored without them.
+        place = draft / _UNCOUNTED if encoder.counters else draft
+        stores, totals, seen = _store_rows(log, fitted, place, earlier)
+        _require_rows(log, stores, totals, warm=bool(earlier and earlier.score))
+        if log.settings.weight:
+            _rescale_weights(stores, totals.usual_weight())
+        if log.clock and len(stores[VALID]):
+            _note_new_ids(encoder, stores[VALID])
+        if earlier:
+            encoder = _without_recounting(encoder, earlier.seen, seen[TRAIN], stores[TRAIN])
+        if encoder.counters:
+            encoder, stores = _fill_counters(encoder, stores, totals.base_rates(), log, draft)
+        learned = seen[TRAIN].remembering(earlier.seen if earlier else SeenRows(), held_out=seen[VALID])
+        pipeline, live = (
+            replace(fitted.pipeline, tables=(), encoder=encoder),
+            fitted.walk and fitted.walk.live,
         )
-        dataset.close()
-    dataset.train, dataset.valid, dataset.test = (Store(folder / name) for name in PART_NAMES)
-    return dataset
-
-
-def _encode(log: ClickLog, encoder: Encoder, folder: Path, earlier: Earlier) -> Dataset:
-    settings = log.settings
-    # Counters can be looked up only when all rows are counted, so the rows are first stored without them.
-    bare, place = encoder.with_counters(None), folder / _UNCOUNTED if encoder.counters else folder
-    writers = [StoreWriter(place / name) for name in PART_NAMES]
-    random = np.random.default_rng(settings.seed)
-    names = [*encoder.inputs, *filter(None, [settings.weight, settings.group, settings.position])]
-    totals = LabelTotals(log.labels, settings.negative_rate)
-    overlap, seen = Overlap(encoder.inputs, earlier.fingerprints), [SeenRows() for _ in PART_NAMES]
-
-    def encoded(rows: Rows) -> tuple[Rows, Encoded, np.ndarray]:
-        found = bare.encode(rows.chunk)
-        return rows, found, row_keys(encoder, rows.chunk, found.numbers, rows.labels)
-
-    reading = log.read(names, "Encoding", last=True, overlap=overlap if earlier.fingerprints else None)
-    for rows, (codes, values, _), keys in streamed(encoded, reading):
-        seen[rows.part].add(keys)
-        arrays = {"codes": codes, "values": values, "labels": rows.labels}
-        arrays["weights"] = log.labels.weights(rows.chunk)
-        if log.labels.positions:
-            arrays["positions"] = log.labels.positions.codes(rows.chunk)
-        if rows.part == TRAIN:
-            totals.add(rows.labels, arrays["weights"])
-            arrays["periods"] = _periods(rows, log, random)
-        elif settings.group:
-            arrays["groups"] = id_keys(rows.chunk.single(settings.group))
-        if rows.part != TRAIN and earlier.score:
-            arrays["baseline"] = earlier.score(rows.chunk)
-        writers[rows.part].append(**arrays)
-    stores = [writer.finish() for writer in writers]
-    if not earlier.score or not any(
-        stores[TRAIN]["weights"][block].any() for block in stores[TRAIN].blocks()
-    ):
-        totals.require_both_classes()
-    if not log.everything_trains and not any(
-        stores[VALID]["weights"][b].any() for b in stores[VALID].blocks()
-    ):
-        raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
-    if settings.weight:
-        _rescale_weights(stores, totals.usual_weight())
-    if settings.time and len(stores[VALID]):
-        _note_new_ids(encoder, stores[VALID])
-    repeated = overlap.found or earlier.seen.learned_share(seen[TRAIN])
-    seen[TRAIN].add(earlier.seen.keys)
-    share, sampled = seen[TRAIN].share_of(seen[VALID])
-    seen[TRAIN].chance = min(share + 2 * (share * (1 - share) / max(sampled, 1)) ** 0.5, 1.0)
-    train, valid, test = stores
-    dataset = Dataset(
-        encoder,
+        pipeline.save(draft)
+        learned.save(draft)
+        if live:
+            live.save(draft)
+        save_labels(log.labels, draft)
+        summary = {
+            "base_rates": totals.base_rates(),
+            "balance": totals.balance(),
+            "findings": fitted.findings,
+        }
+        write_json(draft / _SUMMARY, summary)
+        for store in stores:
+            store.close()
+    train, valid, test = (
+        store.moved_to(folder / name) for store, name in zip(stores, PART_NAMES, strict=True)
+    )
+    return Dataset(
+        pipeline,
         log.labels,
         train,
         valid,
         test,
         totals.base_rates(),
         totals.balance(),
-        log.findings,
-        seen[TRAIN],
-        log.live,
+        fitted.findings,
+        learned,
+        live,
     )
-    if repeated and (old := encoder.counters):
-        logger.warning(
-            "the --init model has already counted some of these rows, which would show them their own"
-            " labels. Its counters start again from this data alone. To keep them, give only new rows."
-        )
-        encoder.counters = old.emptied()
-    if encoder.counters:
-        _fill_counters(dataset, log, folder)
-    return dataset
+
+
+def _store_rows(
+    log: ClickLog, fitted: Fitted, folder: Path, earlier: Earlier | None
+) -> tuple[list[Store], LabelTotals, list[SeenRows]]:
+    """Each part's rows without counters, the sums of the training labels, and each part's hashes."""
+    settings, labels = log.settings, log.labels
+    pipeline = replace(fitted.pipeline, encoder=fitted.pipeline.encoder.with_counters(None))
+    also = list(filter(None, [settings.weight, settings.group, settings.position]))
+
+    def encoded(raw: LabelledBatch) -> list[tuple[int, Arrays, np.ndarray]]:
+        batch, (codes, values, numbers) = pipeline.apply(raw, fitted.walk and fitted.walk.timeline, also)
+        chunk, pieces = batch.chunk, []
+        keys = row_keys(pipeline.encoder, chunk, numbers, batch.labels)
+        arrays = {"codes": codes, "values": values, "labels": batch.labels, "weights": labels.weights(chunk)}
+        if labels.positions:
+            arrays["positions"] = labels.positions.codes(chunk)
+        for part in np.flatnonzero(np.bincount(batch.parts)).tolist():
+            rows = batch.parts == part
+            piece = (
+                arrays.copy()
+                if rows.all()
+                else {name: array.compress(rows, axis=0) for name, array in arrays.items()}
+            )
+            if part == TRAIN:
+                piece["periods"] = batch.folds[rows]
+            else:
+                piece["requests"] = batch.requests[rows]
+                if settings.group:
+                    piece["groups"] = id_keys(chunk.single(settings.group).filter(rows))
+                if earlier and earlier.score:
+                    piece["baseline"] = earlier.score(chunk.select(rows))
+            pieces.append((part, piece, keys[rows]))
+        return pieces
+
+    writers, seen = [StoreWriter(folder / name) for name in PART_NAMES], [SeenRows() for _ in PART_NAMES]
+    totals = LabelTotals(labels, settings.negative_rate)
+    for pieces in streamed(encoded, log.batches(pipeline, [*pipeline.encoder.inputs, *also], "Encoding")):
+        for part, arrays, keys in pieces:
+            writers[part].append(**arrays)
+            seen[part].add(keys)
+            if part == TRAIN:
+                totals.add(arrays["labels"], arrays["weights"])
+    return [writer.finish() for writer in writers], totals, seen
+
+
+def _require_rows(log: ClickLog, stores: list[Store], totals: LabelTotals, warm: bool) -> None:
+    def has_weight(store: Store) -> bool:
+        return any(store["weights"][block].any() for block in store.blocks())
+
+    if not (warm and has_weight(stores[TRAIN])):
+        totals.require_both_classes()
+    if not log.everything_trains and not has_weight(stores[VALID]):
+        raise InputError("no rows are left to validate on. Give more rows or --valid, or check --split.")
 
 
 def _note_new_ids(encoder: Encoder, valid: Store) -> None:
@@ -197,21 +219,33 @@ def _rescale_weights(stores: list[Store], unit: float) -> None:
             store["weights"][block] /= np.float32(unit)
 
 
-def _periods(rows: Rows, log: ClickLog, random: np.random.Generator) -> np.ndarray:
-    if rows.times is None:
-        return (random.random(len(rows.labels)) * FOLDS).astype(np.int32)
-    return np.asarray((rows.times // log.period - log.first_time // log.period).astype(np.int32))
+def _without_recounting(encoder: Encoder, learned: SeenRows, given: SeenRows, train: Store) -> Encoder:
+    """The encoder of a warm start, with empty counters if it has counted some of the given rows before."""
+    counters = encoder.counters
+    if not counters or not (
+        learned.learned_share(given) if len(learned.keys) else seem_counted(counters, train)
+    ):
+        return encoder
+    logger.warning(
+        "the --init model has already counted some of these rows, which would show them their own"
+        " labels. Its counters start again from this data alone. To keep them, give only new rows."
+    )
+    return encoder.with_counters(counters.emptied())
 
 
-def _fill_counters(dataset: Dataset, log: ClickLog, folder: Path) -> None:
-    encoder = dataset.encoder
-    assert encoder.counters is not None
-    if not encoder.counters.counts.any():  # counts carried over keep the scale that the network knows
-        encoder.counters.base_rates = dataset.base_rates
-    train, valid, test = writers = [StoreWriter(folder / name) for name in PART_NAMES]
-    encoder.counters = count_clicks(encoder, dataset.train, train, log)
-    copy_with_counters(encoder, dataset.valid, valid)
-    copy_with_counters(encoder, dataset.test, test)
-    dataset.close()
+def _fill_counters(
+    encoder: Encoder, uncounted: list[Store], base_rates: list[float], log: ClickLog, folder: Path
+) -> tuple[Encoder, list[Store]]:
+    assert encoder.counters
+    if (
+        not encoder.counters.counts.any()
+    ):  # Counts that are carried over keep the scale that the network knows.
+        encoder = encoder.with_counters(replace(encoder.counters, base_rates=base_rates))
+    writers = [StoreWriter(folder / name) for name in PART_NAMES]
+    encoder = encoder.with_counters(count_clicks(encoder, uncounted[TRAIN], writers[TRAIN], log))
+    for store, writer in zip(uncounted[VALID:], writers[VALID:], strict=True):
+        copy_with_counters(encoder, store, writer)
+    for store in uncounted:
+        store.close()
     shutil.rmtree(folder / _UNCOUNTED)
-    dataset.train, dataset.valid, dataset.test = (writer.finish() for writer in writers)
+    return encoder, [writer.finish() for writer in writers]

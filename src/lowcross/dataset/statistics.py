@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.split import TRAIN
+from lowcross.dataset.live_walk import Walk
 from lowcross.dataset.value_counts import ValueCounts
 from lowcross.errors import InputError, megabytes
 from lowcross.features.kinds.base import Feature
@@ -24,8 +25,10 @@ class Statistics:
         owners: The fields whose distinct values are counted. Fields with one owner share their counts.
     """
 
-    def __init__(self, features: Sequence[Feature], owners: Mapping[Field, str], log: ClickLog) -> None:
-        self.owners, self.rows, settings = owners, 0, log.settings
+    def __init__(
+        self, features: Sequence[Feature], owners: Mapping[Field, str], log: ClickLog, walk: Walk | None
+    ) -> None:
+        self.owners, self.rows, settings = owners, log.training_rows, log.settings
         self.counts = {owner: ValueCounts(settings.max_values) for owner in owners.values()}
         self.blanks: dict[Field, int] = defaultdict(int)
         self.ranges: dict[Field, tuple[float, float]] = defaultdict(lambda: (np.inf, -np.inf))
@@ -35,14 +38,21 @@ class Statistics:
                 owners.get(feature.fields[0], feature.name) if feature.fields else "", []
             ).append(feature)
         numeric = [feature.name for feature in features if feature.role == "numeric"]
-        for rows in log.read([feature.name for feature in features], "Counting values"):
-            parallel_map(rows.chunk.parsed, numeric)
-            for feature in features:  # Held-out rows must be readable too. Nothing else is taken from them.
-                feature.adapt(rows.chunk, settings)
-            if rows.part != TRAIN:
-                continue
-            self.rows += len(rows.chunk)
-            parallel_map(partial(self._add, rows.chunk), list(families.values()))
+        names, pipeline = (
+            [feature.name for feature in features],
+            replace(log.pipeline, live=walk and walk.live.spec),
+        )
+        for batch in log.batches(pipeline, names, "Counting values"):
+            batch = pipeline.complete(batch, names, walk and walk.timeline)
+            for chunk, trains in (
+                (batch.chunk.select(batch.trains), True),
+                (batch.chunk.select(~batch.trains), False),
+            ):
+                if len(chunk):
+                    parallel_map(chunk.parsed, numeric)
+                    for feature in features:  # Held-out rows must be readable too, but they are not counted.
+                        feature.adapt(chunk, settings)
+                    parallel_map(partial(self._add, chunk), list(families.values()) if trains else [])
             if settings.memory and settings.device == "cpu":  # On a GPU, the budget is for its own memory.
                 self._check_memory(settings.memory)
         self._results = dict(

@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from lowcross.arrays import Arrays
 
+DESCRIPTION = "store.json"
 BLOCK_BYTES = 16 << 20  # a pass in order holds this much at a time
 
 
@@ -31,19 +32,19 @@ class StoreWriter:
 
     def finish(self) -> "Store":
         """Open what was written."""
-        (self.folder / "store.json").write_text(json.dumps({"rows": self.rows, "arrays": self.arrays}))
-        return Store(self.folder)
+        (self.folder / DESCRIPTION).write_text(json.dumps({"rows": self.rows, "arrays": self.arrays}))
+        return Store(self.folder, self.rows, self.arrays)
 
 
 class Store:
-    """The arrays of one part: codes, values, labels, weights, and perhaps periods and groups."""
+    """The arrays of one part: codes, values, labels, weights, and perhaps more."""
 
-    def __init__(self, folder: Path) -> None:
-        description = json.loads((folder / "store.json").read_text())
-        self.rows: int = description["rows"]
+    def __init__(self, folder: Path, rows: int, arrays: Mapping[str, tuple[str, tuple[int, ...]]]) -> None:
+        """`arrays` holds the type of each array, and the shape of one of its rows."""
+        self.rows, self._described = rows, arrays
         self.arrays: dict[str, np.ndarray] = {}
         self._maps = []
-        for name, (dtype, shape) in description["arrays"].items():
+        for name, (dtype, shape) in arrays.items():
             if 0 in shape:
                 self.arrays[name] = np.empty((self.rows, *shape), dtype)
                 continue
@@ -52,6 +53,10 @@ class Store:
             self.arrays[name] = np.frombuffer(self._maps[-1], dtype).reshape(self.rows, *shape)
         self.row_bytes = max(sum(array[:1].nbytes for array in self.arrays.values()), 1)
         self.block_rows = max(BLOCK_BYTES // self.row_bytes, 1)
+
+    def moved_to(self, folder: Path) -> "Store":
+        """Open the same rows again, after their folder has been renamed."""
+        return Store(folder, self.rows, self._described)
 
     def __len__(self) -> int:
         return self.rows

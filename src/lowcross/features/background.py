@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors.numpy import load_file
 
 from lowcross.arrays import save_arrays
 from lowcross.features.encoder import Encoder
 from lowcross.schema.layout import EMPTY, KNOTS
+from lowcross.stored import Files
+from lowcross.tables.records import blank_row
 
 FILE = "background.safetensors"
 _MOST_ROWS, _MOST_BYTES = 512, 1 << 20
@@ -37,9 +38,11 @@ class Background(NamedTuple):
         save_arrays(self._asdict(), folder / FILE)
 
     @classmethod
-    def load(cls, folder: Path, encoder: Encoder) -> "Background":
-        """Read the file. Kernels check no bounds, so whatever they will index by is checked here."""
-        (codes, values), layout = cls(**load_file(folder / FILE)), encoder.layout
+    def load(cls, files: Files, encoder: Encoder) -> "Background":
+        """Read and check the file, since kernels check no bounds. Without it, there is one row of blanks."""
+        if FILE not in files:
+            return cls(*encoder.encode(blank_row(encoder.inputs))[:2])
+        (codes, values), layout = cls(**files[FILE]), encoder.layout
         sizes = [len(encoder.vocabulary(item).values) for item in layout.slot_fields]
         shaped = (
             codes.shape == (len(values), len(sizes))

@@ -73,14 +73,12 @@ class Encoder:
         self._number_slots = self._slots(self.numeric_fields)
 
     @cached_property
-    def places(self) -> dict[str, tuple[list[int], list[int], list[int]]]:
-        """Each column's places among the codes, the values and the numbers of encoded rows."""
-        numbers = {item: index for index, item in enumerate(self.numeric_fields)}
+    def places(self) -> dict[str, tuple[list[int], list[int]]]:
+        """Each column's places among the codes and among the values of encoded rows."""
         return {
             name: (
                 self._slots(feature.fields).tolist(),
                 [column for item in feature.fields for column in self.layout.value_columns(item)],
-                [numbers[item] for item in feature.fields if item in numbers],
             )
             for name, feature in self.features.items()
         }
@@ -124,8 +122,8 @@ class Encoder:
         parts = [group[0].read(group, chunk) for group in self._number_groups]
         return np.concatenate(parts or [np.empty((0, len(chunk)), np.float32)])
 
-    def encode(self, chunk: Chunk, count: bool = True) -> Encoded:
-        """Encode some rows. Without `count`, the counters' inputs are left unwritten."""
+    def encode(self, chunk: Chunk) -> Encoded:
+        """Encode some rows."""
         layout, rows = self.layout, len(chunk)
         numbers = self.numbers(chunk)
         by_slot = np.empty((len(self._salts), rows), np.int32)
@@ -138,31 +136,13 @@ class Encoder:
             by_slot[slots] = found.reshape(len(slots), rows)
         codes, values = np.ascontiguousarray(by_slot.T), np.empty((rows, layout.value_count), np.float32)
         self._scaler.fill(numbers, self._scaled, layout.number_columns, values)
-        if count:
-            self.look_up_counters(codes, values)
+        self.look_up_counters(codes, values)
         return Encoded(codes, values, numbers)
 
     def look_up_counters(self, codes: np.ndarray, values: np.ndarray) -> None:
         """Write the counters' inputs into `values`, for rows that were not counted."""
         if self.counters:
             self.counters.fill(codes, self.layout.counter_columns.start, values)
-
-    def encode_over(self, shared: Encoded, chunk: Chunk, given: Mapping[str, np.ndarray]) -> Encoded:
-        """Rows that equal one `shared` row, but for the cells that `given` marks."""
-        own = self.encode(chunk, count=False)
-        codes, values = shared.codes.repeat(len(chunk), axis=0), shared.values.repeat(len(chunk), axis=0)
-        numbers = shared.numbers.repeat(len(chunk), axis=1)
-        for name, rows in given.items():
-            if name in self.features:
-                slots, columns, places = self.places[name]
-                for ours, theirs, at in (
-                    (codes.T, own.codes.T, slots),
-                    (values.T, own.values.T, columns),
-                    (numbers, own.numbers, places),
-                ):
-                    ours[at] = theirs[at] if rows.all() else np.where(rows, theirs[at], ours[at])
-        self.look_up_counters(codes, values)  # A counted pair may have a value from each side.
-        return Encoded(codes, values, numbers)
 
     def ids(self, codes: np.ndarray) -> np.ndarray:
         """The row of the embedding table for each code. An empty slot stays EMPTY."""

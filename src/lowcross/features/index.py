@@ -81,7 +81,7 @@ def _buffers(strings: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def text_keys(strings: pa.Array) -> np.ndarray:
-    """A hash of each string, and 0 for a null. Hashes are never stored: a model holds the strings."""
+    """A hash of each string, and 0 for a null. Models store these hashes, so they can never change."""
     bits = np.frombuffer(strings.buffers()[0] if strings.null_count else b"", np.uint8)
     keys = np.asarray(lookup.hash_text(*_buffers(strings)))
     if len(bits):

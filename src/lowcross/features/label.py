@@ -18,7 +18,7 @@ from lowcross.schema.layout import RowLayout
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk, folded
-from lowcross.tables.source import Source, find_column
+from lowcross.tables.header import find_column
 
 # Pairs that need no --positive, the click first.
 USUAL_PAIRS = [("1", "0"), ("1", "-1"), ("true", "false"), ("yes", "no"), ("是", "否")]
@@ -68,7 +68,7 @@ class Label:
                     self.column, bad[0], "is too large for a label. Mend it, or leave it blank."
                 )
             return numbers.astype(np.float32)
-        pair = tuple(spellings(pa.array([self.positive, self.negative])).to_pylist())  # format 1 saved 0e-10
+        pair = tuple(spellings(pa.array([self.positive, self.negative])).to_pylist())
         pairs = USUAL_PAIRS if pair in USUAL_PAIRS else [pair]
         distinct = cells.text(chunk.single(self.column)).dictionary_encode(null_encoding="encode")
         written, places = spellings(distinct.dictionary), distinct.indices.to_numpy()
@@ -131,11 +131,6 @@ class Labels:
     def same_outcomes(self, other: "Labels") -> bool:
         """Whether what was counted for one holds for the other."""
         return len(self) == len(other) and all(map(Label.same_outcome, self.items, other.items))
-
-    def among(self, source: Source, needed: int = 0) -> list[str]:
-        """The labels' columns that a source has. It must have the `needed` one."""
-        source.find(self.columns[needed], ", the label")
-        return list(filter(source.has, self.columns))
 
     def read(self, chunk: Chunk) -> np.ndarray:
         """(rows, labels), with NaN for a blank and for a label that the chunk lacks."""

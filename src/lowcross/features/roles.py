@@ -9,17 +9,17 @@ from lowcross.features.kinds.base import Column
 from lowcross.features.sample import ColumnSample
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells
-from lowcross.tables.source import Source
+from lowcross.tables.header import Header
 
 
-def chosen_roles(source: Source, settings: Settings, special: Mapping[str, str]) -> dict[str, str]:
+def chosen_roles(header: Header, settings: Settings, special: Mapping[str, str]) -> dict[str, str]:
     """The option that the user gave each column. A column's own name wins over a glob."""
     by_glob: dict[str, str] = {}
     by_name: dict[str, str] = {}
     for option in ("categorical", "numeric", "multi", "drop"):
         for pattern in getattr(settings, option):
-            roles = by_name if source.has(pattern) else by_glob
-            for name in source.matching(pattern, f" for --{option}"):
+            roles = by_name if header.has(pattern) else by_glob
+            for name in header.matching(pattern, f" for --{option}"):
                 if roles.setdefault(name, option) != option:
                     raise InputError(f"column {name!r} is in both --{roles[name]} and --{option}. Keep one.")
     for name, option in special.items():
@@ -27,12 +27,12 @@ def chosen_roles(source: Source, settings: Settings, special: Mapping[str, str])
             raise InputError(f"column {name!r} is in both --{option} and --{by_name[name]}. Keep one.")
     if not settings.features:
         return by_glob | by_name
-    wanted = {name for pattern in settings.features for name in source.matching(pattern, " for --features")}
-    for name in map(source.find, filter(source.has, settings.features)):
+    wanted = {name for pattern in settings.features for name in header.matching(pattern, " for --features")}
+    for name in map(header.find, filter(header.has, settings.features)):
         if name in special or by_name.get(name) == "drop":
             option = special.get(name, "drop")
             raise InputError(f"column {name!r} is in both --features and --{option}. Keep one.")
-    return by_glob | by_name | {name: "drop" for name in source.columns if name not in wanted}
+    return by_glob | by_name | {name: "drop" for name in header.columns if name not in wanted}
 
 
 def is_saved_index(name: str) -> bool:

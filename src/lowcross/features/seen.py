@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file
 
 from lowcross.arrays import save_arrays
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import id_keys, number_keys
+from lowcross.stored import Files
 from lowcross.tables.chunk import Chunk
 
 FILE = "seen.safetensors"
@@ -53,6 +53,13 @@ class SeenRows:
         ordered = np.sort(np.concatenate([self.keys, np.sort(self.sampled(keys))]), kind="stable")
         self.keys = ordered[np.diff(ordered, prepend=~ordered[:1]) != 0][:KEPT]  # `np.unique` is far slower.
 
+    def remembering(self, earlier: "SeenRows", held_out: "SeenRows") -> "SeenRows":
+        """These rows and the earlier ones. The `held_out` rows tell how often a new row equals one."""
+        together = SeenRows(self.keys)
+        together.add(earlier.keys)
+        share, sampled = together.share_of(held_out)
+        return SeenRows(together.keys, min(share + 2 * (share * (1 - share) / max(sampled, 1)) ** 0.5, 1.0))
+
     def share_of(self, other: "SeenRows") -> tuple[float, int]:
         """The share of the other's distinct rows that are among these, and on how many that rests."""
         sample = self.sampled(other.keys)
@@ -73,9 +80,8 @@ class SeenRows:
         save_arrays({"keys": self.keys, "chance": np.array(self.chance)}, folder / FILE)
 
     @classmethod
-    def load(cls, folder: Path) -> "SeenRows":
+    def load(cls, files: Files) -> "SeenRows":
         """Read what `save` wrote. Without the file, no row is known."""
-        if not (folder / FILE).exists():
+        if FILE not in files:
             return cls()
-        arrays = load_file(folder / FILE)
-        return cls(arrays["keys"].astype(np.int64).ravel(), float(arrays["chance"]))
+        return cls(files[FILE]["keys"].astype(np.int64).ravel(), float(files[FILE]["chance"]))

@@ -1,4 +1,4 @@
-"""Saves an encoder as two files: a description in JSON, and its vocabularies and counts as flat arrays.
+"""Saves the labels, and an encoder: its description in JSON, and its vocabularies and counts as flat arrays.
 
 Nothing is compressed, so a file cannot ask for more memory than its own size suggests.
 """
@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from safetensors.numpy import load_file
 
 from lowcross.arrays import Arrays, save_arrays
-from lowcross.features.counters import OWNER_BITS, Counters, new_salts
+from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
@@ -21,12 +20,13 @@ from lowcross.features.label import Label, Labels
 from lowcross.features.position import Positions
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.schema.layout import KNOTS, QUANTILE_SHARES, Field
+from lowcross.stored import Files, write_json
 
-FILES = DESCRIPTION, ARRAYS = "encoder.json", "encoder.safetensors"
+FILES = DESCRIPTION, ARRAYS, LABELS = "encoder.json", "encoder.safetensors", "labels.json"
 _COUNTER_ARRAYS = ("slots", "sizes", "combinations", "salts", "keys", "counts")
 
 
-def save_encoder(encoder: Encoder, labels: Labels, folder: Path) -> None:
+def save_encoder(encoder: Encoder, folder: Path) -> None:
     """Write the two files."""
     arrays: Arrays = {}
     for index, vocabulary in enumerate(encoder.vocabularies):
@@ -35,7 +35,6 @@ def save_encoder(encoder: Encoder, labels: Labels, folder: Path) -> None:
         arrays |= {f"counters.{name}": getattr(encoder.counters, name) for name in _COUNTER_ARRAYS}
     save_arrays(arrays, folder / ARRAYS)
     description = {
-        "labels": asdict(labels),
         "columns": [asdict(column) for column in encoder.columns.values()],
         "embedded": [vocabulary.embedded for vocabulary in encoder.vocabularies],
         "counter_base_rates": encoder.counters and encoder.counters.base_rates,
@@ -52,15 +51,12 @@ def _vocabulary_arrays(vocabulary: Vocabulary) -> Arrays:
     return {"counts": vocabulary.counts, "offsets": offsets, "text": text}
 
 
-def load_encoder(folder: Path) -> tuple[Encoder, Labels]:
+def load_encoder(files: Files) -> Encoder:
     """Read the two files. Kernels check no bounds, so whatever they will index by is checked here."""
-    description, arrays = json.loads((folder / DESCRIPTION).read_bytes()), load_file(folder / ARRAYS)
-    if "target" in description:
-        description = _from_format_1(description)
-        arrays |= _salted(arrays) if "counters.pairs" in arrays else {}
+    description, arrays = files[DESCRIPTION], files[ARRAYS]
     vocabularies = [_vocabulary(arrays, *entry) for entry in enumerate(description["embedded"])]
     columns = [_column(saved, len(vocabularies)) for saved in description["columns"]]
-    labels, rates = _labels(**description["labels"]), description["counter_base_rates"]
+    rates, labels = description["counter_base_rates"], files[LABELS]["items"]
     encoder = Encoder(columns, vocabularies, None if rates is None else _counters(arrays, rates, len(labels)))
     if counters := encoder.counters:
         sizes = [len(encoder.vocabulary(encoder.layout.slot_fields[slot]).values) for slot in counters.slots]
@@ -68,15 +64,19 @@ def load_encoder(folder: Path) -> tuple[Encoder, Labels]:
             raise ValueError("the counters do not fit the vocabularies")
     if not all(isinstance(name, str) for name in encoder.columns):
         raise ValueError("a column's name is not text")
-    return encoder, labels
+    return encoder
 
 
-def _labels(
-    items: list[dict[str, Any]], weight: str | None, positions: dict[str, Any] | None = None
-) -> Labels:
-    labels = Labels(
-        tuple(Label(**item) for item in items), weight, Positions(**positions) if positions else None
-    )
+def save_labels(labels: Labels, folder: Path) -> None:
+    """Write the one file."""
+    write_json(folder / LABELS, asdict(labels))
+
+
+def load_labels(files: Files) -> Labels:
+    """Read and check what `save_labels` wrote."""
+    weight, positions = files[LABELS]["weight"], files[LABELS].get("positions")
+    items = tuple(Label(**item) for item in files[LABELS]["items"])
+    labels = Labels(items, weight, Positions(**positions) if positions else None)
     names = [
         weight or "",
         *(text for label in labels.items for text in (label.column, label.positive, label.negative)),
@@ -85,46 +85,6 @@ def _labels(
     if not (all(isinstance(name, str) for name in names) and np.isfinite(scales).all() and labels.conditions):
         raise ValueError("the labels are impossible")
     return labels
-
-
-def _from_format_1(description: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 gave every column the attributes of every kind, and listed the fields apart from them."""
-    renamed = {"numeric": {"words": "words"}, "multi": {"separator": "form"}, "time": {"form": "form"}}
-    columns = {}
-    for old in description["columns"]:
-        column = columns[old["name"]] = {key: old[key] for key in ("name", "role", "reason")}
-        if old["role"] in KINDS:
-            column |= {key: old[old_key] for key, old_key in renamed.get(old["role"], {}).items()}
-            column |= {"forced": old["forced"], "fields": []}
-        if old["role"] == "numeric":
-            column["raw_durations"] = True
-    for item in description["fields"]:
-        columns[item["column"]]["fields"].append(item)
-    label, rate = description["target"], description["counter_base_rate"]
-    labels = {"weight": label.pop("weight"), "items": [label]}
-    return description | {
-        "labels": labels,
-        "columns": list(columns.values()),
-        "counter_base_rates": None if rate is None else [rate],
-    }
-
-
-def _salted(arrays: Arrays) -> Arrays:
-    """Format 1 counted only pairs, and kept a key's two entries in its two halves."""
-    sizes, pairs, keys = (arrays[f"counters.{name}"] for name in ("sizes", "pairs", "pair_keys"))
-    if sizes.min(initial=0) < 0 or sizes.sum() >= len(arrays["counters.counts"]):
-        raise ValueError("the counters are incomplete")
-    salts = new_salts(sizes)
-    entries = np.stack([keys >> 32, keys & 0xFFFFFFFF])
-    owners = np.zeros(len(keys), np.int64)
-    fields = np.searchsorted(np.cumsum(sizes), entries)
-    for index, pair in enumerate(pairs):
-        owners[(fields == pair[:, None]).all(axis=0)] = index
-    return {
-        "counters.combinations": pairs,
-        "counters.salts": salts,
-        "counters.keys": salts[entries].sum(axis=0) + (owners << OWNER_BITS),
-    }
 
 
 def _column(saved: dict[str, Any], vocabularies: int) -> Column:

@@ -3,6 +3,7 @@
 import numpy as np
 
 Periods = list[list[float]]  # each with its first and its last time
+MOST_LATE = 0.05  # the share of a log that may be older than the state that it goes on from
 _MOST_PERIODS = 1000
 _SAMPLED = 1000  # times that are sampled from each chunk
 _EXTREMES = 100  # times that are kept from each end of a chunk
@@ -28,10 +29,15 @@ class Extent:
         """The first and the last time, apart from a few strays that lie far from the rest."""
         if not len(sample := self.sample):
             return [-np.inf, -np.inf]
-        low, high = np.quantile(sample, [0.02, 0.98], method="nearest")
-        seconds = np.concatenate([sample, *self._extremes])
-        usual = seconds[np.abs(seconds - (low + high) / 2) <= high - low]
-        return [float(usual.min()), float(usual.max())]
+        return list(usual_period(sample, *self._extremes))
+
+
+def usual_period(sample: np.ndarray, *more: np.ndarray) -> tuple[float, float]:
+    """The first and the last of an even sample of times and of some more, apart from far strays."""
+    low, high = np.quantile(sample, [0.02, 0.98], method="nearest")
+    seconds = np.concatenate([sample, *more])
+    usual = seconds[np.abs(seconds - (low + high) / 2) <= high - low]
+    return float(usual.min()), float(usual.max())
 
 
 def covered(periods: Periods, seconds: np.ndarray) -> np.ndarray:

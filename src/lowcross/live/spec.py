@@ -1,9 +1,10 @@
 """Says which live features a model has, and turns raw rows into the keys that they are kept under."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from lowcross.features.index import id_keys, text_keys
 from lowcross.tables import cells, times
@@ -16,7 +17,15 @@ _ODD = 0x5851F42D4C957F2D
 Values = dict[str, np.ndarray]  # for some rows: the time column in seconds, and a hash of each other column
 
 
-@dataclass
+class Readings(NamedTuple):
+    """What some rows saw."""
+
+    statistics: np.ndarray  # (rows, keys, statistics)
+    overdue: np.ndarray  # (rows, 1): how much longer than usual there had been no event
+    histories: np.ndarray  # (rows, items), newest first and padded with 0
+
+
+@dataclass(frozen=True)
 class LiveSpec:
     """Everything here is chosen once, from the training rows. Times are in seconds."""
 
@@ -28,7 +37,7 @@ class LiveSpec:
     keys: list[list[str]]  # the one or two columns of each key
     delay: float
     half_lives: list[float]
-    patience: float  # how long a wait for the next event is still usual
+    usual_wait: float  # how long a wait for the next event is still usual
     span: float  # of the training rows
     base_rates: list[float]  # one for each label
     history: int  # how many of a user's items are kept
@@ -77,17 +86,42 @@ class LiveSpec:
         hashed = {name: hashes(chunk, name, self.separators.get(name)) for name in self.needs[1:]}
         return {self.time: np.asarray(seconds, np.float64)} | hashed
 
+    def event_values(self, chunk: Chunk) -> Values:
+        """The same for events, which must each have a time."""
+        values = self.values(chunk)
+        if len(bad := np.flatnonzero(~np.isfinite(values[self.time]))):
+            raise chunk.error(
+                self.time, bad[0], "is not a time. An event needs the time at which its row was shown."
+            )
+        return values
+
+    def as_columns(self, seen: Readings) -> dict[str, pa.Array]:
+        """One column for each key, for the clock and for the history. Each cell is a list of fixed length."""
+        arrays = [
+            *seen.statistics.transpose(1, 0, 2),
+            seen.overdue,
+            *([seen.histories] if self.history else []),
+        ]
+        return {
+            name: pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array.shape[1])
+            for name, array in zip(self.columns, arrays, strict=True)
+        }
+
+    def overdue(self, chunk: Chunk) -> np.ndarray:
+        """For rows that have those columns, how much longer than usual there had been no event."""
+        return np.asarray(chunk[CLOCK].flatten().to_numpy())
+
     def hashed_keys(self, values: Values) -> np.ndarray:
         """(rows, keys), with 0 where one of a key's columns is blank."""
-        found = np.empty((len(values[self.time]), len(self.keys)), np.int64)
+        keys = np.empty((len(values[self.time]), len(self.keys)), np.int64)
         for index, (first, *others) in enumerate(self.keys):
             key = (values[first] + index) * _ODD
             filled = values[first] != 0
             for name in others:
                 key = (key + values[name]) * _ODD
                 filled &= values[name] != 0
-            found[:, index] = key * filled
-        return found
+            keys[:, index] = key * filled
+        return keys
 
     def counted(self, values: Values, clicks: np.ndarray, negative_rate: float) -> np.ndarray:
         """Which rows enter the state. `negative_rate` is the share of non-clicks that their log kept.

@@ -9,7 +9,7 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.jit import live
 from lowcross.jit.live import KEY, LAST, NEVER, RECENT, SUMS
-from lowcross.live.spec import LiveSpec, Values
+from lowcross.live.spec import LiveSpec, Readings, Values
 
 _FULLEST = 0.6  # Past this share of a table, searches grow long.
 _SMALLEST = 1024  # rows of a table
@@ -36,14 +36,6 @@ class Records(NamedTuple):
     def select(self, rows: np.ndarray) -> "Records":
         """Some of the records."""
         return Records(*(array[rows] for array in self))
-
-
-class Readings(NamedTuple):
-    """What some rows saw."""
-
-    statistics: np.ndarray  # (rows, keys, statistics)
-    overdue: np.ndarray  # (rows, 1): how much longer than usual there had been no event
-    histories: np.ndarray  # (rows, items), newest first and padded with 0
 
 
 class KeyTable:
@@ -88,7 +80,7 @@ class KeyTable:
         self.used -= count
 
 
-class State:
+class LiveState:
     """Fading counts for every key, and each user's latest items. The order of events does not matter."""
 
     def __init__(self, spec: LiveSpec, stored: Arrays | None = None) -> None:
@@ -119,7 +111,7 @@ class State:
         return self._counts.used + self._histories.used
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return State, (self.spec, self.arrays())
+        return LiveState, (self.spec, self.arrays())
 
     @property
     def nbytes(self) -> int:
@@ -156,7 +148,7 @@ class State:
             self.events += len(order) - count
             self.newest = float(newest.max(initial=self.newest))
             # Without events the clock stops. Otherwise everything would fade, and every item would look new.
-            times = np.minimum(records.times, newest + spec.patience)
+            times = np.minimum(records.times, newest + spec.usual_wait)
             arguments = order, outputs, times, keys, clicks, self._rates, self._priors, statistics
             self._counts.walk(live.walk_counts, self._faded_count, *arguments)
             if spec.history:  # The user's own key is the first.

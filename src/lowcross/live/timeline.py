@@ -4,6 +4,7 @@ The log is cut into runs, which are sorted one by one and written to a temporary
 one stretch of time from all runs at once, so each run is read, and its results are written, from end to end.
 """
 
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.live.spec import Values
-from lowcross.live.state import Readings, Records, State
+from lowcross.live.spec import LiveSpec, Readings, Values
+from lowcross.live.state import LiveState, Records
 from lowcross.progress import Progress
 from lowcross.threads import prefetched
 
@@ -44,14 +45,13 @@ class _Window(NamedTuple):
 class Timeline:
     """Takes a log's rows in their own order with `add`, and after `walk` gives each one's `readings`."""
 
-    def __init__(self, state: State, scratch: Path | None = None) -> None:
-        self.state = state
-        self.spec = spec = state.spec
+    def __init__(self, spec: LiveSpec, scratch: Path | None = None) -> None:
+        self.spec = spec
         self.rows = 0
         self._runs: list[_Run] = []
         self._waiting: list[np.ndarray] = []
         self._moments: list[np.ndarray] = []  # a sample, by which the stretches are chosen
-        self._last_run: tuple[_Run, np.ndarray] | None = None
+        self._lock, self._last_runs = threading.Lock(), dict[_Run, np.ndarray]()
         spooled = partial(SpooledTemporaryFile, _IN_MEMORY, dir=str(scratch) if scratch else None)
         self._records, self._results = spooled(), spooled()
         weakref.finalize(self, self._results.close)
@@ -127,8 +127,8 @@ class Timeline:
         records = np.concatenate([part.view(np.uint8) for part in parts]).view(self._record)
         return _Window(runs, parts, records, np.argsort(records["moment"], kind="stable"))
 
-    def walk(self, progress: Progress, pauses: Sequence[float] = ()) -> dict[float, Arrays]:
-        """Move the state through the whole log. Returns a copy of it at each of the moments in `pauses`."""
+    def walk(self, state: LiveState, progress: Progress, pauses: Sequence[float] = ()) -> dict[float, Arrays]:
+        """Move a state through the whole log. Returns a copy of it at each of the moments in `pauses`."""
         if self.rows > self._written_rows():
             self._write_run()
         progress.start("Replaying events", self.rows)
@@ -137,10 +137,10 @@ class Timeline:
         def walked() -> Iterator[tuple[_Window, Readings]]:
             for window in prefetched(self._windows(pauses)):
                 if isinstance(window, float):
-                    copies[window] = self.state.arrays()
+                    copies[window] = state.arrays()
                 else:
                     records = Records(*(window.records[name] for name in Records._fields))
-                    yield window, self.state.walk(records, window.order)
+                    yield window, state.walk(records, window.order)
 
         filled = [run.first_row for run in self._runs]
         for window, seen in prefetched(walked()):  # Reading, walking and writing run side by side.
@@ -156,21 +156,28 @@ class Timeline:
         for name, array in seen._asdict().items():
             results[name] = array
         ends = np.cumsum([(~part["is_event"]).sum() for part in window.parts])
-        for index, own in zip(window.runs, np.split(results, ends[:-1]), strict=True):
+        for index, part in zip(window.runs, np.split(results, ends[:-1]), strict=True):
             self._results.seek(filled[index] * self._result.itemsize)
-            self._results.write(own.view(np.uint8).data)
-            filled[index] += len(own)
+            self._results.write(part.view(np.uint8).data)
+            filled[index] += len(part)
 
-    def readings(self, start: int, stop: int) -> Readings:
-        """What these rows saw. Asking in order is quickest."""
-        runs = [run for run in self._runs if run.first_row < stop and start < run.first_row + run.rows]
-        parts = [self._in_order(run)[max(start - run.first_row, 0) : stop - run.first_row] for run in runs]
-        parts = parts or [np.empty(0, self._result)]
+    def readings(self, rows: np.ndarray) -> Readings:
+        """What the rows of these rising numbers saw. Asking in order is quickest."""
+        parts = [np.empty(0, self._result)]
+        for run in self._runs:
+            start, stop = np.searchsorted(rows, [run.first_row, run.first_row + run.rows])
+            if start < stop:
+                results, places = self._results_of(run), rows[start:stop] - run.first_row
+                parts.append(results.take(results["row"][places]))
         return Readings(*(np.concatenate([part[name] for part in parts]) for name in Readings._fields))
 
-    def _in_order(self, run: _Run) -> np.ndarray:
-        if self._last_run is None or self._last_run[0] != run:
-            self._results.seek(run.first_row * self._result.itemsize)
-            results = np.frombuffer(self._results.read(run.rows * self._result.itemsize), self._result)
-            self._last_run = run, results.take(np.argsort(results["row"]))
-        return self._last_run[1]
+    def _results_of(self, run: _Run) -> np.ndarray:
+        """A run's results as they were written, in which `row` now tells where each row's result lies."""
+        with self._lock:
+            if run not in self._last_runs:
+                self._results.seek(run.first_row * self._result.itemsize)
+                self._results.readinto((results := np.empty(run.rows, self._result)).view(np.uint8).data)
+                results["row"][results["row"] - run.first_row] = np.arange(run.rows)
+                # A thread may still be busy with the run before.
+                self._last_runs = dict([*list(self._last_runs.items())[-1:], (run, results)])
+            return self._last_runs[run]

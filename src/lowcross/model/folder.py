@@ -8,31 +8,37 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file
 
-from lowcross import __version__
+from lowcross import __version__, migrations
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError
 from lowcross.features import background, seen, storage
 from lowcross.files import digest, located, new_folder, recover
 from lowcross.live import memory
+from lowcross.live.memory import LiveMemory
 from lowcross.model.provenance import Provenance, identity
+from lowcross.model.report import Report
 from lowcross.model.scorer import Backend, Scorer
-from lowcross.pipeline.side_tables import SideTable
+from lowcross.model.trained import TrainedModel
+from lowcross.pipeline import pipeline
+from lowcross.pipeline.batch import Batch
 from lowcross.schema.config import parse_options, to_toml
 from lowcross.schema.settings import ResolvedSettings
-from lowcross.scoring.inputs import Inputs
-from lowcross.tables.records import RecordChunk
+from lowcross.stored import FORMAT, Files, read_files, write_json
+from lowcross.tables.records import blank_row
 
-FORMAT = 2
 MANIFEST, SETTINGS = "manifest.json", "settings.json"
 WEIGHTS, HISTORY = "weights.safetensors", "training.json"
-FILES = (SETTINGS, *storage.FILES, WEIGHTS, HISTORY)
 CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neither
-_OPTIONAL = r"(background|live|seen)\.safetensors|side-\d+\.arrow"  # the files that only some models have
+_LOADED = "|".join(
+    [
+        *map(re.escape, [SETTINGS, WEIGHTS, HISTORY, pipeline.FILE, *storage.FILES]),
+        *map(re.escape, [background.FILE, seen.FILE, memory.FILE]),
+        r"side-\d+\.arrow",
+    ]
+)
 TRIALS = "trials.json"  # from `tune`
 
 
@@ -57,35 +63,32 @@ def check_destination(folder: Path, overwrite: bool) -> None:
 def check_output(path: Path) -> None:
     """Refuse an output that would replace a file of any model folder, other than its report."""
     place = path.resolve()
-    ours = place.name.lower() in (MANIFEST, *FILES, CONFIG, TRIALS) or re.fullmatch(
-        _OPTIONAL, place.name.lower()
-    )
+    ours = place.name.lower() in (MANIFEST, CONFIG, TRIALS) or re.fullmatch(_LOADED, place.name.lower())
     if ours and holds_model(place.parent):
         raise InputError(f"{path} belongs to the model in {place.parent}. Write to another file.")
 
 
-def save_model(scorer: Scorer, folder: Path, page: Callable[[str], str], overwrite: bool) -> str:
+def save_model(
+    model: TrainedModel, live: LiveMemory | None, folder: Path, page: Callable[[str], str], overwrite: bool
+) -> str:
     """Write the folder in one move, and return the model's id. `page` makes the HTML report for that id."""
     check_destination(folder, overwrite)
-    if scorer.provenance.parent and scorer.provenance.parent == _identity(folder):
+    origin = model.provenance
+    if origin.parent and origin.parent == _identity(folder):
         _copy(folder, previous_of(folder))
     with _replacing(folder) as draft:
-        storage.save_encoder(scorer.encoder, scorer.labels, draft)
-        save_arrays(scorer.weights, draft / WEIGHTS)
-        _write_json(draft / SETTINGS, asdict(scorer.settings))
-        _write_json(draft / HISTORY, scorer.report | {"origin": asdict(scorer.provenance)})
-        for index, table in enumerate(scorer.tables):
-            table.save(draft / f"side-{index}.arrow")
-        scorer.seen.save(draft)
-        if scorer.background:
-            scorer.background.save(draft)
-        if scorer.live:
-            scorer.live.save(draft)
+        model.pipeline.save(draft)
+        model.seen.save(draft)
+        model.background.save(draft)
+        if live:
+            live.save(draft)
+        storage.save_labels(model.labels, draft)
+        save_arrays(model.scorer.weights, draft / WEIGHTS)
+        write_json(draft / SETTINGS, asdict(model.settings))
+        write_json(draft / HISTORY, model.report.as_dict() | {"origin": asdict(origin)})
         checksums = {path.name: digest(path) for path in sorted(draft.iterdir())}
-        _write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
-        (draft / CONFIG).write_text(
-            to_toml(scorer.provenance.given, scorer.provenance.joins), encoding="utf-8"
-        )
+        write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
+        (draft / CONFIG).write_text(to_toml(origin.given, origin.joins), encoding="utf-8")
         (draft / REPORT).write_text(page(saved_as := model_id(draft)), encoding="utf-8")
         for name in checksums:  # safetensors makes files that only their owner can read
             (draft / name).chmod((draft / MANIFEST).stat().st_mode)
@@ -99,7 +102,7 @@ def _replacing(folder: Path) -> Iterator[Path]:
         yield draft
         names = {path.name for path in draft.iterdir()}
     for path in folder.iterdir():
-        if re.fullmatch(_OPTIONAL, path.name) and path.name not in names:
+        if re.fullmatch(_LOADED, path.name) and path.name not in names:
             path.unlink()
 
 
@@ -116,7 +119,7 @@ def previous_of(folder: Path) -> Path:
 
 def _fill(draft: Path, source: Path) -> None:
     for path in source.iterdir():
-        if path.name in (MANIFEST, *FILES, CONFIG, REPORT) or re.fullmatch(_OPTIONAL, path.name):
+        if path.name in (MANIFEST, CONFIG, REPORT) or re.fullmatch(_LOADED, path.name):
             shutil.copy(path, draft)
 
 
@@ -138,10 +141,6 @@ def swap_in(new: Path, folder: Path) -> None:
         _copy(folder, previous_of(folder))
 
 
-def _write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, ensure_ascii=False, indent=1) + "\n", encoding="utf-8")
-
-
 def model_id(folder: Path) -> str:
     """A short name that changes with every file that the model consists of."""
     return digest(_member(located(folder), MANIFEST))[:12]
@@ -156,8 +155,8 @@ def _member(folder: Path, name: str) -> Path:
     return path
 
 
-def load_model(folder: Path, backend: Backend) -> Scorer:
-    """Check every file, then read the model."""
+def load_model(folder: Path, backend: Backend) -> tuple[TrainedModel, LiveMemory | None]:
+    """Check every file, then read the model and its live state."""
     folder = located(folder)
     try:
         manifest = json.loads(_member(folder, MANIFEST).read_bytes())
@@ -166,11 +165,13 @@ def load_model(folder: Path, backend: Backend) -> Scorer:
                 f"{folder} has model format {manifest['format']}, and lowcross {__version__} reads up to"
                 f" format {FORMAT}. Upgrade lowcross."
             )
-        optional = [name for name in manifest["sha256"] if re.fullmatch(_OPTIONAL, name)]
-        for name in (*FILES, *optional):
+        names = [name for name in manifest["sha256"] if re.fullmatch(_LOADED, name)]
+        for name in names:
             if digest(_member(folder, name)) != manifest["sha256"][name]:
                 raise InputError(f"{folder / name} is cut off or altered. Copy the model folder again.")
-        return _read(folder, optional, backend)
+        files = read_files(folder, names)
+        migrations.upgrade_model(files, manifest["format"])
+        return _build(files, folder, backend)
     except InputError:
         raise
     except Exception as error:  # a stranger's files can be wrong in any way
@@ -178,31 +179,20 @@ def load_model(folder: Path, backend: Backend) -> Scorer:
         raise InputError(f"{folder} is damaged ({reason}). Copy the model folder again.") from None
 
 
-def _read(folder: Path, optional: list[str], backend: Backend) -> Scorer:
-    stored = {"identity_start": False} | json.loads((folder / SETTINGS).read_bytes())  # as it was in format 1
-    settings = ResolvedSettings(**parse_options(stored, f"{folder}: "))
-    encoder, labels = storage.load_encoder(folder)
-    report = dict(json.loads((folder / HISTORY).read_bytes()))
-    origin = report.pop("origin")
-    if "marks" in origin:  # their name in format 1
-        origin["fingerprints"] = origin.pop("marks")
-    weights = load_file(folder / WEIGHTS)
-    if "pairwise" in weights:  # Format 1 stored one number.
-        weights["pairwise"] = weights["pairwise"].reshape(-1)
-    scorer = Scorer(settings, labels, encoder, weights, report, Provenance(**origin), backend)
-    tables = sum(name.endswith(".arrow") for name in optional)
-    scorer.tables = [SideTable.load(_member(folder, f"side-{index}.arrow")) for index in range(tables)]
-    scorer.seen = seen.SeenRows.load(folder) if seen.FILE in optional else scorer.seen
-    scorer.background = background.Background.load(folder, encoder) if background.FILE in optional else None
-    scorer.live = memory.LiveMemory.load(folder) if memory.FILE in optional else None
+def _build(files: Files, folder: Path, backend: Backend) -> tuple[TrainedModel, LiveMemory | None]:
+    settings = ResolvedSettings(**parse_options(files[SETTINGS], f"{folder}: "))
+    stages = pipeline.Pipeline.load(files)
+    scorer = Scorer(settings, storage.load_labels(files), stages.encoder, files[WEIGHTS], backend)
     if {name: array.shape for name, array in scorer.weights.items()} != scorer.spec.shapes():
         raise ValueError("the weights do not fit the settings")
     for name, array in scorer.weights.items():
-        if not name.endswith("num_batches_tracked") and not (
-            array.dtype == np.float32 and np.isfinite(array).all()
-        ):
+        is_finite = array.dtype == np.float32 and np.isfinite(array).all()
+        if not is_finite and not name.endswith("num_batches_tracked"):
             raise ValueError(f"{name} is not finite float32")
+    live = LiveMemory.load(files, stages.live) if stages.live else None
     # This proves that the parts fit, and loads the kernels before the first request.
-    blanks = RecordChunk({name: [None] for name in scorer.columns}, str(folder), np.ones(1, int))
-    scorer.outputs(scorer.score(Inputs(scorer).of_chunk(blanks)))
-    return scorer
+    _, rows = stages.apply(Batch.of(blank_row(stages.columns)), live)
+    scorer.outputs(scorer.logits(rows.codes, rows.values))
+    report, origin = Report.from_dict(files[HISTORY]), Provenance(**files[HISTORY]["origin"])
+    rows_kept = background.Background.load(files, stages.encoder), seen.SeenRows.load(files)
+    return TrainedModel(stages, scorer, *rows_kept, report, origin), live

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 
-class Request(TypedDict):
-    """What a run was asked to do. A run is resumed only by the same request."""
+class Invocation(TypedDict):
+    """What a run was asked to do. A run is resumed only by the same invocation."""
 
     format: int
     settings: dict[str, Any]  # as they were given
@@ -19,9 +19,8 @@ class Request(TypedDict):
 class Provenance:
     """The origin of one trained model."""
 
-    request: Request | None = None  # None for a model that was trained without a folder
+    invocation: Invocation | None = None  # None for a model that was trained without a folder
     given: dict[str, Any] = field(default_factory=dict)  # the settings before any `auto` was resolved
-    fingerprints: list[int] = field(default_factory=list)  # In format 1, they identify the counted rows.
     parent: str | None = None  # the `identity` of the model that this one went on from
     joins: list[str] = field(default_factory=list)  # the side tables that were given as files
     rows: int = 0  # that it and its ancestors have trained on

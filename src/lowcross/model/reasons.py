@@ -5,7 +5,6 @@ up anew. Columns join a background row in a random order, and each is credited w
 in the logit. Every order is also taken backwards, which shares the effect of a pair exactly in halves.
 """
 
-from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import combinations
 
@@ -13,45 +12,25 @@ import numpy as np
 
 from lowcross.arrays import Arrays
 from lowcross.features.background import Background
-from lowcross.features.encoder import Encoder
-from lowcross.jit.lookup import take_from_donors
-from lowcross.threads import streamed
+from lowcross.model.swaps import Swaps
 
 BASE, CROSS = "base", " × "
 MOST_REASONS = 100
 _PASSES, _MOST_ORDERS = 1024, 128  # about so many rows go through the network to explain one
 _CENTRING_PASSES = 150_000
 _CROSSED = 5  # A cross adds to both its columns, so it is sought among a row's strongest few.
-_BATCH_BYTES = 4 << 20
 
 
 class Reasons:
-    """Explains the rows of one label.
+    """Explains one output. The players of the Shapley values are the groups of `swaps`."""
 
-    Args:
-        logits: The label's logit for some codes and values.
-        sources: For each of the encoder's columns, the columns of a raw row that it comes from.
-    """
-
-    def __init__(
-        self,
-        encoder: Encoder,
-        logits: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        background: Background,
-        sources: Mapping[str, tuple[str, ...]],
-    ) -> None:
-        self._encoder, self._logits, self._background = encoder, logits, background
-        # The columns that have the same sources are one player, and join a row together.
-        self._players = list(dict.fromkeys(sources.values()))
-        self.columns = list(dict.fromkeys(name for player in self._players for name in player))
+    def __init__(self, swaps: Swaps, background: Background) -> None:
+        self._swaps, self._background = swaps, background
+        self._players, self.columns = swaps.groups, swaps.columns
         self._shares = np.array(
-            [[(name in own) / len(own) for name in self.columns] for own in self._players]
+            [[(name in group) / len(group) for name in self.columns] for group in self._players]
         )
-        self._live_pairs = sum(len(own) == 2 for own in self._players)
-        self._code_owners = np.zeros(len(encoder.layout.slot_fields), int)
-        self._value_owners = np.full(encoder.layout.value_count, -1)  # Counters belong to no one player.
-        for name, (slots, values, _) in encoder.places.items():
-            self._code_owners[slots] = self._value_owners[values] = self._players.index(sources[name])
+        self._live_pairs = sum(len(group) == 2 for group in self._players)
         count, random = len(self._players), np.random.default_rng(0)
         orders = int(np.clip(_PASSES // (2 * count), 1, _MOST_ORDERS))
         turns = random.permuted(np.tile(np.arange(count), (orders, 1)), axis=1)
@@ -68,9 +47,9 @@ class Reasons:
         """The names and the effects of the columns and crosses that move each row most, up to `count`."""
         by_player = self._shapley(codes, values)[1]
         members, cross_effects = self._crosses(codes, values, by_player)
-        for player, own in enumerate(self._players):
-            if len(own) == 2:  # The live features of a pair, such as a user and an item, are a cross too.
-                pair = sorted(map(self.columns.index, own))
+        for player, group in enumerate(self._players):
+            if len(group) == 2:  # The live features of a pair, such as a user and an item, are a cross too.
+                pair = sorted(map(self.columns.index, group))
                 same = (members == pair).all(axis=2)
                 effect = by_player[:, player] + np.where(same, cross_effects, 0).sum(axis=1)
                 members = np.hstack([members, np.tile(pair, (len(codes), 1, 1))])
@@ -102,7 +81,9 @@ class Reasons:
             order, step = np.divmod(mixes, len(steps))
             return np.where(self._turns[order] < step[:, None], -1, self._donors[order, None])
 
-        logits = self._mixed_logits(codes, values, orders * len(steps), joined).reshape(-1, orders, count + 1)
+        logits = self._swaps.outputs((codes, values), self._background, orders * len(steps), joined).reshape(
+            -1, orders, count + 1
+        )
         gains = np.take_along_axis(np.diff(logits, axis=2), self._turns[None], axis=2)
         return logits[:, :, 0].mean(axis=1), gains.mean(axis=1)
 
@@ -113,52 +94,25 @@ class Reasons:
 
         Returns the pairs' places among the columns, (rows, pairs, 2), and their effects, (rows, pairs).
         """
-        single = np.array([len(own) == 1 for own in self._players])
+        single = np.array([len(group) == 1 for group in self._players])
         top = np.sort(np.argsort(-(np.abs(effects) + 1) * single, axis=1)[:, : min(_CROSSED, single.sum())])
         pairs = list(combinations(range(top.shape[1]), 2))
         left_out = [(), *((place,) for place in range(top.shape[1])), *pairs]
-        marks = np.array([[place in own for place in range(top.shape[1])] for own in left_out])
+        marks = np.array([[place in places for place in range(top.shape[1])] for places in left_out])
         draws = max(_PASSES // 2 // len(left_out), 1)
 
         def without(rows: np.ndarray, mixes: np.ndarray) -> np.ndarray:
             (choice, draw), donors = np.divmod(mixes, draws), np.full((len(rows), len(single)), -1)
             # Each column has donors of its own, or a pair's donor would bring a cross along.
-            own = (draw[:, None] + draws * np.arange(top.shape[1])) % len(self._background.codes)
-            np.put_along_axis(donors, top[rows], np.where(marks[choice], own, -1), axis=1)
+            drawn = (draw[:, None] + draws * np.arange(top.shape[1])) % len(self._background.codes)
+            np.put_along_axis(donors, top[rows], np.where(marks[choice], drawn, -1), axis=1)
             return donors
 
-        found = self._mixed_logits(codes, values, len(left_out) * draws, without)
+        mixed = self._swaps.outputs((codes, values), self._background, len(left_out) * draws, without)
         logits = dict(
-            zip(left_out, found.reshape(len(codes), len(left_out), draws).mean(axis=2).T, strict=True)
+            zip(left_out, mixed.reshape(len(codes), len(left_out), draws).mean(axis=2).T, strict=True)
         )
         contrasts = [logits[()] - logits[a,] - logits[b,] + logits[a, b] for a, b in pairs]
-        places = np.array([self.columns.index(own[0]) for own in self._players])
+        places = np.array([self.columns.index(group[0]) for group in self._players])
         members = np.sort(places[top[:, np.array(pairs, int).reshape(-1, 2)]])
         return members, np.array(contrasts).T.reshape(len(codes), len(pairs))
-
-    def _mixed_logits(
-        self,
-        codes: np.ndarray,
-        values: np.ndarray,
-        count: int,
-        donors_of: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    ) -> np.ndarray:
-        """The logits of `count` mixes of each row with background rows, (rows, count).
-
-        Given rows and mixes, `donors_of` says which background row each player takes, or -1 for none.
-        """
-        size, total = max(_BATCH_BYTES // self._encoder.layout.row_bytes, 1), len(codes) * count
-
-        def score(start: int) -> np.ndarray:
-            rows, mixes = np.divmod(np.arange(start, min(start + size, total)), count)
-            donors, mixed = donors_of(rows, mixes), (codes[rows], values[rows])
-            for own, given, owners in zip(
-                mixed, self._background, (self._code_owners, self._value_owners), strict=True
-            ):
-                take_from_donors(given, donors, owners, own)
-            self._encoder.look_up_counters(*mixed)
-            return self._logits(*mixed)
-
-        return np.concatenate([np.empty(0), *streamed(score, range(0, total, size))]).reshape(
-            len(codes), count
-        )

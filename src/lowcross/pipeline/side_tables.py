@@ -3,17 +3,18 @@
 import hashlib
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from lowcross.errors import InputError, listing
 from lowcross.features.index import KeyIndex, id_keys, text_keys
-from lowcross.schema.findings import Finding, finding
+from lowcross.pipeline.batch import AnyBatch
 from lowcross.tables import cells
-from lowcross.tables.chunk import Chunk, join_arrays
+from lowcross.tables.chunk import join_arrays
+
+UNKNOWN_KEY, BLANK_KEY = -1, -2  # in the place of a row of the table
 
 
 class SideTable:
@@ -31,8 +32,22 @@ class SideTable:
         self._index = KeyIndex(text_keys(ids), np.arange(1, len(ids) + 1))
 
     def places(self, keys: np.ndarray) -> np.ndarray:
-        """The row for each hash of an id, or -1."""
+        """The row for each hash of an id, or UNKNOWN_KEY."""
         return self._index.find(keys) - 1
+
+    def join(self, batch: AnyBatch, wanted: Collection[str], number: int) -> AnyBatch:
+        """The batch with this table's `wanted` columns, if it has the key. `number` names the table there."""
+        chunk, names = batch.chunk, [name for name in self.columns if name in wanted]
+        if not names or self.key not in chunk.columns:
+            return batch
+        keys = id_keys(chunk.single(self.key))
+        matches = np.where(keys == 0, BLANK_KEY, self.places(keys))
+        rows = pa.array(matches, mask=matches < 0)
+        columns = {name: self.columns[name].take(rows) for name in names}
+        columns |= {
+            name: _filled(name, chunk[name], columns[name]) for name in names if name in chunk.columns
+        }
+        return replace(batch.with_columns(columns), matches={**batch.matches, number: matches})
 
     def with_columns(self, names: Collection[str]) -> "SideTable":
         """The table with only those of its columns that are among these."""
@@ -64,71 +79,18 @@ class SideTable:
         path.write_bytes(self._serialised())
 
     @classmethod
-    def load(cls, path: Path) -> "SideTable":
+    def load(cls, content: bytes) -> "SideTable":
         """Read what `save` wrote."""
-        batch = pa.ipc.open_file(pa.py_buffer(path.read_bytes())).get_batch(0)
+        batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
         batch.validate(full=True)
         about = json.loads(batch.schema.metadata[b"lowcross"])
         columns = {name: batch[name] for name in batch.schema.names[1:]}
         return cls(about["name"], about["key"], batch[0].cast(pa.string()), columns, about["from_log"])
 
 
-class Join:
-    """An `Extension` that looks rows up in a side table, and counts the keys that the table lacks."""
-
-    def __init__(self, table: SideTable) -> None:
-        self.table, self.columns, self.needs = table, list(table.columns), [table.key]
-        self.rows = self.unknown = 0  # of the rows whose key is not blank
-        self._example: Any = None
-
-    def cells(self, chunk: Chunk, names: Sequence[str], offset: int = 0) -> dict[str, pa.Array]:
-        ids = chunk.single(self.table.key)
-        keys = id_keys(ids)
-        places = self.table.places(keys)
-        unknown = np.flatnonzero((places < 0) & (keys != 0))
-        if offset == 0:  # A source may be read several times.
-            self.rows = self.unknown = 0
-        self.rows, self.unknown = self.rows + int((keys != 0).sum()), self.unknown + len(unknown)
-        if len(unknown):
-            self._example = ids[int(unknown[0])].as_py()
-        rows = pa.array(places, mask=places < 0)
-        found = {name: self.table.columns[name].take(rows) for name in names}
-        return {
-            name: _filled(name, chunk[name], own) if name in chunk.columns else own
-            for name, own in found.items()
-        }
-
-    def evidence(self) -> str:
-        """How many keys were not found, with one of them beside some of the table's."""
-        return (
-            f"{self.unknown:,} of {self.rows:,} rows have a {self.table.key!r} that {self.table.name} lacks,"
-            f" such as {listing([self._example])}, where it has {listing(self.table.ids[:2].to_pylist())}."
-        )
-
-    def check_match(self) -> None:
-        """Refuse keys that hardly ever match."""
-        if self.unknown > 0.95 * self.rows:
-            raise InputError(
-                f"{self.evidence()} Write the keys alike in both, or name the key as in --join FILE:KEY."
-            )
-
-    def findings(self) -> list[Finding]:
-        if self.rows < 30 or self.unknown < 0.2 * self.rows:
-            return []
-        advice = (
-            "Their columns are blank."
-            " Check that the keys are written alike, or give a newer table with --join."
-        )
-        return [finding("unknown-keys", self.evidence(), advice, self.table.key)]
-
-    def summary(self) -> dict[str, Any]:
-        """For the JSON of a command."""
-        return {"table": self.table.name, "key": self.table.key, "rows": self.rows, "unknown": self.unknown}
-
-
-def _filled(name: str, own: pa.Array, stored: pa.Array) -> pa.Array:
+def _filled(name: str, given: pa.Array, stored: pa.Array) -> pa.Array:
     """A row's own cell wins, so a new item can bring its attributes along. The table fills the blanks."""
-    blank = cells.mask((own if pa.types.is_nested(own.type) else cells.canonical(own)).is_null())
-    return (
-        join_arrays(name, [own, stored]).take(np.arange(len(own)) + len(own) * blank) if blank.any() else own
-    )
+    blank = cells.mask((given if pa.types.is_nested(given.type) else cells.canonical(given)).is_null())
+    if not blank.any():
+        return given
+    return join_arrays(name, [given, stored]).take(np.arange(len(given)) + len(given) * blank)

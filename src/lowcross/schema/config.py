@@ -10,7 +10,15 @@ from lowcross.errors import InputError, suggestion
 from lowcross.files import AnyPath, as_path
 from lowcross.schema.parsers import Parser
 from lowcross.schema.presets import PRESETS
-from lowcross.schema.settings import AUTO, MACHINE_SETTINGS, OPTIONS, ResolvedSettings, Settings, flag
+from lowcross.schema.settings import (
+    AUTO,
+    MACHINE_SETTINGS,
+    OPTIONS,
+    TURNED_OFF_BY_NO,
+    ResolvedSettings,
+    Settings,
+    flag,
+)
 
 # A model that goes on from another cannot change these.
 _FIXED = (
@@ -20,7 +28,7 @@ _FIXED = (
     " live_memory given position features"
 ).split()
 # It does not inherit these, which belong to one run or one machine.
-_OWN = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)
+_NOT_INHERITED = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)
 # What CatBoost, LightGBM, scikit-learn and PyTorch call some of the settings.
 _ELSEWHERE = {
     "lr": "learning_rate",
@@ -46,6 +54,8 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
     parsed = {}
     for key, value in options.items():
         name = key.replace("-", "_")
+        if name.startswith("no_") and name[3:] in TURNED_OFF_BY_NO and isinstance(value, bool):
+            name, value = name[3:], False if value else None  # as the flag is written
         if name not in OPTIONS:
             hint = suggestion(_ELSEWHERE.get(name, name), [*OPTIONS, "join"])
             raise InputError(f"{origin}there is no setting {key!r}. {hint}")
@@ -82,7 +92,9 @@ def inherit(earlier: ResolvedSettings, given: Mapping[str, Any], chosen: Mapping
     for name, value in fixed.items():
         if chosen.get(name, value) not in (value, AUTO):
             raise InputError(f"the --init model has {flag(name)} {value}, which cannot change. Leave it out.")
-    kept = parse_options({name: value for name, value in given.items() if name not in _OWN})
+    kept = parse_options({name: value for name, value in given.items() if name not in _NOT_INHERITED})
+    if earlier.time:  # It goes on by the same clock, whether that was named or found.
+        kept["time"] = earlier.time
     return Settings(**kept | PRESETS[chosen.get("preset", "default")] | dict(chosen) | fixed)
 
 

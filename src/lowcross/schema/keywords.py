@@ -39,12 +39,14 @@ class Keywords(TypedDict, total=False):
     """The share of non-clicks that the log kept."""
     group: str | None
     """Also measure AUC within each value of this column."""
-    time: str | None
-    """Split by this column of times, and test on the newest rows."""
+    time: str | Literal[False] | None
+    """The column of times to split by, if lowcross does not find it."""
+    request: str | None
+    """The column that marks the rows shown together, if it is not found."""
     user: str | None
-    """With --time, give the users live features."""
+    """Give the users live features."""
     item: str | None
-    """With --time, give the items live features."""
+    """Give the items live features."""
     delay: float | str | None
     """How long a label takes to be known."""
     history: int | None
@@ -120,7 +122,7 @@ class Keywords(TypedDict, total=False):
     live_memory: float | str | None
     """The most memory that live features may take."""
     period: float | str | None
-    """With --time, counters see only earlier periods of this length (1d if not given)."""
+    """In a log with times, counters see only earlier periods of this length (usually 1d)."""
     arrangement: Literal["parallel", "cross-first", "tower-first", "cross-only"] | None
     """Where the tower stands, relative to the cross stack."""
     input_norm: bool | None

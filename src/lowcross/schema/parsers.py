@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 Parser = Callable[[Any], Any]
 
@@ -17,15 +17,19 @@ def number(low: float, high: float = math.inf, *, whole: bool = False, strict: s
 
     def parse(value: Any) -> float:
         try:
-            found = (
+            amount = (
                 float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else math.nan
             )
         except ValueError:
-            found = math.nan
+            amount = math.nan
         excluded = {"low": low, "high": high}.get(strict)
-        if not (math.isfinite(found) and low <= found <= high) or found == excluded or (whole and found % 1):
+        if (
+            not (math.isfinite(amount) and low <= amount <= high)
+            or amount == excluded
+            or (whole and amount % 1)
+        ):
             raise ValueError(f"a {'whole ' if whole else ''}number {bounds}")
-        return int(found) if whole else found
+        return int(amount) if whole else amount
 
     return parse
 
@@ -66,6 +70,11 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def name_or_off(value: Any) -> str | Literal[False]:
+    """A name, or False for none."""
+    return False if value is False else text(value)
+
+
 def items(each: Parser) -> Parser:
     """A list, or text with commas between the items."""
 
@@ -82,10 +91,10 @@ def items(each: Parser) -> Parser:
 
 def pairs(value: Any) -> tuple[str, ...]:
     """Items of the form a=b, or a mapping."""
-    found = items(text)([f"{a}={b}" for a, b in value.items()] if isinstance(value, Mapping) else value)
-    if not all(re.fullmatch("[^=]+=[^=]+", item) for item in found):
+    written = items(text)([f"{a}={b}" for a, b in value.items()] if isinstance(value, Mapping) else value)
+    if not all(re.fullmatch("[^=]+=[^=]+", item) for item in written):
         raise ValueError("pairs of columns such as history=item_id")
-    return found
+    return written
 
 
 def names(value: Any) -> str:
@@ -98,12 +107,12 @@ def names(value: Any) -> str:
 def weighted(value: Any) -> tuple[str, ...]:
     """Items of the form name=number, or a mapping."""
     try:
-        found = pairs(value)
-        for item in found:
+        written = pairs(value)
+        for item in written:
             number(-1e30)(item.split("=")[1])
     except ValueError:
         raise ValueError("labels with their weights, such as click=1,buy=5") from None
-    return found
+    return written
 
 
 def quantity(units: Mapping[str, float], example: str, least: float = 1e-9) -> Parser:

@@ -66,10 +66,13 @@ class BaseSettings(Generic[Open]):
         COLUMNS, 1.0, number(0, 1, strict="low"), "the share of non-clicks that the log kept", "RATE")
     group: str | None = _option(
         COLUMNS, None, text, "also measure AUC within each value of this column", "COL")
-    time: str | None = _option(
-        COLUMNS, None, text, "split by this column of times, and test on the newest rows", "COL")
-    user: str | None = _option(COLUMNS, None, text, "with --time, give the users live features", "COL")
-    item: str | None = _option(COLUMNS, None, text, "with --time, give the items live features", "COL")
+    time: str | Literal[False] | None = _option(
+        COLUMNS, None, parsers.name_or_off,
+        "the column of times to split by, if lowcross does not find it", "COL")
+    request: str | None = _option(
+        COLUMNS, None, text, "the column that marks the rows shown together, if it is not found", "COL")
+    user: str | None = _option(COLUMNS, None, text, "give the users live features", "COL")
+    item: str | None = _option(COLUMNS, None, text, "give the items live features", "COL")
     delay: float = _option(COLUMNS, 60.0, parsers.delay, "how long a label takes to be known", "TIME")
     history: int = _option(COLUMNS, 0, count(0, 200), "add recent_items, the user's last N clicked items")
     attend: tuple[str, ...] = _option(
@@ -137,7 +140,7 @@ class BaseSettings(Generic[Open]):
         ENCODING, 256e6, parsers.size, "the most memory that live features may take", "SIZE")
     period: float | None = _option(
         ENCODING, None, parsers.duration,
-        "with --time, counters see only earlier periods of this length (1d if not given)", "TIME")
+        "in a log with times, counters see only earlier periods of this length (usually 1d)", "TIME")
 
     arrangement: str = _option(
         NETWORK, "parallel", Choice("parallel", "cross-first", "tower-first", "cross-only"),
@@ -211,6 +214,8 @@ def _section(name: str) -> tuple[str, ...]:
     return tuple(option.name for option in OPTIONS.values() if option.metadata["section"] == name)
 
 
+# These also have a flag that begins with --no-.
+TURNED_OFF_BY_NO = ("time", *(name for name, option in OPTIONS.items() if option.metadata["parse"] is switch))
 # These belong to the machine: a config file is written without them, and --init does not inherit them.
 MACHINE_SETTINGS = ("device", "threads", "precision", "memory")
 # These may differ when a run is resumed.

@@ -153,12 +153,3 @@ def describe(columns: dict[str, tuple[str, str]]) -> list[Finding]:
         finding("drift", f"column {name!r} {evidence}{more}.", advice, name)
         for name, (evidence, advice) in list(columns.items())[:_MOST_FINDINGS]
     ]
-
-
-def drift_of(encoder: Encoder, chunk: Chunk, rows: Encoded) -> list[Finding]:
-    """The findings for one chunk. With too few rows to count anything, only the features are asked."""
-    if len(chunk) < LEAST_ROWS:
-        return describe({name: (text, _GO_ON) for name, text in notice(encoder, chunk, {}).items()})
-    drift = Drift(encoder)
-    drift.add(rows, chunk)
-    return drift.findings()

@@ -1,6 +1,5 @@
 """Measures a model on labelled rows."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,103 +7,145 @@ import numpy as np
 
 from lowcross.errors import InputError
 from lowcross.features.index import id_keys, text_keys
-from lowcross.features.label import Label, is_labelled
+from lowcross.features.label import is_labelled
 from lowcross.features.seen import SeenRows, row_keys
-from lowcross.model.scorer import Scorer
+from lowcross.live.memory import LiveMemory
+from lowcross.model.trained import TrainedModel
+from lowcross.pipeline.events import replay
+from lowcross.pipeline.pipeline import Events
 from lowcross.progress import Progress
 from lowcross.schema.findings import Finding, finding
-from lowcross.scoring.drift import Drift
-from lowcross.scoring.inputs import Inputs
-from lowcross.scoring.measurement import Measurement, baseline_scores
-from lowcross.scoring.predict import scored_chunks
+from lowcross.scoring.baseline import ModelBaseline, column_scores, matching_labels
+from lowcross.scoring.measurement import Measurement
+from lowcross.scoring.passes import ScoringPass, columns_to_read
 from lowcross.scoring.verdict import BETTER, UNCLEAR
 from lowcross.tables import cells
-from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
+from lowcross.tables.spool import SpooledSource
 
 _MOST_SLICE_NAMES = 100_000
 
 
 def evaluate(
-    scorer: Scorer,
+    model: TrainedModel,
+    live: LiveMemory | None,
     source: Source,
     progress: Progress,
     *,
     group: str | None = None,
     by: str | None = None,
-    baseline: Scorer | str | None = None,
+    baseline: tuple[TrainedModel, LiveMemory | None] | str | None = None,
     weight: str | None = None,
     negative_rate: float | None = None,
     label: str | None = None,
 ) -> dict[str, Any]:
     """The metrics of raw rows. Training's group, weight and negative rate apply unless others are given."""
-
-    raw, inputs = source, Inputs(scorer)
-    source = inputs.joined(raw)
+    header, rate = (
+        source.header.extended(model.pipeline.joined),
+        negative_rate or model.settings.negative_rate,
+    )
 
     def column(given: str | None, trained: str | None, option: str) -> str | None:
-        name = given or (trained if trained and source.has(trained) else None)
-        return name and source.find(name, f" for --{option}")
+        name = given or (trained if trained and header.has(trained) else None)
+        return name and header.find(name, f" for --{option}")
 
-    labels = replace(scorer.labels, weight=column(weight, scorer.labels.weight, "weight"))
-    headline, position = labels.index(label), column(None, scorer.settings.position, "position")
-    group, by = column(group, scorer.settings.group, "group"), column(by, None, "by")
-    if isinstance(baseline, str):
-        baseline = source.find(baseline, " for --baseline, and there is no such model folder")
-    compared = baseline if isinstance(baseline, str) else None
-    also = [
-        *labels.among(source, headline),
-        *filter(None, [labels.weight, group, by, compared, position and scorer.settings.position]),
-    ]
-    rate = negative_rate or scorer.settings.negative_rate
-    source = _replayed(inputs, raw, progress, rate, "the model")
-    theirs = (
-        _Baseline(baseline, scorer, labels[headline], raw, progress, rate)
-        if isinstance(baseline, Scorer)
+    labels = replace(model.labels, weight=column(weight, model.labels.weight, "weight"))
+    headline, group, by = (
+        labels.index(label),
+        column(group, model.settings.group, "group"),
+        column(by, None, "by"),
+    )
+    header.find(labels.columns[headline], ", the label")
+    positions = labels.positions if labels.positions and header.has(labels.positions.column) else None
+    other, other_live = baseline if isinstance(baseline, tuple) else (None, None)
+    compared = (
+        header.find(baseline, " for --baseline, and there is no such model folder")
+        if baseline and isinstance(baseline, str)
         else None
     )
-    measurement, drift, blank = Measurement(scorer, rate, headline), Drift(scorer.encoder), 0
-    slice_names: dict[int, str] = {}
-    given = SeenRows()
-    for chunk, encoded, logits in scored_chunks(scorer, source, drift, progress, also):
-        labelled = is_labelled(outcomes := labels.read(chunk))
-        given.add(row_keys(scorer.encoder, chunk, encoded.numbers, outcomes))
-        chunk, outcomes, blank = chunk.select(labelled), outcomes[labelled], blank + int((~labelled).sum())
+    also = [
+        *filter(header.has, labels.columns),
+        *filter(None, [labels.weight, group, by, compared, positions.column if positions else None]),
+    ]
+    names, doubts, theirs = columns_to_read(model, source, also, replaying=True), list[Finding](), None
+    if other:
+        places = matching_labels(labels, other.labels, labels[headline])
+        their_also = list(
+            filter(source.has, filter(None, [other.labels.columns[0], other.settings.position]))
+        )
+        names += columns_to_read(other, source, their_also, replaying=True)
+    rows = (
+        SpooledSource(source, progress.track("Reading", source.chunks(names)))
+        if live or other_live
+        else source
+    )
+    events = _replayed(model, live, rows, progress, rate, "the model")
+    if other:
+        if live and other_live and other_live.state.newest < live.state.newest - live.spec.usual_wait:
+            if other.shares_events_with(model):  # Its server would have had these events too.
+                other_live = live
+            else:
+                evidence = (
+                    "the baseline's live features lack events that the model has, so it is at a disadvantage."
+                )
+                doubts.append(finding("unfair-baseline", evidence, "Give it those events with `observe`."))
+        their_events = _replayed(other, other_live, rows, progress, rate, "the baseline")
+        theirs = ModelBaseline(other, their_events, places, their_also)
+
+    scoring, measurement = (
+        ScoringPass(model, rows.chunks(names), events, also),
+        Measurement(model.scorer, rate, headline),
+    )
+    slice_names, given, blank = dict[int, str](), SeenRows(), 0
+    for raw, batch, encoded, logits in scoring.run(progress):
+        labelled = is_labelled(outcomes := labels.read(batch.chunk))
+        given.add(row_keys(model.pipeline.encoder, batch.chunk, encoded.numbers, outcomes))
+        chunk, outcomes, blank = (
+            batch.chunk.select(labelled),
+            outcomes[labelled],
+            blank + int((~labelled).sum()),
+        )
         extras = {}
         if theirs:
-            extras["baseline"] = theirs.take(len(labelled))[labelled]
+            extras["baseline"] = theirs.scores(raw)[labelled]
         elif compared:
             extras["baseline"] = np.full(outcomes.shape, np.nan)
-            extras["baseline"][:, headline] = _scores_in(chunk, compared, labels[headline])
+            extras["baseline"][:, headline] = column_scores(chunk, compared, labels[headline])
         if by:
             values = cells.canonical(chunk.single(by))
             extras["slices"] = text_keys(values)
             if len(slice_names) < _MOST_SLICE_NAMES:
-                names = values.unique()
+                distinct = values.unique()
                 slice_names |= zip(
-                    text_keys(names).tolist(), names.fill_null("(blank)").to_pylist(), strict=True
+                    text_keys(distinct).tolist(), distinct.fill_null("(blank)").to_pylist(), strict=True
                 )
         groups = id_keys(chunk.single(group)) if group else None
-        positions = labels.positions.codes(chunk) if position and labels.positions else None
-        measurement.add(logits[labelled], outcomes, labels.weights(chunk), groups, positions, **extras)
+        measurement.add(
+            logits[labelled],
+            outcomes,
+            labels.weights(chunk),
+            groups,
+            positions.codes(chunk) if positions else None,
+            **extras,
+        )
     source.report_omissions(blank)
-    if (found := measurement.result(slice_names if by else None)) is None:
+    if (metrics := measurement.result(slice_names if by else None)) is None:
         raise InputError(f"{source.name} has no rows with a label and a weight above 0. Check the data.")
-    doubts = _learned(scorer.seen.learned_share(given), "the model")
-    if (
-        baseline
-        and "with_position" in found
-        and not (isinstance(baseline, Scorer) and baseline.labels.positions)
-    ):
+
+    doubts = _learned(model.seen.learned_share(given), "the model") + doubts
+    if baseline and positions and not (other and other.labels.positions):
         evidence = "only the model allows for the rows' positions, so the baseline is at a disadvantage."
         doubts.append(finding("unfair-baseline", evidence, "Compare the two in an online test."))
-    if theirs and theirs.lacks_events:
-        evidence = "the baseline's live features lack events that the model has, so it is at a disadvantage."
-        doubts.append(finding("unfair-baseline", evidence, "Give it those events with `observe`."))
-    if doubts and found.get("verdict") == BETTER:
-        found["verdict"] = UNCLEAR
-    findings = doubts + (theirs.findings() if theirs else []) + inputs.findings() + drift.findings()
-    return found | {"weight": labels.weight, "negative_rate": rate, "findings": findings} | inputs.summary()
+    if doubts and metrics.get("verdict") == BETTER:
+        metrics["verdict"] = UNCLEAR
+    findings = (
+        doubts + (_learned(theirs.learned_share(), "the baseline") if theirs else []) + scoring.findings()
+    )
+    return (
+        metrics
+        | {"weight": labels.weight, "negative_rate": rate, "findings": findings}
+        | scoring.tally.summary()
+    )
 
 
 def _learned(share: float, who: str) -> list[Finding]:
@@ -114,96 +155,20 @@ def _learned(share: float, who: str) -> list[Finding]:
     return [finding("seen-rows", evidence, "Evaluate on rows that it has not met, such as newer ones.")]
 
 
-def _replayed(inputs: Inputs, source: Source, progress: Progress, negative_rate: float, who: str) -> Source:
-    replayed = inputs.replaying(source, progress, negative_rate)
-    if inputs.seen_before:
+def _replayed(
+    model: TrainedModel,
+    live: LiveMemory | None,
+    source: Source,
+    progress: Progress,
+    negative_rate: float,
+    who: str,
+) -> Events:
+    if live is None:
+        return None
+    timeline, is_old = replay(model.pipeline, model.labels, live, source, progress, negative_rate)
+    if is_old:
         raise InputError(
             f"{source.name} has rows as old as those that {who} learned from, so its figures would flatter"
-            " it."
-            " Evaluate on rows that came after the training rows."
+            " it. Evaluate on rows that came after the training rows."
         )
-    return replayed
-
-
-class _Baseline:
-    """Another model's scores for the model's labels, in pieces of any size.
-
-    That model has inputs of its own.
-    """
-
-    def __init__(
-        self,
-        scorer: Scorer,
-        model: Scorer,
-        label: Label,
-        source: Source,
-        progress: Progress,
-        negative_rate: float,
-    ) -> None:
-        labels = scorer.labels
-        if len(labels) * len(model.labels) > 1:
-            labels.index(label.column, "the baseline")
-        # For each of the model's labels, the place of the baseline's own, or -1.
-        self._places = [
-            next(
-                (
-                    i
-                    for i, own in enumerate(labels.items)
-                    if own.numeric == ours.numeric
-                    and (own.is_named(ours.column) or len(labels) * len(model.labels) == 1)
-                ),
-                -1,
-            )
-            for ours in model.labels.items
-        ]
-        if self._places[model.labels.items.index(label)] < 0:
-            raise InputError(
-                f"only one of the two models takes {label.column!r} for a number, so they cannot be compared."
-            )
-        self.lacks_events = False
-        if (
-            model.live
-            and scorer.live
-            and scorer.live.state.newest < model.live.state.newest - model.live.spec.patience
-        ):
-            if scorer.shares_events_with(model):  # Its server would have had these events too.
-                scorer = replace(scorer, live=model.live)
-            else:
-                self.lacks_events = True
-        source = _replayed(Inputs(scorer), source, progress, negative_rate, "the baseline")
-        self._scorer, self._given = scorer, SeenRows()
-        also = filter(source.has, [labels.columns[0], *filter(None, [scorer.settings.position])])
-        self._chunks: Iterator[np.ndarray] = map(self._scores, source.chunks([*scorer.encoder.inputs, *also]))
-        self._waiting = np.empty((0, len(model.labels)))
-
-    def _scores(self, chunk: Chunk) -> np.ndarray:
-        scorer = self._scorer
-        self._given.add(
-            row_keys(scorer.encoder, chunk, scorer.encoder.numbers(chunk), scorer.labels.read(chunk))
-        )
-        return np.pad(baseline_scores(scorer, chunk), ((0, 0), (0, 1)), constant_values=np.nan)[
-            :, self._places
-        ]
-
-    def findings(self) -> list[Finding]:
-        """Whether it had learned the rows that it has scored."""
-        return _learned(self._scorer.seen.learned_share(self._given), "the baseline")
-
-    def take(self, rows: int) -> np.ndarray:
-        """The `baseline_scores` of the next rows."""
-        while len(self._waiting) < rows:
-            self._waiting = np.concatenate([self._waiting, next(self._chunks)])
-        taken, self._waiting = self._waiting[:rows], self._waiting[rows:]
-        return taken
-
-
-def _scores_in(chunk: Chunk, name: str, label: Label) -> np.ndarray:
-    """A column of probabilities as logits, or a column of expected values."""
-    remedy = f"--baseline needs {'a number' if label.numeric else 'a probability from 0 to 1'} in every row."
-    scores = chunk.numbers(name, remedy)
-    if len(bad := np.flatnonzero(~(np.isfinite(scores) if label.numeric else (scores >= 0) & (scores <= 1)))):
-        raise chunk.error(name, bad[0], f"is not a {'number' if label.numeric else 'probability'}. {remedy}")
-    if label.numeric:
-        return scores
-    scores = scores.clip(1e-15, 1 - 1e-15)
-    return np.asarray(np.log(scores) - np.log1p(-scores))
+    return timeline

@@ -23,9 +23,9 @@ def scored_label(
     return Scored(overall_logits(labels, logits, index), values[:, index], weights, None, expected)
 
 
-def baseline_scores(scorer: Scorer, chunk: Chunk) -> np.ndarray:
+def baseline_scores(scorer: Scorer, chunk: Chunk, logits: np.ndarray) -> np.ndarray:
     """Each label's logits or expected values, (rows, labels), at the rows' positions if those are given."""
-    labels, logits = scorer.labels, scorer.score(chunk)
+    labels = scorer.labels
     if labels.positions and labels.positions.column in chunk.columns:
         logits = logits + scorer.position_terms(labels.positions.codes(chunk))
     expected = expectations(labels, list(logits.T))

@@ -1,4 +1,4 @@
-"""What each route's request and its answer hold. The cells are read in `rows.py`."""
+"""What each route's request and its answer hold. The cells are read in `records.py`."""
 
 import json
 import math
@@ -9,11 +9,16 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError, listing
 from lowcross.features.outputs import PROBABILITY, SCORE
+from lowcross.live.memory import LiveMemory
 from lowcross.model.reasons import MOST_REASONS
 from lowcross.model.scorer import Scorer
+from lowcross.model.trained import TrainedModel
+from lowcross.pipeline.batch import Batch
+from lowcross.scoring.passes import score
 from lowcross.serving.monitor import Monitor
-from lowcross.serving.rows import Rows, read_candidates, read_rows, scored
+from lowcross.serving.records import read_candidates, read_rows
 
+BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 MAX_ROWS = 10_000
 MAX_EXPLAINED = 100  # rows, since each takes as long as scoring a thousand
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
@@ -25,6 +30,15 @@ class Refusal(InputError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Served(NamedTuple):
+    """A model in use. A call takes this once, so its answer and the id that it carries belong together."""
+
+    model: TrainedModel
+    live: LiveMemory | None
+    id: str
+    monitor: Monitor
 
 
 class Answer(NamedTuple):
@@ -72,25 +86,26 @@ def _explained(scorer: Scorer, label: Any) -> str:
 
 
 class _Scores:
-    """The outputs of a request's rows, and the reasons for some of them if it asks for those."""
+    """The outputs of a body's rows, and the reasons for some of them if it asks for those."""
 
-    def __init__(
-        self, scorer: Scorer, rows: Rows, monitor: Monitor, content: dict[str, Any], returned: int
-    ) -> None:
+    def __init__(self, served: Served, batch: Batch, content: dict[str, Any], returned: int) -> None:
+        model = served.model
         self.reason_count = _count(content, "reasons", MOST_REASONS)
         if self.reason_count and returned > MAX_EXPLAINED:
             raise Refusal(
                 413, f'reasons are given for at most {MAX_EXPLAINED} rows. Send fewer, or set "top_k".'
             )
-        self.explained = _explained(scorer, content.get("label")) if self.reason_count else None
-        self._reasons = scorer.reasons(self.explained) if self.reason_count else None
+        self.explained = _explained(model.scorer, content.get("label")) if self.reason_count else None
+        self._reasons = model.reasons(self.explained) if self.reason_count else None
         self._encoded = []
-        logits = [np.empty((0, len(scorer.labels)), np.float32)]
-        for encoded, found in scored(scorer, rows, monitor):
-            logits.append(found)
+        logits = [np.empty((0, len(model.labels)), np.float32)]
+        for piece in batch.pieces(max(BATCH_BYTES // model.pipeline.encoder.layout.row_bytes, 1)):
+            scored = score(model, piece, served.live)
+            served.monitor.add(scored)
+            logits.append(scored.logits)
             if self._reasons:
-                self._encoded.append((encoded.codes, encoded.values))
-        self.outputs: Arrays = scorer.outputs(np.concatenate(logits))
+                self._encoded.append(scored.encoded[:2])
+        self.outputs: Arrays = model.scorer.outputs(np.concatenate(logits))
 
     def reasons(self, rows: np.ndarray | slice) -> list[list[dict[str, Any]]]:
         if not (self._reasons and self.reason_count and self._encoded):
@@ -103,45 +118,47 @@ class _Scores:
         ]
 
 
-def predict(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
+def predict(served: Served, body: bytes) -> Answer:
     """{"rows": [...]} -> {"probabilities": [...]}"""
     content = parse(body, "rows")
-    rows = read_rows(content["rows"], scorer)
-    scores = _Scores(scorer, rows, monitor, content, len(rows.own))
-    found = {name: values.tolist() for name, values in scores.outputs.items()}
-    answer: dict[str, Any] = {"probabilities": found[PROBABILITY]} if PROBABILITY in found else {}
-    if list(found) != [PROBABILITY]:
-        answer["outputs"] = found
+    rows = read_rows(content["rows"], served.model)
+    scores = _Scores(served, rows, content, len(rows))
+    outputs = {name: values.tolist() for name, values in scores.outputs.items()}
+    answer: dict[str, Any] = {"probabilities": outputs[PROBABILITY]} if PROBABILITY in outputs else {}
+    if list(outputs) != [PROBABILITY]:
+        answer["outputs"] = outputs
     if scores.reason_count:
         answer |= {"reasons": scores.reasons(slice(None)), "reasons_for": scores.explained}
-    return Answer(answer, len(rows.own))
+    return Answer(answer, len(rows))
 
 
-def rank(scorer: Scorer, monitor: Monitor, body: bytes) -> Answer:
+def rank(served: Served, body: bytes) -> Answer:
     """{"context": {...}, "candidates": [...]} -> {"ranking": [{"index", "probability"}, ...]}, best first."""
     content = parse(body, "candidates")
     most = _count(content, "top_k")
-    rows = read_candidates(content.get("context", {}), content["candidates"], scorer)
-    scores = _Scores(scorer, rows, monitor, content, min(len(rows.own), most or MAX_ROWS))
-    found = scores.outputs
-    order = np.argsort(-found[SCORE if SCORE in found else next(iter(found))], kind="stable")[:most]
-    columns = {"index": order.tolist()} | {name: values[order].tolist() for name, values in found.items()}
+    rows = read_candidates(content.get("context", {}), content["candidates"], served.model)
+    scores = _Scores(served, rows, content, min(len(rows), most or MAX_ROWS))
+    outputs = scores.outputs
+    order = np.argsort(-outputs[SCORE if SCORE in outputs else next(iter(outputs))], kind="stable")[:most]
+    columns = {"index": order.tolist()} | {name: values[order].tolist() for name, values in outputs.items()}
     if scores.reason_count:
         columns["reasons"] = scores.reasons(order)
     ranking = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     about = {"reasons_for": scores.explained} if scores.reason_count else {}
-    return Answer({"ranking": ranking} | about, len(rows.own))
+    return Answer({"ranking": ranking} | about, len(rows))
 
 
-def schemas(scorer: Scorer) -> dict[str, dict[str, Any]]:
+def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
     """The JSON schema of each route's body, with the model's own columns."""
-    features = scorer.encoder.features
+    pipeline, features = model.pipeline, model.pipeline.encoder.features
     any_value = {"type": ["string", "number", "boolean", "null"]}
-    cells = {name: features[name].JSON_SCHEMA if name in features else any_value for name in scorer.needs}
+    cells = {name: features[name].JSON_SCHEMA if name in features else any_value for name in pipeline.needs}
     row = {"type": "object", "properties": cells}
-    required = [name for name in scorer.columns if name != scorer.settings.time]
-    event = {name: cells[name] for name in (scorer.with_keys(scorer.live.spec.needs) if scorer.live else ())}
-    event |= dict.fromkeys(scorer.labels.columns, any_value)
+    required = [name for name in pipeline.columns if name != model.settings.time]
+    event = {
+        name: cells[name] for name in (pipeline.sources_of(pipeline.live.needs) if pipeline.live else ())
+    }
+    event |= dict.fromkeys(model.labels.columns, any_value)
     rows = {"type": "array", "maxItems": MAX_ROWS}
     why = {"reasons": {"type": "integer", "minimum": 1, "maximum": MOST_REASONS}, "label": {"type": "string"}}
     return {

@@ -14,12 +14,11 @@ from safetensors import numpy as safetensors
 
 from lowcross.errors import InputError
 from lowcross.live.coverage import covered
-from lowcross.live.state import Records, State
-from lowcross.model.scorer import Scorer
+from lowcross.live.state import LiveState, Records
 from lowcross.progress import logger
-from lowcross.serving.answers import Answer, Refusal, parse
+from lowcross.serving.answers import Answer, Refusal, Served, parse
 from lowcross.serving.event_log import Bookmark, EventLog, Unavailable
-from lowcross.serving.rows import missing_columns, read_outcomes
+from lowcross.serving.records import missing_columns, read_outcomes
 
 SNAPSHOT_ROWS = 500_000  # A snapshot is due after this many rows,
 SNAPSHOT_SECONDS = 3600  # or this long after the last one.
@@ -29,9 +28,9 @@ _RECEIVED = struct.Struct("<d")  # A batch is the time at which it came, and the
 class Follower:
     """One model's place in the log."""
 
-    def __init__(self, scorer: Scorer, model: str) -> None:
-        assert scorer.live
-        self.scorer, self.live, self.model = scorer, scorer.live, model
+    def __init__(self, served: Served) -> None:
+        assert served.live
+        self.model, self.live, self.id = served.model, served.live, served.id
         self.start: int | None = None  # the bookmark's start, once that has been read
         self.position = 0  # of the last batch that was applied
         self.unsaved_rows = 0
@@ -39,22 +38,22 @@ class Follower:
 
     def events(self, rows: list[Any], received: float, check_clock: bool) -> Records:
         """The events of a batch. A row without a time happened when the batch came."""
-        chunk = read_outcomes(rows, self.scorer, received)
-        return self.live.events(chunk, self.scorer.labels, received if check_clock else None)
+        chunk = read_outcomes(rows, self.model, received)
+        return self.live.events(chunk, self.model.labels, received if check_clock else None)
 
     def catch_up(self, log: EventLog, ready: dict[int | None, Records] | None = None) -> None:
         """Apply every batch that is new to this model. `ready` holds any that have been read already."""
         if self.start is None:
-            start, self.position, snapshot = log.bookmark(self.model)
+            start, self.position, snapshot = log.bookmark(self.id)
             if snapshot:
-                self.live.state = State(self.live.spec, safetensors.load(snapshot))
+                self.live.state = LiveState(self.live.spec, safetensors.load(snapshot))
             self.start = start
         while batches := log.read(self.position):
             for position, batch in batches:
                 try:
                     events = (ready or {}).get(position) or self._read(batch)
                 except InputError as error:  # It was sent for a model with other columns.
-                    logger.warning(f"model {self.model} skips a batch of events: {error}")
+                    logger.warning(f"model {self.id} skips a batch of events: {error.message}")
                 else:
                     if position <= self.start:  # The model may have been trained on these very rows.
                         events = events.select(~covered(self.live.periods, events.times))
@@ -75,7 +74,7 @@ class Follower:
             # the other has nothing left to read, and would never draw level.
             if self.position <= other.position or not log.read(other.position):
                 break
-        if self.scorer.shares_events_with(other.scorer) and other.live.state.events > self.live.state.events:
+        if self.model.shares_events_with(other.model) and other.live.state.events > self.live.state.events:
             self.live.state = copy(other.live.state)
             self.position = other.position
             self.unsaved_rows = SNAPSHOT_ROWS  # The log cannot rebuild this state, so a snapshot is due.
@@ -85,7 +84,7 @@ class Follower:
         late = self.unsaved_rows and time.monotonic() - self.saved_at > SNAPSHOT_SECONDS
         if self.start is not None and (late or self.unsaved_rows >= SNAPSHOT_ROWS):
             snapshot = safetensors.save(self.live.state.arrays())
-            log.save(self.model, Bookmark(self.start, self.position, snapshot))
+            log.save(self.id, Bookmark(self.start, self.position, snapshot))
             self.unsaved_rows = 0
             self.saved_at = time.monotonic()
 
@@ -112,9 +111,9 @@ class Feed:
         self.problem = ""
 
     @contextmanager
-    def switching(self, scorer: Scorer, model: str) -> Iterator[None]:
+    def switching(self, served: Served) -> Iterator[None]:
         """Bring a new model up to date. New events wait only during the final catch-up and the block."""
-        follower = Follower(scorer, model) if scorer.live else None
+        follower = Follower(served) if served.live else None
         if follower:
             with suppress(Unavailable), self._using_log():
                 follower.catch_up(self.log)
@@ -140,11 +139,9 @@ class Feed:
         try:
             with self._lock, self._using_log():
                 if self._follower is None:
-                    raise InputError(
-                        "this model has no live features. Train it with --time, and with --user or --item."
-                    )
+                    raise InputError("this model has no live features. Train it with --user or --item.")
                 events = self._follower.events(content["rows"], received, check_clock=True)
-                missing = missing_columns(content["rows"], self._follower.scorer)
+                missing = missing_columns(content["rows"], self._follower.model)
                 self._follower.catch_up(self.log)  # The model's bookmark must come before the batch.
                 position = self.log.append(key, _RECEIVED.pack(received) + body)
                 self._follower.catch_up(self.log, {position: events})

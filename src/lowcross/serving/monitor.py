@@ -9,10 +9,13 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from lowcross.features.encoder import Encoded
-from lowcross.model.scorer import Scorer
+from lowcross.live.memory import LiveMemory
+from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.tally import Tally
 from lowcross.progress import logger
 from lowcross.schema.layout import UNKNOWN
 from lowcross.scoring.drift import Drift
+from lowcross.scoring.passes import ScoredBatch
 from lowcross.tables.chunk import Chunk
 
 WINDOW_ROWS = 100_000  # Drift is judged on at most this many of the latest rows.
@@ -23,11 +26,10 @@ _REQUEST_ROWS = 10  # Each request counts for this many more rows, which bounds 
 class Monitor:
     """Gathers the figures of one model from the rows that it scores."""
 
-    def __init__(self, scorer: Scorer) -> None:
-        self.scorer = scorer
-        self.unknown_keys = Counter[str]()
+    def __init__(self, pipeline: Pipeline, live: LiveMemory | None) -> None:
+        self._pipeline, self._live, self._tally = pipeline, live, Tally(pipeline)
         self.stale = False
-        encoder = scorer.encoder
+        encoder = pipeline.encoder
         ids = [f.fields[0] for f in encoder.features.values() if not (f.NUMERIC or f.COMPUTED)]
         self._id_slots = {item.column: encoder.layout.slots(item)[0] for item in ids}
         self._unknown_ids = np.zeros(len(ids), np.int64)
@@ -37,15 +39,18 @@ class Monitor:
         self._chunks: list[Chunk] = []
         self._lock = threading.Lock()
 
-    def add(self, rows: Encoded, *chunks: Chunk) -> None:
-        """Take scored rows, and the chunks that they came from."""
+    def add(self, scored: ScoredBatch) -> None:
+        """Take scored rows."""
+        if spec := self._pipeline.live:
+            self._note_staleness(bool((spec.overdue(scored.batch.chunk) > spec.usual_wait).any()))
         with self._lock:
-            self._waiting.append(rows)
-            self._chunks = list(chunks)
+            self._tally.add(scored.batch)
+            self._waiting.append(scored.encoded)
+            self._chunks = [scored.batch.chunk]
             if sum(len(item.codes) + _REQUEST_ROWS for item in self._waiting) >= _GATHERED_ROWS:
                 self._look()
 
-    def note_staleness(self, stale: bool) -> None:
+    def _note_staleness(self, stale: bool) -> None:
         """Warn once each time that events stop coming."""
         if stale and not self.stale:
             logger.warning(
@@ -63,7 +68,7 @@ class Monitor:
         self._drift.add(rows, *self._chunks)
         if self._drift.rows >= WINDOW_ROWS:
             self._drifted = set(self._drift.columns())
-            self._drift = Drift(self.scorer.encoder)
+            self._drift = Drift(self._pipeline.encoder)
 
     def metrics(self) -> Iterator[Metric]:
         """The figures as they stand."""
@@ -80,14 +85,17 @@ class Monitor:
         keys = CounterMetricFamily(
             "lowcross_unknown_keys", "Keys that a side table lacked", labels=["column"]
         )
-        for name in dict.fromkeys(table.key for table in self.scorer.tables):
-            keys.add_metric([name], self.unknown_keys[name])
+        unknown = Counter[str]()
+        for number, table in enumerate(self._pipeline.tables):
+            unknown[table.key] += self._tally.unknown[number]
+        for name, count in unknown.items():
+            keys.add_metric([name], count)
         drift = GaugeMetricFamily("lowcross_drift", "1 if a column differs from training", labels=["column"])
-        for name, feature in self.scorer.encoder.features.items():
+        for name, feature in self._pipeline.encoder.features.items():
             if not feature.COMPUTED:
                 drift.add_metric([name], name in drifted)
         yield from (ids, keys, drift)
-        if live := self.scorer.live:
+        if live := self._live:
             newest, clock = live.state.newest, live.spec.clock(time.time())
             yield GaugeMetricFamily("lowcross_newest_event_seconds", "The newest event's time", newest)
             if clock is not None:

@@ -29,7 +29,7 @@ from lowcross.progress import logger
 from lowcross.serving import answers, connections
 from lowcross.serving.bodies import Bodies
 from lowcross.serving.docs_page import docs_page
-from lowcross.serving.watch import Served, Watcher
+from lowcross.serving.watch import Watcher
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _RELAY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
@@ -39,7 +39,7 @@ _REFUSAL_HEADERS = {
     503: {"Retry-After": "1"},
 }
 
-Handler = Callable[[Served, bytes], answers.Answer]
+Handler = Callable[[answers.Served, bytes], answers.Answer]
 
 
 class _Lane:
@@ -118,7 +118,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
             status = 200
         except InputError as error:
             status = error.status if isinstance(error, answers.Refusal) else 422
-            content = {"detail": str(error)}
+            content = {"detail": error.message}
             # The worker's future and the error refer to each other, which would keep the parsed body alive.
             traceback.clear_frames(error.__traceback__)
         except Exception:
@@ -136,12 +136,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
         " Send `reasons` to get that many of the columns or crosses that moved each row most.",
     )
     async def predict(request: Request) -> Response:
-        return await answer(
-            request,
-            "/predict",
-            scoring,
-            lambda served, body: answers.predict(served.scorer, served.monitor, body),
-        )
+        return await answer(request, "/predict", scoring, answers.predict)
 
     @app.post(
         "/rank",
@@ -149,9 +144,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
         " `top_k` keeps the best few, and `reasons` adds the columns or crosses that moved each most.",
     )
     async def rank(request: Request) -> Response:
-        return await answer(
-            request, "/rank", scoring, lambda served, body: answers.rank(served.scorer, served.monitor, body)
-        )
+        return await answer(request, "/rank", scoring, answers.rank)
 
     @app.post(
         "/events", description="Moves the live features with labelled `rows`. An `id` counts only once."
@@ -163,7 +156,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     async def health() -> dict[str, Any]:
         served = watcher.current
         report: dict[str, Any] = {"status": "ok", "model": served.id, "refused": watcher.refused or None}
-        if served.scorer.live:
+        if served.live:
             report |= {"stale": served.monitor.stale, "event_log": watcher.feed.problem or "ok"}
         return report
 
@@ -178,7 +171,7 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
 
     def openapi() -> dict[str, Any]:
         description = get_openapi(title="lowcross", version=__version__, routes=app.routes)
-        for path, schema in answers.schemas(watcher.current.scorer).items():
+        for path, schema in answers.schemas(watcher.current.model).items():
             body = {"required": True, "content": {"application/json": {"schema": schema}}}
             description["paths"][path]["post"]["requestBody"] = body
         return description
@@ -216,6 +209,6 @@ def serve(
     logger.info(
         f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."
     )
-    logger.info(f"A row to score needs {listing(watcher.current.scorer.columns)}.")
+    logger.info(f"A row to score needs {listing(watcher.current.model.pipeline.columns)}.")
     with listener, suppress(KeyboardInterrupt):
         http_server(create_app(watcher, token or os.environ.get("LOWCROSS_TOKEN"))).run([listener])

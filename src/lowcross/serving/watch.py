@@ -3,16 +3,15 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from lowcross.errors import InputError
 from lowcross.model.folder import load_model, model_id
-from lowcross.model.scorer import Backend, Scorer
+from lowcross.model.scorer import Backend
 from lowcross.network.cpu import CpuBackend
-from lowcross.pipeline.joins import replace_tables
 from lowcross.progress import logger
+from lowcross.serving.answers import Served
 from lowcross.serving.event_log import open_log
 from lowcross.serving.feed import Feed
 from lowcross.serving.monitor import Monitor
@@ -20,14 +19,6 @@ from lowcross.serving.monitor import Monitor
 POLL_SECONDS = 1.0  # between looks at the folder
 EVENT_SECONDS = 0.1  # between looks at the event log
 _MODEL_SUFFIXES = (".json", ".safetensors", ".arrow")
-
-
-class Served(NamedTuple):
-    """A request takes this once, so its answer and the id that it carries belong together."""
-
-    scorer: Scorer
-    id: str
-    monitor: Monitor
 
 
 class Watcher:
@@ -64,14 +55,15 @@ class Watcher:
             return []
 
     def _load(self) -> None:
-        scorer = load_model(self.folder, self.backend).blending(self.blend)
+        model, live = load_model(self.folder, self.backend)
         name = model_id(self.folder)
         if self._stamps() != self._seen:
             raise InputError(f"{self.folder} changed while it was read. Try again.")
-        if self.join:
-            scorer = replace(scorer, tables=replace_tables(scorer.tables, self.join, "utf-8"))
-        with self.feed.switching(scorer, name):
-            self.current = Served(scorer, name, Monitor(scorer))
+        served = Served(
+            model := model.blending(self.blend).joining(self.join), live, name, Monitor(model.pipeline, live)
+        )
+        with self.feed.switching(served):
+            self.current = served
 
     def check(self) -> None:
         """Swap the folder's model in, if it has changed and is whole."""
@@ -83,8 +75,8 @@ class Watcher:
             self.refused = ""
             logger.info(f"Now serving model {self.current.id}.")
         except (InputError, OSError) as error:
-            self.refused = str(error)
-            logger.warning(f"model {self.current.id} is still served, because {error}")
+            self.refused = error.message if isinstance(error, InputError) else str(error)
+            logger.warning(f"model {self.current.id} is still served, because {self.refused}")
 
     @contextmanager
     def watching(self) -> Iterator[None]:

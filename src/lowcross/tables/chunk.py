@@ -39,7 +39,6 @@ class Chunk:
     origin: str
     rows: np.ndarray  # each row's number in its origin, from 1, not counting a header
     decimal_comma: bool = False
-    raw_durations: bool = False  # whether a duration is a count of its own unit, and not of seconds
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -73,7 +72,7 @@ class Chunk:
             raise self.error(
                 name, first, "is not a single value. Give one value a cell, or --drop the column."
             )
-        return values.cast(pa.int64()) if self.raw_durations and pa.types.is_duration(values.type) else values
+        return values
 
     def listed(self, name: str) -> pa.Array:
         """A column that must hold lists of single values, or text."""

@@ -52,10 +52,15 @@ class RecordChunk(Chunk):
         return super().stacked_text(names)
 
 
+def blank_row(names: Iterable[str]) -> RecordChunk:
+    """One row that has these columns, all blank."""
+    return RecordChunk({name: [None] for name in names}, "a row of blanks", np.ones(1, int))
+
+
 def _joined(lists: list[list[Any]]) -> list[Any]:
     cells: list[Any] = []
-    for own in lists:
-        cells += own
+    for column in lists:
+        cells += column
     return cells
 
 

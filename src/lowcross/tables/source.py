@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -11,30 +11,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lowcross.errors import InputError, listing, suggestion
+from lowcross.errors import InputError, listing
 from lowcross.progress import logger
 from lowcross.tables import formats
 from lowcross.tables.chunk import Chunk, chunk_rows, folded
 from lowcross.tables.delimited import DelimitedFile
 from lowcross.tables.frames import FRAME_NAME, Frame
+from lowcross.tables.header import Header, find_column
 from lowcross.tables.json_lines import JsonLinesFile, is_json
 from lowcross.tables.layouts import plain
 from lowcross.tables.parquet import ParquetFile
 from lowcross.tables.part import Part
 from lowcross.tables.paths import expand_paths, partition_values
 from lowcross.tables.text import TextFile
-
-
-def find_column(name: str, columns: Collection[str], where: str, purpose: str = "") -> str:
-    """The column with this name, in any letter case."""
-    if name in columns:
-        return name
-    matches = [column for column in columns if folded(column) == folded(name)]
-    if len(matches) != 1:
-        # Without a purpose, the user did not type this name: a model needs the column.
-        hint = suggestion(name, columns, "Choose from" if purpose else "Add it to the columns")
-        raise InputError(f"{where} has no column {name!r}{purpose}. {hint}")
-    return matches[0]
 
 
 def _open(path: Path, encoding: str, expected: Collection[str], skip_bad: bool) -> Part | None:
@@ -121,22 +110,32 @@ class Source:
             if skipped := part.omissions():
                 logger.warning(f"{part.name}: {skipped}.")
 
+    @cached_property
+    def header(self) -> Header:
+        """The names of the columns."""
+        headerless = "" if self.parts[0].has_header else " (it seems to have no header)"
+        return Header(
+            self.name + headerless, self.columns, {name for part in self.parts for name in part.structs}
+        )
+
     def has(self, name: str) -> bool:
         """Whether there is such a column, in any letter case."""
-        return folded(name) in map(folded, self.columns)
+        return self.header.has(name)
 
     def find(self, name: str, purpose: str = "") -> str:
         """The column that the user means."""
-        headerless = "" if self.parts[0].has_header else " (it seems to have no header)"
-        return find_column(name, self.columns, self.name + headerless, purpose)
+        return self.header.find(name, purpose)
 
-    def matching(self, pattern: str, purpose: str = "") -> list[str]:
-        """The column with this name, a struct's members, or else the columns that it matches as a glob."""
-        names = self.columns
-        if any(pattern in part.structs for part in self.parts):
-            return [name for name in names if f"{name}.".startswith(f"{pattern}.")]
-        matches = [] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
-        return matches or [self.find(pattern, purpose)]
+    def readable(self, names: Iterable[str]) -> list[str]:
+        """Those of the named columns that every part can give."""
+        usable = list(names)
+        for part, partition in zip(self.parts, self._partitions, strict=True):
+            known = [*part.columns, *partition]
+            spellings = set(map(folded, known))
+            usable = [
+                name for name in usable if folded(name) in spellings or self._is_blank_in(part, name, known)
+            ]
+        return usable
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         """The named columns of every row, in order."""

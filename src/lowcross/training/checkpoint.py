@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from lowcross import migrations
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError, Interrupted
 from lowcross.files import digest, flush, new_file
@@ -42,6 +43,7 @@ def save_checkpoint(trainer: Trainer) -> None:
         flush(trainer.best_path)
     with new_file(trainer.folder / NAME) as draft:
         save_arrays(arrays, draft, {"state": text, "crc32": _checksum(arrays, arrays.__getitem__, text)})
+    trainer.checkpointed_best = trainer.best_path
     for path in trainer.folder.glob("*.safetensors"):
         if path.name not in (NAME, trainer.best_path.name):
             path.unlink()
@@ -51,7 +53,9 @@ def save_checkpoint(trainer: Trainer) -> None:
 def _opened(folder: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safe_open(folder / NAME, "numpy") as file:
-            yield file, json.loads(file.metadata()["state"])
+            state = json.loads(file.metadata()["state"])
+            migrations.upgrade_checkpoint(state)
+            yield file, state
     except (SafetensorError, OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise InputError(
             f"the checkpoint in {folder} is damaged ({error}). To start afresh,"
@@ -73,9 +77,8 @@ def restore(trainer: Trainer) -> None:
         if _checksum(file.keys(), file.get_tensor, file.metadata()["state"]) != file.metadata()["crc32"]:
             raise ValueError("its checksum differs")
         trainer.engine.restore(file.get_tensor)
-        if "course" in state:  # its name in format 1
-            state["history"] = {"records": state["course"].pop("history"), **state["course"]}
         trainer.history = History(**state["history"])
+        trainer.checkpointed_best = trainer.best_path
         trainer.engine.schedule.restore(**state["optimiser"])
         if trainer.history.best and digest(trainer.best_path) != state["best_sha256"]:
             raise ValueError("the best weights' checksum differs")

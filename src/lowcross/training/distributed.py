@@ -73,7 +73,7 @@ class TorchGroup(ProcessGroup):
             with self._heartbeat():
                 result = work()
         except InputError as error:
-            message = torch.tensor(list(str(error).encode()), dtype=torch.uint8)
+            message = torch.tensor(list(error.message.encode()), dtype=torch.uint8)
             self._broadcast(torch.tensor(len(message)))
             self._broadcast(message)
             raise

@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from lowcross.model.report import Record
 from lowcross.schema.settings import ResolvedSettings
-
-Record = dict[str, Any]  # the step, the losses, the AUC and the calibration of one validation
 
 
 @dataclass

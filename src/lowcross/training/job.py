@@ -1,4 +1,4 @@
-"""A job from a log to a finished model: prepare the rows, train, measure, check, and perhaps refit."""
+"""The steps that `train`, `compare` and `tune` are made of: read, prepare, probe and train."""
 
 import hashlib
 import json
@@ -7,72 +7,56 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lowcross import __version__
-from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.fit import fit_encoder
-from lowcross.dataset.grow import grow_encoder, grow_weights
+from lowcross.dataset.click_log import ClickLog, read_log
+from lowcross.dataset.fit import fit_pipeline
+from lowcross.dataset.grow import grow_pipeline, grow_weights
+from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.prepare import Dataset, Earlier, encode_log, is_encoded, open_dataset
 from lowcross.errors import InputError
 from lowcross.features.label import Labels
-from lowcross.features.position import REFERENCE
-from lowcross.model.provenance import Provenance, Request, identity
-from lowcross.model.scorer import Scorer
-from lowcross.progress import logger
-from lowcross.schema.findings import announce
+from lowcross.live.memory import LiveMemory
+from lowcross.model.provenance import Invocation
+from lowcross.model.trained import TrainedModel
+from lowcross.progress import Progress, logger
 from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, ResolvedSettings, Settings
 from lowcross.scoring.measurement import baseline_scores
-from lowcross.training import checkpoint, health
+from lowcross.tables.chunk import Chunk
+from lowcross.training import checkpoint
 from lowcross.training.defaults import regularisations
 from lowcross.training.group import ProcessGroup
-from lowcross.training.history import Record, selection_score
+from lowcross.training.history import selection_score
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
 from lowcross.training.plan import make_plan
-from lowcross.training.too_good import check_too_good
-from lowcross.training.validation import evaluate_store
+
+MEASURED, REFIT = "measured", "refit"  # the folders of the run that validates, and of the run on all rows
 
 
-class Run(NamedTuple):
-    """The outcome of training with validation."""
-
-    dataset: Dataset
-    settings: ResolvedSettings
-    best: Record | None
-    scorer: Scorer | None  # Only the leader has the model.
-
-
+@dataclass
 class Job:
-    """Every process of a group runs the same job. The leader alone ends up with the model.
+    """Every process of a group has the same job. Only the leader reads the log."""
 
-    Args:
-        folder: For encoded rows and checkpoints. Whatever an earlier run left there is used.
-        request: From `workspace.request`. Without it there is no cache.
-        init: The model to go on from.
-        cache: A lasting folder for encoded rows.
-        resumable: Whether to keep checkpoints.
-    """
+    files: LogFiles
+    folder: Path  # for encoded rows and checkpoints. Whatever an earlier run left there is used.
+    progress: Progress
+    group: ProcessGroup = field(default_factory=ProcessGroup)
+    invocation: Invocation | None = None  # Without it, there is no cache.
+    init: TrainedModel | None = None  # the model of a warm start
+    init_live: LiveMemory | None = None
+    cache: Path | None = None  # a lasting folder for encoded rows
+    resumable: bool = False  # whether to keep checkpoints
 
-    def __init__(
-        self,
-        log: ClickLog,
-        folder: Path,
-        group: ProcessGroup | None = None,
-        request: Request | None = None,
-        init: Scorer | None = None,
-        cache: Path | None = None,
-        resumable: bool = False,
-    ) -> None:
-        self.log, self.folder, self.group, self.progress = log, folder, group or ProcessGroup(), log.progress
-        self.request, self.init, self.cache, self.resumable = request, init, cache, resumable
-        self.seconds: dict[str, float] = defaultdict(float)
-        self.memory: dict[str, int] = {}
+    def __post_init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)  # of each phase
+        self.memory: dict[str, int] = {}  # as planned, for the advice if it runs out
         self._datasets: list[Dataset] = []
 
     def close(self) -> None:
@@ -81,83 +65,78 @@ class Job:
             dataset.close()
 
     @contextmanager
-    def _phase(self, name: str) -> Iterator[None]:
+    def phase(self, name: str) -> Iterator[None]:
+        """Time a block, and give advice if it runs out of memory."""
         started = time.perf_counter()
         with advising(self.memory):
             yield
         self.seconds[name] += time.perf_counter() - started
 
-    def prepare(self, stage: str = "measured") -> Dataset:
+    @cached_property
+    def log(self) -> ClickLog:
+        """The labelled rows, which are read when they are first needed."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self.phase("reading"):
+            return read_log(self.files, self.progress, self.folder, self.init.labels if self.init else None)
+
+    @property
+    def settings(self) -> Settings:
+        """The settings as given. The leader's also name the column of times that was found."""
+        return self.log.settings if self.group.leader else self.files.settings
+
+    def earlier_rows(self, labels: Labels) -> int:
+        """From how many rows the --init model has learned these same labels."""
+        return self.init.provenance.rows if self.init and self.init.labels.same_outcomes(labels) else 0
+
+    def prepare(self, stage: str = MEASURED) -> Dataset:
         """The encoded rows: the leader writes them unless they are there, and every rank opens them."""
         place = self.folder / stage / "rows"
-        if self.cache and self.request:
-            settings = {name: self.request["settings"][name] for name in DATA_SETTINGS}
-            key = json.dumps([__version__, stage, {**self.request} | {"settings": settings}])
+        if self.cache and self.invocation:
+            settings = {name: self.invocation["settings"][name] for name in DATA_SETTINGS}
+            key = json.dumps([__version__, stage, {**self.invocation} | {"settings": settings}])
             place = self.cache / hashlib.sha256(key.encode()).hexdigest()[:16]
-        made = self.group.lead(lambda: None if is_encoded(place) else self._encode(place, stage))
+        dataset = self.group.lead(
+            lambda: self._encoded(replace(self.log, everything_trains=stage == REFIT), place)
+        )
         if not is_encoded(place):
             raise InputError(
                 f"rank {self.group.rank} cannot see {place}. Put it on a disk that all ranks share."
             )
-        self._datasets.append(made or open_dataset(place))
+        self._datasets.append(dataset or open_dataset(place))
         return self._datasets[-1]
 
-    def _encode(self, place: Path, stage: str) -> Dataset:
-        log = self.log.for_refit() if stage == "refit" else self.log
-        with log.spooling(self.folder):
-            return self._fit_and_encode(log, place)
-
-    def _fit_and_encode(self, log: ClickLog, place: Path) -> Dataset:
-        with self._phase("fitting"):
-            init = self.init
-            encoder, rows = (
-                grow_encoder(init.encoder, init.labels, log, init.live) if init else fit_encoder(log)
+    def _encoded(self, log: ClickLog, place: Path) -> Dataset | None:
+        if is_encoded(place):
+            return None
+        init = self.init
+        with self.phase("fitting"):
+            fitted = (
+                grow_pipeline(log, init.pipeline, init.labels, self.init_live) if init else fit_pipeline(log)
             )
-            make_plan(log.settings, encoder, log.labels, rows)  # This refuses a model that cannot fit.
-        with self._phase("encoding"):
-            score = partial(baseline_scores, init) if init and self._earlier_rows(log.labels) else None
-            return encode_log(
-                log, encoder, place, Earlier(init.seen, init.provenance.fingerprints, score) if init else None
-            )
+            # This refuses a model that cannot fit in memory, before the rows are encoded.
+            make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
 
-    def _earlier_rows(self, labels: Labels) -> int:
-        """From how many rows the --init model has learned these same labels."""
-        if not self.init or not self.init.labels.same_outcomes(labels):
-            return 0
-        return int(self.init.provenance.rows or self.init.report["training_rows"])
+        def earlier_scores(chunk: Chunk) -> np.ndarray:
+            assert init
+            return baseline_scores(init.scorer, chunk, init.scorer.score(chunk))
 
-    def _provenance(self, dataset: Dataset) -> Provenance:
-        rows, init = len(dataset.train) + self._earlier_rows(dataset.labels), self.init
-        origin = Provenance(self.request, self.log.settings.as_json(), rows=rows, joins=self.log.join_paths)
-        if init is None:
-            return origin
-        inherited = {
-            "fingerprints": init.provenance.fingerprints,
-            "joins": origin.joins or init.provenance.joins,
-        }
-        return replace(origin, parent=identity(init.report["history"]), **inherited)  # type: ignore[arg-type]
+        with self.phase("encoding"):
+            scores = earlier_scores if self.earlier_rows(fitted.labels) else None
+            return encode_log(log, fitted, place, Earlier(init.seen, scores) if init else None)
 
     def trainer(
         self, dataset: Dataset, settings: ResolvedSettings, stage: str, epochs: float | None = None
     ) -> Trainer:
         """A trainer in a stage's folder, at its checkpoint if there is one."""
-        folder = self.folder / stage
+        folder, init = self.folder / stage, self.init
         folder.mkdir(parents=True, exist_ok=True)
         saved = checkpoint.saved_settings(folder)
-        if saved:  # a newer lowcross, or another machine, might choose otherwise
+        if saved:  # A newer lowcross, or another machine, might choose otherwise.
             settings = replace(saved, **{name: getattr(settings, name) for name in RESUMABLE_SETTINGS})
-        start = grow_weights(self.init.weights, self.init.encoder, dataset.encoder) if self.init else None
+        start = grow_weights(init.scorer.weights, init.pipeline.encoder, dataset.encoder) if init else None
         with advising(self.memory):
-            trainer = Trainer(
-                dataset,
-                settings,
-                folder,
-                self.progress,
-                self.group,
-                start,
-                epochs,
-                bool(self._earlier_rows(dataset.labels)),
-            )
+            warm = bool(self.earlier_rows(dataset.labels))
+            trainer = Trainer(dataset, settings, folder, self.progress, self.group, start, epochs, warm)
         if saved:
             checkpoint.restore(trainer)
             logger.info(f"Resuming after step {trainer.steps:,}.")
@@ -165,7 +144,7 @@ class Job:
 
     def train(self, trainer: Trainer) -> None:
         """Run a trainer to its end."""
-        with self._phase("training"):
+        with self.phase("training"):
             if self.resumable:
                 checkpoint.run_with_checkpoints(trainer)
             else:
@@ -176,7 +155,7 @@ class Job:
 
     def probe(self, dataset: Dataset, settings: ResolvedSettings) -> dict[str, Any]:
         """For a new model without counters, the embeddings' regularisation that does best in a short run."""
-        tries = regularisations(self.log.settings, dataset.encoder)
+        tries = regularisations(self.settings, dataset.encoder)
         if dataset.encoder.counters or self.init or len(tries) == 1:
             return {}
         # Loose embeddings look good until rows begin to repeat, so a probe must go on for a few epochs.
@@ -184,7 +163,7 @@ class Job:
         if len(tries) * epochs > settings.epochs:  # The probes would take longer than the run.
             return {}
         for number, changes in enumerate(tries, 1):
-            with self._phase("training"), self.progress.within(f"probe {number} of {len(tries)}"):
+            with self.phase("training"), self.progress.within(f"probe {number} of {len(tries)}"):
                 trainer = self.trainer(dataset, replace(settings, epochs=epochs, **changes), "probe")  # type: ignore[arg-type]
                 for _ in trainer.run():
                     pass
@@ -192,96 +171,3 @@ class Job:
             scores.append(selection_score(best, settings) if best else -np.inf)
         self.group.lead(lambda: shutil.rmtree(self.folder / "probe"))
         return tries[int(np.argmax(scores))]
-
-    def run(self) -> Run:
-        """Prepare the rows, train, and measure the best model."""
-        dataset = self.prepare()
-        settings, plan = make_plan(
-            self.log.settings,
-            dataset.encoder,
-            dataset.labels,
-            len(dataset.train),
-            self._earlier_rows(dataset.labels),
-        )
-        self.memory |= plan["memory"]
-        self.progress.planned(plan)
-        self.group.lead(lambda: announce(dataset.findings))
-        if not checkpoint.saved_settings(self.folder / "measured"):
-            settings = replace(settings, **self.probe(dataset, settings))
-        trainer = self.trainer(dataset, settings, "measured")
-        self.train(trainer)
-        scorer = self.group.lead(lambda: self.finish(trainer, plan))
-        if scorer:
-            announce(scorer.report["findings"][len(dataset.findings) :])
-        return Run(dataset, trainer.settings, trainer.history.best, scorer)
-
-    def finish(self, trainer: Trainer, plan: dict[str, Any]) -> Scorer:
-        """Take the trainer's best network, measure it and check its health."""
-        dataset, history = trainer.dataset, trainer.history
-        with self._phase("measuring"):
-            findings = [*dataset.findings, *health.check_steps(trainer)]
-            scorer = trainer.finish()
-            valid, test = (
-                evaluate_store(scorer, store, self.progress) for store in (dataset.valid, dataset.test)
-            )
-            if valid is None:
-                raise InputError(
-                    f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
-                )
-            findings += health.check_learning(scorer, dataset, history, valid)
-            findings += check_too_good(dataset, valid["auc"])
-        scorer.report = {name: value for name, value in plan.items() if name != "settings"} | {
-            "valid": valid,
-            "test": test,
-            "findings": findings,
-            "rows_per_second": history.rows_per_second,
-            "seconds": dict(self.seconds),
-            "processes": self.group.size,
-            "bytes_sent_a_step": self.group.bytes_sent // max(self.group.exchanges, 1),
-            "best": history.best,
-            "history": history.records,
-            "refitted": False,
-            "data": self.log.description(),
-            "split": {
-                "time": self.log.settings.time,
-                "request": self.log.request,
-                "unused_time": self.log.clock,
-            },
-        }
-        scorer.report |= {"labels": (test or valid)["labels"]} if "labels" in valid else {}
-        scorer.report |= _position_curve(scorer)
-        scorer.tables = self.log.tables
-        scorer.provenance = self._provenance(dataset)
-        return scorer
-
-    def refit(self, run: Run) -> Scorer | None:
-        """Train again on every row, for as many epochs as were best. The metrics stay those measured."""
-        assert run.best is not None
-        dataset = self.prepare("refit")
-        new_shares = {item.name: item.new_share for item in run.dataset.encoder.fields}
-        for item in dataset.encoder.fields:  # No rows are left to measure these on.
-            item.new_share = new_shares.get(item.name, 0.0)
-        settings, plan = make_plan(
-            Settings(**asdict(run.settings)), dataset.encoder, dataset.labels, len(dataset.train)
-        )
-        trainer = self.trainer(dataset, settings, "refit", run.best["epoch"])
-        self.train(trainer)
-        if run.scorer is None:
-            return None
-        del plan["settings"]
-        report = run.scorer.report | plan | {"refitted": True, "seconds": dict(self.seconds)}
-        provenance = self._provenance(dataset)
-        scorer = trainer.finish(run.best)
-        scorer.seen.chance = run.dataset.seen.chance  # No rows are left to measure it on.
-        return replace(
-            scorer, report=report | _position_curve(scorer), provenance=provenance, tables=self.log.tables
-        )
-
-
-def _position_curve(scorer: Scorer) -> dict[str, Any]:
-    """For the report: each position's factor on the first label's odds. Scores are for the first position."""
-    if not (positions := scorer.labels.positions):
-        return {}
-    factors = np.exp(scorer.position_terms(np.arange(REFERENCE, len(positions)))[:, 0]).tolist()
-    curve = [{"position": value, "odds": odds} for value, odds in zip(positions.values, factors, strict=True)]
-    return {"position": {"column": positions.column, "reference": positions.values[0], "curve": curve}}

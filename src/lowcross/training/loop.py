@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +66,7 @@ class Trainer:
         self.last_step = math.ceil((settings.epochs if epochs is None else epochs) * steps)
         self.validation_steps = {math.ceil(steps * (index + 1) / count) for index in range(count)}
         self.warm = warm
+        self.checkpointed_best: Path | None = None  # the best weights that the last checkpoint refers to
         spec = dataset.labels.network(settings, dataset.encoder.layout)
         weights = start or initial_weights(spec, settings, dataset)
         self.engine = engine_for(spec, settings)(weights, spec, settings, self.batches, self.group, warm)
@@ -153,8 +153,10 @@ class Trainer:
         if history.best is None or selection_score(record, self.settings) > selection_score(
             history.best, self.settings
         ):
-            history.best = record
+            beaten, history.best = self.best_path, record
             group.lead(lambda: save_arrays(weights, self.best_path))
+            if group.leader and beaten not in (self.best_path, self.checkpointed_best):
+                beaten.unlink(missing_ok=True)
         self.progress.validated(record | {"best": record is history.best})
 
     @property
@@ -163,17 +165,8 @@ class Trainer:
         return self.folder / f"best-{self.history.best and self.history.best['step']}.safetensors"
 
     def _scorer(self, weights: Arrays) -> Scorer:
-        backend = scoring_backend(self.settings.device)
-        dataset = self.dataset
-        return Scorer(
-            self.settings,
-            dataset.labels,
-            dataset.encoder,
-            weights,
-            backend=backend,
-            live=dataset.live,
-            seen=dataset.seen,
-        )
+        dataset, backend = self.dataset, scoring_backend(self.settings.device)
+        return Scorer(self.settings, dataset.labels, dataset.encoder, weights, backend)
 
     def finish(self, calibration: Record | None = None) -> Scorer:
         """End training with the best model seen or, without validation, the last with this calibration."""
@@ -196,4 +189,4 @@ class Trainer:
         if POSITION in weights:  # Scores are for the reference position, whose term becomes zero.
             weights["head.bias"] += np.float32(POSITION_SCALE) * weights[POSITION][REFERENCE]
             weights[POSITION] = weights[POSITION] - weights[POSITION][REFERENCE]
-        return replace(self._scorer(weights), background=self.dataset.background())
+        return self._scorer(weights)

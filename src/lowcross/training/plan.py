@@ -1,11 +1,11 @@
 """Tells what a run will do, before it trains."""
 
-from dataclasses import asdict
 from typing import Any
 
 from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
+from lowcross.model.report import Plan
 from lowcross.network.spec import CrossSpec
 from lowcross.schema.settings import ResolvedSettings, Settings
 from lowcross.training.defaults import resolve
@@ -27,30 +27,29 @@ def describe_columns(encoder: Encoder) -> list[dict[str, Any]]:
 
 def _describe_counters(encoder: Encoder, counters: Counters) -> dict[str, Any]:
     names = [encoder.layout.slot_fields[slot].name for slot in counters.slots]
-    members = [[names[place] for place in own if place >= 0] for own in counters.combinations]
-    larger = [own for own in members if len(own) > 2]
+    members = [[names[place] for place in places if place >= 0] for places in counters.combinations]
+    larger = [fields for fields in members if len(fields) > 2]
     return {"fields": len(names), "pairs": len(members) - len(larger), "combinations": larger}
 
 
 def make_plan(
     given: Settings, encoder: Encoder, labels: Labels, rows: int, earlier_rows: int = 0
-) -> tuple[ResolvedSettings, dict[str, Any]]:
+) -> tuple[ResolvedSettings, Plan]:
     """Make every choice that the settings leave open, and describe the outcome."""
     settings, adjustment = fit_memory(resolve(given, encoder, rows, earlier_rows), encoder, labels, rows)
     parts, spec = memory_plan(settings, encoder, labels, rows), labels.network(settings, encoder.layout)
     parameters, embedding_parameters = spec.count_parameters()
     cross, counters = spec.cross_stack()[1], encoder.counters
-    return settings, {
-        "columns": describe_columns(encoder),
-        "training_rows": rows,
-        "max_values": settings.max_values,
-        "counters": counters and _describe_counters(encoder, counters),
-        "width": spec.width,
-        "rank": cross.rank if isinstance(cross, CrossSpec) else None,
-        "parameters": parameters,
-        "embedding_parameters": embedding_parameters,
-        "peak_bytes": peak(parts, settings),
-        "memory": parts,
-        "adjustment": adjustment,
-        "settings": asdict(settings),
-    }
+    return settings, Plan(
+        describe_columns(encoder),
+        rows,
+        settings.max_values,
+        _describe_counters(encoder, counters) if counters else None,
+        spec.width,
+        cross.rank if isinstance(cross, CrossSpec) else None,
+        parameters,
+        embedding_parameters,
+        peak(parts, settings),
+        parts,
+        adjustment,
+    )

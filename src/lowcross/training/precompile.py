@@ -12,7 +12,7 @@ from lowcross.jit import lookup, step
 from lowcross.jit.compiler import awaits_caching
 from lowcross.jit.linear import Linear
 from lowcross.jit.product import LANES
-from lowcross.progress import current_progress, logger
+from lowcross.progress import logger
 from lowcross.threads import thread_count
 
 _SCRIPT = """
@@ -49,7 +49,6 @@ def compiling_ahead(needed: bool) -> Iterator[None]:
 def wait_for_compiler() -> None:
     """Return once any second process has finished."""
     if (process := _compiler.get()) and process.poll() is None:
-        current_progress().start("Compiling kernels")
         # Batches and validation will need these kernels, so they compile meanwhile.
         slots, chances = np.zeros(1, np.int32), np.zeros(1, np.float32)
         lookup.hide_ids(lookup.table_rows(slots[None], slots, slots), chances, chances, slots, 0)

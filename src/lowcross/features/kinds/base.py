@@ -97,10 +97,6 @@ class Feature(Column, ABC):
         """How the cells differ from training's in a way that only this kind knows of, if they do."""
         return ""
 
-    def described_fields(self) -> list[Field]:
-        """The fields by whose values an explanation tells of this column."""
-        return self.fields
-
     def value_name(self, item: Field, value: Any) -> str:
         """A value of one of its fields, as a person would write it."""
         return str(value)

@@ -97,6 +97,13 @@ class ListFeature(Feature):
 
     def _tokens(self, chunk: Chunk) -> tuple[pa.Array, np.ndarray, np.ndarray]:
         listed = chunk.listed(self.name)
+        if len(listed) > 1 and listed[1:].equals(listed[:-1]):  # What a request's rows share is split once.
+            values, _, slots = self._split(listed[:1])
+            rows, places = np.indices((len(listed), len(values))).reshape(2, -1)
+            return values.take(places), rows, slots[places]
+        return self._split(listed)
+
+    def _split(self, listed: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
         for mark in self.other_separators if listed.type == pa.string() else "":
             listed = pc.replace_substring(listed, mark, self.separator)
         return cells.tokens(listed, self.separator, self.slots)

@@ -42,12 +42,6 @@ class LiveFeature(Feature):
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
         return np.concatenate([_matrix(chunk[feature.name]).T[feature._places()] for feature in features])
 
-    def described_fields(self) -> list[Field]:
-        return [item for item in self.fields if item.kind.endswith("_ever")][:2] or self.fields[:1]
-
-    def value_name(self, item: Field, value: Any) -> str:
-        return f"{value:.3g} ({item.kind})"
-
     def onnx_shape(self) -> tuple[int, ...]:
         return (len(self.statistics),)
 

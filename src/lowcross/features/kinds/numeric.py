@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from lowcross.errors import InputError, listing
@@ -32,7 +33,7 @@ class NumericFeature(Feature):
 
     words: list[str] = field(default_factory=list)  # the text that stands for a blank
     offset: float = 0.0  # This is taken off first, where float32 could not tell the numbers apart.
-    raw_durations: bool = False  # Format 1 read a duration as a count of its own unit, and not as seconds.
+    duration_unit: str = "seconds"  # or "own", to read a duration as a count of its type's unit
 
     @classmethod
     def detect(cls, sample: ColumnSample) -> Column | None:
@@ -68,12 +69,15 @@ class NumericFeature(Feature):
                 remedy = "Mend it, leave the cell blank, or take the column as --categorical."
                 raise chunk.error(self.name, index, f"is not a number. {remedy}")
             self.words.append(word)
-            logger.warning(str(chunk.error(self.name, index, "is not a number, and is read as a blank.")))
+            logger.warning(chunk.error(self.name, index, "is not a number, and is read as a blank.").message)
 
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
-        if features[0].raw_durations:
-            chunk = replace(chunk, raw_durations=True)
+        if names := [feature.name for feature in features if feature.duration_unit == "own"]:
+            counts = {
+                name: chunk[name].cast(pa.int64()) for name in names if pa.types.is_duration(chunk[name].type)
+            }
+            chunk = replace(chunk, columns={**chunk.columns, **counts})
         numbers = chunk.stacked_numbers({feature.name: feature.words for feature in features})
         with np.errstate(over="ignore"):
             return (numbers - np.array([[feature.offset] for feature in features])).astype(np.float32)

@@ -1,6 +1,7 @@
-"""Recognises the ids of requests, whose rows belong together and whose values are never met again."""
+"""Recognises a log's requests, which are the rows that were shown together, and its column of times."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,10 +11,12 @@ from lowcross.errors import InputError
 from lowcross.features.index import id_keys
 from lowcross.features.kinds.time import time_form
 from lowcross.features.sample import ColumnSample, name_words
+from lowcross.pipeline.batch import ALONE
 from lowcross.schema.settings import Settings
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
 
+_ODD = 0x5851F42D4C957F2D
 _LEAST_REPEATED = 30  # values that must recur, before anything is said of a column
 _LONGEST_VISIT = 3600  # seconds
 _REQUEST = re.compile(
@@ -24,6 +27,18 @@ _REQUEST = re.compile(
 _PROPERTY = re.compile(
     r"publi|birth|dob|born|sign|regist|releas|join|upload|launch|expir|install|first|last|since"
 )
+
+
+def request_keys(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
+    """A key for each row's request. A row that lacks a value for one of the columns is ALONE."""
+    keys = np.full(len(chunk), ALONE, np.int64)
+    if not all(name in chunk.columns for name in columns):
+        return keys
+    filled = np.ones(len(chunk), bool)
+    for name in columns:
+        hashes = id_keys(chunk.single(name))
+        keys, filled = keys * _ODD + hashes, filled & (hashes != 0)
+    return np.where(filled, keys, ALONE)
 
 
 def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:
@@ -54,7 +69,7 @@ def find_clock(chunk: Chunk, settings: Settings) -> tuple[str | None, np.ndarray
         for name, seconds in clocks.items()
         # A time that is fixed for each user or item is a property of it.
         if np.isfinite(seconds).mean() > 0.99
-        and not any(never_returns(chunk[own], seconds) for own in entities)
+        and not any(never_returns(chunk[entity], seconds) for entity in entities)
     ]
     if not filled:
         return None, np.empty(0)
@@ -62,22 +77,27 @@ def find_clock(chunk: Chunk, settings: Settings) -> tuple[str | None, np.ndarray
     return finest, clocks[finest]
 
 
-def find_request(chunk: Chunk, settings: Settings, clock: str | None, seconds: np.ndarray) -> str | None:
-    """The column whose equal values mark the rows of one request, if the log's first rows show one."""
-    single = [name for name in chunk.columns if name != clock and not pa.types.is_nested(chunk[name].type)]
-    ids = [
-        name for name in single if name == settings.group or ColumnSample(name, chunk, settings).named_like_id
+def find_request(chunk: Chunk, settings: Settings, clock: str | None, seconds: np.ndarray) -> tuple[str, ...]:
+    """The columns whose equal values mark the rows of one request, if the log's first rows show any."""
+    if settings.request:
+        return (settings.request,)
+    others = (clock, settings.user, settings.item)
+    single = [
+        name for name in chunk.columns if name not in others and not pa.types.is_nested(chunk[name].type)
     ]
     for name in single:
         if _REQUEST.fullmatch(" ".join(name_words(name))) and _repeats(id_keys(chunk[name])):
-            return name
+            return (name,)
     if clock is None:
-        return None
+        return ()
     if settings.group in single and never_returns(chunk[settings.group], seconds):
-        return settings.group
-    if (seconds % 60).any() and _repeats(seconds) and len(np.unique(seconds)) < 0.8 * len(seconds):
-        return clock
-    return next((name for name in ids[:50] if never_returns(chunk[name], seconds)), None)
+        return (settings.group,)
+    moment = (settings.user, clock) if settings.user and settings.user in chunk.columns else (clock,)
+    keys = request_keys(chunk, moment)
+    if (seconds % 60).any() and _repeats(keys) and len(np.unique(keys)) < 0.8 * len(keys):
+        return moment
+    ids = [name for name in single if ColumnSample(name, chunk, settings).named_like_id]
+    return next(((name,) for name in ids[:50] if never_returns(chunk[name], seconds)), ())
 
 
 def _repeats(keys: np.ndarray) -> bool:

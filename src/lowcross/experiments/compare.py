@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowcross.analysis import trees
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.store import Store
 from lowcross.errors import InputError, suggestion
+from lowcross.experiments import trees
 from lowcross.features.outputs import odds
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
@@ -50,7 +50,7 @@ def check_models(names: Sequence[str] | None) -> list[str]:
 
 def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     """Train each model with each seed, and measure it on the test rows, or without any on validation rows."""
-    dataset, given = job.prepare(), job.log.settings
+    dataset, given = job.prepare(), job.settings
     announce(dataset.findings)
     store = _measured(dataset)
     chosen = store.spaced(MOST_ROWS)
@@ -107,9 +107,7 @@ def _measured(dataset: Dataset) -> Store:
 
 def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str, Any], list[_Run]]:
     """The overrides that the first seed's validation prefers, and the runs with them that did not fail."""
-    tries = (
-        regularisations(replace(job.log.settings, model=name), dataset.encoder) if name in MODELS else [{}]
-    )
+    tries = regularisations(replace(job.settings, model=name), dataset.encoder) if name in MODELS else [{}]
     runs = []
     for seed in seeds:
         done = []
@@ -118,7 +116,7 @@ def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str
                 with job.progress.within(f"{name}, seed {seed}"):
                     done.append((_run(job, dataset, name, seed, overrides), overrides))
             except InputError as error:
-                logger.warning(f"a run of {name} with seed {seed} is left out: {error}")
+                logger.warning(f"a run of {name} with seed {seed} is left out: {error.message}")
             finally:
                 shutil.rmtree(job.folder / "run", ignore_errors=True)
         if done:
@@ -129,15 +127,13 @@ def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str
 
 
 def _run(job: Job, dataset: Dataset, name: str, seed: int, overrides: dict[str, Any]) -> _Run:
-    store, focus = _measured(dataset), dataset.labels.index(job.log.settings.focus)
+    store, focus = _measured(dataset), dataset.labels.index(job.settings.focus)
     if name not in MODELS:
         job.progress.start("Growing trees")
         return _Run(
-            *trees.run(
-                name, dataset, store, store.spaced(MOST_ROWS), seed, focus, job.log.settings.negative_rate
-            )
+            *trees.run(name, dataset, store, store.spaced(MOST_ROWS), seed, focus, job.settings.negative_rate)
         )
-    given = replace(job.log.settings, model=name, seed=seed, **overrides)
+    given = replace(job.settings, model=name, seed=seed, **overrides)
     settings, _ = make_plan(given, dataset.encoder, dataset.labels, len(dataset.train))
     started = time.perf_counter()
     trainer = job.trainer(dataset, settings, "run")

@@ -3,16 +3,16 @@
 import shutil
 import time
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from lowcross.dataset.prepare import Dataset
 from lowcross.errors import InputError
-from lowcross.model.scorer import Scorer
+from lowcross.live.memory import LiveMemory
+from lowcross.model.trained import TrainedModel
 from lowcross.network.spec import CROSS_MODELS
 from lowcross.progress import logger
 from lowcross.schema.settings import ResolvedSettings
@@ -20,6 +20,7 @@ from lowcross.training.history import selection_score
 from lowcross.training.job import Job
 from lowcross.training.loop import Trainer
 from lowcross.training.plan import make_plan
+from lowcross.training.run import finished_model, measure
 
 Trial = dict[
     str, Any
@@ -72,15 +73,15 @@ def tune(
     fixed: Collection[str],
     deadline: float,
     trials: list[Trial],
-    record: Callable[[Scorer | None, Dataset], None],
+    record: Callable[[TrainedModel | None, LiveMemory | None], None],
 ) -> None:
     """Add to `trials` until the monotonic clock reaches `deadline`.
 
     After each trial `record` is called, with the model if it is the best so far.
     """
-    dataset, given = job.prepare(), job.log.settings
+    dataset, given = job.prepare(), job.settings
     default, plan = make_plan(given, dataset.encoder, dataset.labels, len(dataset.train))
-    job.progress.planned(plan)
+    job.progress.planned(asdict(plan))
     probed = job.probe(dataset, default)
     given, default = replace(given, **probed), replace(default, **probed)
     space = _space(default, fixed)
@@ -97,13 +98,15 @@ def tune(
             with job.progress.within(f"trial {len(trials)}"):
                 trial |= _run(trainer, asked, deadline)
             better = trial.get("merit", best) > best or not trials
-            scorer = job.finish(trainer, plan) if better else None
-            if scorer:  # for its config file, and for --init
-                scorer.provenance.given.update(probed | asked.params)
+            model = (
+                finished_model(job, dataset, measure(job, trainer, plan), probed | asked.params)
+                if better
+                else None
+            )
         except InputError as error:  # the trial diverged, or does not fit in --memory
             if not trials:
                 raise
-            trial, scorer = trial | {"state": "failed", "error": str(error)}, None
+            trial, model = trial | {"state": "failed", "error": error.message}, None
         shutil.rmtree(job.folder / "trial", ignore_errors=True)
         if trial["state"] == "complete":
             study.tell(asked, trial["merit"])
@@ -111,8 +114,8 @@ def tune(
             study.tell(asked, state=TrialState.PRUNED if trial["state"] == "pruned" else TrialState.FAIL)
         trials.append(trial)
         outcome = f", validation log loss {trial['logloss']:.4f}" if "logloss" in trial else ""
-        logger.info(f"Trial {trial['number']}: {trial['state']}{outcome}{', the best so far' * bool(scorer)}")
-        record(scorer, dataset)
+        logger.info(f"Trial {trial['number']}: {trial['state']}{outcome}{', the best so far' * bool(model)}")
+        record(model, dataset.live)
 
 
 def _run(trainer: Trainer, asked: optuna.Trial, deadline: float) -> Trial:

@@ -1,0 +1,58 @@
+"""The commands that change a model folder without training: `observe` and `swap`."""
+
+from contextlib import suppress
+from typing import Any
+
+from lowcross.api.model import load
+from lowcross.errors import InputError, listing
+from lowcross.files import AnyPath, as_path, locked
+from lowcross.model import folder
+from lowcross.progress import Progress, logger
+
+
+def observe_in_place(
+    path: AnyPath,
+    data: Any,
+    *,
+    join: Any = None,
+    encoding: str = "utf-8",
+    progress: Progress | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Let the model in a folder observe some rows, and replace the folder in one move."""
+    place = as_path(path).resolve()
+    identity, lock = folder.model_id(place), place.with_name(f".{place.name}.observing")
+    lock.mkdir(exist_ok=True)
+    try:
+        with locked(lock):
+            model = load(place, join=join, encoding=encoding, progress=progress)
+            result, report = model.observe(data, encoding=encoding, **options), place / folder.REPORT
+            if join and any(table["unknown"] > 0.95 * table["rows"] for table in result["joins"]):
+                raise InputError(
+                    f"a side table has hardly any of these rows' keys, so {path} is left as it is."
+                )
+            if folder.model_id(place) != identity:
+                raise InputError(
+                    f"{path} was replaced meanwhile, and is left as it is. Run the command again."
+                )
+            page = report.read_text(encoding="utf-8") if report.exists() else model._report().page()
+            folder.save_model(
+                model._trained, model._live, place, lambda name: page.replace(identity, name), overwrite=True
+            )
+    except TimeoutError:
+        raise InputError(f"another command is adding rows to {path}. Wait for it.") from None
+    return result
+
+
+def swap(new: AnyPath, path: AnyPath) -> dict[str, Any]:
+    """Put a copy of one model folder in the place of another, which is kept beside it."""
+    place = as_path(path)
+    after, before = load(new)._trained.pipeline, None
+    with suppress(InputError):  # A damaged model is a good reason to go back.
+        before = load(place)._trained.pipeline
+    if before and (lacking := [name for name in after.columns if name not in before.columns]):
+        logger.warning(f"the new model needs {listing(lacking)}, which requests for the old one may lack.")
+    if before and before.live and not after.live:
+        logger.warning("the new model has no live features, so its server will refuse events.")
+    folder.swap_in(as_path(new), place)
+    return {"model": folder.model_id(place), "previous": str(folder.previous_of(place))}

@@ -1,0 +1,74 @@
+"""A trained model, which never changes. Its live state stands beside it, in a `LiveMemory`."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from lowcross.features.background import Background
+from lowcross.features.label import Labels
+from lowcross.features.outputs import blend_weights
+from lowcross.features.seen import SeenRows
+from lowcross.model.provenance import Provenance
+from lowcross.model.reasons import Reasons
+from lowcross.model.report import Report
+from lowcross.model.scorer import Scorer
+from lowcross.model.swaps import Swaps
+from lowcross.pipeline.joins import replace_tables
+from lowcross.pipeline.pipeline import Pipeline
+from lowcross.schema.config import parse_options
+from lowcross.schema.settings import ResolvedSettings
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedModel:
+    """The pipeline takes raw rows to the network's inputs, and the scorer takes those to the outputs."""
+
+    pipeline: Pipeline
+    scorer: Scorer
+    background: Background
+    seen: SeenRows
+    report: Report
+    provenance: Provenance
+    explanation: dict[str, Any] | None = None  # for the HTML report, which is all that the folder keeps of it
+
+    @property
+    def settings(self) -> ResolvedSettings:
+        return self.scorer.settings
+
+    @property
+    def labels(self) -> Labels:
+        return self.scorer.labels
+
+    def blending(self, blend: Any) -> "TrainedModel":
+        """The same model with another --blend, unless that is None."""
+        if blend is None:
+            return self
+        settings = replace(self.settings, **parse_options({"blend": blend}))
+        blend_weights(self.labels, settings.blend)
+        return replace(self, scorer=replace(self.scorer, settings=settings))
+
+    def joining(self, join: Any, encoding: str = "utf-8") -> "TrainedModel":
+        """The same model with newer side tables, unless there are none."""
+        if join is None:
+            return self
+        tables = replace_tables(self.pipeline.tables, join, encoding)
+        return replace(self, pipeline=replace(self.pipeline, tables=tables))
+
+    def shares_events_with(self, other: "TrainedModel") -> bool:
+        """Whether either's live state could serve the other, as with a model and its successor."""
+        spec = self.pipeline.live
+        return bool(spec and spec == other.pipeline.live and self.labels.same_outcomes(other.labels))
+
+    def reasons(self, label: str | None = None) -> Reasons:
+        """What explains a label's logit, or the blended score."""
+        if (name := self.scorer.explained(label)) not in self._reasons:
+            swaps = Swaps(self.pipeline, partial(self.scorer.explained_output, name))
+            self._reasons[name] = Reasons(swaps, self.background)
+        return self._reasons[name]
+
+    @cached_property
+    def _reasons(self) -> dict[str, Reasons]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reasons"}

@@ -1,0 +1,134 @@
+"""The one way from raw rows to the network's inputs, for training, scoring, evaluating and serving.
+
+    raw rows ─► join side tables ─► add live features ─► encode
+
+`dataset.fit` fits the stages in this order, each on what the ones before it give.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from lowcross.features import storage
+from lowcross.features.encoder import Encoded, Encoder
+from lowcross.live.memory import LiveMemory
+from lowcross.live.spec import LiveSpec
+from lowcross.live.timeline import Timeline
+from lowcross.pipeline.batch import AnyBatch, Batch
+from lowcross.pipeline.requests import request_keys
+from lowcross.pipeline.side_tables import SideTable
+from lowcross.stored import Files, write_json
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.source import Source
+
+FILE = "pipeline.json"
+
+# What live features read: a model's state as it stands, or what each row of a log saw in a walk through it.
+Events = LiveMemory | Timeline | None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The fitted stages. Applying them changes nothing, so several threads may do that at once."""
+
+    request: tuple[str, ...] = ()  # the columns whose equal values mark the rows of one request
+    tables: tuple[SideTable, ...] = ()
+    live: LiveSpec | None = None
+    encoder: Encoder = field(default_factory=lambda: Encoder([], []))
+
+    # Which columns are needed
+
+    @cached_property
+    def joined(self) -> list[str]:
+        """The columns that the side tables give."""
+        return [name for table in self.tables for name in table.columns]
+
+    @cached_property
+    def needs(self) -> list[str]:
+        """The columns that the encoder's inputs come from, whether a row has them or a side table."""
+        return self.sources_of(self.encoder.inputs)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """The columns that a row must have."""
+        return [name for name in self.needs if name not in self.joined]
+
+    def sources_of(self, names: Collection[str]) -> list[str]:
+        """These columns, with what live ones are computed from in their place, and the keys to join by."""
+        computed = self.live.columns if self.live else []
+        sources = dict.fromkeys(name for name in names if name not in computed)
+        if self.live and len(sources) < len(set(names)):
+            sources |= dict.fromkeys(self.live.needs)
+        for table in reversed(self.tables):
+            if not table.columns.keys().isdisjoint(sources):
+                sources[table.key] = None
+        return list(sources)
+
+    def raw_columns(self, names: Collection[str], has: Callable[[str], bool]) -> list[str]:
+        """What to read of a log for these columns. It may lack a key if it has all that the key gives."""
+        sources = self.sources_of(names)
+        lacking = {name for name in names if not has(name)}
+        required = {*names, *self.sources_of(lacking)}.difference(self.joined)
+        return [name for name in sources if name in required or has(name)]
+
+    def credited_columns(self) -> dict[str, tuple[str, ...]]:
+        """For each of the encoder's inputs, the raw columns that an explanation credits it to."""
+        computed = self.live.sources if self.live else {}
+        return {name: computed.get(name, (name,)) for name in self.encoder.inputs}
+
+    # Applying the stages
+
+    def batches(self, chunks: Iterable[Chunk]) -> Iterator[Batch]:
+        """The raw chunks of one log as batches. If they lack the request's columns, each row stands alone."""
+        start = 0
+        for chunk in chunks:
+            yield Batch(chunk, start + np.arange(len(chunk)), request_keys(chunk, self.request))
+            start += len(chunk)
+
+    def complete(self, batch: AnyBatch, names: Collection[str], events: Events = None) -> AnyBatch:
+        """The batch with those of the named columns that side tables and live features give."""
+        if self.tables:
+            wanted = set(self.sources_of(names))
+            for number, table in enumerate(self.tables):
+                batch = table.join(batch, wanted, number)
+        if events is None:
+            return batch
+        if isinstance(events, Timeline):
+            return batch.with_columns(events.spec.as_columns(events.readings(batch.places)))
+        values = events.spec.values(batch.chunk)
+        batch = replace(batch, times=values[events.spec.time])
+        return batch.with_columns(events.spec.as_columns(events.state.read(values)))
+
+    def apply(self, batch: AnyBatch, events: Events, also: Sequence[str] = ()) -> tuple[AnyBatch, Encoded]:
+        """Run every stage. The batch that comes back has the encoder's inputs, and the columns in `also`."""
+        batch = self.complete(batch, [*self.encoder.inputs, *also], events)
+        return batch, self.encoder.encode(batch.chunk)
+
+    def read(self, source: Source, names: Collection[str], events: Events = None) -> Iterator[Batch]:
+        """Every row of a source, with the named columns."""
+        chunks = source.chunks(self.raw_columns(names, source.has))
+        return (self.complete(batch, names, events) for batch in self.batches(chunks))
+
+    # Saving
+
+    def save(self, folder: Path) -> None:
+        """Write every stage."""
+        live = self.live and asdict(self.live)
+        write_json(folder / FILE, {"request": self.request, "tables": len(self.tables), "live": live})
+        for number, table in enumerate(self.tables):
+            table.save(folder / f"side-{number}.arrow")
+        storage.save_encoder(self.encoder, folder)
+
+    @classmethod
+    def load(cls, files: Files) -> "Pipeline":
+        """Read what `save` wrote."""
+        saved = files[FILE]
+        return cls(
+            tuple(map(str, saved["request"])),
+            tuple(SideTable.load(files[f"side-{number}.arrow"]) for number in range(saved["tables"])),
+            saved["live"] and LiveSpec(**saved["live"]),
+            storage.load_encoder(files),
+        )

@@ -1,0 +1,94 @@
+"""Takes raw rows through a model. The library, the command and the server all score rows here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from lowcross.features.encoder import Encoded
+from lowcross.live.memory import LiveMemory
+from lowcross.model.trained import TrainedModel
+from lowcross.pipeline.batch import Batch
+from lowcross.pipeline.events import event_columns, replay
+from lowcross.pipeline.pipeline import Events
+from lowcross.pipeline.tally import Tally
+from lowcross.progress import Progress, logger
+from lowcross.schema.findings import Finding
+from lowcross.scoring.drift import Drift
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.source import Source
+from lowcross.tables.spool import SpooledSource
+from lowcross.threads import streamed
+
+
+class ScoredBatch(NamedTuple):
+    """A batch that has been through every stage and the network."""
+
+    raw: Batch  # as it came
+    batch: Batch
+    encoded: Encoded
+    logits: np.ndarray  # (rows, labels)
+
+
+def score(model: TrainedModel, raw: Batch, events: Events, also: Sequence[str] = ()) -> ScoredBatch:
+    """Score raw rows. The batch that comes back also has the columns in `also`."""
+    batch, encoded = model.pipeline.apply(raw, events, also)
+    return ScoredBatch(raw, batch, encoded, model.scorer.logits(encoded.codes, encoded.values))
+
+
+class ScoringPass:
+    """One pass of a model over some raw chunks. It notices unknown keys, stale events and drift."""
+
+    def __init__(
+        self, model: TrainedModel, chunks: Iterable[Chunk], events: Events, also: Sequence[str] = ()
+    ) -> None:
+        self.model, self._chunks, self._events, self._also = model, chunks, events, also
+        self.tally, self._drift = Tally(model.pipeline, events), Drift(model.pipeline.encoder)
+
+    def run(self, progress: Progress) -> Iterator[ScoredBatch]:
+        """The scored rows, in order."""
+        progress.start("Scoring")
+        batches = self.model.pipeline.batches(self._chunks)
+        with closing(
+            streamed(lambda batch: score(self.model, batch, self._events, self._also), batches)
+        ) as results:
+            for scored in results:
+                self.tally.add(scored.batch)
+                self._drift.add(scored.encoded, scored.batch.chunk)
+                yield scored
+                progress.advance(len(scored.batch))
+
+    def findings(self) -> list[Finding]:
+        """What was wrong with the rows so far."""
+        return self.tally.findings() + self._drift.findings()
+
+
+def columns_to_read(model: TrainedModel, source: Source, also: Sequence[str], replaying: bool) -> list[str]:
+    """The raw columns that scoring a source takes."""
+    pipeline = model.pipeline
+    events = event_columns(pipeline, model.labels, source) if replaying and pipeline.live else []
+    names = [*pipeline.encoder.inputs, *also, *events, *filter(source.has, pipeline.request)]
+    return pipeline.raw_columns(names, source.has)
+
+
+def prepare_source(
+    model: TrainedModel,
+    live: LiveMemory | None,
+    source: Source,
+    replaying: bool,
+    progress: Progress,
+    also: Sequence[str] = (),
+) -> tuple[Iterator[Chunk], Events]:
+    """A source's raw chunks, and the events that they see: the model's and, in a replay, the log's."""
+    names = columns_to_read(model, source, also, replaying)
+    if not (live and replaying):
+        return source.chunks(names), live
+    source = SpooledSource(source, progress.track("Reading", source.chunks(names)))
+    timeline, is_old = replay(model.pipeline, model.labels, live, source, progress)
+    if is_old:
+        logger.warning(
+            "these rows are as old as those that the model learned from, so the replay starts from no"
+            " events at all. If the model trained on them, their scores flatter it."
+        )
+    return source.chunks(names), timeline

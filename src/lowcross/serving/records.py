@@ -1,0 +1,199 @@
+"""Reads the JSON objects in a body as a batch of raw rows."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lowcross.errors import InputError, listing, suggestion
+from lowcross.features.kinds.time import TimeFeature
+from lowcross.features.label import is_labelled
+from lowcross.model.trained import TrainedModel
+from lowcross.pipeline.batch import Batch
+from lowcross.tables import times
+from lowcross.tables.chunk import Chunk, folded
+from lowcross.tables.records import RecordChunk
+
+CONTEXT = "context"
+_ONE_REQUEST = 1  # the key that the candidates of a /rank share
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+
+Record = dict[str, Any]
+Columns = Mapping[str, bool]  # the columns that a request may have, and whether each may hold lists
+
+
+@dataclass(frozen=True)
+class BodyChunk(RecordChunk):
+    """An error names its place as a path in the JSON, so it counts from 0 as the ranking's `index` does."""
+
+    context: Record = field(default_factory=dict)
+
+    def place(self, index: int) -> str:
+        return CONTEXT if self.origin == CONTEXT else f"{self.origin}[{self.rows[index] - 1}]"
+
+    def error(self, name: str, index: int, problem: str) -> InputError:
+        cells = self.columns[name]
+        if name in self.context and (not isinstance(cells, list) or cells[index] is self.context[name]):
+            return _chunk([self.context], {name: True}, CONTEXT).error(name, 0, problem)
+        return super().error(name, index, problem)
+
+
+def _columns(model: TrainedModel, names: Iterable[str]) -> Columns:
+    lists = {name for name, feature in model.pipeline.encoder.features.items() if feature.POOLED}
+    return {name: name in lists for name in names}
+
+
+def _now(model: TrainedModel, now: float) -> Record:
+    """The cell that stands in for a row's missing time."""
+    feature = model.pipeline.encoder.features.get(model.settings.time or "")
+    if spec := model.pipeline.live:
+        name, naive = spec.time, spec.naive
+        seconds = spec.clock(now)
+    elif isinstance(feature, TimeFeature):
+        name, naive = feature.name, feature.zoning == "naive"
+        seconds = times.clock(now, naive)
+    else:
+        return {}
+    zone = "" if naive else "Z"
+    return {name: None if seconds is None else f"{np.datetime64(int(1000 * seconds), 'ms')}{zone}"}
+
+
+def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]:
+    """The records, with `now` in those that lack the time column or, with `blanks_too`, leave it blank."""
+    for name in now:
+        records = [
+            row | now if name not in row or (blanks_too and row[name] is None) else row for row in records
+        ]
+    return records
+
+
+def read_rows(records: list[Any], model: TrainedModel) -> Batch:
+    """Rows that each hold every column, or the key by which a side table gives it."""
+    pipeline = model.pipeline
+    columns = _columns(model, [*pipeline.needs, *pipeline.request])
+    named = _timed(
+        _with_model_names(records, columns, "rows"), _now(model, time.time()), blanks_too=bool(pipeline.live)
+    )
+    _require(named, set(pipeline.columns), columns, "rows")
+    return next(pipeline.batches([_chunk(named, _sent(columns, named, pipeline.columns), "rows")]))
+
+
+def read_candidates(context: Any, records: list[Any], model: TrainedModel) -> Batch:
+    """The rows of one request. Each takes the columns that it lacks from the context."""
+    pipeline = model.pipeline
+    columns = _columns(model, pipeline.needs)
+    if not isinstance(context, dict):
+        raise InputError('"context" must be an object of the columns that all candidates share.')
+    shared = _renamed(context, _model_names(context, columns, CONTEXT))
+    (shared,) = _timed([shared], _now(model, time.time()), blanks_too=bool(pipeline.live))
+    named = _with_model_names(records, columns, "candidates")
+    for index, (record, row) in enumerate(zip(records, named, strict=True)):
+        if record and not row:
+            hint = suggestion(next(iter(record))[:100], columns)
+            raise InputError(f"candidates[{index}]: none of its columns is the model's. {hint}")
+    _require(named, set(pipeline.columns) - shared.keys(), columns, "candidates")
+    sent = _sent(columns, named, set(pipeline.columns) - shared.keys())
+    common, first = _chunk([shared], _sent(columns, [shared], ()), CONTEXT), np.zeros(len(named), np.int32)
+    chunk = _chunk(named, sent, "candidates", shared)
+    repeated = {name: common[name].take(first) for name in shared if name not in sent}
+    return Batch.of(chunk, _ONE_REQUEST).with_columns(repeated)
+
+
+def read_outcomes(records: list[Any], model: TrainedModel, received: float) -> Chunk:
+    """Labelled rows, joined. Of the columns that live features read, each must have the user and the item."""
+    pipeline, labels, spec = model.pipeline, model.labels, model.pipeline.live
+    assert spec
+    columns = _columns(model, [*pipeline.sources_of(spec.needs), *labels.columns])
+    named = _timed(_with_model_names(records, columns, "rows"), _now(model, received), blanks_too=True)
+    _require(named, set(filter(None, [spec.user, spec.item])) - set(pipeline.joined), columns, "rows")
+    raw = _chunk(named, _sent(columns, named, columns.keys() - pipeline.joined), "rows")
+    chunk = pipeline.complete(Batch.of(raw), columns).chunk
+    if len(blank := np.flatnonzero(~is_labelled(labels.read(chunk)))):
+        raise InputError(
+            f"{chunk.place(blank[0])} has no label. Send an event once its outcome is known,"
+            f" with a value for {' or '.join(map(repr, labels.columns))}."
+        )
+    return chunk
+
+
+def missing_columns(records: list[Record], model: TrainedModel) -> list[str]:
+    """The labels and the keys' columns that no event has. The counts that need them do not move."""
+    pipeline = model.pipeline
+    assert pipeline.live
+    sent = set(map(folded, set[str]().union(*records)))
+    needed = [name for name in pipeline.sources_of(pipeline.live.needs[1:]) if name not in pipeline.joined]
+    return [name for name in (*needed, *model.labels.columns) if records and folded(name) not in sent]
+
+
+def _sent(columns: Columns, records: list[Record], always: Iterable[str]) -> Columns:
+    """Those of the columns that any record has, and those that are `always` needed."""
+    names = set(always).union(*records)
+    return {name: lists for name, lists in columns.items() if name in names}
+
+
+def _model_names(keys: Iterable[str], columns: Columns, place: str) -> dict[str, str]:
+    """The model's column for each key that has one. As in a file, an exact name wins over another case."""
+    names = {key: key for key in keys if key in columns}
+    free: dict[str, list[str]] = {}
+    for name in columns.keys() - names.keys():
+        free.setdefault(folded(name), []).append(name)
+    matches = [(key, name) for key in keys if key not in columns for name in free.get(folded(key), ())]
+    key_uses, name_uses = Counter(key for key, _ in matches), Counter(name for _, name in matches)
+    if unclear := sorted({name for key, name in matches if key_uses[key] > 1 or name_uses[name] > 1}):
+        raise InputError(
+            f"{place}: letter case alone leaves it unclear which key is column {listing(unclear)}."
+            " Spell the key exactly as the column."
+        )
+    return names | dict(matches)
+
+
+def _renamed(record: Record, names: Mapping[str, str]) -> Record:
+    return {name: record[key] for key, name in names.items()}
+
+
+def _with_model_names(records: list[Any], columns: Columns, origin: str) -> list[Record]:
+    """The records under the model's column names. One that has none of those columns becomes empty."""
+    named = []
+    known: dict[tuple[str, ...], dict[str, str] | None] = {}  # None if these keys need no renaming
+    for index, record in enumerate(records):
+        if not isinstance(record, dict):
+            raise InputError(f"{origin}[{index}]: a row must be an object of columns and values.")
+        if (keys := tuple(record)) not in known:
+            names = _model_names(keys, columns, f"{origin}[{index}]")
+            known[keys] = None if names and list(names) == list(names.values()) else names
+        renaming = known[keys]
+        named.append(record if renaming is None else _renamed(record, renaming))
+    return named
+
+
+def _require(records: list[Record], needed: set[str], order: Iterable[str], origin: str) -> None:
+    for index, record in enumerate(records):
+        if not record.keys() >= needed:
+            missing = listing(name for name in order if name in needed and name not in record)
+            raise InputError(
+                f"{origin}[{index}]: column {missing} is missing. Send its value, or null for a blank."
+            )
+
+
+def _chunk(records: list[Record], columns: Columns, origin: str, context: Record | None = None) -> BodyChunk:
+    """The records' columns. A cell that a record lacks is the context's, or else a blank."""
+    context = context or {}
+    cells_of = {}
+    for name in columns:
+        otherwise = context.get(name)
+        cells_of[name] = [row.get(name, otherwise) for row in records]
+    chunk = BodyChunk(cells_of, origin, np.arange(1, len(records) + 1), context=context)
+    for name, cells in cells_of.items():
+        if _SCALARS.issuperset(map(type, cells)):
+            continue
+        lists = columns[name]
+        for index, cell in enumerate(cells):
+            if not _SCALARS.issuperset(map(type, cell if lists and isinstance(cell, list) else [cell])):
+                or_list = ", or a list of them" if lists else ""
+                raise InputError(
+                    f"{chunk.place(index)}, column {name!r}: send a string, a number or null{or_list}."
+                )
+    return chunk

@@ -1,0 +1,73 @@
+"""Keeps rows as they were parsed, so that a job which needs several passes reads its files only once."""
+
+import mmap
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile, gettempdir
+
+import numpy as np
+import pyarrow as pa
+
+from lowcross.files import writing
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.header import find_column
+from lowcross.tables.source import Source
+
+MEMORY_BYTES = 16 << 20  # A shorter spool never reaches the disk.
+
+
+class Spool:
+    """A list of record batches. Past the first few, they lie in a temporary file that has no name."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder or Path(gettempdir())
+        self._batches: list[pa.RecordBatch | tuple[int, int]] = []  # a batch, or its offset and size
+        self._bytes = 0
+        self._file = TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, batch: pa.RecordBatch) -> None:
+        """Keep one more batch."""
+        self._bytes += batch.get_total_buffer_size()
+        if self._bytes <= MEMORY_BYTES:
+            self._batches.append(batch)
+            return
+        with writing(self._folder):
+            self._file.write(bytes(-self._file.tell() % mmap.ALLOCATIONGRANULARITY))
+            offset = self._file.tell()
+            with pa.ipc.new_stream(self._file, batch.schema) as stream:
+                stream.write(batch)
+            self._file.flush()
+        self._batches.append((offset, self._file.tell() - offset))
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        """The batches in order. Each is mapped into memory, so a column that is not used is not read."""
+        for entry in self._batches:
+            if isinstance(entry, tuple):
+                mapped = mmap.mmap(self._file.fileno(), entry[1], offset=entry[0], access=mmap.ACCESS_READ)
+                entry = pa.ipc.open_stream(pa.py_buffer(mapped)).read_next_batch()
+            yield entry
+
+
+class SpooledSource(Source):
+    """Stands in for a source, of which it holds some chunks."""
+
+    def __init__(self, source: Source, chunks: Iterable[Chunk], folder: Path | None = None) -> None:
+        vars(self).update(vars(source))
+        self._spool = Spool(folder)
+        self._headers: list[Chunk] = []  # each chunk without its cells and the numbers of its rows
+        for chunk in chunks:
+            self._spool.append(pa.record_batch([chunk.rows, *chunk.columns.values()], ["", *chunk.columns]))
+            self._headers.append(replace(chunk, columns={}, rows=np.empty(0)))
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for header, batch in zip(self._headers, self._spool, strict=True):
+            places = {name: place for place, name in enumerate(batch.schema.names) if place}
+            spelled = {name: find_column(name, places, header.origin) for name in names}
+            columns = {name: batch.column(places[spelling]) for name, spelling in spelled.items()}
+            yield replace(header, columns=columns, rows=np.array(batch.column(0)))
+
+    def report_omissions(self, blank_labels: int) -> None:
+        """Whoever filled the spool has reported them."""
