@@ -17,16 +17,18 @@ from safetensors.numpy import load_file, save_file
 
 import lowcross
 from lowcross.files import digest
-from lowcross.model.folder import FILES, MANIFEST
+from lowcross.model.folder import MANIFEST
 
 VALUES = [-1, 0, 1, 2, 40_000, 10**12, 10**400, 0.5, 1.0, 3e38, 1e300, float("nan"), float("inf"), None, True]
 VALUES += ["", "x", "(", "\ud800", "auto", "multi", "time", "numeric", [], [[]], [1], ["x"], {}, {"x": 1}]
+FILES = [f"{name}.json" for name in ("settings", "encoder", "labels", "pipeline", "training")]
+FILES += [f"{name}.safetensors" for name in ("encoder", "weights", "seen")]
 
 
 def sign(folder):
     """Mend the checksums."""
     manifest = json.loads((folder / MANIFEST).read_text())
-    manifest["sha256"] = {name: digest(folder / name) for name in FILES}
+    manifest["sha256"] = {name: digest(folder / name) for name in manifest["sha256"]}
     (folder / MANIFEST).write_text(json.dumps(manifest))
 
 

@@ -13,7 +13,7 @@ from nbclient import NotebookClient
 from support import clicks, python, quick
 
 import lowcross
-from lowcross.errors import in_callers_terms
+from lowcross.errors import in_keywords
 
 ROOT = Path(__file__).parents[1]
 
@@ -83,7 +83,7 @@ def test_errors_and_warnings_name_keywords(caplog):
     ],
 )
 def test_flags_become_keywords(written, read):
-    assert in_callers_terms(written) == read
+    assert in_keywords(written) == read
 
 
 def test_results_are_dicts_still(model):

@@ -41,6 +41,14 @@ class InputError(_WrittenWithFlags, ValueError):
     """Something is wrong with the data, a setting or a model folder. The message gives the remedy."""
 
 
+class Refusal(InputError):
+    """A bad call to the server whose status is not the usual 422."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class MissingExtra(InputError, ImportError):
     """An optional dependency is needed."""
 

@@ -8,9 +8,11 @@ import json
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from lowcross.arrays import Arrays
 from lowcross.features.counters import OWNER_BITS, new_salts
+from lowcross.features.label import spellings
 from lowcross.schema.presets import PRESETS
 from lowcross.schema.settings import Settings
 from lowcross.stored import METADATA, Files
@@ -77,6 +79,9 @@ def _encoder_to_format_2(files: Files) -> None:
     for field in encoder.pop("fields"):
         columns[field["column"]]["fields"].append(field)
     label, rate = encoder.pop("target"), encoder.pop("counter_base_rate")
+    label["positive"], label["negative"] = spellings(
+        pa.array([label["positive"], label["negative"]])
+    ).to_pylist()
     encoder["labels"] = {"weight": label.pop("weight"), "items": [label]}
     encoder["columns"] = list(columns.values())
     encoder["counter_base_rates"] = None if rate is None else [rate]
@@ -105,6 +110,9 @@ def _pipeline_to_format_3(files: Files) -> None:
     for column in files["encoder.json"]["columns"]:
         if column.pop("raw_durations", False):
             column["duration_unit"] = "own"
+    seen = files.setdefault("seen.safetensors", {"keys": np.empty(0, np.int64), "chance": np.array(0.0)})
+    of_format_1 = files.get("training.json", {}).get("origin", {}).get("fingerprints")
+    seen["complete"] = np.array(bool(len(seen["keys"])) and not of_format_1)
     spec = None
     if state := files.get("live.safetensors"):
         description = json.loads(state[METADATA]["live"])

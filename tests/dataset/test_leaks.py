@@ -72,17 +72,16 @@ def impressions(name):
 
 
 @pytest.mark.parametrize("name", ["impression_id", "token"])
-def test_a_random_split_keeps_requests_whole_and_tells_what_the_newest_rows_give(name, tmp_path):
+def test_a_random_split_keeps_requests_whole(name):
     log = impressions(name).astype({name: str}).sample(frac=1, random_state=0)
     log[name] = "r" + log[name]
-    model = quick(log, group=name, epochs=6, out=tmp_path / "model")
+    model = quick(log, group=name, epochs=6, time=False)
     report = model.report
     assert name not in model.columns and report["training_rows"] % 5 == report["test"]["rows"] % 5 == 0
-    assert report["test"]["auc"] < 0.7 and report["newest"]["rows"] == pytest.approx(1200, abs=10)
-    assert "The split was random" in (tmp_path / "model/report.html").read_text()
+    assert report["test"]["auc"] < 0.7 and report["split"] == {"time": None, "request": name}
 
 
-def test_a_random_split_that_flatters_is_a_finding():
+def test_a_log_with_times_is_split_by_time_unless_that_is_turned_off(run):
     random = np.random.default_rng(0)
     hour = np.sort(random.integers(200, size=6000))
     item = hour + random.integers(3, size=6000)
@@ -90,10 +89,16 @@ def test_a_random_split_that_flatters_is_a_finding():
     log = pd.DataFrame(
         {"at": time, "item_id": item, "click": random.random(6000) < random.beta(1, 2, 203)[item]}
     )
-    report = quick(log, epochs=5).report
-    assert report["test"]["auc"] > 0.7 and report["newest"]["auc"] < 0.65
-    assert "random-split" in [item["check"] for item in report["findings"]]
-    assert "newest" not in quick(log, time="at").report
+    model = quick(log, epochs=5)
+    assert model.report["test"]["auc"] < 0.6 and model.settings["time"] == "at"
+    np.testing.assert_array_equal(model.predict(log), quick(log, epochs=5, time="at").predict(log))
+    log.to_csv("log.csv", index=False)
+    flattered = run(
+        "train", "log.csv", "--label", "click", "--no-time", "--out", "model", *QUICK_FLAGS, "--json"
+    ).json
+    assert flattered["test"]["auc"] > 0.7 and flattered["split"]["time"] is None
+    assert lowcross.plan(log, config="model/config.toml")["settings"]["time"] is False
+    assert lowcross.plan(log, label="click", no_time=True)["settings"]["time"] is False
 
 
 def test_a_user_who_returns_stays_a_feature_in_a_log_that_is_sorted_by_user():

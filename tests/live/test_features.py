@@ -198,7 +198,7 @@ def test_plan_explain_and_compare_know_the_new_columns(live):
     plan = lowcross.plan(PAST, label="click", join=TABLES, **LIVE)
     roles = {column["name"]: column["role"] for column in plan["columns"]}
     assert (roles["topic"], roles["live(item_id)"], roles["request_id"]) == ("categorical", "live", "dropped")
-    assert live.explain(LATER)["fields"][0]["name"] == "live(item_id)"
+    assert live.explain(LATER)["fields"][0]["name"] == "item_id"
     found = lowcross.compare(news(4000)[0], label="click", models="lightgbm", seeds=1, **QUICK | LIVE)
     assert found["models"][0]["auc"] > 0.62
 
@@ -212,7 +212,7 @@ def test_the_user_or_the_item_is_enough(only):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"user": "user_id"}, "need --time"),
+        ({"user": "user_id", "time": False}, "need --time"),
         (LIVE | {"item": "user_id"}, "different columns"),
         (LIVE | {"delay": "30d"}, "shorter --delay"),
         (LIVE | {"attend": "user_id=item_id"}, "needs a list"),

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from forgery import sign
+from forgery import FILES, sign
 from hypothesis import given
 from hypothesis import strategies as st
 from support import clicks, python, quick, rich_clicks
@@ -164,7 +164,7 @@ def copy_of(model, tmp_path_factory):
     return lambda: shutil.copytree(original, tmp_path_factory.mktemp("copy") / "model")
 
 
-@given(st.sampled_from(folders.FILES), st.sampled_from(["cut", "flip", "delete"]), st.floats(0, 0.999))
+@given(st.sampled_from(FILES), st.sampled_from(["cut", "flip", "delete"]), st.floats(0, 0.999))
 def test_any_damage_is_a_clear_error(copy_of, name, damage, place):
     path = copy_of() / name
     content = bytearray(path.read_bytes())

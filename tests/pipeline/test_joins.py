@@ -96,3 +96,12 @@ def test_retraining_adds_the_new_items_to_such_a_column_and_keeps_the_old(rememb
 def test_a_column_that_changes_for_one_item_must_be_sent():
     changed = LOGGED.assign(words=LOGGED["words"] + (LOGGED.index == 700))
     assert "words" in quick(changed, join=TOPICS, **LIVE).columns
+
+
+@pytest.mark.parametrize("key", ["", ":item_id"])
+def test_a_log_and_a_table_may_both_lie_in_folders_of_dates(key, joined, tmp_path):
+    for name, frame in {"log": EVENTS, "users": USERS, "items": ITEMS}.items():
+        (folder := tmp_path / name / "dt=2024-03-10").mkdir(parents=True)
+        frame.to_parquet(folder / "part.parquet")
+    model = quick(tmp_path / "log", join=[tmp_path / "users", f"{tmp_path / 'items'}{key}"])
+    np.testing.assert_allclose(model.predict(EVENTS), joined.predict(EVENTS), atol=1e-6)

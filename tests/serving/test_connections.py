@@ -97,10 +97,10 @@ def gate(monkeypatch):
     gate, predict = threading.Event(), answers.predict
     gate.reached = []
 
-    def waiting(scorer, monitor, body):
+    def waiting(served, body):
         gate.reached.append(body)
         assert gate.wait(PATIENCE)
-        return predict(scorer, monitor, body)
+        return predict(served, body)
 
     monkeypatch.setattr(answers, "predict", waiting)
     return gate

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import quick, rich_clicks
 
-from lowcross.features.encoder import Encoder
 from lowcross.serving import answers, bodies
 from lowcross.serving.docs_page import docs_page
 from lowcross.serving.server import create_app
@@ -124,19 +123,13 @@ def test_any_split_between_context_and_candidates_scores_as_whole_rows(client, m
     assert ranked(client, context, []) == []
 
 
-def test_a_long_list_in_the_context_is_read_once(client, model, monkeypatch):
+def test_a_long_list_in_the_context_is_shared_up_to_a_limit(client, model):
     context = ROWS[0] | {"history": [index % 40 for index in range(1000)]}
-    candidates = [{"item": index % 40} for index in range(9999)] + [{"history": [3]}]
+    candidates = [{"item": index % 40} for index in range(999)] + [{"history": [3]}]
     expected = model.predict([context | candidates[0], context | candidates[-1]])
-    encode, read = Encoder.encode, []
-
-    def counting(self, chunk, *arguments, **options):
-        read.extend(len(cell) for cell in chunk.columns["history"] if cell)
-        return encode(self, chunk, *arguments, **options)
-
-    monkeypatch.setattr(Encoder, "encode", counting)
-    assert ranked(client, context, candidates)[::9999] == pytest.approx(expected, abs=1e-6)
-    assert read == [1000, 1]
+    assert ranked(client, context, candidates)[::999] == pytest.approx(expected, abs=1e-6)
+    body = {"context": context | {"colour": "red" * 100_000}, "candidates": candidates}
+    assert client.post("/rank", json=body).status_code == 413
 
 
 def test_names_match_in_any_letter_case_and_the_candidate_wins(client, model):

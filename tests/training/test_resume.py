@@ -12,6 +12,7 @@ from support import QUICK_FLAGS, clicks, python, quick, rich_clicks
 
 import lowcross
 from lowcross.errors import Interrupted
+from lowcross.progress import Progress
 from lowcross.tables.source import Source
 from lowcross.training import checkpoint, job, workspace
 from lowcross.training.fused import FusedEngine
@@ -193,3 +194,15 @@ def test_renamed_categories_are_other_data(nested):
         ).digests()
 
     assert digests("red", "blue") == digests("red", "blue") != digests("blue", "red")
+
+
+def test_a_run_without_a_folder_keeps_only_its_best_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    kept = []
+
+    class Counting(Progress):
+        def validated(self, record):
+            kept.append((record["best"], len(list(tmp_path.rglob("best-*")))))
+
+    quick(clicks(), epochs=6, progress=Counting())
+    assert sum(best for best, _ in kept) > 2 and {files for _, files in kept} == {1}

@@ -184,7 +184,7 @@ def read_log(
     valid_times = facts[VALID].sampled_times if VALID in facts else None
     if clock and (files.settings.time is False or not clock.suits(facts[TRAIN].sampled_times, valid_times)):
         clock = None
-    settings = replace(files.settings, time=clock.column if clock else None)
+    settings = replace(files.settings, time=clock.column) if clock else files.settings
     if (settings.user or settings.item) and not clock:
         raise InputError(
             "--user and --item turn on live features, which need --time. Name the column of times."

@@ -223,7 +223,7 @@ def _without_recounting(encoder: Encoder, learned: SeenRows, given: SeenRows, tr
     """The encoder of a warm start, with empty counters if it has counted some of the given rows before."""
     counters = encoder.counters
     if not counters or not (
-        learned.learned_share(given) if len(learned.keys) else seem_counted(counters, train)
+        learned.learned_share(given) or (not learned.complete and seem_counted(counters, train))
     ):
         return encoder
     logger.warning(

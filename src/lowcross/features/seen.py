@@ -42,6 +42,7 @@ class SeenRows:
 
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     chance: float = 0.0  # the share of held-out rows that equal one of them, at the most
+    complete: bool = True  # False if the model has also learned from rows of which it kept no hashes
 
     def sampled(self, keys: np.ndarray) -> np.ndarray:
         """Those hashes that are low enough to have been kept."""
@@ -58,7 +59,11 @@ class SeenRows:
         together = SeenRows(self.keys)
         together.add(earlier.keys)
         share, sampled = together.share_of(held_out)
-        return SeenRows(together.keys, min(share + 2 * (share * (1 - share) / max(sampled, 1)) ** 0.5, 1.0))
+        return SeenRows(
+            together.keys,
+            min(share + 2 * (share * (1 - share) / max(sampled, 1)) ** 0.5, 1.0),
+            earlier.complete,
+        )
 
     def share_of(self, other: "SeenRows") -> tuple[float, int]:
         """The share of the other's distinct rows that are among these, and on how many that rests."""
@@ -77,11 +82,13 @@ class SeenRows:
 
     def save(self, folder: Path) -> None:
         """Write the one file."""
-        save_arrays({"keys": self.keys, "chance": np.array(self.chance)}, folder / FILE)
+        save_arrays(
+            {"keys": self.keys, "chance": np.array(self.chance), "complete": np.array(self.complete)},
+            folder / FILE,
+        )
 
     @classmethod
     def load(cls, files: Files) -> "SeenRows":
-        """Read what `save` wrote. Without the file, no row is known."""
-        if FILE not in files:
-            return cls()
-        return cls(files[FILE]["keys"].astype(np.int64).ravel(), float(files[FILE]["chance"]))
+        """Read what `save` wrote."""
+        arrays = files[FILE]
+        return cls(arrays["keys"].astype(np.int64).ravel(), float(arrays["chance"]), bool(arrays["complete"]))

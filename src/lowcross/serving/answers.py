@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.errors import InputError, listing
+from lowcross.errors import InputError, Refusal, listing
 from lowcross.features.outputs import PROBABILITY, SCORE
 from lowcross.live.memory import LiveMemory
 from lowcross.model.reasons import MOST_REASONS
@@ -22,14 +22,6 @@ BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 MAX_ROWS = 10_000
 MAX_EXPLAINED = 100  # rows, since each takes as long as scoring a thousand
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
-
-
-class Refusal(InputError):
-    """A bad request whose status is not the usual 422."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Served(NamedTuple):

@@ -12,11 +12,11 @@ from typing import Any
 
 from safetensors import numpy as safetensors
 
-from lowcross.errors import InputError
+from lowcross.errors import InputError, Refusal
 from lowcross.live.coverage import covered
 from lowcross.live.state import LiveState, Records
 from lowcross.progress import logger
-from lowcross.serving.answers import Answer, Refusal, Served, parse
+from lowcross.serving.answers import Answer, Served, parse
 from lowcross.serving.event_log import Bookmark, EventLog, Unavailable
 from lowcross.serving.records import missing_columns, read_outcomes
 

@@ -3,21 +3,22 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from lowcross.errors import InputError, listing, suggestion
+from lowcross.errors import InputError, Refusal, listing, suggestion
 from lowcross.features.kinds.time import TimeFeature
 from lowcross.features.label import is_labelled
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.tables import times
-from lowcross.tables.chunk import Chunk, folded
+from lowcross.tables.chunk import Chunk, folded, join_arrays
 from lowcross.tables.records import RecordChunk
 
 CONTEXT = "context"
+MAX_SHARED_CHARACTERS = 64 << 20  # of a context, times the number of candidates
 _ONE_REQUEST = 1  # the key that the candidates of a /rank share
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
@@ -29,15 +30,15 @@ Columns = Mapping[str, bool]  # the columns that a request may have, and whether
 class BodyChunk(RecordChunk):
     """An error names its place as a path in the JSON, so it counts from 0 as the ranking's `index` does."""
 
-    context: Record = field(default_factory=dict)
+    context: Chunk | None = None
+    inherited: Mapping[str, np.ndarray] = field(default_factory=dict)  # the rows that have the context's cell
 
     def place(self, index: int) -> str:
         return CONTEXT if self.origin == CONTEXT else f"{self.origin}[{self.rows[index] - 1}]"
 
     def error(self, name: str, index: int, problem: str) -> InputError:
-        cells = self.columns[name]
-        if name in self.context and (not isinstance(cells, list) or cells[index] is self.context[name]):
-            return _chunk([self.context], {name: True}, CONTEXT).error(name, 0, problem)
+        if self.context is not None and name in self.inherited and self.inherited[name][self.rows[index] - 1]:
+            return self.context.error(name, 0, problem)
         return super().error(name, index, problem)
 
 
@@ -95,11 +96,19 @@ def read_candidates(context: Any, records: list[Any], model: TrainedModel) -> Ba
             hint = suggestion(next(iter(record))[:100], columns)
             raise InputError(f"candidates[{index}]: none of its columns is the model's. {hint}")
     _require(named, set(pipeline.columns) - shared.keys(), columns, "candidates")
-    sent = _sent(columns, named, set(pipeline.columns) - shared.keys())
-    common, first = _chunk([shared], _sent(columns, [shared], ()), CONTEXT), np.zeros(len(named), np.int32)
-    chunk = _chunk(named, sent, "candidates", shared)
-    repeated = {name: common[name].take(first) for name in shared if name not in sent}
-    return Batch.of(chunk, _ONE_REQUEST).with_columns(repeated)
+    if len(named) * sum(len(str(cell)) for cell in shared.values()) > MAX_SHARED_CHARACTERS:
+        raise Refusal(413, "the context is too long for so many candidates. Shorten it, or send fewer.")
+    chunk = _chunk(named, _sent(columns, named, set(pipeline.columns) - shared.keys()), "candidates")
+    common = _chunk([shared], _sent(columns, [shared], ()), CONTEXT)
+    merged, inherited = dict(chunk.columns), {}
+    for name in shared:
+        if name in merged:
+            inherited[name] = np.array([name not in row for row in named])
+            cells = join_arrays(name, [common[name], chunk[name]])
+        else:
+            inherited[name], cells = np.ones(len(named), bool), common[name]
+        merged[name] = cells.take(np.where(inherited[name], 0, chunk.rows))
+    return Batch.of(replace(chunk, columns=merged, context=common, inherited=inherited), _ONE_REQUEST)
 
 
 def read_outcomes(records: list[Any], model: TrainedModel, received: float) -> Chunk:
@@ -178,14 +187,9 @@ def _require(records: list[Record], needed: set[str], order: Iterable[str], orig
             )
 
 
-def _chunk(records: list[Record], columns: Columns, origin: str, context: Record | None = None) -> BodyChunk:
-    """The records' columns. A cell that a record lacks is the context's, or else a blank."""
-    context = context or {}
-    cells_of = {}
-    for name in columns:
-        otherwise = context.get(name)
-        cells_of[name] = [row.get(name, otherwise) for row in records]
-    chunk = BodyChunk(cells_of, origin, np.arange(1, len(records) + 1), context=context)
+def _chunk(records: list[Record], columns: Columns, origin: str) -> BodyChunk:
+    cells_of = {name: [row.get(name) for row in records] for name in columns}
+    chunk = BodyChunk(cells_of, origin, np.arange(1, len(records) + 1))
     for name, cells in cells_of.items():
         if _SCALARS.issuperset(map(type, cells)):
             continue

@@ -23,7 +23,7 @@ from fastapi.responses import HTMLResponse
 from prometheus_client.registry import Collector
 
 from lowcross import __version__
-from lowcross.errors import InputError, listing
+from lowcross.errors import InputError, Refusal, listing
 from lowcross.model.scorer import Backend
 from lowcross.progress import logger
 from lowcross.serving import answers, connections
@@ -66,7 +66,7 @@ def _check_sender(request: Request, token: str | None) -> None:
     if token:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), token.encode()):
-            raise answers.Refusal(
+            raise Refusal(
                 401, "events need the header `Authorization: Bearer TOKEN`, with the server's token."
             )
         return
@@ -76,9 +76,7 @@ def _check_sender(request: Request, token: str | None) -> None:
         relayed = any(name in request.headers for name in _RELAY_HEADERS)
         if (getattr(address, "ipv4_mapped", None) or address).is_loopback and not relayed:
             return
-    raise answers.Refusal(
-        403, "without a token, only this machine may send events. Start the server with --token."
-    )
+    raise Refusal(403, "without a token, only this machine may send events. Start the server with --token.")
 
 
 def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
@@ -111,13 +109,13 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
                 waits = lane.turn.locked()
                 async with lane.turn:
                     if waits and await request.is_disconnected():
-                        raise answers.Refusal(400, "the connection closed before the request's turn came.")
+                        raise Refusal(400, "the connection closed before the request's turn came.")
                     work = lane.worker.submit(lambda: handle(served, body.read()))
                     content, rows = await asyncio.wrap_future(work)
             lane.rows.inc(rows)
             status = 200
         except InputError as error:
-            status = error.status if isinstance(error, answers.Refusal) else 422
+            status = error.status if isinstance(error, Refusal) else 422
             content = {"detail": error.message}
             # The worker's future and the error refer to each other, which would keep the parsed body alive.
             traceback.clear_frames(error.__traceback__)
