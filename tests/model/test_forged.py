@@ -21,9 +21,9 @@ def test_a_forged_folder_is_refused_or_scores(folder, tmp_path):
 
 
 def test_a_label_whose_name_is_not_text_is_refused(folder):
-    description = json.loads((folder / "encoder.json").read_bytes())
-    description["labels"]["items"][0]["column"] = 0.5
-    (folder / "encoder.json").write_text(json.dumps(description))
+    description = json.loads((folder / "labels.json").read_bytes())
+    description["items"][0]["column"] = 0.5
+    (folder / "labels.json").write_text(json.dumps(description))
     sign(folder)
     with pytest.raises(lowcross.InputError, match="labels are impossible"):
         lowcross.load(folder)

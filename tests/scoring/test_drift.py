@@ -13,7 +13,7 @@ def drifted(model, rows, caplog):
 
 
 def shop(rows, seed):
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(seed + 100)
     start = pd.Timestamp("2024-03-01") + pd.to_timedelta(random.integers(30, size=rows), "D")
     return clicks(rows, seed).assign(
         price=random.lognormal(3, 1, rows).round(2),

@@ -78,7 +78,7 @@ class TimeFeature(Feature):
         return sampled, seconds[np.isfinite(seconds)]
 
     def drift(self, chunk: Chunk) -> str:
-        if not self.hours or not len(chunk):
+        if len(self.hours) != 24 or len(self.span) != 2 or not len(chunk):
             return ""
         first = chunk.single(self.name)[:_SAMPLE].drop_null()
         if len(first) and {self.zoning, given := times.zoning(first, self.form)} == {"naive", "offset"}:
