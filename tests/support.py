@@ -13,6 +13,7 @@ import pyarrow as pa
 import lowcross
 from lowcross import synthetic
 from lowcross.dataset.log_files import open_log
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import Progress
 from lowcross.schema.config import parse_options, with_preset
 from lowcross.tables import cells
@@ -97,6 +98,14 @@ def cells_of(data, names=None, read=cells.text, **options):
             column += (values if pa.types.is_nested(values.type) else read(values)).to_pylist()
     source.report_omissions(0)
     return found
+
+
+def joined_rows(data, join=None, **options):
+    """A log's rows as training reads them, with the columns of its side tables."""
+    files = open_log(data, None, None, with_preset(parse_options({"label": "click"} | options)), join)
+    names, log = files.header.columns, files.sources[0]
+    chunks = (batch.chunk for batch in Pipeline(tables=files.tables).read(log, names))
+    return pd.concat(pa.table({name: chunk[name] for name in names}).to_pandas() for chunk in chunks)
 
 
 def checks(model):

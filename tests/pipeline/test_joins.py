@@ -1,11 +1,14 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
-from support import LIVE, QUICK_FLAGS, news, quick
+from support import LIVE, QUICK_FLAGS, joined_rows, news, quick
 
 import lowcross
 from lowcross import InputError
+from lowcross.pipeline.joins import check_cells
+from lowcross.tables.records import small_chunk
 
 EVENTS, (USERS, ITEMS) = news(300)
 WHOLE = EVENTS.merge(USERS, how="left").merge(ITEMS, how="left")
@@ -51,7 +54,10 @@ def test_the_command_joins_on_a_named_key_and_replaces_a_table_without_training(
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (ITEMS.iloc[[0, 1, 0]], "row 3, column 'item_id': '0' is also the key of row 1"),
+        (
+            ITEMS.iloc[[0, 1, 0]].assign(words=[5, 6, 7]),
+            "row 3, column 'words': '7' contradicts '5' in row 1",
+        ),
         ((ITEMS.assign(click=1), "item_id"), "has 'click', and so has"),
         (ITEMS.assign(item_id="item" + ITEMS["item_id"].astype(str)), "lacks, such as"),
         (ITEMS.rename(columns={"item_id": "id"}), "no column in common"),
@@ -105,3 +111,82 @@ def test_a_log_and_a_table_may_both_lie_in_folders_of_dates(key, joined, tmp_pat
         frame.to_parquet(folder / "part.parquet")
     model = quick(tmp_path / "log", join=[tmp_path / "users", f"{tmp_path / 'items'}{key}"])
     np.testing.assert_allclose(model.predict(EVENTS), joined.predict(EVENTS), atol=1e-6)
+
+
+PLAIN = EVENTS.merge(ITEMS, how="left")
+PICTURED = ITEMS.assign(brand="acme", size="large", picture="front")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.concat([ITEMS, ITEMS[:9]]),
+        pd.concat([ITEMS[["item_id"]][:9], ITEMS]),
+        pd.concat([PICTURED, ITEMS[["item_id"]].assign(picture="back")]).sort_index(kind="stable"),
+        pd.concat([ITEMS.assign(dt="2024-06-01"), ITEMS.assign(dt="2024-06-02")]),
+    ],
+    ids=["identical", "only the key", "further pictures", "unchanged snapshots"],
+)
+def test_rows_that_repeat_a_key_without_contradiction_are_one_row(table):
+    rows = joined_rows(EVENTS, table)
+    assert rows[["topic", "words"]].values.tolist() == PLAIN[["topic", "words"]].values.tolist()
+
+
+@pytest.mark.parametrize("key", [None, "shop,item_id", ["item_id", "shop"], "shop=store,item_id"], ids=str)
+def test_a_key_may_have_two_columns(key):
+    log = EVENTS.assign(shop=np.arange(len(EVENTS)) % 3)
+    prices = log[["shop", "item_id"]].drop_duplicates()[5:]
+    prices["price"] = np.arange(len(prices))
+    table = prices.rename(columns={"shop": "store"}) if "store" in str(key) else prices
+    rows = joined_rows(log, (table, key) if key else table)
+    np.testing.assert_array_equal(rows["price"], log.merge(prices, how="left")["price"])
+
+
+def test_a_model_keeps_a_key_of_two_columns_and_takes_a_newer_table_for_it(tmp_path):
+    log = EVENTS.assign(shop=np.arange(len(EVENTS)) % 3)
+    prices = log[["shop", "item_id"]].drop_duplicates().eval("price = shop + item_id % 7")
+    quick(log, join=prices).save(tmp_path / "model")
+    model = lowcross.load(tmp_path / "model")
+    np.testing.assert_array_equal(model.predict(log), model.predict(log.merge(prices, how="left")))
+    cheap = lowcross.load(tmp_path / "model", join=prices.assign(price=1))
+    np.testing.assert_array_equal(cheap.predict(log), model.predict(log.assign(price=1)))
+
+
+@pytest.mark.parametrize("separator", [",", ";"])
+def test_a_bad_cell_is_blamed_on_its_table_and_row(separator, tmp_path):
+    row = int(EVENTS["item_id"][40])
+    prices = [f"{number}{',' if separator == ';' else '.'}5" for number in range(len(ITEMS))]
+    prices[row] = "call us"
+    table = ITEMS.assign(price=prices)
+    pd.concat([table[:1], table]).to_csv(tmp_path / "items.csv", sep=separator, index=False)
+    with pytest.raises(
+        InputError, match=f"items.csv, row {row + 2}, column 'price': 'call us' is not a number"
+    ):
+        quick(EVENTS, join=tmp_path / "items.csv", numeric="price")
+
+
+def test_observe_saves_a_table_without_events_and_only_if_the_model_can_read_it(joined, run):
+    joined.save("model")
+    ITEMS.assign(words=[*ITEMS["words"][:-1], "many"]).to_csv("bad.csv", index=False)
+    ITEMS.assign(item_id="x" + ITEMS["item_id"].astype(str)).to_csv("other.csv", index=False)
+    ITEMS.assign(topic="food").to_csv("good.csv", index=False)
+    refused = run("observe", "model", "--join", "bad.csv")
+    assert refused.status == 2 and f"bad.csv, row {len(ITEMS)}, column 'words': 'many'" in refused.err
+    assert run("observe", "model", "--join", "other.csv").status == 2
+    np.testing.assert_array_equal(lowcross.load("model").predict(EVENTS), joined.predict(EVENTS))
+    assert run("observe", "model", "--join", "good.csv").status == 0
+    expected = joined.predict(EVENTS.assign(topic="food"))
+    np.testing.assert_array_equal(lowcross.load("model").predict(EVENTS), expected)
+
+
+def test_upserted_rows_are_added_or_replace_those_with_their_keys(remembering):
+    pipeline = lowcross.load(remembering)._trained.pipeline
+    (table,), shown = pipeline.tables, int(LOGGED["item_id"][0])
+    sent = [{"item_id": key, "topic": topic} for key, topic in [("new", "a"), (shown, "b"), ("new", "c")]]
+    new = table.upserted(small_chunk(sent, ["item_id", "topic"]), now=0)
+    topics, words = table.columns["topic"].to_pylist(), table.columns["words"].to_pylist()
+    assert new.ids.to_pylist() == [*table.ids.to_pylist(), "new"]
+    assert new.columns["topic"].to_pylist() == [*topics[:shown], "b", *topics[shown + 1 :], "c"]
+    assert new.columns["words"].to_pylist() == [*words, None]
+    with pytest.raises(InputError, match="row 1, column 'words': 'many'"):
+        check_cells(pipeline, small_chunk([{"words": "many"}], ["words"]))

@@ -7,29 +7,39 @@ from lowcross.api.model import load
 from lowcross.errors import InputError, listing
 from lowcross.files import AnyPath, as_path, locked
 from lowcross.model import folder
+from lowcross.pipeline.joins import shares_few_keys
 from lowcross.progress import Progress, logger
 
 
 def observe_in_place(
     path: AnyPath,
-    data: Any,
+    data: Any = None,
     *,
     join: Any = None,
     encoding: str = "utf-8",
     progress: Progress | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Let the model in a folder observe some rows, and replace the folder in one move."""
+    """Give the model in a folder more events or newer side tables, and replace the folder in one move."""
+    if data is None and join is None:
+        raise InputError("give the events to observe as DATA, or a newer side table with --join.")
     place = as_path(path).resolve()
     identity, lock = folder.model_id(place), place.with_name(f".{place.name}.observing")
     lock.mkdir(exist_ok=True)
     try:
         with locked(lock):
-            model = load(place, join=join, encoding=encoding, progress=progress)
-            result, report = model.observe(data, encoding=encoding, **options), place / folder.REPORT
-            if join and any(table["unknown"] > 0.95 * table["rows"] for table in result["joins"]):
+            model, report = load(place, progress=progress), place / folder.REPORT
+            stored, model._trained = model._trained.pipeline.tables, model._trained.joining(join, encoding)
+            if data is None:
+                result: dict[str, Any] = {"rows": 0, "findings": []}
+                unmatched = any(map(shares_few_keys, stored, model._trained.pipeline.tables))
+            else:
+                result = model.observe(data, encoding=encoding, **options)
+                unmatched = any(table["unknown"] > 0.95 * table["rows"] for table in result.get("joins", []))
+            if join is not None and unmatched:
                 raise InputError(
-                    f"a side table has hardly any of these rows' keys, so {path} is left as it is."
+                    f"a side table has hardly any of the keys in use, so {path} is left as it is."
+                    " Write its keys as the log does or, if all are new, give events that have them as DATA."
                 )
             if folder.model_id(place) != identity:
                 raise InputError(

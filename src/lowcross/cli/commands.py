@@ -10,7 +10,7 @@ from lowcross.api.folders import observe_in_place
 from lowcross.api.folders import swap as swap_folders
 from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
-from lowcross.errors import InputError, megabytes, needs_extra
+from lowcross.errors import InputError, listing, megabytes, needs_extra
 from lowcross.progress import Progress
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
@@ -99,8 +99,10 @@ def predict(folder: str, **arguments: Any) -> Outcome:
     return result, [*_unknown_keys(result), f"Wrote {result['rows']:,} {written} to {result['out']}"]
 
 
-def observe(folder: str, **arguments: Any) -> Outcome:
-    result = observe_in_place(folder, **arguments)
+def observe(folder: str, data: list[str] | None = None, **arguments: Any) -> Outcome:
+    result = observe_in_place(folder, data or None, **arguments)
+    if not data:
+        return result, [f"{folder} now holds {listing(arguments['join'])}."]
     state = f"{result['keys']:,} keys in {megabytes(result['state_bytes'])}"
     return result, [
         *_unknown_keys(result),

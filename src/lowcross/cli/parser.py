@@ -17,7 +17,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "test": ("DATA", "rows that are only measured"),
     "join": (
         "FILE[:KEY]",
-        "a side table, joined on the column that both have, on KEY or on LOG_KEY=FILE_KEY",
+        "a side table, joined on the columns that both have, on KEY, on A,B or on LOG_KEY=FILE_KEY",
     ),
     "blend": ("A=X", "the labels' weights in the output `score` (default: as in training)"),
     "label": ("COL", "of several labels, the one to look at (default: the first)"),
@@ -121,8 +121,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "label group by baseline require weight negative_rate encoding skip_bad_rows report join device",
     )
     command(
-        "observe DIR DATA",
-        "move the live features with labelled rows, without training",
+        "observe DIR [DATA]",
+        "move the live features with labelled rows, or save newer side tables, without training",
         "join negative_rate encoding",
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)

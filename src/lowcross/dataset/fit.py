@@ -143,7 +143,9 @@ def _note_joins(log: ClickLog, columns: dict[str, Column]) -> None:
     for number, table in enumerate(log.pipeline.tables):
         unknown = log.keys.unknown[number]
         lacking = f", which lacks the key of {unknown:,} rows" if unknown else ""
-        columns[table.key].reason += f"; joins {table.name}{lacking}"
+        as_of = f" as of its {table.versions.column}" if table.versions else ""
+        for name in table.keys:
+            columns[name].reason += f"; joins {table.name}{as_of}{lacking}"
         for name in table.columns:
             columns[name].reason += f"; from {table.name}"
 

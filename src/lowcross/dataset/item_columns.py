@@ -11,7 +11,7 @@ import pyarrow as pa
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.split import TRAIN
 from lowcross.features.encoder import Encoder
-from lowcross.features.index import id_keys
+from lowcross.features.index import id_keys, text_keys
 from lowcross.pipeline.joins import portable
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.tables.chunk import join_arrays
@@ -27,6 +27,7 @@ def with_item_columns(log: ClickLog, encoder: Encoder, going_on: bool) -> tuple[
     if settings.item not in keys:
         return tuple(tables)
     place = keys.index(settings.item)
+    keys = [name for table in tables for name in table.keys]
     if going_on:
         names = tables[place].from_log
     else:
@@ -63,11 +64,11 @@ def _with_columns(table: SideTable, log: ClickLog, names: Collection[str], must_
                 del pieces[name]
     if not taken or (must_be_fixed and shown < 2 * taken):  # Where items seldom recur, all looks fixed.
         return table
+    origins = origins[table.places(text_keys(table.ids))]  # Every version of an item gets the same cells.
     columns = {
         name: join_arrays(name, [table.columns.get(name, pa.nulls(size, cells[0].type)), *cells]).take(
             origins
         )
         for name, cells in pieces.items()
     }
-    from_log = list(dict.fromkeys([*table.from_log, *columns]))
-    return SideTable(table.name, table.key, table.ids, table.columns | columns, from_log)
+    return table.with_log_columns(columns)

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from lowcross.dataset.clock import choose_clock
 from lowcross.dataset.label_survey import label_columns
 from lowcross.dataset.split import TEST, TRAIN, VALID
 from lowcross.errors import InputError, listing
 from lowcross.live.spec import HISTORY
 from lowcross.pipeline.joins import read_tables, replace_tables, written_paths
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.side_tables import SideTable
+from lowcross.pipeline.versions import RowTime
 from lowcross.progress import logger
 from lowcross.schema.settings import Settings
 from lowcross.tables.header import Header
@@ -47,10 +51,11 @@ def open_log(
         if rows is not None
     }
     source = sources[TRAIN]
+    row_time = partial(_row_time, source, settings)
     if stored:
-        tables = replace_tables(stored, join, settings.encoding)
+        tables = replace_tables(stored, join, settings, row_time)
     else:
-        tables = read_tables(join, source, settings.encoding, settings.drop)
+        tables = read_tables(join, source, settings, row_time)
     header = source.header.extended(name for table in tables for name in table.columns)
     for part in source.parts:
         if extra := [name for name in part.columns if not header.has(name)]:
@@ -59,6 +64,18 @@ def open_log(
         raise InputError("--valid already says which rows validate. Leave out --split.")
     labels = label_columns(header, settings)
     return LogFiles(sources, tables, written_paths(join), header, labels, _spelled(settings, header, labels))
+
+
+def _row_time(log: Source, settings: Settings, tables: Sequence[SideTable]) -> RowTime | None:
+    """The log's column of times, as its first rows show it. It may come from one of the tables."""
+    pipeline = Pipeline(tables=tuple(tables))
+    if settings.time:
+        settings = replace(
+            settings, time=log.header.extended(pipeline.joined).find(settings.time, " for --time")
+        )
+    first = next(pipeline.read(log, [settings.time] if settings.time else log.columns), None)
+    clock = choose_clock(first.chunk, settings) if first else None
+    return clock and RowTime(clock.column, clock.form)
 
 
 def _spelled(settings: Settings, header: Header, labels: list[str]) -> Settings:

@@ -13,8 +13,9 @@ from lowcross.model.reasons import Reasons
 from lowcross.model.report import Report
 from lowcross.model.scorer import Scorer
 from lowcross.model.swaps import Swaps
-from lowcross.pipeline.joins import replace_tables
+from lowcross.pipeline.joins import check_cells, replace_tables
 from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.versions import RowTime
 from lowcross.schema.config import parse_options
 from lowcross.schema.settings import ResolvedSettings
 
@@ -51,8 +52,24 @@ class TrainedModel:
         """The same model with newer side tables, unless there are none."""
         if join is None:
             return self
-        tables = replace_tables(self.pipeline.tables, join, encoding)
+        settings = replace(self.settings, encoding=encoding)
+        tables = replace_tables(self.pipeline.tables, join, settings, lambda _: self._row_time())
+        for table in set(tables).difference(self.pipeline.tables):
+            check_cells(self.pipeline, table.cells)
         return replace(self, pipeline=replace(self.pipeline, tables=tables))
+
+    def _row_time(self) -> RowTime | None:
+        """The column by which the model would join a table of versions."""
+        pipeline, name = self.pipeline, self.settings.time
+        clocks = [table.versions.clock for table in pipeline.tables if table.versions]
+        if clocks or not name:
+            return next(iter(clocks), None)
+        form = (
+            pipeline.live.time_form
+            if pipeline.live
+            else getattr(pipeline.encoder.features.get(name), "form", "number")
+        )
+        return RowTime(name, form)
 
     def shares_events_with(self, other: "TrainedModel") -> bool:
         """Whether either's live state could serve the other, as with a model and its successor."""

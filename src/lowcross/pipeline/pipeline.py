@@ -64,7 +64,7 @@ class Pipeline:
             sources |= dict.fromkeys(self.live.needs)
         for table in reversed(self.tables):
             if not table.columns.keys().isdisjoint(sources):
-                sources[table.key] = None
+                sources |= dict.fromkeys(table.needs)
         return list(sources)
 
     def raw_columns(self, names: Collection[str], has: Callable[[str], bool]) -> list[str]:

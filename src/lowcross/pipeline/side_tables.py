@@ -2,90 +2,207 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lowcross.features.index import KeyIndex, id_keys, text_keys
 from lowcross.pipeline.batch import AnyBatch
+from lowcross.pipeline.versions import RowTime, Versions
 from lowcross.tables import cells
-from lowcross.tables.chunk import join_arrays
+from lowcross.tables.chunk import Chunk, join_arrays
 
-UNKNOWN_KEY, BLANK_KEY = -1, -2  # in the place of a row of the table
+UNKNOWN_KEY, BLANK_KEY, NO_VERSION = -1, -2, -3  # in the place of a row of the table
+
+
+def key_ids(chunk: Chunk, names: Sequence[str]) -> pa.Array:
+    """Each row's key as one text, or null if any of its columns is blank."""
+    ids = [cells.canonical(chunk.single(name)) for name in names]
+    if len(ids) == 1:
+        return ids[0]
+    return pc.binary_join_element_wise(*(pc.replace_substring(part, ",", ",,") for part in ids), " , ")
 
 
 class SideTable:
-    """A table in memory, with one row for each value of the log's column `key`.
+    """A table in memory, which never changes. It has one row for each key, or for each version of a key.
 
     Args:
+        keys: The log's columns that it is joined by. `key` names them in one text.
         from_log: The columns that training copied from the log, which the user's file need not have.
+        lines: A chunk without columns, which tells where in its file each row stood.
     """
 
     def __init__(
-        self, name: str, key: str, ids: pa.Array, columns: dict[str, pa.Array], from_log: Sequence[str] = ()
+        self,
+        name: str,
+        keys: str | Sequence[str],
+        ids: pa.Array,
+        columns: dict[str, pa.Array],
+        from_log: Sequence[str] = (),
+        versions: Versions | None = None,
+        lines: Chunk | None = None,
     ) -> None:
-        self.name, self.key, self.ids, self.columns = name, key, ids, columns
+        self.name, self.ids, self.columns, self.versions = name, ids, columns, versions
+        self.keys = (keys,) if isinstance(keys, str) else tuple(keys)
+        self.key = ",".join(self.keys)
         self.from_log = [column for column in from_log if column in columns]
-        self._index = KeyIndex(text_keys(ids), np.arange(1, len(ids) + 1))
+        self._lines = Chunk({}, name, np.arange(1, len(ids) + 1)) if lines is None else lines
+        newest = versions.newest if versions else np.arange(len(ids))
+        self._index = KeyIndex(text_keys(ids)[newest], newest + 1)
+
+    @property
+    def needs(self) -> list[str]:
+        """The log's columns that choose a row."""
+        return [*self.keys, self.versions.clock.column] if self.versions else list(self.keys)
+
+    @property
+    def cells(self) -> Chunk:
+        """The columns as a chunk, whose errors name the table's file and row."""
+        return replace(self._lines, columns=self.columns)
+
+    def ids_of(self, chunk: Chunk) -> pa.Array:
+        """The keys of some rows of the log, as `ids` writes them."""
+        return key_ids(chunk, self.keys)
 
     def places(self, keys: np.ndarray) -> np.ndarray:
-        """The row for each hash of an id, or UNKNOWN_KEY."""
+        """The row for each hash of an id, or UNKNOWN_KEY. Of several versions it is the newest."""
         return self._index.find(keys) - 1
 
     def join(self, batch: AnyBatch, wanted: Collection[str], number: int) -> AnyBatch:
         """The batch with this table's `wanted` columns, if it has the key. `number` names the table there."""
         chunk, names = batch.chunk, [name for name in self.columns if name in wanted]
-        if not names or self.key not in chunk.columns:
+        if not names or not all(name in chunk.columns for name in self.keys):
             return batch
-        keys = id_keys(chunk.single(self.key))
+        keys = id_keys(chunk.single(self.key)) if len(self.keys) == 1 else text_keys(self.ids_of(chunk))
         matches = np.where(keys == 0, BLANK_KEY, self.places(keys))
+        if self.versions:
+            seconds = self.versions.clock.of_rows(chunk) if batch.times is None else batch.times
+            current = self.versions.at(matches.clip(0), seconds)
+            matches = np.where(matches < 0, matches, np.where(current < 0, NO_VERSION, current))
         rows = pa.array(matches, mask=matches < 0)
         columns = {name: self.columns[name].take(rows) for name in names}
         columns |= {
             name: _filled(name, chunk[name], columns[name]) for name in names if name in chunk.columns
         }
-        return replace(batch.with_columns(columns), matches={**batch.matches, number: matches})
+        joined_from = {**chunk.joined_from, **dict.fromkeys(names, self.cells)}
+        chunk = replace(chunk, columns={**chunk.columns, **columns}, joined_from=joined_from)
+        return replace(batch, chunk=chunk, matches={**batch.matches, number: matches})
+
+    # Tables that are made from this one
+
+    def _with(self, columns: dict[str, pa.Array], from_log: Sequence[str]) -> "SideTable":
+        table = copy(self)
+        table.columns, table.from_log = columns, [name for name in dict.fromkeys(from_log) if name in columns]
+        return table
 
     def with_columns(self, names: Collection[str]) -> "SideTable":
         """The table with only those of its columns that are among these."""
-        kept = {name: column for name, column in self.columns.items() if name in names}
-        return SideTable(self.name, self.key, self.ids, kept, self.from_log)
+        return self._with({name: self.columns[name] for name in self.columns if name in names}, self.from_log)
+
+    def with_log_columns(self, columns: dict[str, pa.Array]) -> "SideTable":
+        """The table with columns that were copied from the log."""
+        return self._with(self.columns | columns, [*self.from_log, *columns])
+
+    def _cells_for(self, ids: pa.Array, names: Sequence[str]) -> dict[str, pa.Array]:
+        places = self.places(text_keys(ids))
+        return {name: self.columns[name].take(pa.array(places, mask=places < 0)) for name in names}
 
     def replaced_by(self, new: "SideTable") -> "SideTable":
         """The new table. It takes the columns that it lacks from this one, for the keys that both have."""
-        places = self.places(text_keys(new.ids))
-        rows = pa.array(places, mask=places < 0)
-        carried = {
-            name: column.take(rows) for name, column in self.columns.items() if name not in new.columns
-        }
-        return SideTable(new.name, new.key, new.ids, new.columns | carried, self.from_log)
+        carried = self._cells_for(new.ids, [name for name in self.columns if name not in new.columns])
+        return new._with(new.columns | carried, self.from_log)
 
-    def _serialised(self) -> pa.Buffer:
-        about = {"lowcross": json.dumps({"name": self.name, "key": self.key, "from_log": self.from_log})}
-        batch = pa.record_batch([self.ids, *self.columns.values()], ["", *self.columns], metadata=about)
+    def upserted(self, rows: Chunk, now: float) -> "SideTable":
+        """The table with these rows added, or in the place of those with their keys. Of equals the last wins.
+
+        A column that the rows lack is blank, except that one copied from the log keeps its cells. In a table
+        of versions each row is a new version, which begins at the time that it gives, or else `now`.
+        The rows that the table had keep their places.
+        """
+        ids, size = self.ids_of(rows), len(self.ids)
+        for name in self.keys if ids.null_count else ():
+            if len(blank := np.flatnonzero(cells.mask(cells.canonical(rows[name]).is_null()))):
+                raise rows.error(name, blank[0], "is no key. Give every row its key.")
+        keys, versions = text_keys(ids), self.versions
+        places = self.places(keys)
+        if versions:
+            starts = versions.starts_of(rows, now)
+            latest = versions.at(places.clip(0), starts)
+            places = np.where((places >= 0) & (latest >= 0) & (versions.starts[latest] == starts), latest, -1)
+            keys = keys + starts.view(np.int64)
+        last = np.sort(len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1])
+        added, changed = last[places[last] < 0], last[places[last] >= 0]
+        origins = np.append(np.arange(size), size + added)  # among the table's rows, followed by the new
+        origins[places[changed]] = size + changed
+        given = {name: rows[name] for name in self.columns if name in rows.columns}
+        for name, kept in self._cells_for(ids, self.from_log).items():
+            given[name] = _filled(name, given[name], kept) if name in given else kept
+        columns = {
+            name: join_arrays(name, [column, _typed_like(column, given.get(name, pa.nulls(len(rows))))]).take(
+                origins
+            )
+            for name, column in self.columns.items()
+        }
+        if not len(added) and not versions:
+            return self._with(columns, self.from_log)
+        if versions:
+            versions = versions.followed_by(text_keys(ids), starts).take(origins)
+        ids = pa.concat_arrays([self.ids, ids.take(added)])
+        return SideTable(self.name, self.keys, ids, columns, self.from_log, versions)
+
+    # Saving
+
+    def _serialised(self, more: Mapping[str, Any]) -> pa.Buffer:
+        """The ids, the columns, and then the arrays that are no columns: those of versions, and `more`."""
+        key = self.keys if len(self.keys) > 1 else self.key
+        about: dict[str, Any] = {"name": self.name, "key": key, "from_log": self.from_log}
+        if self.versions:
+            about["versions"] = {"clock": asdict(self.versions.clock), "column": self.versions.column}
+            more = {"starts": self.versions.starts, "ends": self.versions.ends, **more}
+        if more:
+            about["more"] = list(more)
+        batch = pa.record_batch(
+            [self.ids, *self.columns.values(), *more.values()],
+            ["", *self.columns, *more],
+            metadata={"lowcross": json.dumps(about)},
+        )
         with pa.ipc.new_file(sink := pa.BufferOutputStream(), batch.schema) as writer:
             writer.write(batch)
         return sink.getvalue()
 
     def digest(self) -> str:
-        """A checksum of its content."""
-        return hashlib.sha256(self._serialised()).hexdigest()
+        """A checksum of its content. Checkpoints store it, so it can never change."""
+        return hashlib.sha256(self._serialised({})).hexdigest()
 
     def save(self, path: Path) -> None:
         """Write it as an Arrow file whose first column holds the ids."""
-        path.write_bytes(self._serialised())
+        lines = self._lines
+        origins = {} if lines.origins is None else {"origins": lines.origins}
+        path.write_bytes(self._serialised({"rows": lines.rows} | origins))
 
     @classmethod
     def load(cls, content: bytes) -> "SideTable":
         """Read what `save` wrote."""
         batch = pa.ipc.open_file(pa.py_buffer(content)).get_batch(0)
         batch.validate(full=True)
-        about = json.loads(batch.schema.metadata[b"lowcross"])
-        columns = {name: batch[name] for name in batch.schema.names[1:]}
-        return cls(about["name"], about["key"], batch[0].cast(pa.string()), columns, about["from_log"])
+        about, ids = json.loads(batch.schema.metadata[b"lowcross"]), batch[0].cast(pa.string())
+        named = list(zip(batch.schema.names, batch.columns, strict=True))
+        end = len(named) - len(about.get("more", ()))
+        columns, more = dict(named[1:end]), dict(named[end:])
+        versions = lines = None
+        if saved := about.get("versions"):
+            starts, ends = (np.asarray(more[name], np.float64) for name in ("starts", "ends"))
+            versions = Versions(RowTime(**saved["clock"]), saved["column"], text_keys(ids), starts, ends)
+        if "rows" in more:
+            lines = Chunk({}, about["name"], np.asarray(more["rows"]), origins=more.get("origins"))
+        return cls(about["name"], about["key"], ids, columns, about["from_log"], versions, lines)
 
 
 def _filled(name: str, given: pa.Array, stored: pa.Array) -> pa.Array:
@@ -94,3 +211,14 @@ def _filled(name: str, given: pa.Array, stored: pa.Array) -> pa.Array:
     if not blank.any():
         return given
     return join_arrays(name, [given, stored]).take(np.arange(len(given)) + len(given) * blank)
+
+
+def _typed_like(column: pa.Array, new: pa.Array) -> pa.Array:
+    """New cells in a column's type if both hold numbers, so that the column need not be turned into text."""
+    if new.null_count == len(new):
+        return pa.nulls(len(new), column.type)
+    lists = cells.is_list(column) and cells.is_list(new)
+    if all(cells.is_number(array.values if lists else array) for array in (column, new)):
+        with suppress(pa.ArrowInvalid):
+            return new.cast(column.type)
+    return new

@@ -9,7 +9,7 @@ from lowcross.errors import InputError, listing
 from lowcross.live.memory import LiveMemory
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.pipeline import Events, Pipeline
-from lowcross.pipeline.side_tables import BLANK_KEY, UNKNOWN_KEY
+from lowcross.pipeline.side_tables import BLANK_KEY, NO_VERSION, UNKNOWN_KEY
 from lowcross.schema.findings import Finding, finding
 from lowcross.tables import times
 
@@ -21,6 +21,7 @@ class Tally:
         self._tables, self._events = pipeline.tables, events
         # For each side table, by its number: the rows that had a key, and those whose key it lacks.
         self._keyed, self.unknown = Counter[int](), Counter[int]()
+        self._unversioned = Counter[int]()  # the rows whose key had no version at their time
         self._examples: dict[int, Any] = {}
         self.rows = self.stale = self._early = 0
         self._longest_wait = 0.0
@@ -32,8 +33,9 @@ class Tally:
             unknown = np.flatnonzero(matches == UNKNOWN_KEY)
             self._keyed[number] += int((matches != BLANK_KEY).sum())
             self.unknown[number] += len(unknown)
+            self._unversioned[number] += int((matches == NO_VERSION).sum())
             if len(unknown) and number not in self._examples:
-                self._examples[number] = batch.chunk[self._tables[number].key][int(unknown[0])].as_py()
+                self._examples[number] = self._tables[number].ids_of(batch.chunk.take(unknown[:1]))[0].as_py()
         if self._events is not None:
             spec = self._events.spec
             overdue = spec.overdue(batch.chunk)
@@ -66,10 +68,18 @@ class Tally:
             " Check that the keys are written alike, or give a newer table with --join."
         )
         findings = [
-            finding("unknown-keys", self._unknown_keys(number), advice, self._tables[number].key)
+            finding("unknown-keys", self._unknown_keys(number), advice, *self._tables[number].keys)
             for number, rows in self._keyed.items()
             if rows >= 30 and self.unknown[number] >= 0.2 * rows
         ]
+        for number, rows in self._unversioned.items():
+            if rows >= max(0.2 * self._keyed[number], 30):
+                table = self._tables[number]
+                evidence = (
+                    f"{rows:,} rows are from a time for which {table.name} has no version of their key."
+                )
+                advice = "Their columns are blank. Add the versions of that time, if they were kept."
+                findings.append(finding("unknown-keys", evidence, advice, *table.keys))
         if self._events is not None and self.stale > 0.2 * self.rows:
             wait = times.span_name(self._longest_wait + self._events.spec.usual_wait)
             evidence = (

@@ -56,8 +56,8 @@ def _now(model: TrainedModel, now: float) -> Record:
     elif isinstance(feature, TimeFeature):
         name, naive = feature.name, feature.zoning == "naive"
         seconds = times.clock(now, naive)
-    else:
-        return {}
+    else:  # A table of versions takes a blank for the present.
+        return {table.versions.clock.column: None for table in model.pipeline.tables if table.versions}
     zone = "" if naive else "Z"
     return {name: None if seconds is None else f"{np.datetime64(int(1000 * seconds), 'ms')}{zone}"}
 

@@ -1,7 +1,8 @@
 """A chunk is some rows of one file or frame. It knows their origin, so an error can name its cell."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +40,9 @@ class Chunk:
     origin: str
     rows: np.ndarray  # each row's number in its origin, from 1, not counting a header
     decimal_comma: bool = False
+    origins: pa.Array | None = field(default=None, kw_only=True)  # of each row, if they have several
+    # For each column that was joined to these rows, the table that it came from.
+    joined_from: Mapping[str, "Chunk"] = field(default_factory=dict, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -48,19 +52,31 @@ class Chunk:
 
     def select(self, keep: np.ndarray) -> "Chunk":
         """The rows where `keep` is true."""
-        if keep.all():
-            return self
-        kept = pa.array(keep)
-        columns = {name: self[name].filter(kept) for name in self.columns}
-        return Chunk(columns, self.origin, self.rows[keep], self.decimal_comma)
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def take(self, places: np.ndarray) -> "Chunk":
+        """The rows at these places."""
+        indices = pa.array(places, pa.int64())
+        return Chunk(
+            {name: self[name].take(indices) for name in self.columns},
+            self.origin,
+            self.rows[places],
+            self.decimal_comma,
+            origins=None if self.origins is None else self.origins.take(indices),
+            joined_from=self.joined_from,
+        )
 
     def place(self, index: int) -> str:
         """Where a row is, as an error says it."""
-        return f"{self.origin}, row {self.rows[index]}"
+        return f"{self.origin if self.origins is None else self.origins[int(index)]}, row {self.rows[index]}"
 
     def error(self, name: str, index: int, problem: str) -> InputError:
-        """An error about one cell."""
+        """An error about one cell. It names the side table that gave the cell, if one did."""
         value = self[name][int(index)].as_py()
+        if value is not None and name in self.joined_from:
+            table = self.joined_from[name]
+            with suppress(ValueError):  # The row has brought a cell of its own.
+                return table.error(name, table[name].to_pylist().index(value), problem)
         shown = "a blank" if value is None else listing([value])
         return InputError(f"{self.place(index)}, column {name!r}: {shown} {problem}")
 
@@ -114,7 +130,16 @@ def concatenate(chunks: Sequence[Chunk], names: Sequence[str], origin: str) -> C
     """The named columns of several chunks, as one."""
     columns = {name: join_arrays(name, [chunk[name] for chunk in chunks]) for name in names}
     rows = np.concatenate([chunk.rows for chunk in chunks])
-    return Chunk(columns, origin, rows, any(chunk.decimal_comma for chunk in chunks))
+    files, origins = np.unique([chunk.origin for chunk in chunks], return_inverse=True)
+    origins = pa.DictionaryArray.from_arrays(origins.repeat([len(chunk) for chunk in chunks]), files)
+    return Chunk(
+        columns,
+        origin,
+        rows,
+        any(chunk.decimal_comma for chunk in chunks),
+        origins=None if files.tolist() == [origin] else origins,
+        joined_from=chunks[0].joined_from,
+    )
 
 
 def join_arrays(name: str, pieces: list[pa.Array]) -> pa.Array:

@@ -111,7 +111,7 @@ def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> 
             columns = dict(zip(names, map(list, cells), strict=False))
             given = set().union(*data) if unless else ()
         elif hasattr(data, "_iter_column_arrays") and 0 < data.size <= MOST_CELLS and data.columns.is_unique:
-            columns, given = _frame_columns(data, names), data.columns
+            columns, given = _frame_columns(data, names), [*data.columns, *data.index.names]
     if columns is None:
         return None
     if unless and {folded(str(name)) for name in given} & set(map(folded, unless)):
