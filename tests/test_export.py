@@ -99,6 +99,22 @@ def test_large_weights_go_beside_the_file_and_large_vocabularies_are_refused(tmp
     with pytest.raises(lowcross.InputError, match="vocabularies"):
         model.export(tmp_path / "other.onnx")
     assert len(list(tmp_path.iterdir())) == 2
+    monkeypatch.undo()
+    model.export(tmp_path / "model.onnx")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_the_file_avoids_what_older_runtimes_cannot_load_or_run(exported):
+    def every(graph):
+        for node in graph.node:
+            yield node
+            if node.op_type == "Loop":
+                yield from every(node.attribute[0].g)
+
+    nodes = list(every(onnx.load(exported).graph))
+    assert len({node.name for node in nodes} - {""}) == len(nodes)
+    loops = [node for node in nodes if node.op_type == "Loop"]
+    assert loops and all(len(loop.output) == len(loop.input) - 2 for loop in loops)  # None has a scan output.
 
 
 def test_an_export_that_differs_from_the_library_leaves_no_file(model, tmp_path, monkeypatch):

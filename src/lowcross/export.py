@@ -18,7 +18,7 @@ from lowcross.features.encoder import Encoder
 from lowcross.features.graph_text import trimmed
 from lowcross.features.outputs import LARGEST_LOGIT, expectations, named_outputs
 from lowcross.files import drafts, writing
-from lowcross.graph import Body, Graph, Node, Value, join
+from lowcross.graph import Body, Graph, Node, Tensors, Value, join
 from lowcross.model.scorer import Scorer
 from lowcross.network.forward import forward
 from lowcross.network.onnx_ops import OnnxOps
@@ -67,6 +67,8 @@ def export(scorer: Scorer, out: Path) -> dict[str, Any]:
                 f"the export differs from the library by {difference:.1e}, so nothing was written."
             )
         files = [path.replace(out.with_name(path.name)) for path in sorted(folder.iterdir(), reverse=True)]
+        if len(files) == 1:  # An earlier export may have left its weights here.
+            out.with_name(f"{out.name}.data").unlink(missing_ok=True)
     for name in encoder.features.keys() & scorer.output_names:
         logger.warning(f"a column is named {name!r}, so the output is {_free_name(name, encoder)!r}.")
     return {
@@ -110,13 +112,17 @@ def _onnx_attribute(value: Any) -> Any:
 
 
 def _declared(item: Value, shape: list[str | int] | None) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(item.name, _onnx_type(item.dtype), shape)
+    declare = (
+        helper.make_tensor_sequence_value_info if isinstance(item, Tensors) else helper.make_tensor_value_info
+    )
+    return declare(item.name, _onnx_type(item.dtype), shape)
 
 
 def _onnx_node(node: Node) -> onnx.NodeProto:
     attributes = {name: _onnx_attribute(value) for name, value in node.attributes.items()}
     domain = "ai.onnx.ml" if node.kind == "LabelEncoder" else ""
-    return helper.make_node(node.kind, node.inputs, node.outputs, domain=domain, **attributes)
+    name = node.outputs[0]  # ONNX Runtime 1.20 and 1.21 cannot load some nodes without one.
+    return helper.make_node(node.kind, node.inputs, node.outputs, name, domain=domain, **attributes)
 
 
 def _used_names(nodes: list[Node]) -> Iterator[str]:
@@ -235,7 +241,11 @@ def _difference(scorer: Scorer, path: Path) -> float:
     feed = {name: rows[column] for column, name in _input_names(scorer.encoder).items()}
     # A value or a score may be of any size, so its difference is measured relative to that size.
     pairs = zip(session.run(None, feed), ours.values(), strict=True)
-    return float(np.max([np.abs(theirs - own).max() / np.abs(own).max(initial=1) for theirs, own in pairs]))
+    return float(
+        np.max(
+            [np.abs(exported - scores).max() / np.abs(scores).max(initial=1) for exported, scores in pairs]
+        )
+    )
 
 
 def file_inputs(encoder: Encoder, chunks: Iterable[Chunk]) -> dict[str, np.ndarray]:

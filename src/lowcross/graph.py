@@ -68,16 +68,26 @@ class Graph:
 
         return self._loop(self.constant(2**62, np.int64), goes_on(*state), state, turn)
 
-    def stack(self, turns: "Value", step: Callable[["Value"], "Value"]) -> "Value":
-        """np.stack([step(index) for index in range(turns)])"""
-        return self._loop(turns, self.constant(True, bool), [], lambda index, going: [going, step(index)])[0]
+    def concatenate(self, first: "Value", turns: "Value", step: Callable[["Value"], "Value"]) -> "Value":
+        """np.concatenate([first, *(step(index) for index in range(turns))])
+
+        The pieces are gathered in a sequence. A loop could stack them itself, but ONNX Runtime before 1.28
+        then corrupts its memory if they hold strings.
+        """
+
+        def turn(index: Value, going: Value, pieces: Value) -> list[Value]:
+            return [going, Tensors.of(pieces.op("SequenceInsert", step(index)))]
+
+        start = Tensors.of(first.op("SequenceConstruct"))
+        (pieces,) = self._loop(turns, self.constant(True, bool), [start], turn)
+        return pieces.op("ConcatFromSequence", axis=0)
 
     def _loop(
         self, turns: "Value", going: "Value", state: list["Value"], turn: Callable[..., list["Value"]]
     ) -> list["Value"]:
         given, outer, self.nodes = [turns, going, *state], self.nodes, []
-        inputs = [Value(self, self._name(), item.dtype) for item in given]
-        outputs = [item.op("Identity") for item in turn(*inputs)]
+        inputs = [type(item)(self, self._name(), item.dtype) for item in given]
+        outputs = [item if isinstance(item, Tensors) else item.op("Identity") for item in turn(*inputs)]
         body, self.nodes = Body(inputs, self.nodes, outputs), outer
         results = [Value(self, self._name(), item.dtype) for item in outputs[1:]]
         self.nodes.append(
@@ -187,6 +197,15 @@ class Value:
             values_tensor=np.asarray(codes, np.int64),
             default_tensor=np.zeros(1, np.int64),
         )
+
+
+class Tensors(Value):
+    """A sequence of tensors."""
+
+    @classmethod
+    def of(cls, value: Value) -> "Tensors":
+        """The output of an operator that gives a sequence."""
+        return cls(value.graph, value.name, value.dtype)
 
 
 def join(values: list[Value]) -> Value:

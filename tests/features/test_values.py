@@ -15,6 +15,10 @@ from support import clicks, quick, rich_clicks, roles
 
 import lowcross
 from lowcross import InputError
+from lowcross.features.roles import infer_role
+from lowcross.features.sample import ColumnSample
+from lowcross.schema.settings import Settings
+from lowcross.tables.chunk import Chunk
 
 
 def vocabulary(model, column):
@@ -319,3 +323,47 @@ def test_unordered_codes_that_pass_for_numbers_are_learned_and_explained_one_by_
     assert np.abs(model.predict(frame) - rates).mean() < 0.04
     cross = model.explain(frame)["crosses"][0]
     assert {cell["values"][1] for cell in cross["raise"] + cross["lower"]} <= set(map(str, range(12)))
+
+
+def separators(frame, **options):
+    """The separator of each column that is taken for lists."""
+    chunk = Chunk({name: pa.array(frame[name]) for name in frame}, "log", np.arange(len(frame)))
+    settings = Settings(**options)
+    samples = [ColumnSample(name, chunk, settings) for name in frame]
+    columns = [infer_role(sample, "multi" if sample.name in settings.multi else None) for sample in samples]
+    return {column.name: column.separator for column in columns if column.role == "multi"}
+
+
+@pytest.mark.parametrize("mark", ",; ")
+@pytest.mark.parametrize("share", [0.1, 0.25, 0.7])
+def test_tags_are_a_list_although_the_commonest_second_tags_never_stand_alone(mark, share):
+    random = np.random.default_rng(0)
+    first, second = random.integers(1, 40, (2, 2000))
+    second = np.where(random.random(2000) < 0.8, random.choice([43, 62, 68], 2000), second)
+    tags = np.where(
+        random.random(2000) < share, [f"{a}{mark}{b}" for a, b in zip(first, second, strict=True)], first
+    )
+    assert separators(pd.DataFrame({"tag": tags})) == {"tag": mark}
+
+
+def test_each_list_column_has_its_own_separator_whatever_the_setting_says():
+    random = np.random.default_rng(0)
+
+    def joined(mark, values, least=1, most=4):
+        return [mark.join(random.choice(values, size)) for size in random.integers(least, most + 1, 600)]
+
+    words = [f"w{number}" for number in range(12)]
+    frame = pd.DataFrame(
+        {
+            "topics": joined(",", words),
+            "shelves": joined("|", ["Food, Drink", "Toys", "Home, Garden", "Books"]),
+            "path": joined("/", words, 2, 2),
+            "place": random.choice(
+                [f"{word}, {word.upper()}" for word in words] + ["a, b", "c, b", "d, b"], 600
+            ),
+        }
+    )
+    usual = {"topics": ",", "shelves": "|"}
+    assert separators(frame) == separators(frame, separator=",") == usual
+    assert separators(frame, separator=",", multi=("shelves", "topics")) == usual
+    assert separators(frame, separator="/") == usual | {"path": "/"}

@@ -70,14 +70,6 @@ def test_a_changed_number_or_time_is_named(seller, name, change, rows, caplog):
     assert drifted(seller, frame.assign(**{name: change(frame[name])}), caplog) == [name]
 
 
-def test_a_zone_that_training_lacked_is_named_even_in_one_row(seller, caplog):
-    frame = shop(1, 1)
-    for zone, expected in (("Asia/Tokyo", ["shown"]), ("UTC", [])):
-        zoned = frame["shown"].dt.tz_localize(zone)
-        for cells in (zoned, zoned.astype(str)):
-            assert drifted(seller, frame.assign(shown=cells), caplog) == expected
-
-
 def test_following_the_advice_ends_the_warning(seller):
     def changed(seed):
         frame = shop(1500, seed)

@@ -210,7 +210,7 @@ def test_an_output_is_what_its_name_says(model, suffix, packing, tmp_path):
     frame, out = rich_clicks(30), tmp_path / ".".join(filter(None, ["out", suffix, packing]))
     model.predict_to(frame, out, keep=["城市", "visits"])
     content = io.BytesIO(pa.input_stream(out, compression="detect").read())
-    separator = "\t" if suffix == "tsv" else ","
+    separator = {"tsv": "\t", "psv": "|"}.get(suffix, ",")
     found = pd.read_json(content, lines=True) if suffix == "jsonl" else pd.read_csv(content, sep=separator)
     expected = frame[["城市", "visits"]].assign(probability=model.predict(frame))
     pd.testing.assert_frame_equal(found, expected, check_dtype=False)
@@ -221,3 +221,12 @@ def test_an_output_that_would_belie_its_name_is_refused(model, name, tmp_path):
     with pytest.raises(InputError, match="does not write"):
         model.predict_to(rich_clicks(3), tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("place", [0, 1, 1024])
+def test_a_json_line_of_null_is_no_row_wherever_it_stands(place, tmp_path):
+    lines = ['{"click": 1}\n'] * 1100
+    (tmp_path / "log.jsonl").write_text("".join([*lines[:place], "null\n", *lines[place:]]))
+    with pytest.raises(InputError, match=f"line {place + 1} is not one JSON object"):
+        cells_of(tmp_path / "log.jsonl")
+    assert cells_of(tmp_path / "log.jsonl", skip_bad=True) == {"click": ["1"] * 1100}

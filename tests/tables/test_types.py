@@ -236,3 +236,24 @@ def test_rows_that_bring_an_excepted_column_are_left_to_a_source(key):
     rows = [{"item": 1, key: "sport"}]
     for data in (rows, pd.DataFrame(rows)):
         assert small_chunk(data, ["item"], unless=["topic"]) is None
+
+
+@pytest.mark.parametrize("index", [["row"], ["shown"], ["row", "colour"]])
+def test_a_named_index_is_a_column_in_a_frame_and_in_its_parquet_file(index, tmp_path):
+    frame = pd.DataFrame(
+        {"row": range(3), "shown": pd.date_range("2024-03-01", periods=3), "colour": list("aab")}
+    )
+    indexed = frame.assign(click=1).set_index(index)
+    indexed.to_parquet(tmp_path / "log.parquet")
+    expected = cells_of(indexed.reset_index())
+    for data in (indexed, tmp_path / "log.parquet"):
+        assert list(cells_of(data).items()) == list(expected.items())
+        assert cells_of(data, index[:1]) == {index[0]: expected[index[0]]}
+    assert list(cells_of(frame.set_index(index, drop=False))) == list(frame)
+
+
+def test_evenly_spaced_keys_that_pandas_only_describes_are_a_column(tmp_path):
+    pd.DataFrame({"click": 1}, pd.RangeIndex(5, 200_005, 2, name="item")).to_parquet(
+        tmp_path / "items.parquet"
+    )
+    assert cells_of(tmp_path / "items.parquet", ["item"])["item"] == list(map(str, range(5, 200_005, 2)))

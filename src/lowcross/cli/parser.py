@@ -55,6 +55,10 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def _parse_optional(self, arg_string: str) -> Any:
+        """An offset such as -08:00 is a value, and no flag."""
+        return None if arg_string[1:2].isdigit() else super()._parse_optional(arg_string)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 

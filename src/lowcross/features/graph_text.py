@@ -48,8 +48,8 @@ def _trimmed_once(text: Value, characters: str) -> Value:
     rests = join(
         [text.op("StringSplit", delimiter=_START + first, maxsplit=1)[:, 1:] for first in (*characters, "")]
     )
-    found = (~rests.matches("")).cast(np.int32).op("ArgMax", dtype=np.int64, axis=1)
-    return rests.op("GatherElements", found, axis=1).columns(0)
+    first_filled = (~rests.matches("")).cast(np.int32).op("ArgMax", dtype=np.int64, axis=1)
+    return rests.op("GatherElements", first_filled, axis=1).columns(0)
 
 
 def last_values(text: Value, separators: Sequence[str], count: int, wrappers: str) -> Value:
@@ -79,7 +79,8 @@ def last_values(text: Value, separators: Sequence[str], count: int, wrappers: st
     alone = text.matches("(?s)" + "|".join(unusual))
     lists = text.op("Compress", alone, axis=0)
     together = last((text.unless(alone, "") + usual * count).op("StringSplit", delimiter=usual))
-    each = text.graph.stack(lists.op("Size", dtype=np.int64), split_alone).along("Reshape", [-1, count])
+    each = text.graph.concatenate(text.graph.constant([], str), lists.op("Size", dtype=np.int64), split_alone)
+    each = each.along("Reshape", [-1, count])
     return trimmed(trimmed(together.op("ScatterND", alone.places(), each), wrappers), ids=True)
 
 

@@ -12,6 +12,7 @@ from lowcross.schema.settings import Settings
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
+LIST_MARKS = "|;,^\uff0c\u3001 "  # with the two commas of Chinese
 _PLAIN_ID_WORDS = frozenset("id ids uuid guid key idx code hash".split())
 _ID_WORDS = _PLAIN_ID_WORDS | frozenset(
     "uid user item customer product sku asin ad advertiser creative publisher"
@@ -28,6 +29,35 @@ _LIST_WORDS = frozenset("history hist seq sequence list ids items tags keywords 
 def name_words(name: str) -> list[str]:
     """Split a name, so that userID, user_id and "User Id" all give user and id."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+
+
+def separator_among_ids(filled: pa.Array, given: str | None = None) -> str | None:
+    """The mark that joins ids in some of these cells, where others hold such ids alone, if there is one."""
+    marks = [*filter(None, [given]), *LIST_MARKS] if filled.type == pa.string() else []
+    return next((mark for mark in marks if _joins_ids(filled, mark)), None)
+
+
+def _joins_ids(filled: pa.Array, mark: str) -> bool:
+    is_joined = pc.match_substring(filled, mark)
+    if not 0 < (share := pc.mean(is_joined).as_py() or 0) < 0.95:
+        return False
+    alone = filled.filter(pc.invert(is_joined)).unique()
+    later = pc.list_slice(pc.split_pattern(filled.filter(is_joined), mark), 1).flatten()
+    later = pc.utf8_trim_whitespace(later)
+    kinds = later.unique()
+    if len(kinds) < 5 or (mark == " " and not pc.all(pc.ascii_is_decimal(kinds)).as_py()):
+        return False
+    known, known_kinds = (cells.mask(pc.is_in(ids, alone)) for ids in (later, kinds))
+    # A few ids may never stand alone and yet be in most lists, so the kinds of id count as well as the cells.
+    if max(known.mean(), known_kinds.mean()) <= 0.5:
+        return False
+    if cells.mask(pc.match_substring_regex(later.filter(~known), r"^0\d")).sum() > 0.02 * len(later):
+        return False  # These are cents, or thousands.
+    # Where most cells have the mark, they may be fractions, whose few endings are whole numbers too.
+    are_tenths = (
+        pc.all(pc.match_substring_regex(kinds, r"^\d$")).as_py() and len(later) == pc.sum(is_joined).as_py()
+    )
+    return bool(share < 0.5 or (known_kinds.sum() > len(alone) / 3 and not are_tenths))
 
 
 @dataclass(frozen=True)
@@ -69,20 +99,8 @@ class ColumnSample:
 
     @cached_property
     def separator_among_ids(self) -> str | None:
-        """The separator, if most cells hold one id and some hold several of the same ids, as in "39,68"."""
-        if self.filled.type != pa.string():
-            return None
-        for mark in ",;|":
-            joined = pc.match_substring(self.filled, mark)
-            if not 0 < (pc.mean(joined).as_py() or 0) < 0.5:
-                continue
-            later = pc.list_slice(pc.split_pattern(self.filled.filter(joined), mark), 1).flatten()
-            later = pc.utf8_trim_whitespace(later)
-            strangers = later.filter(pc.invert(pc.is_in(later, self.distinct)))
-            like_cents = cells.mask(pc.match_substring_regex(strangers, r"^0\d")).sum() > 0.02 * len(later)
-            if len(later.unique()) >= 5 and len(strangers) < len(later) / 2 and not like_cents:
-                return mark
-        return None
+        """The separator, if some cells hold one id and others hold several of the same ids, as in "39,68"."""
+        return separator_among_ids(self.filled, self.settings.separator)
 
     @property
     def whole(self) -> bool:

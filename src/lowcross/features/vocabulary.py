@@ -66,9 +66,9 @@ class VocabularyIndex:
         self.salts = np.random.default_rng(0).integers(2**63, size=len(vocabularies))
         keys, codes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for vocabulary, salt in zip(vocabularies, self.salts, strict=True):
-            own_keys, own_codes = vocabulary.entries()
-            keys.append(own_keys ^ salt)
-            codes.append(own_codes)
+            new_keys, new_codes = vocabulary.entries()
+            keys.append(new_keys ^ salt)
+            codes.append(new_codes)
         self._index = KeyIndex(np.concatenate(keys), np.concatenate(codes))
         self.blank_codes = self._index.find(self.salts)  # A blank's key is 0.
 

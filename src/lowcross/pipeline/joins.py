@@ -11,6 +11,7 @@ import pyarrow as pa
 from lowcross.errors import InputError, listing
 from lowcross.features.index import text_keys
 from lowcross.features.roles import is_saved_index
+from lowcross.features.sample import separator_among_ids
 from lowcross.files import as_path
 from lowcross.pipeline.side_tables import Join, SideTable
 from lowcross.progress import logger
@@ -81,7 +82,11 @@ def portable(chunk: Chunk, name: str) -> pa.Array:
     column = chunk[name]
     if chunk.decimal_comma and column.type == pa.string() and len(cells.numbers(column)[1]):
         numbers, bad = cells.numbers(column, decimal_comma=True)
-        return column if len(bad) else pa.array(numbers, from_pandas=True)
+        return (
+            column
+            if len(bad) or separator_among_ids(column.drop_null())
+            else pa.array(numbers, from_pandas=True)
+        )
     return column
 
 

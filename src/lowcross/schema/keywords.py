@@ -41,6 +41,8 @@ class Keywords(TypedDict, total=False):
     """Also measure AUC within each value of this column."""
     time: str | None
     """Split by this column of times, and test on the newest rows."""
+    timezone: str | None
+    """The zone of times that have none, such as Asia/Shanghai."""
     user: str | None
     """With --time, give the users live features."""
     item: str | None
@@ -102,7 +104,7 @@ class Keywords(TypedDict, total=False):
     checkpoint_every: float | str | None
     """Save a checkpoint after each epoch and this often, such as 10m."""
     separator: str | None
-    """The separator inside a list cell, such as a comma."""
+    """An unusual mark between the values of a list, such as /."""
     max_length: int | None
     """A list cell keeps its last N values."""
     date_order: Literal["dmy", "mdy"] | None

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from lowcross.zones import zone_name
+
 Parser = Callable[[Any], Any]
 
 
@@ -125,6 +127,13 @@ size = quantity(_BYTES, "2GB or 500MB", least=1e6)
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 duration = quantity(_SECONDS, "30s, 10m, 1h or 1d")
 delay = quantity(_SECONDS, "0s, 60s, 10m or 1h", least=0)
+
+
+def zone(value: Any) -> str:
+    """A time zone, in its usual spelling."""
+    if not (name := zone_name(str(value).strip())):
+        raise ValueError("a zone's IANA name such as Asia/Shanghai, or an offset such as +08:00")
+    return name
 
 
 def split(value: Any) -> str:

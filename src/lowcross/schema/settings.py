@@ -68,6 +68,8 @@ class BaseSettings(Generic[Open]):
         COLUMNS, None, text, "also measure AUC within each value of this column", "COL")
     time: str | None = _option(
         COLUMNS, None, text, "split by this column of times, and test on the newest rows", "COL")
+    timezone: str = _option(
+        COLUMNS, "UTC", parsers.zone, "the zone of times that have none, such as Asia/Shanghai", "NAME")
     user: str | None = _option(COLUMNS, None, text, "with --time, give the users live features", "COL")
     item: str | None = _option(COLUMNS, None, text, "with --time, give the items live features", "COL")
     delay: float = _option(COLUMNS, 60.0, parsers.delay, "how long a label takes to be known", "TIME")
@@ -122,7 +124,7 @@ class BaseSettings(Generic[Open]):
         "save a checkpoint after each epoch and this often, such as 10m", "TIME")
 
     separator: str | None = _option(
-        ENCODING, None, text, "the separator inside a list cell, such as a comma", "TEXT")
+        ENCODING, None, text, "an unusual mark between the values of a list, such as /", "TEXT")
     max_length: int = _option(ENCODING, 50, count(1, 4096), "a list cell keeps its last N values")
     date_order: str | None = _option(ENCODING, None, Choice("dmy", "mdy"), "how to read 01/02/2024")
     max_missing: float = _option(

@@ -54,6 +54,7 @@ def chunk_outputs(scorer: Scorer, chunk: Chunk) -> Arrays:
 
 def completed(inputs: Inputs, source: Source, replay: bool, progress: Progress) -> Source:
     """The source with the model's added columns."""
+    source.keep_frame_rows()
     source = inputs.replaying(source, progress) if replay else inputs.of_source(source)
     if inputs.seen_before:
         logger.warning(

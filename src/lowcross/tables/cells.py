@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lowcross.tables import offsets
 from lowcross.tables.layouts import lists_like
+from lowcross.zones import zone_name
 
 BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
 BLANK_PATTERN = r"(?i)\s*(" + "|".join(map(re.escape, BLANKS)) + r")\s*"
@@ -49,12 +51,30 @@ def text(cells: pa.Array) -> pa.Array:
         return text(_seconds(cells))
     if cells.type in (pa.binary(), pa.uuid()) or pa.types.is_fixed_size_binary(cells.type):
         return _binary_text(cells)
+    if pa.types.is_timestamp(cells.type) and cells.type.tz:
+        return _zoned_text(cells)
     written = cells.cast(pa.string())
     if pa.types.is_floating(cells.type):
         whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63))
         integers = pc.if_else(whole, cells, pa.scalar(0, cells.type)).cast(pa.int64(), safe=False)
         return pc.if_else(whole, integers.cast(pa.string()), written)
     return written
+
+
+def _zoned_text(stamps: pa.Array) -> pa.Array:
+    """Wall times with their offsets, as Arrow writes them on a system that has a zone database."""
+    unit, zone = stamps.type.unit, zone_name(stamps.type.tz) or "UTC"
+    ticks = stamps.cast(pa.int64()).fill_null(0).to_numpy()
+    per_second = np.timedelta64(1, "s") // np.timedelta64(1, unit)
+    minutes = offsets.to_wall(zone).at(ticks // per_second)
+    walls = pa.array(ticks + minutes * 60 * per_second, pa.timestamp(unit), mask=mask(stamps.is_null()))
+    amounts, places = np.unique(minutes, return_inverse=True)
+    endings = [
+        "Z" if zone == "UTC" else f"{np.sign(m) * (abs(m) // 60 * 100 + abs(m) % 60):+05d}" for m in amounts
+    ]
+    return pc.binary_join_element_wise(
+        walls.cast(pa.string()), pa.array(endings, pa.string()).take(places), ""
+    )
 
 
 def _seconds(durations: pa.Array) -> pa.Array:

@@ -14,8 +14,8 @@ PACKINGS = {
 PACKINGS |= {".gzip": PACKINGS[".gz"], ".zstd": PACKINGS[".zst"]}
 PARQUET = (".parquet", ".parq", ".pq")
 JSON_LINES = (".jsonl", ".ndjson")
-TAB_SEPARATED = (".tsv", ".tab")
-DELIMITED = ("", ".csv", ".psv", ".txt", ".dat", ".data", *TAB_SEPARATED)
+DELIMITERS = {".tsv": "\t", ".tab": "\t", ".psv": "|"}  # Other suffixes of text are written with commas.
+DELIMITED = ("", ".csv", ".txt", ".dat", ".data", *DELIMITERS)
 UNSUPPORTED = tuple(
     ".json .zip .xz .lz4 .7z .rar .tar .tgz .snappy .br .xlsx .xls .ods .avro .orc .feather .arrow .ipc"
     " .npy .npz .pkl .pickle .h5 .db .sqlite .xml .html .libsvm .svm".split()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from lowcross.errors import InputError
 from lowcross.tables import structs
-from lowcross.tables.chunk import chunk_rows, positional_names
+from lowcross.tables.chunk import chunk_rows, folded, positional_names
 from lowcross.tables.objects import converting, holds_objects, to_arrow
 from lowcross.tables.part import Part
 
@@ -37,6 +37,18 @@ def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
     raise InputError(f"cannot read a {type(frame).__name__}. Give paths, or a pandas, Polars or Arrow table.")
 
 
+def _index_columns(frame: Any) -> list[tuple[Any, Any]]:
+    """The named levels of a pandas frame's index. A column of the same name wins."""
+    if not hasattr(frame, "iloc") or frame.ndim != 2:
+        return []
+    taken = {folded(str(name)) for name in frame.columns}
+    return [
+        (name, _unwrapped(frame.index.get_level_values(level).to_series()))
+        for level, name in enumerate(frame.index.names)
+        if name is not None and folded(str(name)) not in taken
+    ]
+
+
 def _unwrapped(values: Any) -> Any:
     """The Arrow array inside a Polars series, or inside a pandas series of an Arrow type."""
     if type(values).__module__.startswith("polars"):
@@ -51,12 +63,11 @@ class Frame(Part):
         self.name = name
         self.has_header = not isinstance(frame, np.ndarray)
         with converting(name):
-            found = [
-                (keys, cells) for key, cells in frame_columns(frame) for keys in self._members(key, cells)
-            ]
-        self.columns = [structs.dotted(keys) for keys, _ in found]
-        self._values = [(cells, keys[1:]) for keys, cells in found]
-        self.structs = structs.parents(keys for keys, _ in found)
+            given = [*_index_columns(frame), *frame_columns(frame)]
+            members = [(keys, cells) for key, cells in given for keys in self._members(key, cells)]
+        self.columns = [structs.dotted(keys) for keys, _ in members]
+        self._values = [(cells, keys[1:]) for keys, cells in members]
+        self.structs = structs.parents(keys for keys, _ in members)
 
     def _members(self, key: Any, cells: Any) -> list[structs.Keys]:
         if isinstance(cells, pa.Array | pa.ChunkedArray):
@@ -66,20 +77,20 @@ class Frame(Part):
         kinds = set(map(type, cells))
         if not (kinds <= {type(None), float} or any(issubclass(kind, Mapping) for kind in kinds)):
             return [(key,)]
-        found = dict(structs.python_members((key,), cells))
-        blank = {structs.dotted(keys) for keys, filled in found.items() if not filled}
-        self.open_structs = self.open_structs | structs.parents(found) | blank
-        return list(found)
+        members = dict(structs.python_members((key,), cells))
+        blank = {structs.dotted(keys) for keys, filled in members.items() if not filled}
+        self.open_structs = self.open_structs | structs.parents(members) | blank
+        return list(members)
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         values = dict(zip(self.columns, self._values, strict=True))
         with converting(self.name):
-            found = {name: structs.member(*values[name]) for name in names}
-            found |= {
-                name: structs.without_dicts(found[name])
+            columns = {name: structs.member(*values[name]) for name in names}
+            columns |= {
+                name: structs.without_dicts(columns[name])
                 for name in self.open_structs & self.structs & set(names)
             }
-            table = pa.table(list(map(to_arrow, found.values())), names=names)
+            table = pa.table(list(map(to_arrow, columns.values())), names=names)
         yield from table.to_batches(chunk_rows(len(names)))
 
     def digest(self) -> str:

@@ -7,6 +7,7 @@ integers that stand beside fractions, so such a block is read by Python's `json`
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -37,6 +38,7 @@ class JsonLinesFile(Part):
     """The whole file is read once to find its columns, since a key may first appear on the last line."""
 
     omits_blanks = True
+    keeps_summaries = True  # Programs write this format, and they add no totals.
 
     def __init__(self, text: TextFile) -> None:
         self.text, self.path, self.name = text, text.path, str(text.path)
@@ -48,7 +50,7 @@ class JsonLinesFile(Part):
                 kinds.setdefault(keys, set()).update({kind} - {pa.null(), pa.struct([])})
             self.check_width(len(kinds))
         self.structs = structs.parents(kinds)
-        blank = {structs.dotted(keys) for keys, found in kinds.items() if not found}
+        blank = {structs.dotted(keys) for keys, types in kinds.items() if not types}
         self.open_structs = self.structs | blank
         members = [
             keys for keys in kinds if keys and (kinds[keys] or structs.dotted(keys) not in self.structs)
@@ -72,16 +74,10 @@ class JsonLinesFile(Part):
 
     def _survey(self, block: Block) -> list[tuple[structs.Keys, pa.DataType]]:
         """Note how a block is to be read, and return its columns with their types."""
-        try:
-            table = _read(block)
-            rows = table.to_struct_array()
-            if len(table) == len(block) and not any(map(_is_rounded, rows.chunks)):
-                kind = _dates_as_text(rows.type)
-                schema = pa.schema(list(kind))
-                self._schemas.append(self._schemas[-1] if self._schemas[-1:] == [schema] else schema)
-                return list(structs.typed_members((), kind))
-        except (pa.ArrowException, RecursionError, UnicodeError):
-            pass
+        if (kind := _row_type(block)) is not None:
+            schema = pa.schema(list(kind))
+            self._schemas.append(self._schemas[-1] if self._schemas[-1:] == [schema] else schema)
+            return list(structs.typed_members((), kind))
         self._schemas.append(None)
         return [
             (keys, _TEXTS if list in map(type, filled) else pa.string() if filled else pa.null())
@@ -115,13 +111,13 @@ class JsonLinesFile(Part):
             with converting(f"{self.path}, lines {min(block)} to {max(block)}"):
                 if schema is None:
                     rows = self._objects(block)
-                    found = [
+                    given = [
                         to_arrow(structs.without_dicts(structs.member(rows, keys))) for keys, _ in members
                     ]
                 else:
                     table = _read(block, pa.schema(field for field in schema if field.name in needed))
-                    found = [_column(table, keys, len(block)) for keys, _ in members]
-                columns = [_as_type(column, kind) for column, (_, kind) in zip(found, members, strict=True)]
+                    given = [_column(table, keys, len(block)) for keys, _ in members]
+                columns = [_as_type(column, kind) for column, (_, kind) in zip(given, members, strict=True)]
             yield pa.record_batch(columns, names=names)
 
     def omissions(self) -> str:
@@ -135,6 +131,17 @@ def _read(block: Block, schema: pa.Schema | None = None) -> pa.Table:
         arrow_json.ReadOptions(use_threads=False, block_size=len(content) + 1),
         arrow_json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "ignore"),
     )
+
+
+def _row_type(block: Block) -> pa.DataType | None:
+    """The type of a block's rows, if Arrow reads them as they were written."""
+    # Before version 25, Arrow crashes the process on a block that begins with null.
+    if all(line.lstrip().startswith("{") for line in block.values()):
+        with suppress(pa.ArrowException, RecursionError, UnicodeError):
+            rows = _read(block).to_struct_array()
+            if len(rows) == len(block) and not any(map(_is_rounded, rows.chunks)):
+                return _dates_as_text(rows.type)
+    return None
 
 
 def _column(table: pa.Table, keys: structs.Keys, rows: int) -> pa.Array:

@@ -108,6 +108,11 @@ class Source:
                     part.columns = [name for name in names if name not in labels]
         return self
 
+    def keep_frame_rows(self) -> None:
+        """Read even the totals of a frame as rows, so that its scores can become one of its columns."""
+        for part in self.parts:
+            part.keeps_summaries |= part.path is None
+
     def protect(self, out: Any) -> None:
         """Refuse an output that would replace one of these files."""
         if out and out.exists() and any(part.path and out.samefile(part.path) for part in self.parts):
@@ -142,32 +147,36 @@ class Source:
         """The named columns of every row, in order."""
         names = list(dict.fromkeys(names))
         # Every part is checked before any is read.
-        found = [self._locate(*pair, names) for pair in zip(self.parts, self._partitions, strict=True)]
-        for part, (own, fixed) in zip(self.parts, found, strict=True):
-            done = 0
-            read = list(dict.fromkeys(own.values())) or part.columns[:1]
+        located = [self._locate(*pair, names) for pair in zip(self.parts, self._partitions, strict=True)]
+        for part, (stored, fixed) in zip(self.parts, located, strict=True):
+            done, summaries = 0, part.summary_rows
+            read = list(dict.fromkeys(stored.values())) or part.columns[:1]
             for table in _regroup(part.batches(read), chunk_rows(len(names))):
                 columns = {
-                    name: _whole(table[own[name]]) if name in own else pa.repeat(fixed[name], len(table))
+                    name: _whole(table[stored[name]])
+                    if name in stored
+                    else pa.repeat(fixed[name], len(table))
                     for name in names
                 }
-                yield Chunk(columns, part.name, np.arange(done, done + len(table)) + 1, part.decimal_comma)
+                chunk = Chunk(columns, part.name, np.arange(done, done + len(table)) + 1, part.decimal_comma)
                 done += len(table)
+                if len(chunk := chunk.select(~np.isin(chunk.rows, summaries)) if summaries else chunk):
+                    yield chunk
 
     def _locate(
         self, part: Part, partition: Mapping[str, str | None], names: list[str]
     ) -> tuple[dict[str, str], dict[str, pa.Scalar]]:
         """The part's own name for each column that it holds, and the one value that each other has in it."""
         known = dict.fromkeys([*part.columns, *partition])
-        own, fixed = {}, {}
+        stored, fixed = {}, {}
         for name in names:
             if name not in known and self._is_blank_in(part, name, known):
                 fixed[name] = pa.scalar(None, pa.string())
-            elif (found := find_column(name, known, part.name)) in partition:
-                fixed[name] = pa.scalar(partition[found], pa.string())
+            elif (column := find_column(name, known, part.name)) in partition:
+                fixed[name] = pa.scalar(partition[column], pa.string())
             else:
-                own[name] = found
-        return own, fixed
+                stored[name] = column
+        return stored, fixed
 
     def _is_blank_in(self, part: Part, name: str, known: Collection[str]) -> bool:
         """Whether the part lacks a column only because it has no value for it."""

@@ -30,20 +30,20 @@ def python_members(
     keys: Keys, cells: Iterable[Any], most: float = MOST_MEMBERS
 ) -> Iterator[tuple[Keys, list[Any]]]:
     """The columns that Python objects give, each with its cells that are not blank."""
-    found: dict[Any, list[Any]] = {}
+    members: dict[Any, list[Any]] = {}
     filled = [cell for cell in cells if cell is not None and not (type(cell) is float and cell != cell)]
     others = []
     for cell in filled:
         if isinstance(cell, Mapping) and len(keys) < MAX_DEPTH:
             for key, value in cell.items():
-                found.setdefault(key, []).append(value)
+                members.setdefault(key, []).append(value)
         else:
             others.append(cell)
-    if len(found) > most:
-        found, others = {}, filled
-    if others or not found:
+    if len(members) > most:
+        members, others = {}, filled
+    if others or not members:
         yield keys, others
-    for key, values in found.items():
+    for key, values in members.items():
         yield from python_members((*keys, key), values, most)
 
 

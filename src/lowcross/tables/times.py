@@ -3,12 +3,14 @@
 import re
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lowcross.tables import calendar, cells
+from lowcross.tables import calendar, cells, offsets
+from lowcross.tables.cell_zones import cell_zone
 
 DAY = 86400
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}  # the forms of an epoch number
@@ -20,8 +22,8 @@ _MONTH = rf"(?P<month_name>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tem
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +)?"
 _DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
 _SECOND = r"(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,6})\d*)?"
-_TIME = rf"(?P<hour>\d\d?):(?P<minute>\d\d)(?::{_SECOND})? ?(?P<half>[ap]m)?"
-_ZONE = r" ?(?P<utc>z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
+_TIME = rf"(?P<hour>\d\d?):(?P<minute>\d\d)(?::{_SECOND})? ?(?:(?P<half>[ap]m)\b)?"
+_ZONE = r" ?(?P<zone>[-+\x{2212}a-z\[(].*?)?(?: m=[+-][\d.]+)?"  # Go may add its monotonic clock, as m.
 _CLOCK = rf"(?:(?:,? at |[T ,:]+){_TIME}{_ZONE})?"
 _DIGITS = r"(?P<month>\d\d)(?P<day>\d\d)(?:(?P<hour>\d\d)(?:(?P<minute>\d\d)(?P<second>\d\d)?)?)?"
 
@@ -29,12 +31,12 @@ _DIGITS = r"(?P<month>\d\d)(?P<day>\d\d)(?:(?P<hour>\d\d)(?:(?P<minute>\d\d)(?P<
 _PLAIN = [
     r"(?P<year>\d{4})[-/.年](?P<month>\d\d?)[-/.月](?P<day>\d\d?)日?" + _CLOCK,
     rf"{_WEEKDAY}{_DAY}[-/ ]?{_MONTH},?[-/ ]?{_YEAR}{_CLOCK}",
+    rf"{_WEEKDAY}{_MONTH} +{_DAY} {_TIME}{_ZONE} ?(?P<year>\d{{4}})",
     rf"{_WEEKDAY}{_MONTH}[-/ ]+{_DAY},?[-/ ]{_YEAR}{_CLOCK}",
     rf"(?P<year>\d{{4}})[-/ ]{_MONTH}[-/ ]{_DAY}{_CLOCK}",
-    rf"{_WEEKDAY}{_MONTH} +{_DAY} {_TIME}{_ZONE} ?(?P<year>\d{{4}})",
     r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)T(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d)?" + _ZONE,
 ]
-# These are read only in a column that training found to have that form.
+# These are read only in a column that had that form in training.
 _PATTERNS = {
     "dmy": rf"(?P<day>\d\d?)[-/.](?P<month>\d\d?)[-/.]{_YEAR}{_CLOCK}",
     "mdy": rf"(?P<month>\d\d?)[-/.](?P<day>\d\d?)[-/.]{_YEAR}{_CLOCK}",
@@ -42,11 +44,21 @@ _PATTERNS = {
     "yyyymmdd": r"(?P<year>(?:19|20)\d\d)" + _DIGITS,
     "yymmdd": r"(?P<year>\d\d)" + _DIGITS,
 }
-_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?Z?"
-_HAS_OFFSET = r"(?i)\d[:T]\d\d.*[+-]0*:?0*[1-9][\d:]*( \d{4})? *$"
-_HAS_UTC = r"(?i)\d[:T]\d\d.*(z|utc|gmt|[+-][0:]+)( \d{4})? *$"
+_ISO = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?(?P<zone>Z|[+-]\d\d:?\d\d)?"
 _DECIMAL = r"^[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?$"
 _VERSION = r"^(\d\.\d\d?|\d\d\.\d)\.\d\d$"  # such as 1.2.10, which is no date
+
+
+class Times(NamedTuple):
+    """Times as their cells give them, before any is placed in the model's zone."""
+
+    seconds: np.ndarray  # since 1970, with NaN for a blank
+    naive: np.ndarray  # whether a cell has no zone, so that its seconds are a wall time and not an instant
+    bad: np.ndarray  # the places of the cells that are not times
+
+    def instants(self, zone: str) -> np.ndarray:
+        """The seconds in UTC, if the times without a zone are in this one."""
+        return np.where(self.naive, offsets.to_instant(zone).apply(self.seconds), self.seconds)
 
 
 def is_temporal(values: pa.Array) -> bool:
@@ -59,7 +71,7 @@ def dated(values: pa.Array) -> pa.Array:
     return values.filter(pc.invert(pc.match_substring_regex(values, f"^({ZERO_DATE})$")))
 
 
-def written_forms(values: pa.Array) -> list[str]:
+def written_forms(values: pa.Array, zone: str = "UTC") -> list[str]:
     """The forms of written dates that nearly all this text could have. "ymd" stands for the plain ones."""
     first = values[:100]
     parted = pc.match_substring_regex(first, r"\d\D+\d")
@@ -67,14 +79,15 @@ def written_forms(values: pa.Array) -> list[str]:
         return []
     if cells.mask(pc.match_substring_regex(first, _VERSION)).any():
         return []
-    forms = [form for form in ("ymd", "dmy", "mdy", "yy-mm-dd") if np.isfinite(_written(first, form)).any()]
-    read = {form: _written(values, form) for form in forms}
-    failures = {form: np.isnan(found).mean() for form, found in read.items()}
+    forms = ["ymd", "dmy", "mdy", "yy-mm-dd"]
+    forms = [form for form in forms if np.isfinite(_written(first, form, zone)[0]).any()]
+    readings = {form: _written(values, form, zone)[0] for form in forms}
+    failures = {form: np.isnan(reading).mean() for form, reading in readings.items()}
     forms = [form for form in forms if failures[form] == min(failures.values()) < 0.05]
     if "ymd" in forms:
         return ["ymd"]
     if "yy-mm-dd" in forms and len(forms) > 1:  # Days that are taken for years spread over decades.
-        spans = {form: np.nanmax(read[form]) - np.nanmin(read[form]) for form in forms}
+        spans = {form: np.nanmax(readings[form]) - np.nanmin(readings[form]) for form in forms}
         return ["yy-mm-dd"] if spans.pop("yy-mm-dd") < min(spans.values()) else list(spans)
     return forms
 
@@ -86,7 +99,7 @@ def numeric_form(values: np.ndarray) -> str | None:
     written = cells.text(pa.array(values[:: len(values) // 1000 + 1]))
     for form in ("yyyymmdd", "yymmdd"):
         longest = 1e15 if form == "yyyymmdd" else 1e8
-        if values.max() < longest and not np.isnan(_read(written, _PATTERNS[form])[0]).any():
+        if values.max() < longest and not np.isnan(_matched(written, _PATTERNS[form], "UTC")[0]).any():
             return form
     return None if np.isnan(_epoch_of_this_era(values, 4e9)).any() else _unit(values.max())
 
@@ -105,52 +118,60 @@ def _epoch(numbers: np.ndarray) -> np.ndarray:
 
 
 def _epoch_of_this_era(numbers: np.ndarray, latest: float) -> np.ndarray:
-    found = _epoch(numbers)
-    return np.where((found >= 6e8) & (found < latest), found, np.nan)
+    epochs = _epoch(numbers)
+    return np.where((epochs >= 6e8) & (epochs < latest), epochs, np.nan)
 
 
-def seconds(values: pa.Array, form: str) -> tuple[np.ndarray, np.ndarray]:
-    """Seconds since 1970 with NaN for a blank, and the places of the cells that are not times.
+def seconds(values: pa.Array, form: str, zone: str = "UTC") -> tuple[np.ndarray, np.ndarray]:
+    """Instants as seconds since 1970 with NaN for a blank, and the places of the cells that are not times.
+
+    A cell's offset or named zone is honoured, and a date or time without one is in `zone`.
+    """
+    given = read(values, form, zone)
+    return given.instants(zone), given.bad
+
+
+def read(values: pa.Array, form: str, zone: str) -> Times:
+    """The times in the cells. Here `zone` only tells what an abbreviation such as CST stands for.
 
     Typed timestamps, plainly written dates and recent epoch numbers are read under every form but "number".
     """
-    none = np.empty(0, np.int64)
+    naive = np.zeros(len(values), bool)
     if is_temporal(values):
         stamps = values if pa.types.is_timestamp(values.type) else values.cast(pa.timestamp("s"))
         ticks = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        return ticks / PER_SECOND[stamps.type.unit], none
+        return Times(
+            ticks / PER_SECOND[stamps.type.unit], naive | (not stamps.type.tz), np.empty(0, np.int64)
+        )
     if form == "number" or values.null_count == len(values):
-        return cells.numbers(values)
-    if values.type == pa.string() and re.fullmatch(_ISO, first := values[0].as_py() or ""):
+        numbers, bad = cells.numbers(values)
+        return Times(numbers, naive, bad)
+    if values.type == pa.string() and (iso := re.fullmatch(_ISO, values[0].as_py() or "")):
         with suppress(pa.ArrowInvalid):  # Arrow is quickest, if it can read every cell.
-            return seconds(values.cast(pa.timestamp("us", "UTC" if first.endswith("Z") else None)), form)
+            return read(values.cast(pa.timestamp("us", "UTC" if iso["zone"] else None)), form, zone)
     if form in PER_SECOND and cells.is_number(values):
         numbers = cells.numbers(values)[0]
         blank = np.isnan(numbers) | (numbers == 0) | (numbers == -1)
-        found = np.where(blank, np.nan, _epoch(numbers))
-        return found, np.flatnonzero(np.isnan(found) & ~blank)
-    written = cells.canonical(values)
-    blank = cells.mask(pc.match_substring_regex(written, f"^({ZERO_DATE})$"), blank=True)
-    found = _epoch(cells.numbers(written)[0]) if form in PER_SECOND else _written(written, form)
-    if len(rest := np.flatnonzero(np.isnan(found) & ~blank)):
-        others = written.take(rest)
-        epochs = _epoch_of_this_era(cells.numbers(others)[0], 0 if form.startswith("yy") else 2e9)
-        found[rest] = np.fmax(_written(others, "ymd"), epochs)
-    return np.where(blank, np.nan, found), np.flatnonzero(np.isnan(found) & ~blank)
+        moments = _epoch(numbers)
+    else:
+        written = cells.canonical(values)
+        blank = cells.mask(pc.match_substring_regex(written, f"^({ZERO_DATE})$"), blank=True)
+        if form in PER_SECOND:
+            moments = _epoch(cells.numbers(written)[0])
+        else:
+            moments, naive = _written(written, form, zone)
+        if len(rest := np.flatnonzero(np.isnan(moments) & ~blank)):
+            others = written.take(rest)
+            epochs = _epoch_of_this_era(cells.numbers(others)[0], 0 if form.startswith("yy") else 2e9)
+            dates, naive[rest] = _written(others, "ymd", zone)
+            moments[rest] = np.fmax(dates, epochs)
+    return Times(np.where(blank, np.nan, moments), naive, np.flatnonzero(np.isnan(moments) & ~blank))
 
 
-def zoning(values: pa.Array, form: str) -> str:
-    """How the times tell their zone: by an "offset" from UTC, as "utc", or not at all, which is "naive"."""
-    if is_temporal(values):
-        if not getattr(values.type, "tz", None):
-            return "naive"
-        local = pc.local_timestamp(values).cast(pa.int64())
-        return "offset" if pc.any(pc.not_equal(local, values.cast(pa.int64()))).as_py() else "utc"
-    written = cells.text(values)
-    if pc.any(pc.match_substring_regex(written, _HAS_OFFSET)).as_py():
-        return "offset"
-    utc = _HAS_UTC if form.startswith("yy") else rf"{_HAS_UTC}|^\d{{9,}}"  # An epoch number is in UTC.
-    return "utc" if pc.any(pc.match_substring_regex(written, utc)).as_py() else "naive"
+def zoning(values: pa.Array, form: str, zone: str = "UTC") -> str:
+    """Whether any of the times tells its instant, which is "utc", or none has a zone, which is "naive"."""
+    given = read(values, form, zone)
+    return "naive" if given.naive[np.isfinite(given.seconds)].all() else "utc"
 
 
 def clock(now: float, naive: bool) -> float:
@@ -167,24 +188,27 @@ def span_name(seconds: float) -> str:
     return np.format_float_positional(seconds / size, 2, fractional=False, trim="-") + unit
 
 
-def _written(values: pa.Array, form: str) -> np.ndarray:
-    """Seconds, or NaN, from text in a form or else in any plain way."""
+def _written(values: pa.Array, form: str, zone: str) -> tuple[np.ndarray, np.ndarray]:
+    """Seconds or NaN, from text in a form or else in any plain way, and whether each is a wall time."""
     distinct = values.dictionary_encode(null_encoding="encode")
-    found = np.full(len(distinct.dictionary), np.nan)
     waiting = np.arange(len(distinct.dictionary))
+    moments, naive = np.full(len(waiting), np.nan), np.zeros(len(waiting), bool)
     for pattern in [_PATTERNS[form], *_PLAIN] if form in _PATTERNS else _PLAIN:
-        found[waiting], unmatched = _read(distinct.dictionary.take(waiting), pattern)
+        moments[waiting], naive[waiting], unmatched = _matched(
+            distinct.dictionary.take(waiting), pattern, zone
+        )
         if not len(waiting := waiting[unmatched]):
             break
-    return np.asarray(found[distinct.indices.to_numpy()])
+    places = distinct.indices.to_numpy()
+    return moments[places], naive[places]
 
 
-def _read(values: pa.Array, pattern: str) -> tuple[np.ndarray, np.ndarray]:
-    """Seconds or NaN, and whether a cell holds text that the pattern does not fit."""
+def _matched(values: pa.Array, pattern: str, zone: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Seconds or NaN, whether each is a wall time, and whether the pattern does not fit a cell's text."""
     match = pc.extract_regex(values, f"(?i)^{pattern}$")
     unmatched = cells.mask(pc.and_(match.is_null(), values.is_valid()))
     if match.null_count == len(match):
-        return np.full(len(match), np.nan), unmatched
+        return np.full(len(match), np.nan), np.zeros(len(match), bool), unmatched
     groups = dict(zip([group.name for group in match.type], match.flatten(), strict=True))
     empty = pa.repeat("", len(match))
 
@@ -204,9 +228,14 @@ def _read(values: pa.Array, pattern: str) -> tuple[np.ndarray, np.ndarray]:
     days = calendar.days(year, month, day)
     real = (calendar.month(days) == month) & (hour < 24) & (minute < 60)  # 31 April would fall in May
     hour = np.where(has("half", "am") | has("half", "pm"), hour % 12 + 12 * has("half", "pm"), hour)
-    zone = np.where(has("sign", "-"), -1, 1) * (number("zone_hour") * 60 + number("zone_minute"))
-    found = (days - calendar.EPOCH) * DAY + (hour * 60 + minute - zone) * 60 + number("second")
+    walls = (days - calendar.EPOCH) * DAY + (hour * 60 + minute) * 60 + number("second")
     if "fraction" in groups:
         microseconds = pc.utf8_rpad(groups["fraction"].fill_null(""), 6, "0").cast(pa.int64())
-        found = found + microseconds.to_numpy() / 1e6
-    return np.where(real & (number("second") <= 60), found, np.nan), unmatched
+        walls = walls + microseconds.to_numpy() / 1e6
+    moments = np.where(real & (number("second") <= 60), walls, np.nan)
+    endings = groups.get("zone", empty).fill_null("").dictionary_encode()
+    zones = [ending and cell_zone(ending, zone) for ending in endings.dictionary.to_pylist()]
+    for name in set(zones) - {""}:
+        rows = np.array([other == name for other in zones])[endings.indices.to_numpy()]
+        moments[rows] = offsets.to_instant(name).apply(moments[rows]) if name else np.nan
+    return moments, has("zone", ""), unmatched

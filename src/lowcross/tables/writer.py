@@ -47,14 +47,14 @@ class TableWriter:
         if self.suffix in formats.JSON_LINES:
             self._write_json([*map(_json_cells, copied), *(column.tolist() for column in scores)])
             return
-        own = [
+        typed = [
             pa.array(column if len(column) else [], kind)
             for column, kind in zip(scores, self._score_types, strict=True)
         ]
         if self.as_text:
             copied = list(map(self._text, copied))
-            own = [self._text(column) if column.type == pa.string() else column for column in own]
-        columns = [*copied, *own]
+            typed = [self._text(column) if column.type == pa.string() else column for column in typed]
+        columns = [*copied, *typed]
         if self.writer is None:
             self._open([column.type for column in columns])
         try:
@@ -82,7 +82,7 @@ class TableWriter:
             self.writer = self.opened.enter_context(parquet.ParquetWriter(self.path, self.schema))
             return
         file = self._stream()
-        delimiter = "\t" if self.suffix in formats.TAB_SEPARATED else ","
+        delimiter = formats.DELIMITERS.get(self.suffix, ",")
         quoted = (name if name.isidentifier() else '"' + name.replace('"', '""') + '"' for name in names)
         file.write(f"{delimiter.join(quoted)}\n".encode())
         options = csv.WriteOptions(include_header=False, delimiter=delimiter)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from lowcross.features.graph_text import MOST_DENSE_VALUES, last_values
 from lowcross.features.kinds.base import Column, Feature, Ids
 from lowcross.features.kinds.categorical import UNSEEN_EXAMPLES, why_numbers_are_ids
-from lowcross.features.sample import ColumnSample
+from lowcross.features.sample import LIST_MARKS, ColumnSample
 from lowcross.graph import Value
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings
@@ -19,7 +19,6 @@ from lowcross.tables import cells
 from lowcross.tables.cells import LIST_WRAPPERS
 from lowcross.tables.chunk import Chunk
 
-_SEPARATORS = "|;,^\uff0c\u3001 "  # with the two commas of Chinese
 _PRINTED_FRACTIONS = r"^\[ *-?\d+\.\d*[1-9]"
 _VECTORS = "vectors of numbers; to use them, give each element a column"
 
@@ -37,34 +36,28 @@ class ListFeature(Feature):
 
     @classmethod
     def detect(cls, sample: ColumnSample) -> Column | None:
-        name, settings = sample.name, sample.settings
+        name = sample.name
         if sample.holds_lists:
             values = sample.values.flatten()
             if pa.types.is_floating(values.type) and np.any(cells.numbers(values)[0] % 1 > 0):
                 return Column(name, _VECTORS)
-            return cls(name, "lists", settings.separator or "|")
+            return cls(name, "lists")
         distinct = sample.distinct[:20_000]
         if not len(distinct) or why_numbers_are_ids(sample):
             return None
         if pc.all(pc.and_(pc.starts_with(distinct, "["), pc.ends_with(distinct, "]"))).as_py():
             vectors = pc.mean(pc.match_substring_regex(distinct, _PRINTED_FRACTIONS)).as_py() > 0.9
             return Column(name, _VECTORS) if vectors else cls(name, "printed lists")
-        separator = settings.separator or sample.separator_among_ids or _likeliest_separator(distinct)
-        values, rows, _ = cells.tokens(distinct, separator, settings.max_length)
-        lengths, kinds = np.bincount(rows, minlength=1), len(values.unique())
-        if lengths.max() > 1 and (
-            separator in (settings.separator, sample.separator_among_ids) or sample.named_like_list
-        ):
-            is_list = True
-        elif separator == "|":
-            is_list = (lengths > 1).mean() > 0.05 and kinds < 0.9 * len(values)
-        else:  # Names and phrases hold these marks too, but they do not recombine a few words in many ways.
-            is_list = len(distinct) >= 20 and lengths.std() > 0.5 and len(values) > 4 * kinds
+        separator = _separator(sample, distinct)
+        is_list = _makes_lists(sample, distinct, separator)
         return cls(name, f"values joined by {separator!r}", separator) if is_list else None
 
     @classmethod
     def force(cls, sample: ColumnSample, reason: str) -> Self:
-        separator = sample.settings.separator or _likeliest_separator(sample.filled)
+        distinct, given = sample.distinct[:20_000], sample.settings.separator
+        separator = _separator(sample, distinct)
+        if given and separator == " " and not _makes_lists(sample, distinct, separator):
+            separator = given  # No sampled cell holds several values, and the spaces are within them.
         return cls(sample.name, reason, separator, forced=True)
 
     def make_fields(self, sample: ColumnSample) -> list[Field]:
@@ -133,8 +126,30 @@ class ListFeature(Feature):
         return [self.separator.join(random.choice(plain, size)) for size in sizes]
 
 
-def _likeliest_separator(written: pa.Array) -> str:
-    if pc.any(pc.starts_with(written, "[")).as_py():
+def _separator(sample: ColumnSample, distinct: pa.Array) -> str:
+    """The column's likeliest separator. The mark of --separator counts only in a column that holds it."""
+    if pc.any(pc.starts_with(distinct, "[")).as_py() and not sample.settings.separator:
         return "|"
-    found = {mark: pc.sum(pc.match_substring(written, mark)).as_py() or 0 for mark in _SEPARATORS}
-    return next((mark for mark in _SEPARATORS if found[mark] > 0.2 * max(found.values())), "|")
+    given = sample.settings.separator or ""
+    counts = {
+        mark: pc.sum(pc.match_substring(distinct, mark)).as_py() or 0 for mark in [*LIST_MARKS, given] if mark
+    }
+    likely = [mark for mark in LIST_MARKS if counts[mark] > 0.2 * max(counts.values())]
+    usual = sample.separator_among_ids or next(iter(likely), "|")
+    if not counts.get(given):
+        return usual
+    if usual == " " or not counts[usual]:
+        return given
+    # A wrong mark cuts across the values, and so makes many more kinds of them.
+    return min(given, usual, key=lambda mark: len(cells.tokens(distinct, mark, 4096)[0].unique()))
+
+
+def _makes_lists(sample: ColumnSample, distinct: pa.Array, separator: str) -> bool:
+    values, rows, _ = cells.tokens(distinct, separator, sample.settings.max_length)
+    lengths, kinds = np.bincount(rows, minlength=1), len(values.unique())
+    if lengths.max() > 1 and (separator == sample.separator_among_ids or sample.named_like_list):
+        return True
+    # Names and phrases hold the usual marks too, but they do not recombine a few words in many ways.
+    if separator == "|" or (separator == sample.settings.separator and separator not in ", "):
+        return bool((lengths > 1).mean() > 0.05 and kinds < 0.9 * len(values))
+    return bool(len(distinct) >= 20 and lengths.std() > 0.5 and len(values) > 4 * kinds)

@@ -1,7 +1,7 @@
 """A column of dates or timestamps, which the model reads as their calendar parts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from lowcross.features.sample import ColumnSample
 from lowcross.graph import Value
 from lowcross.schema.layout import Field
 from lowcross.schema.settings import Settings
-from lowcross.tables import calendar, cells, times
+from lowcross.tables import calendar, cells, offsets, times
 from lowcross.tables.cells import BLANK_PATTERN
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.times import PER_SECOND
@@ -22,9 +22,11 @@ _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday",
 _SAMPLE, _LEAST_ROWS = 1000, 30  # the most and the fewest times of a chunk by which drift is judged
 _EPOCH_MINUTES = calendar.EPOCH * 1440
 _ISO = (
-    r"[1-9]\d{3}-(0?[1-9]|1[0-2])-(0?[1-9]|[12]\d|3[01])"
-    r"([T ]([01]?\d|2[0-3]):[0-5]\d(:\d\d([.,]\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?)?"
+    r"\d{4,5}-(0?[1-9]|1[0-2])-(0?[1-9]|[12]\d|3[01])"
+    r"([T ]([01]?\d|2[0-3]):[0-5]\d(:\d\d([.,]\d+)?)?"
+    r"((Z| ?[+-]\d\d(:?\d\d)?)(\[.*\]| [A-Z]+)?| UTC| GMT)?)?"
 )
+_HAS_ZONE = r".*:\d\d([.,]\d+)?[Z +-].*"  # among the cells that are ISO times
 _NUMERIC_FORMS = dict.fromkeys(PER_SECOND, r"\d{1,19}(\.\d*)?")
 _NUMERIC_FORMS |= {"yyyymmdd": r"(19|20)\d{6}(\d\d){0,3}", "yymmdd": r"[1-9]\d{5}(\d\d)?"}
 
@@ -37,8 +39,10 @@ class TimeFeature(Feature):
     JSON_SCHEMA: ClassVar = {"type": ["string", "null"], "examples": ["2024-03-01T14:30:00Z"]}
 
     form: str = "ymd"  # how the cells are written, in the words of `tables.times`
+    zone: str = "UTC"  # of the cells that have none
+    field_zone: str = "UTC"  # whose clocks and calendar give the fields
+    zoning: str = ""  # "naive" if no cell of training had a zone. Format 1 did not record it.
     # What training saw, by which drift is noticed:
-    zoning: str = ""
     span: list[float] = field(default_factory=list)  # the first and the last time
     hours: list[int] = field(default_factory=list)  # how many sampled times fell in each hour of the day
 
@@ -47,10 +51,20 @@ class TimeFeature(Feature):
         if not (form := time_form(sample)):
             return None
         hint = "; if they tell when each row happened, --time gives a more honest split"
-        return cls(sample.name, "dates or timestamps" + ("" if sample.settings.time else hint), form)
+        reason = "dates or timestamps" + ("" if sample.settings.time else hint)
+        return cls(sample.name, reason, form, sample.settings.timezone, sample.settings.timezone)
+
+    def in_zone(self, zone: str) -> Self:
+        """A copy that takes cells without a zone to be in this one.
+
+        Cells that are spelled as in training keep their fields. So if those had no zone, the fields were
+        this zone's all along, and otherwise the fields stay in the zone that they had.
+        """
+        naive = self.zoning == "naive" if self.zoning else self.form not in PER_SECOND
+        return replace(self, zone=zone, field_zone=zone if naive else self.field_zone)
 
     def make_fields(self, sample: ColumnSample) -> list[Field]:
-        seconds, _ = times.seconds(sample.values, self.form)
+        seconds, _ = times.seconds(sample.values, self.form, self.zone)
         parts = ["hour", "weekday"]
         if np.nanmax(seconds) - np.nanmin(seconds) > 365 * times.DAY:
             parts.append("month")
@@ -67,24 +81,18 @@ class TimeFeature(Feature):
     def adapt(self, chunk: Chunk, settings: Settings) -> None:
         sampled, seconds = self._sample(chunk)
         if len(seconds):
-            self.zoning = times.zoning(sampled, self.form)
+            self.zoning = times.zoning(sampled, self.form, self.zone)
             self.span = [min([seconds.min(), *self.span]), max([seconds.max(), *self.span])]
             self.hours = (_hours(seconds) + (self.hours or 0)).tolist()
 
     def _sample(self, chunk: Chunk) -> tuple[pa.Array, np.ndarray]:
-        """Some cells from all over a chunk, and the times among them."""
+        """Some cells from all over a chunk, and the wall times among them."""
         sampled = chunk.single(self.name)[:: len(chunk) // _SAMPLE + 1]
-        seconds, _ = times.seconds(sampled, self.form)
+        seconds = self._wall_seconds(times.read(sampled, self.form, self.zone))
         return sampled, seconds[np.isfinite(seconds)]
 
     def drift(self, chunk: Chunk) -> str:
-        if not self.hours or not len(chunk):
-            return ""
-        first = chunk.single(self.name)[:_SAMPLE].drop_null()
-        if len(first) and {self.zoning, given := times.zoning(first, self.form)} == {"naive", "offset"}:
-            ours, theirs = ("a", "none") if given == "offset" else ("no", "one")
-            return f"has {ours} time zone where training had {theirs}, so its hours may be shifted"
-        if len(chunk) < _LEAST_ROWS or len(seconds := self._sample(chunk)[1]) < _LEAST_ROWS:
+        if not self.hours or len(chunk) < _LEAST_ROWS or len(seconds := self._sample(chunk)[1]) < _LEAST_ROWS:
             return ""
         margin = np.clip(np.ptp(self.span), 90 * times.DAY, 365 * times.DAY)
         far = (seconds < self.span[0] - margin) | (seconds > self.span[1] + margin)
@@ -106,16 +114,28 @@ class TimeFeature(Feature):
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
         return np.array([part for feature in features for part in feature._parts(chunk)], np.float32)
 
-    def _seconds(self, chunk: Chunk) -> np.ndarray:
-        seconds, bad = times.seconds(chunk.single(self.name), self.form)
-        if len(bad):
+    def _times(self, chunk: Chunk) -> times.Times:
+        given = times.read(chunk.single(self.name), self.form, self.zone)
+        if len(given.bad):
             raise chunk.error(
-                self.name, bad[0], "is not a time. Write it as 2024-03-01 14:30, or leave it blank."
+                self.name, given.bad[0], "is not a time. Write it as 2024-03-01 14:30, or leave it blank."
             )
-        return seconds
+        return given
+
+    def _wall_seconds(self, given: times.Times) -> np.ndarray:
+        """What the clocks of `field_zone` showed. A wall time of that zone stays as it is."""
+        walls = offsets.to_wall(self.field_zone).apply(given.instants(self.zone))
+        return np.where(given.naive, given.seconds, walls) if self.zone == self.field_zone else walls
+
+    def _wall_minutes(self, minutes: Value, naive: Value) -> Value:
+        """The twin of `_wall_seconds` in ONNX."""
+        if self.zone == self.field_zone:
+            return _shifted(minutes, offsets.to_wall(self.zone)).unless(naive, minutes)
+        instants = minutes.unless(naive, _shifted(minutes, offsets.to_instant(self.zone)))
+        return _shifted(instants, offsets.to_wall(self.field_zone))
 
     def _parts(self, chunk: Chunk) -> list[np.ndarray]:
-        seconds = self._seconds(chunk)
+        seconds = self._wall_seconds(self._times(chunk))
         blank = np.isnan(seconds)
         minutes = (np.where(blank, 0, seconds.clip(-1e18, 1e18)) // 60).astype(np.int64) + _EPOCH_MINUTES
         return [np.where(blank, np.nan, calendar.part(minutes, item.kind)) for item in self.fields]
@@ -128,7 +148,7 @@ class TimeFeature(Feature):
     def export(self, cells: Value) -> list[Value]:
         blank, iso = cells.matches(f"{BLANK_PATTERN}|{times.ZERO_DATE}"), cells.matches(_ISO)
         minutes, real = _iso_minutes(cells.unless(~iso, "1970-01-01"))
-        readable = iso.op("And", real)
+        readable, naive = iso.op("And", real), ~cells.matches(_HAS_ZONE)
         if pattern := _NUMERIC_FORMS.get(self.form):  # The column held numbers in training.
             numeric = cells.matches(pattern)
             number = cells.unless(~numeric, "1").cast(np.float64)
@@ -136,21 +156,25 @@ class TimeFeature(Feature):
                 _epoch_minutes(number) if self.form in PER_SECOND else _digit_minutes(number, self.form)
             )
             minutes, readable = minutes.unless(numeric, counted), readable | numeric.op("And", real)
+        if self.form in PER_SECOND:
+            naive = naive.op("And", iso)  # An epoch number is an instant.
         cells.graph.unreadable.append(~(readable | blank))
+        minutes = self._wall_minutes(minutes, naive)
         parts = (calendar.part(minutes, item.kind) for item in self.fields)
         return [part.cast(np.float32).unless(blank, np.nan).expand() for part in parts]
 
     def onnx_cells(self, chunk: Chunk) -> np.ndarray:
-        seconds = self._seconds(chunk)
+        seconds, naive, _ = self._times(chunk)
         written = np.floor(np.nan_to_num(seconds)).astype("datetime64[s]").astype(str)
-        return np.where(np.isnan(seconds), "", written).astype(object)
+        return np.where(np.isnan(seconds), "", written + np.where(naive, "", "Z")).astype(object)
 
     def onnx_form(self) -> str:
-        return "string, an ISO date"
+        return "string, an ISO date" + ("" if self.zone == "UTC" else f", in {self.zone} if it has no offset")
 
     def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
         stamps = random.integers(2 * 10**9, size=100).astype("datetime64[s]")
-        return [*map(str, stamps), "2024-02-29", "2023-12-31 23:30:00-05:00", ""]
+        zoned = [f"{stamp}Z" for stamp in stamps[:50]]
+        return [*map(str, stamps), *zoned, "2024-02-29", "2023-12-31 23:30:00-05:00", ""]
 
 
 def time_form(sample: ColumnSample) -> str | None:
@@ -162,7 +186,7 @@ def time_form(sample: ColumnSample) -> str | None:
         return "ymd"
     if not len(filled := times.dated(filled)):
         return None
-    forms = times.written_forms(filled)
+    forms = times.written_forms(filled, settings.timezone)
     if len(forms) > 1 and settings.date_order is None:
         raise InputError(
             f"column {sample.name!r} has dates such as {filled[0].as_py()!r}, in which day and month could be"
@@ -202,10 +226,18 @@ def _day_number(year: Value, month: Value, day: Value) -> tuple[Value, Value]:
     return days, calendar.month(days).op("Equal", month, dtype=bool)
 
 
+def _shifted(minutes: Value, shifts: offsets.Shifts) -> Value:
+    if not len(shifts.starts):
+        return minutes + shifts.amounts[0]
+    passed = ~(minutes.expand() < shifts.starts + _EPOCH_MINUTES)  # (rows, changes of the clocks)
+    return minutes + passed.cast(np.int32).sum(1).pick(shifts.amounts, np.int64)
+
+
 def _iso_minutes(text: Value) -> tuple[Value, Value]:
-    date, after_t = _pieces(text, "T", 2)
-    date, after_space = _pieces(date, " ", 2)
-    clock, east = _pieces(_pieces(after_t + after_space, "Z", 1)[0], "+", 2)
+    first_word, *words = _pieces(_pieces(text, "[", 1)[0], " ", 3)
+    second_word, third_word = (word.unless(word.matches("[A-Z]+"), "") for word in words)  # a zone's name
+    date, after_t = _pieces(first_word, "T", 2)
+    clock, east = _pieces(_pieces(after_t + second_word + third_word, "Z", 1)[0], "+", 2)
     clock, west = _pieces(clock, "-", 2)
     hour, minute = map(_integer, _pieces(clock, ":", 2))
     first, second = map(_integer, _pieces(east + west, ":", 2))

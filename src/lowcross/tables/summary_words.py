@@ -1,0 +1,30 @@
+"""The words and marks by which exports set their totals, footers and rules apart. The patterns are RE2's."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_WORD = (
+    "(?:(?:grand|sub|overall|report|page|sous)[- ]?totals?|tota(?:l|ls|le|li|les|ux|al|lt|l g[ée]n[ée]ral)"
+    "|sum|summary|(?:grand )?average|(?:zwischen|gesamt)?summe|(?:teil|gesamt)?ergebnis|(?:ins)?gesamt"
+    "|somme|suma|soma|summa|subtotaa?le?|eindtotaal|i alt|yhteensä|razem|łącznie|celkem|összesen"
+    "|(?:genel |ara )?toplam|jumlah|tổng(?: cộng)?|(?:общий |промежуточный )?итого?|всего|разом|σύνολο"
+    "|(?:ال)?(?:مجموع|إجمالي)|कुल|รวม|[合总總総小共][计計]|汇总|總和|总和|集計|합계|총계|소계)"
+)
+_OF = r"(?: ?[:\x{ff1a}(]| [-\x{2013}\x{2014}] | (?:for|of|all|pour|für|de|по) )"  # as in "Total: Search"
+_ROWS = "rows?|records?|results?|zeilen?|lignes?|filas?|linhas?|righe|rijen|строк[аи]?|行"
+_NOTE = (
+    rf"(?:\(?\d[\d,.]* ?(?:{_ROWS})|©|# |page \d|(?:source|notes?|time|applied filters):"
+    "|(?:report |data )?(?:generated|exported|downloaded|printed)[ :]|copyright|confidential"
+    "|end of (?:report|file|data)|completion time|elapsed|query executed)"
+)
+_RULE = "[-=_*+─┼:]*[-=_*─]{3}[-=_*+─┼: ]*"
+
+TOTAL = rf"(?is)^[*=#\s-]*(?:{_WORD}(?:{_OF}.*)?|.* {_WORD}:?|.*[合总總小][计計])[*=\s-]*$|^\s*{_RULE}$"
+NOTE = rf"(?i)^\s*{_NOTE}"
+# What the lines of a file must hold for any cell to match those two.
+HINT = rf'(?im){_WORD}(?:{_OF}|[*= -]*(?:["\r\t,;|]|$))|^[ ",;|\t]*(?:{_NOTE}|{_RULE})'
+
+
+def matches(text: str, *patterns: str) -> bool:
+    """Whether any of the patterns is in the text."""
+    return any(pc.match_substring_regex(pa.array([text]), pattern)[0].as_py() for pattern in patterns)
