@@ -32,7 +32,7 @@ NOON = dt.datetime(2024, 3, 1, 12, tzinfo=dt.UTC).timestamp()
 
 
 def chunk_of(values):
-    return Chunk({"shown": pa.array(values)}, "log", np.arange(len(values)))
+    return Chunk({"shown": pa.array(list(values))}, "log", np.arange(len(values)))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_cells_zone_is_honoured_and_any_other_time_is_in_the_models(written):
 
 def test_an_unknown_or_ambiguous_zone_is_not_guessed():
     assert times.seconds(pa.array(["2024-03-01 12:00 Mars/Olympus"]), "ymd")[1].tolist() == [0]
-    with pytest.raises(InputError, match="CST.*--timezone"):
+    with pytest.raises(InputError, match=r"CST.*--timezone"):
         times.seconds(pa.array(["2024-03-01 06:00 CST"]), "ymd")
     assert times.seconds(pa.array(["2024-03-01 06:00 CST"]), "ymd", "America/Chicago")[0] == NOON
 
@@ -76,7 +76,7 @@ def test_the_setting_takes_names_and_offsets():
         assert parse_options({"timezone": given}) == {"timezone": name}
     assert times.seconds(pa.array(["2024-03-01 08:30"]), "ymd", "-03:30")[0] == NOON
     for unknown in ("Shanghai", "Asia", "+25:00", ""):
-        with pytest.raises(InputError, match="--timezone takes.*Asia/Shanghai"):
+        with pytest.raises(InputError, match=r"--timezone takes.*Asia/Shanghai"):
             parse_options({"timezone": unknown})
 
 

@@ -205,7 +205,7 @@ def test_another_format_is_refused_as_what_it_is(what, tmp_path):
 
 
 @pytest.mark.parametrize("packing", [None, "gz", "bz2", "zst"])
-@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl"])
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "psv", "jsonl"])
 def test_an_output_is_what_its_name_says(model, suffix, packing, tmp_path):
     frame, out = rich_clicks(30), tmp_path / ".".join(filter(None, ["out", suffix, packing]))
     model.predict_to(frame, out, keep=["城市", "visits"])
