@@ -41,6 +41,8 @@ class Keywords(TypedDict, total=False):
     """Also measure AUC within each value of this column."""
     time: str | Literal[False] | None
     """The column of times to split by, if lowcross does not find it."""
+    timezone: str | None
+    """The zone of times that have none, such as Asia/Shanghai."""
     request: str | None
     """The column that marks the rows shown together, if it is not found."""
     user: str | None
@@ -104,7 +106,7 @@ class Keywords(TypedDict, total=False):
     checkpoint_every: float | str | None
     """Save a checkpoint after each epoch and this often, such as 10m."""
     separator: str | None
-    """The separator inside a list cell, such as a comma."""
+    """An unusual mark between the values of a list, such as /."""
     max_length: int | None
     """A list cell keeps its last N values."""
     date_order: Literal["dmy", "mdy"] | None

@@ -69,6 +69,8 @@ class BaseSettings(Generic[Open]):
     time: str | Literal[False] | None = _option(
         COLUMNS, None, parsers.name_or_off,
         "the column of times to split by, if lowcross does not find it", "COL")
+    timezone: str = _option(
+        COLUMNS, "UTC", parsers.zone, "the zone of times that have none, such as Asia/Shanghai", "NAME")
     request: str | None = _option(
         COLUMNS, None, text, "the column that marks the rows shown together, if it is not found", "COL")
     user: str | None = _option(COLUMNS, None, text, "give the users live features", "COL")
@@ -125,7 +127,7 @@ class BaseSettings(Generic[Open]):
         "save a checkpoint after each epoch and this often, such as 10m", "TIME")
 
     separator: str | None = _option(
-        ENCODING, None, text, "the separator inside a list cell, such as a comma", "TEXT")
+        ENCODING, None, text, "an unusual mark between the values of a list, such as /", "TEXT")
     max_length: int = _option(ENCODING, 50, count(1, 4096), "a list cell keeps its last N values")
     date_order: str | None = _option(ENCODING, None, Choice("dmy", "mdy"), "how to read 01/02/2024")
     max_missing: float = _option(

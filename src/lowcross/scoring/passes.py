@@ -81,6 +81,7 @@ def prepare_source(
     also: Sequence[str] = (),
 ) -> tuple[Iterator[Chunk], Events]:
     """A source's raw chunks, and the events that they see: the model's and, in a replay, the log's."""
+    source.keep_frame_rows()
     names = columns_to_read(model, source, also, replaying)
     if not (live and replaying):
         return source.chunks(names), live
