@@ -32,3 +32,16 @@ def live_features(spec, events, rows, label="click"):
             ]
             found[name].append(counts + lifts + since)
     return {name: np.array(statistics) for name, statistics in found.items()}
+
+
+def showing_features(spec, events, rows):
+    """The same for the showings, of which a row sees all that came before it."""
+    times, columns = seconds(events), {name: [] for name in spec.shown_columns}
+    for time, row in zip(seconds(rows), rows.to_dict("records"), strict=True):
+        now = min(time, times[times < time].max() + spec.usual_wait)
+        for name, key in zip(spec.shown_columns, spec.shown_keys, strict=True):
+            same = np.all([events[column].to_numpy() == row[column] for column in key], axis=0)
+            ages = now - times[same & (times < time)]
+            counts = [max((0.5 ** (ages / span)).sum() - 0.01, 0) for span in spec.showing_half_lives]
+            columns[name].append([*counts, min(ages, default=NEVER), max(ages, default=NEVER)])
+    return {name: np.array(statistics) for name, statistics in columns.items()}

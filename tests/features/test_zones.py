@@ -123,7 +123,7 @@ def test_an_older_feature_keeps_its_fields_when_it_is_given_a_zone(zoning, train
 
 def test_the_onnx_file_places_wall_times_in_a_zone_that_was_given_later(tmp_path):
     model = quick(clicks().assign(shown=INSTANTS))
-    model._scorer.encoder.features["shown"].zone = ZONE
+    model._trained.scorer.encoder.features["shown"].zone = ZONE
     assert model.export(tmp_path / "model.onnx")["largest_difference"] < 1e-5
 
 

@@ -6,7 +6,7 @@ import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
-from live_twin import live_features
+from live_twin import live_features, showing_features
 from sklearn.metrics import ndcg_score, roc_auc_score
 from support import LIVE, QUICK, news, quick
 
@@ -15,6 +15,8 @@ from lowcross import InputError
 from lowcross.features.index import text_keys
 from lowcross.live import coverage, timeline
 from lowcross.live.state import LiveState, Records
+from lowcross.pipeline.pipeline import Pipeline
+from lowcross.progress import Progress
 from lowcross.tables import source
 
 EVENTS, TABLES = news()
@@ -46,6 +48,18 @@ def test_a_replay_gives_the_features_of_the_plain_twin(live):
     assert (
         inputs["recent_items"][-1].tolist() == newest.sort_values(["time", "key"])["key"][::-1][:3].tolist()
     )
+
+
+def test_showings_count_at_once_whether_or_not_they_have_a_label(live):
+    spec = replace(live._live.spec, showing_half_lives=[60.0, 300.0, 1800.0])
+    (batch,) = Pipeline().read(source.Source(with_tables(EVENTS)), spec.needs)
+    walk, clicks = timeline.Timeline(spec), EVENTS[["click"]].to_numpy(float)
+    walk.add(spec.values(batch.chunk), clicks, np.arange(len(EVENTS)) % 2 == 0)
+    walk.walk(LiveState(spec), Progress())
+    seen = walk.readings(np.arange(5000, len(EVENTS), 7)).showings
+    expected = showing_features(spec, EVENTS, LATER[::7])
+    assert list(expected) == ["shown(user_id)", "shown(item_id)", "shown(user_id,item_id)"]
+    np.testing.assert_allclose(seen, np.stack(list(expected.values()), axis=1), rtol=1e-5, atol=1e-6)
 
 
 def test_flipped_labels_change_no_score_until_the_delay_has_passed(live):

@@ -23,6 +23,7 @@ class Readings(NamedTuple):
     statistics: np.ndarray  # (rows, keys, statistics)
     overdue: np.ndarray  # (rows, 1): how much longer than usual there had been no event
     histories: np.ndarray  # (rows, items), newest first and padded with 0
+    showings: np.ndarray  # (rows, `shown_keys`, statistics)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class LiveSpec:
     memory: float  # the most bytes that the state takes
     negative_rate: float
     separators: dict[str, str] = field(default_factory=dict)  # of the key columns that hold lists
+    showing_half_lives: list[float] = field(default_factory=list)  # empty if showings are not counted
 
     @property
     def needs(self) -> list[str]:
@@ -56,14 +58,25 @@ class LiveSpec:
         return [f"live({','.join(key)})" for key in self.keys]
 
     @property
+    def shown_keys(self) -> list[list[str]]:
+        """The first few keys, whose showings are counted too: the user, the item and their pair."""
+        return [key for key in self.keys if self.showing_half_lives and {*key} <= {self.user, self.item}]
+
+    @property
+    def shown_columns(self) -> list[str]:
+        """The name of the column that holds the statistics of each key's showings."""
+        return [f"shown({','.join(key)})" for key in self.shown_keys]
+
+    @property
     def columns(self) -> list[str]:
         """The columns that are computed."""
-        return [*self.key_columns, CLOCK, HISTORY] if self.history else [*self.key_columns, CLOCK]
+        return [*self.key_columns, *self.shown_columns, CLOCK, *([HISTORY] if self.history else [])]
 
     @property
     def sources(self) -> dict[str, tuple[str, ...]]:
         """For each computed column, the raw columns that it is credited to."""
-        keys = dict(zip(self.key_columns, map(tuple, self.keys), strict=True))
+        names = [*self.key_columns, *self.shown_columns]
+        keys = dict(zip(names, map(tuple, [*self.keys, *self.shown_keys]), strict=True))
         return keys | {CLOCK: (self.time,)} | ({HISTORY: (self.user,)} if self.history and self.user else {})
 
     @property
@@ -73,6 +86,15 @@ class LiveSpec:
         lifts = ["lift", *(f"lift{number}" for number in range(2, len(self.base_rates) + 1))]
         faded = [f"{name}_{span}" for name in ("count", *lifts) for span in spans]
         return [*faded, "since_last", "since_first", "since_click"]
+
+    @property
+    def showing_statistics(self) -> list[str]:
+        """What is known of a key's showings, which count at once, before their labels are known."""
+        return [
+            *(f"count_{times.span_name(span)}" for span in self.showing_half_lives),
+            "since_last",
+            "since_first",
+        ]
 
     def clock(self, now: float) -> float | None:
         """The time of day as this log would write it, unless the log's times are plain numbers."""
@@ -99,6 +121,7 @@ class LiveSpec:
         """One column for each key, for the clock and for the history. Each cell is a list of fixed length."""
         arrays = [
             *seen.statistics.transpose(1, 0, 2),
+            *seen.showings.transpose(1, 0, 2),
             seen.overdue,
             *([seen.histories] if self.history else []),
         ]

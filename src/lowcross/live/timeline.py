@@ -6,8 +6,8 @@ one stretch of time from all runs at once, so each run is read, and its results 
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import numpy as np
 
 from lowcross.arrays import Arrays
 from lowcross.live.spec import LiveSpec, Readings, Values
-from lowcross.live.state import LiveState, Records
+from lowcross.live.state import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, LiveState, Records
 from lowcross.progress import Progress
 from lowcross.threads import prefetched
 
@@ -36,10 +36,58 @@ class _Run(NamedTuple):
 class _Window(NamedTuple):
     """The records of one stretch of time."""
 
-    runs: list[int]  # the index of each run that has some of them
+    runs: list[_Run]  # that have some of them
     parts: list[np.ndarray]  # the records of each of those runs
     records: np.ndarray  # the parts, one after another
     order: np.ndarray  # of the records in time
+
+
+class _Results:
+    """What the rows saw in one of their readings. Each run's results lie together, in the walk's order."""
+
+    def __init__(
+        self, reading: int, arrays: dict[str, tuple[str, tuple[int, ...]]], scratch: Path | None
+    ) -> None:
+        self.reading, self._names = reading, list(arrays)
+        self._type = np.dtype([("row", "i8"), *arrays.items()])
+        self._file = SpooledTemporaryFile(_IN_MEMORY, dir=str(scratch) if scratch else None)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._written = Counter[_Run]()
+        self._lock, self._last_runs = threading.Lock(), dict[_Run, np.ndarray]()
+
+    def write(self, window: _Window, seen: Readings) -> None:
+        """Append what a window's rows saw to their runs' results."""
+        rows = window.records["row"][window.records["kinds"] == self.reading]
+        results = np.empty(len(rows), self._type)
+        results["row"] = rows
+        for name in self._names:
+            results[name] = getattr(seen, name)
+        ends = np.cumsum([(part["kinds"] == self.reading).sum() for part in window.parts])
+        for run, part in zip(window.runs, np.split(results, ends[:-1]), strict=True):
+            self._file.seek((run.first_row + self._written[run]) * self._type.itemsize)
+            self._file.write(part.view(np.uint8).data)
+            self._written[run] += len(part)
+
+    def read(self, runs: list[_Run], rows: np.ndarray) -> Arrays:
+        """The results of the rows of these rising numbers."""
+        parts = [np.empty(0, self._type)]
+        for run in runs:
+            start, stop = np.searchsorted(rows, [run.first_row, run.first_row + run.rows])
+            if start < stop:
+                results = self._of_run(run)
+                parts.append(results.take(results["row"][rows[start:stop] - run.first_row]))
+        return {name: np.concatenate([part[name] for part in parts]) for name in self._names}
+
+    def _of_run(self, run: _Run) -> np.ndarray:
+        """A run's results as they were written, in which `row` now tells where each row's result lies."""
+        with self._lock:
+            if run not in self._last_runs:
+                self._file.seek(run.first_row * self._type.itemsize)
+                self._file.readinto((results := np.empty(run.rows, self._type)).view(np.uint8).data)
+                results["row"][results["row"] - run.first_row] = np.arange(run.rows)
+                # A thread may still be busy with the run before.
+                self._last_runs = dict([*list(self._last_runs.items())[-1:], (run, results)])
+            return self._last_runs[run]
 
 
 class Timeline:
@@ -51,22 +99,22 @@ class Timeline:
         self._runs: list[_Run] = []
         self._waiting: list[np.ndarray] = []
         self._moments: list[np.ndarray] = []  # a sample, by which the stretches are chosen
-        self._lock, self._last_runs = threading.Lock(), dict[_Run, np.ndarray]()
-        spooled = partial(SpooledTemporaryFile, _IN_MEMORY, dir=str(scratch) if scratch else None)
-        self._records, self._results = spooled(), spooled()
-        weakref.finalize(self, self._results.close)
+        self._records = SpooledTemporaryFile(_IN_MEMORY, dir=str(scratch) if scratch else None)  # noqa: SIM115
         keys, labels = len(spec.keys), len(spec.base_rates)
-        kinds: list[Any] = ["?", "f8", ("i8", (keys,)), ("f4", (labels,)), "i8"]
-        self._record = np.dtype([("moment", "f8"), ("row", "i8"), *zip(Records._fields, kinds, strict=True)])
-        kinds = [("f4", (keys, len(spec.statistics))), ("f4", (1,)), ("i8", (spec.history,))]
-        self._result = np.dtype([("row", "i8"), *zip(Readings._fields, kinds, strict=True)])
+        types: list[Any] = ["i1", "f8", ("i8", (keys,)), ("f4", (labels,)), "i8"]
+        self._record = np.dtype([("moment", "f8"), ("row", "i8"), *zip(Records._fields, types, strict=True)])
+        outcomes = {"statistics": ("f4", (keys, len(spec.statistics))), "overdue": ("f4", (1,))}
+        self._results = [_Results(READS_OUTCOMES, outcomes | {"histories": ("i8", (spec.history,))}, scratch)]
+        if spec.shown_keys:
+            shape = len(spec.shown_keys), len(spec.showing_statistics)
+            self._results.append(_Results(READS_SHOWINGS, {"showings": ("f4", shape)}, scratch))
 
     def add(
         self, values: Values, clicks: np.ndarray, counted: np.ndarray, lags: np.ndarray | float = 0
     ) -> None:
-        """Take more rows. Each is a reading, and those that are `counted` are events too.
+        """Take more rows. Each is a reading and a showing, and those that are `counted` are outcomes too.
 
-        A row reads the events that are at least the delay, and its lag, older than itself.
+        A row reads the showings that are at least its lag older, and the outcomes a delay older still.
         """
         events = Records.of(self.spec, values, clicks)
         records = np.empty(len(clicks), self._record)
@@ -74,12 +122,15 @@ class Timeline:
             records[name] = array
         records["moment"] = events.times
         records["row"] = self.rows + np.arange(len(clicks))
-        self._waiting.append(records[counted])
-        # A reading never shares its moment with an event, and never sees one of its own time.
-        moments = np.nextafter(events.times - self.spec.delay - lags, np.inf)
-        records["moment"] = np.minimum(moments, np.nextafter(events.times, -np.inf))
-        records["is_event"] = False
-        self._waiting.append(records)
+        records["kinds"] = SHOWING | OUTCOME * counted
+        self._waiting.append(records[counted | bool(self.spec.shown_keys)])
+        for results in self._results:
+            readings, delay = records.copy(), self.spec.delay * (results.reading == READS_OUTCOMES)
+            # A reading never shares its moment with an event, and never sees one of its own time.
+            moments = np.nextafter(events.times - delay - lags, np.inf)
+            readings["moment"] = np.minimum(moments, np.nextafter(events.times, -np.inf))
+            readings["kinds"] = results.reading
+            self._waiting.append(readings)
         self.rows += len(clicks)
         if self.rows - self._written_rows() >= RUN_ROWS:
             self._write_run()
@@ -125,7 +176,12 @@ class Timeline:
         """A range of records from each of these runs. `starts` and `stops` have an entry for every run."""
         parts = [self._read_records(self._runs[index], starts[index], stops[index]) for index in runs]
         records = np.concatenate([part.view(np.uint8) for part in parts]).view(self._record)
-        return _Window(runs, parts, records, np.argsort(records["moment"], kind="stable"))
+        return _Window(
+            [self._runs[index] for index in runs],
+            parts,
+            records,
+            np.argsort(records["moment"], kind="stable"),
+        )
 
     def walk(self, state: LiveState, progress: Progress, pauses: Sequence[float] = ()) -> dict[float, Arrays]:
         """Move a state through the whole log. Returns a copy of it at each of the moments in `pauses`."""
@@ -142,42 +198,16 @@ class Timeline:
                     records = Records(*(window.records[name] for name in Records._fields))
                     yield window, state.walk(records, window.order)
 
-        filled = [run.first_row for run in self._runs]
         for window, seen in prefetched(walked()):  # Reading, walking and writing run side by side.
-            self._write_results(window, seen, filled)
+            for results in self._results:
+                results.write(window, seen)
             progress.advance(len(seen.overdue))
         self._records.close()
         return copies
 
-    def _write_results(self, window: _Window, seen: Readings, filled: list[int]) -> None:
-        """Append what a window's rows saw to their runs' results. `filled` holds each run's next place."""
-        results = np.empty(len(seen.overdue), self._result)
-        results["row"] = window.records["row"][~window.records["is_event"]]
-        for name, array in seen._asdict().items():
-            results[name] = array
-        ends = np.cumsum([(~part["is_event"]).sum() for part in window.parts])
-        for index, part in zip(window.runs, np.split(results, ends[:-1]), strict=True):
-            self._results.seek(filled[index] * self._result.itemsize)
-            self._results.write(part.view(np.uint8).data)
-            filled[index] += len(part)
-
     def readings(self, rows: np.ndarray) -> Readings:
         """What the rows of these rising numbers saw. Asking in order is quickest."""
-        parts = [np.empty(0, self._result)]
-        for run in self._runs:
-            start, stop = np.searchsorted(rows, [run.first_row, run.first_row + run.rows])
-            if start < stop:
-                results, places = self._results_of(run), rows[start:stop] - run.first_row
-                parts.append(results.take(results["row"][places]))
-        return Readings(*(np.concatenate([part[name] for part in parts]) for name in Readings._fields))
-
-    def _results_of(self, run: _Run) -> np.ndarray:
-        """A run's results as they were written, in which `row` now tells where each row's result lies."""
-        with self._lock:
-            if run not in self._last_runs:
-                self._results.seek(run.first_row * self._result.itemsize)
-                self._results.readinto((results := np.empty(run.rows, self._result)).view(np.uint8).data)
-                results["row"][results["row"] - run.first_row] = np.arange(run.rows)
-                # A thread may still be busy with the run before.
-                self._last_runs = dict([*list(self._last_runs.items())[-1:], (run, results)])
-            return self._last_runs[run]
+        arrays: Arrays = {"showings": np.empty((len(rows), 0, 0), np.float32)}
+        for results in self._results:
+            arrays |= results.read(self._runs, rows)
+        return Readings(**arrays)
