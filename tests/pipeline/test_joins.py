@@ -190,3 +190,10 @@ def test_upserted_rows_are_added_or_replace_those_with_their_keys(remembering):
     assert new.columns["words"].to_pylist() == [*words, None]
     with pytest.raises(InputError, match="row 1, column 'words': 'many'"):
         check_cells(pipeline, small_chunk([{"words": "many"}], ["words"]))
+
+
+def test_a_named_index_is_a_column_also_in_a_small_frame(joined):
+    rows = EVENTS[:20].assign(topic="food")
+    indexed = lowcross.Model(joined._trained.joining(ITEMS.set_index("item_id")))
+    for index in (["time"], ["user_id", "item_id"], ["topic"]):
+        np.testing.assert_array_equal(indexed.predict(rows.set_index(index)), joined.predict(rows))

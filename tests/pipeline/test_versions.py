@@ -62,6 +62,11 @@ def test_a_version_that_has_ended_joins_no_row():
     np.testing.assert_array_equal(joined_rows(LOG, ended)["price"], expected)
 
 
+def test_dates_of_versions_are_in_the_models_zone():
+    log = LOG.assign(time=LOG["time"].dt.tz_localize("Asia/Tokyo").dt.tz_convert("UTC"))
+    np.testing.assert_array_equal(joined_rows(log, PRICES, timezone="Asia/Tokyo")["price"], EXPECTED["price"])
+
+
 def test_times_may_be_plain_numbers():
     log = LOG.assign(time=(LOG["time"] - START).dt.days)
     table = PRICES.assign(valid_from=(PRICES["valid_from"] - START).dt.days)

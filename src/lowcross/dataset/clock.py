@@ -18,11 +18,12 @@ class Clock:
 
     column: str
     form: str  # how its cells are written, in the words of `tables.times`
+    zone: str  # of the cells that have none
     guessed: bool  # whether lowcross found it, and the user did not name it
 
     def read(self, chunk: Chunk, strict: bool) -> np.ndarray:
         """The times in seconds, with NaN for a blank. If `strict`, a column that was named may have none."""
-        seconds, _ = times.seconds(chunk.single(self.column), self.form)
+        seconds, _ = times.seconds(chunk.single(self.column), self.form, self.zone)
         if strict and not self.guessed and len(bad := np.flatnonzero(~np.isfinite(seconds))):
             raise chunk.error(
                 self.column, bad[0], "is not a time. --time needs a date or a number in every row."
@@ -48,5 +49,8 @@ def choose_clock(first_rows: Chunk, settings: Settings) -> Clock | None:
         return None
     first_rows.single(name)  # This refuses lists.
     return Clock(
-        name, time_form(ColumnSample(name, first_rows, settings)) or "number", guessed=not settings.time
+        name,
+        time_form(ColumnSample(name, first_rows, settings)) or "number",
+        settings.timezone,
+        guessed=not settings.time,
     )

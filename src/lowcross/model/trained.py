@@ -69,7 +69,7 @@ class TrainedModel:
             if pipeline.live
             else getattr(pipeline.encoder.features.get(name), "form", "number")
         )
-        return RowTime(name, form)
+        return RowTime(name, form, self.settings.timezone)
 
     def shares_events_with(self, other: "TrainedModel") -> bool:
         """Whether either's live state could serve the other, as with a model and its successor."""

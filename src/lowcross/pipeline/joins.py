@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from lowcross.errors import InputError, listing
 from lowcross.features.index import text_keys
 from lowcross.features.roles import is_saved_index
+from lowcross.features.sample import separator_among_ids
 from lowcross.files import as_path
 from lowcross.live.spec import hashes
 from lowcross.pipeline.pipeline import Pipeline
@@ -167,6 +168,8 @@ def portable(chunk: Chunk, name: str) -> pa.Array:
     if not (chunk.decimal_comma and column.type == pa.string() and len(cells.numbers(column)[1])):
         return column
     numbers, bad = cells.numbers(column, decimal_comma=True)
+    if separator_among_ids(cells.canonical(column).drop_null()):
+        return column
     if not len(bad):
         return pa.array(numbers, from_pandas=True)
     holds_lists = cells.mask(pc.match_substring_regex(column.take(bad), ",.*,")).any()

@@ -36,10 +36,11 @@ class RowTime:
 
     column: str
     form: str  # how its cells are written, in the words of `tables.times`
+    zone: str  # of the cells that have none, in the log and in its tables
 
     def read(self, chunk: Chunk, name: str, form: str) -> np.ndarray:
         """A column's times on this clock, with NaN for a blank or for a database's `infinity`."""
-        seconds, bad = times.seconds(chunk.single(name), form)
+        seconds, bad = times.seconds(chunk.single(name), form, self.zone)
         if len(bad):
             endless = pc.match_substring_regex(cells.text(chunk[name].take(bad)), _INFINITY)
             if len(bad := bad[~cells.mask(endless)]):
