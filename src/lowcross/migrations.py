@@ -120,7 +120,7 @@ def _pipeline_to_format_3(files: Files) -> None:
         spec["usual_wait"] = spec.pop("patience")
         state[METADATA]["live"] = json.dumps(description)
     tables = sum(name.startswith("side-") for name in files)
-    files["pipeline.json"] = {"request": [], "tables": tables, "live": spec}
+    files["pipeline.json"] = {"request": [], "event": [], "tables": tables, "live": spec}
 
 
 def _report_to_format_3(report: dict[str, Any]) -> None:

@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lowcross.dataset.clock import Clock, choose_clock
+from lowcross.dataset.clock import Clock, choose_clock, date_columns
 from lowcross.dataset.facts import Facts, RowFacts
 from lowcross.dataset.label_survey import LabelSurvey
 from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.split import TEST, TRAIN, VALID, Split, split_rows
 from lowcross.errors import InputError
+from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
 from lowcross.features.outputs import blend_weights
 from lowcross.features.position import Positions
 from lowcross.features.roles import chosen_roles
 from lowcross.pipeline.batch import Batch
+from lowcross.pipeline.identity import NO_IDENTITY, event_keys, find_event
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.requests import find_request
+from lowcross.pipeline.resends import Timing, without_resends
 from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
 from lowcross.schema.settings import Settings
@@ -55,9 +58,10 @@ class ClickLog:
     settings: Settings  # in which `time` names the column that the log goes by, if it has one
     labels: Labels
     pipeline: Pipeline  # with the stages that need no fitting: the request and the side tables
-    clock: Clock | None
+    clock: Clock | None  # by which the log is split
+    row_clock: Clock | None  # of the rows' own times, also if the log is not split by them
     split: Split
-    sources: dict[int, SpooledSource]
+    sources: dict[int, Source]
     facts: dict[int, Facts]  # of each source's rows
     keys: Tally  # how many rows of the data had a key that a side table lacks
     rows: int  # of the data, without those given as --valid or --test
@@ -121,14 +125,14 @@ def read_log(
     files: LogFiles, progress: Progress, scratch: Path | None = None, earlier: Labels | None = None
 ) -> ClickLog:
     """Parse the files, and split their rows. The labels of an `earlier` model keep their kinds."""
-    clock, request = _first_look(files)
-    pipeline = Pipeline(request, files.tables)
-    names = _used_columns(files, [*request, *([clock.column] if clock else [])])
+    clock, pipeline = _first_look(files)
+    request, clock_columns = pipeline.request, clock.columns if clock else []
+    names = _used_columns(files, [*request, *pipeline.event, *clock_columns])
     survey, tally = (
         LabelSurvey(files.header, files.settings, earlier.items if earlier else ()),
         Tally(pipeline),
     )
-    sources, positions = {}, list[pa.Array]()
+    sources, positions = dict[int, Source](), list[pa.Array]()
 
     def labelled_chunks(part: int, source: Source) -> Iterator[Chunk]:
         # Held-out rows may lack a column, if the model turns out not to read it.
@@ -164,10 +168,15 @@ def read_log(
             logger.warning(f"{source.name} has no column {weight!r}, so its rows weigh 1 each.")
     labels = _labels(files, survey, positions)
 
+    def timing(source: Source) -> Timing | None:
+        present = [name for name in clock_columns if name in pipeline.joined or source.has(name)]
+        return Timing(present, clock.read) if clock and clock.column in present else None
+
+    sources = {part: without_resends(pipeline, labels, rows, timing(rows)) for part, rows in sources.items()}
+
     def facts_of(part: int) -> Iterator[RowFacts]:
         source = sources[part]
-        has_times = clock and (clock.column in pipeline.joined or source.has(clock.column))
-        timed = [clock.column] if clock and has_times else []
+        timed = known.columns if (known := timing(source)) else []
         keyed = [next(iter(table.columns)) for table in files.tables if part == TRAIN and table.columns]
         for batch in pipeline.read(source, [*files.labels, *source.readable(request), *timed, *keyed]):
             if part == TRAIN:
@@ -181,7 +190,7 @@ def read_log(
             yield RowFacts(batch.requests, times, undecided, undecided, labels.read(batch.chunk))
 
     facts = {part: Facts(facts_of(part), scratch) for part in sources}
-    valid_times = facts[VALID].sampled_times if VALID in facts else None
+    row_clock, valid_times = clock, facts[VALID].sampled_times if VALID in facts else None
     if clock and (files.settings.time is False or not clock.suits(facts[TRAIN].sampled_times, valid_times)):
         clock = None
     settings = replace(files.settings, time=clock.column) if clock else files.settings
@@ -196,6 +205,7 @@ def read_log(
         labels,
         pipeline,
         clock,
+        row_clock,
         split,
         sources,
         dealt,
@@ -206,17 +216,27 @@ def read_log(
     )
 
 
-def _first_look(files: LogFiles) -> tuple[Clock | None, tuple[str, ...]]:
-    """The clock and the columns that mark a request, as the log's first rows show them."""
-    source, settings = files.sources[TRAIN], files.settings
+def _first_look(files: LogFiles) -> tuple[Clock | None, Pipeline]:
+    """The clock, and the columns that mark a request and an event, as the log's first rows show them."""
+    source, settings, label = files.sources[TRAIN], files.settings, files.labels[0]
+    pipeline = Pipeline(tables=files.tables)
     names = [name for name in source.columns if name not in files.special]
     names += filter(None, [settings.time or None])
-    first = next(Pipeline(tables=files.tables).read(source, names), None)
+    first = next(pipeline.read(source, [*names, label]), None)
     if first is None:
         raise InputError(f"{source.name} has no rows.")
-    clock = choose_clock(first.chunk, settings)
-    seconds = clock.read(first.chunk, strict=False) if clock else np.empty(0)
-    return clock, find_request(first.chunk, settings, clock.column if clock else None, seconds)
+    rows = replace(first.chunk, columns={name: first.chunk[name] for name in names})
+    dates = date_columns(rows, settings)
+    clock = choose_clock(rows, settings, dates)
+    column, timed = (clock.column, clock.columns) if clock else (None, [])
+    event = find_event(rows, settings, id_keys(first.chunk.single(label)), column, {*dates, *timed})
+    # Copies would make an event's id look like a request's.
+    keys = event_keys(rows, event)
+    originals = keys == NO_IDENTITY
+    originals[np.unique(keys, return_index=True)[1]] = True
+    rows = rows.select(originals)
+    seconds = replace(clock, hours=None).read(rows) if clock else np.empty(0)
+    return clock, replace(pipeline, request=find_request(rows, settings, column, seconds), event=event)
 
 
 def _used_columns(files: LogFiles, also: list[str]) -> list[str]:

@@ -11,7 +11,6 @@ from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import Walk, live_features, walk_log
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
 from lowcross.dataset.sampling import sample_rows
-from lowcross.dataset.split import TRAIN
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
 from lowcross.features.encoder import Encoder
@@ -24,7 +23,7 @@ from lowcross.features.scaling import fit_scale
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.spec import HISTORY
 from lowcross.pipeline.pipeline import Pipeline
-from lowcross.pipeline.requests import find_clock, never_returns
+from lowcross.pipeline.requests import never_returns
 from lowcross.schema.findings import Finding
 from lowcross.schema.layout import QUANTILE_SHARES, Field
 from lowcross.schema.settings import AUTO, Settings
@@ -150,12 +149,8 @@ def _note_joins(log: ClickLog, columns: dict[str, Column]) -> None:
 
 def _drop_passing_ids(log: ClickLog, columns: dict[str, Column], sample: Chunk) -> None:
     """An id of one request or visit is never met again, so whatever is learned of it is of no use."""
-    settings = log.settings
-    if log.clock and log.clock.column in sample.columns:
-        seconds = log.clock.read(sample, strict=False)
-    else:
-        logged = {name: sample[name] for name in log.sources[TRAIN].columns if name in sample.columns}
-        seconds = find_clock(replace(sample, columns=logged), settings)[1]
+    settings, clock = log.settings, log.row_clock
+    seconds = clock.read(sample) if clock and clock.column in sample.columns else np.empty(0)
     for name, column in columns.items():
         if (
             not isinstance(column, Feature)

@@ -15,6 +15,7 @@ from lowcross.live.spec import Values
 from lowcross.live.state import LiveState, Records
 from lowcross.live.timeline import Timeline
 from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.resends import Timing, find_resends
 from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import announce
@@ -34,7 +35,13 @@ def event_columns(pipeline: Pipeline, labels: Labels, source: Source) -> list[st
     """The columns that a source's events are read from."""
     assert pipeline.live
     source.find(labels.columns[0], ", the label that live features count")
-    return [*pipeline.live.needs, *filter(source.has, labels.columns)]
+    return [*pipeline.live.needs, *filter(source.has, labels.columns), *source.readable(pipeline.event)]
+
+
+def event_timing(pipeline: Pipeline) -> Timing | None:
+    """How a model with live features reads its events' times."""
+    spec = pipeline.live
+    return Timing(spec.needs, lambda chunk: spec.event_values(chunk)[spec.time]) if spec else None
 
 
 def replay(
@@ -50,13 +57,18 @@ def replay(
     if lacking := [name for name in labels.columns if name not in names]:
         logger.warning(f"{source.name} lacks {listing(lacking)}, so their live features get no events.")
 
-    def read() -> Iterator[tuple[Values, np.ndarray]]:
+    resends = find_resends(pipeline, labels, source, event_timing(pipeline))
+
+    def read() -> Iterator[tuple[Values, np.ndarray, np.ndarray]]:
         for batch in progress.track("Reading events", pipeline.read(source, names)):
-            yield spec.event_values(batch.chunk), labels.clicks(labels.read(batch.chunk))
+            values = spec.event_values(batch.chunk)
+            # A copy is no event, and sees what its original saw.
+            copies, values[spec.time] = resends.restore(batch.places, values[spec.time])
+            yield values, labels.clicks(labels.read(batch.chunk)), copies
 
     timeline, extent = Timeline(spec), Extent()
-    for values, clicks in prefetched(read()):
-        timeline.add(values, clicks, spec.counted(values, clicks, negative_rate))
+    for values, clicks, copies in prefetched(read()):
+        timeline.add(values, clicks, spec.counted(values, clicks, negative_rate) & ~copies)
         extent.add(values[spec.time])
     start = memory.state_before(extent.sample)
     timeline.walk(LiveState(spec) if start is None else start, progress)

@@ -38,6 +38,7 @@ class Pipeline:
     tables: tuple[SideTable, ...] = ()
     live: LiveSpec | None = None
     encoder: Encoder = field(default_factory=lambda: Encoder([], []))
+    event: tuple[str, ...] = ()  # the columns whose equal values mark the copies of one event; see `identity`
 
     # Which columns are needed
 
@@ -117,7 +118,10 @@ class Pipeline:
     def save(self, folder: Path) -> None:
         """Write every stage."""
         live = self.live and asdict(self.live)
-        write_json(folder / FILE, {"request": self.request, "tables": len(self.tables), "live": live})
+        write_json(
+            folder / FILE,
+            {"request": self.request, "event": self.event, "tables": len(self.tables), "live": live},
+        )
         for number, table in enumerate(self.tables):
             table.save(folder / f"side-{number}.arrow")
         storage.save_encoder(self.encoder, folder)
@@ -131,4 +135,5 @@ class Pipeline:
             tuple(SideTable.load(files[f"side-{number}.arrow"]) for number in range(saved["tables"])),
             saved["live"] and LiveSpec(**saved["live"]),
             storage.load_encoder(files),
+            event=tuple(map(str, saved["event"])),
         )

@@ -1,19 +1,16 @@
-"""Recognises a log's requests, which are the rows that were shown together, and its column of times."""
+"""Recognises a log's requests, which are the rows that were shown together."""
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 
-from lowcross.errors import InputError
 from lowcross.features.index import id_keys
-from lowcross.features.kinds.time import time_form
 from lowcross.features.sample import ColumnSample, name_words
+from lowcross.live.coverage import usual_period
 from lowcross.pipeline.batch import ALONE
 from lowcross.schema.settings import Settings
-from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
 
 _ODD = 0x5851F42D4C957F2D
@@ -21,11 +18,6 @@ _LEAST_REPEATED = 30  # values that must recur, before anything is said of a col
 _LONGEST_VISIT = 3600  # seconds
 _REQUEST = re.compile(
     r"(impression|imp|request|req|session|auction|page ?view|pv|slate|search|srch|q) ?(id|key|uuid)"
-)
-
-
-_PROPERTY = re.compile(
-    r"publi|birth|dob|born|sign|regist|releas|join|upload|launch|expir|install|first|last|since"
 )
 
 
@@ -51,30 +43,8 @@ def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:
     if (counts > 1).sum() < _LEAST_REPEATED:
         return False
     lifetimes = seconds[first + counts - 1] - seconds[first]
-    brief = lifetimes < min(np.ptp(seconds) / 200, _LONGEST_VISIT)
+    brief = lifetimes < min(np.ptp(usual_period(seconds)) / 200, _LONGEST_VISIT)
     return bool(np.average(brief, weights=counts - 1) > 0.95)
-
-
-def find_clock(chunk: Chunk, settings: Settings) -> tuple[str | None, np.ndarray]:
-    """The column that most likely tells when each row happened, which is the finest one, and its times."""
-    head = chunk.select(np.arange(len(chunk)) % (len(chunk) // 300 + 1) == 0)
-    clocks, single = {}, [name for name in chunk.columns if not pa.types.is_nested(chunk[name].type)]
-    for name in (name for name in single if not _PROPERTY.search(name.lower())):
-        with suppress(InputError):  # Ambiguous dates are refused later, unless they are dropped.
-            if form := time_form(ColumnSample(name, head, settings)):
-                clocks[name] = times.seconds(chunk[name], form)[0]
-    entities = [name for name in single if ColumnSample(name, chunk, settings).named_like_entity][:20]
-    filled = [
-        name
-        for name, seconds in clocks.items()
-        # A time that is fixed for each user or item is a property of it.
-        if np.isfinite(seconds).mean() > 0.99
-        and not any(never_returns(chunk[entity], seconds) for entity in entities)
-    ]
-    if not filled:
-        return None, np.empty(0)
-    finest = max(filled, key=lambda name: ((clocks[name] % 60).any(), len(np.unique(clocks[name]))))
-    return finest, clocks[finest]
 
 
 def find_request(chunk: Chunk, settings: Settings, clock: str | None, seconds: np.ndarray) -> tuple[str, ...]:

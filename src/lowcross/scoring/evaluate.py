@@ -11,8 +11,9 @@ from lowcross.features.label import is_labelled
 from lowcross.features.seen import SeenRows, row_keys
 from lowcross.live.memory import LiveMemory
 from lowcross.model.trained import TrainedModel
-from lowcross.pipeline.events import replay
+from lowcross.pipeline.events import event_timing, replay
 from lowcross.pipeline.pipeline import Events
+from lowcross.pipeline.resends import without_resends
 from lowcross.progress import Progress
 from lowcross.schema.findings import Finding, finding
 from lowcross.scoring.baseline import ModelBaseline, column_scores, matching_labels
@@ -56,6 +57,7 @@ def evaluate(
         column(by, None, "by"),
     )
     header.find(labels.columns[headline], ", the label")
+    source = without_resends(model.pipeline, labels, source, event_timing(model.pipeline))
     positions = labels.positions if labels.positions and header.has(labels.positions.column) else None
     other, other_live = baseline if isinstance(baseline, tuple) else (None, None)
     compared = (
