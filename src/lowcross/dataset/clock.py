@@ -22,7 +22,8 @@ _HOUR, _YEAR = 3600, 365 * times.DAY
 # These patterns are for a name's words, joined by spaces.
 _PLAIN = re.compile(
     r"((event|evt|log|imp|impression|request|req|show|shown|served?|display|exposure|occurred|local"
-    r"|server) ?)?(time|time ?stamp|ts|date|date ?time|dt|ds|day|hour|at)( (utc|ms|s|local))?|时间|日期|曝光时间"
+    r"|server) ?)?(time|time ?stamp|ts|date|date ?time|dt|ds|day|hour|at)( (utc|ms|s|local))?"
+    r"|时间|日期|曝光时间"
 )
 # The time of something else: of the user or the item, of what is yet to come, or of the export.
 _OF_ANOTHER = re.compile(
@@ -46,6 +47,7 @@ class Clock:
 
     column: str
     form: str  # how its cells are written, in the words of `tables.times`
+    zone: str  # of the cells that have none
     guessed: bool  # whether lowcross found it, and the user did not name it
     hours: str | None = None  # beside a column of bare dates, the one that has the time of day
 
@@ -56,7 +58,7 @@ class Clock:
 
     def read(self, chunk: Chunk, strict: bool = False) -> np.ndarray:
         """The times in seconds, with NaN for a blank. If `strict`, a column that was named may have none."""
-        seconds, _ = times.seconds(chunk.single(self.column), self.form)
+        seconds, _ = times.seconds(chunk.single(self.column), self.form, self.zone)
         if strict and not self.guessed and len(bad := np.flatnonzero(~np.isfinite(seconds))):
             raise chunk.error(
                 self.column, bad[0], "is not a time. --time needs a date or a number in every row."
@@ -93,10 +95,10 @@ def choose_clock(first_rows: Chunk, settings: Settings, dates: dict[str, str]) -
     """The column that the user named, or else the likeliest of the `dates`."""
     if settings.time:
         first_rows.single(settings.time)  # This refuses lists.
-        form = time_form(ColumnSample(settings.time, first_rows, settings)) or dates.get(settings.time)
-        clock = Clock(settings.time, form or "number", guessed=False)
+        form = time_form(ColumnSample(settings.time, first_rows, settings))
+        clock = Clock(settings.time, form or "number", settings.timezone, guessed=False)
     else:
-        clocks = [Clock(name, form, guessed=True) for name, form in dates.items()]
+        clocks = [Clock(name, form, settings.timezone, guessed=True) for name, form in dates.items()]
         if not (likeliest := _likeliest(clocks, first_rows, settings)):
             return None
         clock = likeliest
@@ -184,7 +186,7 @@ def _is_rounded(coarse: np.ndarray, fine: np.ndarray) -> bool:
     """Whether the first are only the days or the hours of the second."""
     close = (np.abs(coarse - fine) <= times.DAY).mean() > 0.95
     return bool(
-        close and (coarse % _HOUR == 0).mean() > 0.95 and len(np.unique(coarse)) < len(np.unique(fine))
+        close and (coarse % (_HOUR / 4) == 0).mean() > 0.95 and len(np.unique(coarse)) < len(np.unique(fine))
     )
 
 

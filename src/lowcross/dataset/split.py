@@ -73,7 +73,9 @@ def _cuts(settings: Settings, parts: int, sampled_times: np.ndarray, clock: Cloc
     shares = _shares(written, by_time=clock is not None)
     if shares is None:
         cuts, _ = times.seconds(
-            pa.array([item.strip() for item in written.split(",")]), clock.form if clock else "ymd"
+            pa.array([item.strip() for item in written.split(",")]),
+            clock.form if clock else "ymd",
+            settings.timezone,
         )
         if clock is None or len(cuts) > 2 or np.isnan(cuts).any() or (np.diff(cuts) <= 0).any():
             raise InputError(
