@@ -75,7 +75,7 @@ def _row_time(log: Source, settings: Settings, tables: Sequence[SideTable]) -> R
         )
     first = next(pipeline.read(log, [settings.time] if settings.time else log.columns), None)
     clock = choose_clock(first.chunk, settings) if first else None
-    return clock and RowTime(clock.column, clock.form, clock.zone)
+    return RowTime(clock.column, clock.form, clock.zone) if clock else None
 
 
 def _spelled(settings: Settings, header: Header, labels: list[str]) -> Settings:

@@ -17,7 +17,7 @@ from lowcross.pipeline.joins import check_cells, replace_tables
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.versions import RowTime
 from lowcross.schema.config import parse_options
-from lowcross.schema.settings import ResolvedSettings
+from lowcross.schema.settings import ResolvedSettings, Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class TrainedModel:
         """The same model with newer side tables, unless there are none."""
         if join is None:
             return self
-        settings = replace(self.settings, encoding=encoding)
+        settings = Settings(**vars(self.settings) | {"encoding": encoding})
         tables = replace_tables(self.pipeline.tables, join, settings, lambda _: self._row_time())
         for table in set(tables).difference(self.pipeline.tables):
             check_cells(self.pipeline, table.cells)

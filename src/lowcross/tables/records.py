@@ -109,7 +109,7 @@ def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> 
             # With one name more, `itemgetter` gives a tuple even for a single column.
             cells = zip(*map(itemgetter(*names, names[0]), data), strict=True)
             columns = dict(zip(names, map(list, cells), strict=False))
-            given = set().union(*data) if unless else ()
+            given: Iterable[Any] = set().union(*data) if unless else ()
         elif hasattr(data, "_iter_column_arrays") and 0 < data.size <= MOST_CELLS and data.columns.is_unique:
             columns, given = _frame_columns(data, names), [*data.columns, *data.index.names]
     if columns is None:
