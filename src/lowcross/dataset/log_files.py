@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lowcross.dataset.clock import choose_clock
+from lowcross.dataset.clock import choose_clock, date_columns
 from lowcross.dataset.label_survey import label_columns
 from lowcross.dataset.split import TEST, TRAIN, VALID
 from lowcross.errors import InputError, listing
@@ -74,7 +74,7 @@ def _row_time(log: Source, settings: Settings, tables: Sequence[SideTable]) -> R
             settings, time=log.header.extended(pipeline.joined).find(settings.time, " for --time")
         )
     first = next(pipeline.read(log, [settings.time] if settings.time else log.columns), None)
-    clock = choose_clock(first.chunk, settings) if first else None
+    clock = choose_clock(first.chunk, settings, date_columns(first.chunk, settings)) if first else None
     return RowTime(clock.column, clock.form, clock.zone) if clock else None
 
 

@@ -52,7 +52,7 @@ class TrainedModel:
         """The same model with newer side tables, unless there are none."""
         if join is None:
             return self
-        settings = Settings(**vars(self.settings) | {"encoding": encoding})
+        settings = replace(Settings(**vars(self.settings)), encoding=encoding)
         tables = replace_tables(self.pipeline.tables, join, settings, lambda _: self._row_time())
         for table in set(tables).difference(self.pipeline.tables):
             check_cells(self.pipeline, table.cells)

@@ -83,7 +83,9 @@ class SideTable:
         keys = id_keys(chunk.single(self.key)) if len(self.keys) == 1 else text_keys(self.ids_of(chunk))
         matches = np.where(keys == 0, BLANK_KEY, self.places(keys))
         if self.versions:
-            seconds = self.versions.clock.of_rows(chunk) if batch.times is None else batch.times
+            seconds = self.versions.clock.of_rows(chunk)
+            if batch.times is not None:  # In a log, a row without a time counts as the oldest.
+                seconds = np.where(np.isnan(batch.times), -np.inf, seconds)
             current = self.versions.at(matches.clip(0), seconds)
             matches = np.where(matches < 0, matches, np.where(current < 0, NO_VERSION, current))
         rows = pa.array(matches, mask=matches < 0)
