@@ -5,8 +5,10 @@ import torch
 from support import clicks, quick
 
 import lowcross
+from lowcross.analysis.effects import rank_effects
 from lowcross.analysis.weights import singular_values
 from lowcross.analysis.wording import rank_advice
+from lowcross.progress import Progress
 
 
 def table(crossed):
@@ -88,3 +90,23 @@ def test_a_matrix_too_wide_to_decompose_quickly_has_no_spectrum(monkeypatch):
     rank = model.explain()["layers"][0]["rank"]
     monkeypatch.setattr("lowcross.analysis.weights.MOST_RANK", rank - 1)
     assert model.explain()["layers"] == []
+
+
+def test_of_thousands_of_columns_a_small_budget_finds_the_few_that_matter():
+    class Sum:
+        """The swaps of a model whose output is x7 * x1500 + x2999, and a little of every column."""
+
+        columns = [f"x{number}" for number in range(3000)]  # noqa: RUF012
+        groups, scored = [(name,) for name in columns], 0
+
+        def outputs(self, rows, donors, count, donors_of):
+            numbers, mixes = np.divmod(np.arange(len(rows[1]) * count), count)
+            chosen = donors_of(numbers, mixes)
+            x = np.where(chosen < 0, rows[1][numbers], donors[1][chosen, np.arange(3000)])
+            self.scored += len(x)
+            return (x[:, 7] * x[:, 1500] + x[:, 2999] + 0.01 * x.sum(axis=1)).reshape(-1, count)
+
+    values, swaps = np.random.default_rng(0).normal(size=(100, 3000)).astype(np.float32), Sum()
+    columns, pairs = rank_effects(swaps, np.empty((100, 0)), values, 600, Progress())
+    assert set(list(columns)[:3]) == {"x7", "x1500", "x2999"} and next(iter(pairs)) == ("x1500", "x7")
+    assert swaps.scored < 5000

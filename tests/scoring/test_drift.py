@@ -1,9 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support import clicks, quick, rich_clicks
+from support import clicks, quick, records, rich_clicks
 
 import lowcross
+from lowcross.pipeline.batch import Batch
+from lowcross.scoring.drift import Drift
+from lowcross.scoring.passes import score
+from lowcross.tables.records import small_chunk
 
 
 def drifted(model, rows, caplog):
@@ -68,6 +72,45 @@ def test_one_users_candidates_and_one_hours_rows_raise_no_alarm(seller, caplog):
 def test_a_changed_number_or_time_is_named(seller, name, change, rows, caplog):
     frame = shop(rows, 1)
     assert drifted(seller, frame.assign(**{name: change(frame[name])}), caplog) == [name]
+
+
+def test_too_few_rows_are_not_looked_at_but_count_once_there_are_enough(seller):
+    trained, rows = seller._trained, records(shop(40, 1).assign(stars=None))
+    drift = Drift(trained.pipeline)
+    for number, row in enumerate(rows, 1):
+        scored = score(trained, Batch.of(small_chunk([row], trained.pipeline.columns, [])), None)
+        drift.add(scored.encoded, scored.batch.chunk)
+        assert list(drift.columns()) == (["stars"] if number >= 30 else [])
+        assert ("_expected" in vars(drift)) == (number >= 30)
+
+
+def members(rows, seed):
+    """A log in which the age, the income, the city and the tastes are the user's."""
+    frame = shop(rows, seed)
+    user = frame["user_id"]
+    tastes = [f"a{number % 7}|b{number % 5}" for number in user]
+    return frame.assign(
+        age=20 + user, income=1000.5 * user + 99, city="c" + (user % 8).astype(str), tastes=tastes
+    )
+
+
+@pytest.mark.parametrize("drop", [[], ["user_id"]])
+def test_the_candidates_of_odd_users_do_not_drift_in_those_users_columns(drop, caplog):
+    model, frame = quick(members(2000, 0), epochs=1, drop=drop), members(500, 1)
+    usual = {"user_id": 3, "age": 23, "income": 3100.5, "city": "c3", "tastes": "a3|b3"}
+    oddities = [
+        {"age": 104},
+        {"income": None},
+        {"city": "Oslo", "tastes": "x|y"},
+        {"user_id": 999, "age": None},
+    ]
+    for odd in oddities:
+        assert drifted(model, frame.assign(**usual | odd), caplog) == []
+    assert drifted(model, frame.assign(**usual, price=frame["price"] * 100), caplog) == ["price"]
+    assert drifted(model, frame.assign(income=None), caplog) == ["income"]
+    if not drop:
+        newcomers = [frame.assign(**dict.fromkeys(usual) | {"user_id": 900 + user}) for user in range(3)]
+        assert drifted(model, pd.concat(newcomers), caplog) == []
 
 
 def test_following_the_advice_ends_the_warning(seller):

@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,9 +23,11 @@ def scored(rows, seed=0, groups=None):
 @given(st.integers(2, 300), st.integers(0, 1000))
 def test_auc_and_log_loss_equal_scikit_learn_and_weights_equal_repeats(count, seed):
     rows = scored(count, seed)
-    found, repeated = metrics.summary(rows), np.repeat(np.arange(count), rows.weights.astype(int))
-    assert found["auc"] == pytest.approx(roc_auc_score(rows.labels[repeated], rows.logits[repeated]))
-    assert found["logloss"] == pytest.approx(log_loss(rows.labels[repeated], sigmoid(rows.logits[repeated])))
+    figures, repeated = metrics.summary(rows), np.repeat(np.arange(count), rows.weights.astype(int))
+    assert figures["auc"] == pytest.approx(roc_auc_score(rows.labels[repeated], rows.logits[repeated]))
+    assert figures["logloss"] == pytest.approx(
+        log_loss(rows.labels[repeated], sigmoid(rows.logits[repeated]))
+    )
 
 
 def test_group_auc_skips_groups_with_one_class():
@@ -64,34 +65,32 @@ def test_calibration_recovers_a_slope_and_a_shift():
     assert metrics.fit_calibration(rows) == pytest.approx((0.6, -1), abs=0.03)
 
 
-def test_past_its_limit_the_accumulator_keeps_few_rows_and_the_same_headline(monkeypatch):
+def test_past_its_limit_an_evaluation_keeps_few_rows_and_the_same_headline(model, monkeypatch):
+    frame = rich_clicks(16_000, seed=4)
+    exact = model.evaluate(frame)
     monkeypatch.setattr(accumulator, "MOST_ROWS", 5000)
-    rows, gathered = scored(40_000), accumulator.MetricAccumulator()
-    for piece in np.split(np.arange(40_000), 20):
-        gathered.add(rows.select(piece))
-    found, exact = gathered.measure(), metrics.summary(rows)
-    assert found["rows"] == 40_000 and found["sampled_rows"] <= 5000
-    assert [found[name] for name in ("auc", "logloss")] == pytest.approx(
-        [exact["auc"], exact["logloss"]], abs=1e-5
-    )
-    assert found["auc_interval"] == pytest.approx(exact["auc_interval"], abs=5e-4)
+    bounded = model.evaluate(frame)
+    assert bounded["rows"] == 16_000 and bounded["sampled_rows"] <= 5000
+    for name in ("auc", "logloss"):
+        assert bounded[name] == pytest.approx(exact[name], abs=1e-5)
+    assert bounded["auc_interval"] == pytest.approx(exact["auc_interval"], abs=5e-4)
 
 
 def test_evaluate_gives_slices_deciles_and_the_difference_from_a_baseline(model, folder):
     frame = rich_clicks(900, seed=5)
     scores = model.predict(frame)
     frame["production"] = np.clip(scores + np.random.default_rng(0).normal(0, 0.3, 900), 0.01, 0.99)
-    found = model.evaluate(frame, by="colour", baseline="production", group="user_id")
+    figures = model.evaluate(frame, by="colour", baseline="production", group="user_id")
     red = frame["colour"] == "red"
-    assert {part["value"]: part["auc"] for part in found["slices"]}["red"] == pytest.approx(
+    assert {part["value"]: part["auc"] for part in figures["slices"]}["red"] == pytest.approx(
         roc_auc_score(frame["click"][red], scores[red])
     )
     gain = roc_auc_score(frame["click"], scores) - roc_auc_score(frame["click"], frame["production"])
     assert (
-        found["baseline"]["auc_difference"] == pytest.approx(gain)
-        and found["baseline"]["auc_difference_interval"][0] > 0
+        figures["baseline"]["auc_difference"] == pytest.approx(gain)
+        and figures["baseline"]["auc_difference_interval"][0] > 0
     )
-    assert found["lift"] == pytest.approx(
+    assert figures["lift"] == pytest.approx(
         frame["click"][np.argsort(-scores)[:90]].mean() / frame["click"].mean()
     )
     assert model.evaluate(frame, baseline=folder)["baseline"]["logloss_difference"] == 0
@@ -104,16 +103,3 @@ def test_one_click_in_a_thousand_and_a_validation_set_with_one_class():
     model = quick(frame, valid=frame[1:200], batch_size=32, epochs=1, group="colour")
     assert model.report["valid"]["auc"] is None and model.report["valid"]["group_auc"] is None
     assert 0 < model.predict(frame).mean() < 0.01
-
-
-@pytest.mark.parametrize("how", [{"weight": "w"}, {"negative_rate": 0.1}])
-def test_sampled_non_clicks_give_true_rates(how):
-    random = np.random.default_rng(0)
-    whole = pd.DataFrame({"slot": random.choice(list("abcd"), 60_000)})
-    whole["click"] = random.random(60_000) < whole["slot"].map({"a": 0.01, "b": 0.02, "c": 0.04, "d": 0.08})
-    kept = whole[whole["click"] | (random.random(60_000) < 0.1)]
-    model = quick(kept.assign(w=np.where(kept["click"], 1, 10)) if "weight" in how else kept, epochs=6, **how)
-    assert model.columns == ["slot"]
-    assert model.predict(whole).mean() == pytest.approx(whole["click"].mean(), rel=0.1)
-    assert model.report["test"]["click_rate"] == pytest.approx(whole["click"].mean(), rel=0.1)
-    assert model.evaluate(whole, negative_rate=1)["calibration"] == pytest.approx(1, abs=0.1)

@@ -6,6 +6,7 @@ value of column a, a column's score is the root mean square of (f - f[a]) / √2
 columns it is the standard deviation of everything that they do together.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
@@ -16,6 +17,7 @@ from lowcross.progress import Progress
 
 MOST_COLUMNS = 48  # whose pairs are measured. A pair can score no more than its weaker column
 FINALISTS = 24  # pairs that are measured again, on more rows
+_LEAST_ROWS, _LEAST_BLOCKS, _LEAST_COLUMNS = 16, 32, 12  # however small the budget
 
 
 class Effects:
@@ -48,6 +50,15 @@ class Effects:
         logits = self.logits([(), *((name,) for name in names)], rows)
         return _ranked(names, np.sqrt(np.square(logits[1:] - logits[0]).mean(axis=1) / 2))
 
+    def screened(self, names: list[str], most: int) -> list[str]:
+        """At most so many columns. Blocks of them are swapped together, and the strongest split again."""
+        while len(names) > most:
+            blocks = [names[start::most] for start in range(most)]
+            logits = self.logits([(), *blocks], _LEAST_ROWS)
+            strongest = np.argsort(-np.square(logits[1:] - logits[0]).sum(axis=1), kind="stable")
+            names = [name for place in strongest for name in blocks[place]][: max(len(names) // 4, most)]
+        return sorted(names)
+
     def pair_scores(self, pairs: Sequence[tuple[str, str]], rows: int) -> dict[tuple[str, str], float]:
         """How much each pair does beyond its two columns alone; the strongest first."""
         names = sorted({name for pair in pairs for name in pair})
@@ -67,14 +78,18 @@ def _ranked(keys: Sequence, scores: Iterable[float]) -> dict:
 def rank_effects(
     swaps: Swaps, codes: np.ndarray, values: np.ndarray, budget: int, progress: Progress
 ) -> tuple[dict[str, float], dict[tuple[str, str], float]]:
-    """The scores of all columns and of the shortlisted pairs, from about `budget` scored rows."""
+    """The scores of the columns and of the shortlisted pairs, from about `budget` scored rows.
+
+    Of more columns than the budget can measure one by one, only the strongest get a score.
+    """
 
     def rows(share: float, passes: int) -> int:
-        return int(np.clip(share * budget / max(passes, 1), 16, 4096))
+        return int(np.clip(share * budget / max(passes, 1), _LEAST_ROWS, 4096))
 
-    names, effects = sorted(swaps.columns), Effects(swaps, codes, values, progress)
+    effects, passes = Effects(swaps, codes, values, progress), budget // _LEAST_ROWS
+    names = effects.screened(sorted(swaps.columns), max(passes // 4, _LEAST_BLOCKS))
     columns = effects.column_scores(names, rows(0.25, len(names)))
-    shortlist = sorted(list(columns)[:MOST_COLUMNS])
+    shortlist = sorted(list(columns)[: np.clip(math.isqrt(passes), _LEAST_COLUMNS, MOST_COLUMNS)])
     if len(shortlist) < len(names):
         columns |= effects.column_scores(shortlist, rows(0.1, len(shortlist)))
     every = list(combinations(shortlist, 2))

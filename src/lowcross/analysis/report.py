@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from lowcross import __version__
-from lowcross.analysis import summary, wording
+from lowcross.analysis import comparisons, summary, wording
 from lowcross.analysis.charts import heat_map, line_chart
 
 Result = dict[str, Any]
@@ -41,10 +41,11 @@ def page(
         title=title,
         version=__version__,
         wording=wording,
+        comparisons=comparisons,
         about=summary.about(training, data, model_id),
         verdict=metrics
         and summary.plain_verdict(metrics, findings, "the earlier model" if measured_in else "the baseline"),
-        headline=wording.headline(metrics, rows_name, measured_in) if metrics else [],
+        headline=comparisons.headline(metrics, rows_name, measured_in) if metrics else [],
         training=training,
         metrics=metrics,
         rows_name=rows_name,

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from lowcross.analysis.comparisons import best_rule, rule_name
+
 Result = dict[str, Any]
 _DOUBTS = {"leak", "shared-rows", "seen-rows"}
 _RELATIONS = {
@@ -13,14 +15,14 @@ _RELATIONS = {
 
 def about(training: Result, data: str | None, model_id: str | None) -> list[tuple[str, str]]:
     """The data, its dates and the model's id, as far as they are known."""
-    facts, own = [("Measured on", data)] if data else [], training.get("data")
-    if own:
-        files = ", ".join(own["files"]) or "a table in memory"
-        if more := own["file_count"] - len(own["files"]):
+    facts, log = [("Measured on", data)] if data else [], training.get("data")
+    if log:
+        files = ", ".join(log["files"]) or "a table in memory"
+        if more := log["file_count"] - len(log["files"]):
             files += f" and {more:,} more files"
-        rows = f"{own['rows']:,} rows, of which {training['training_rows']:,} were for training"
+        rows = f"{log['rows']:,} rows, of which {training['training_rows']:,} were for training"
         facts.append(("Learned from", f"{files}: {rows}"))
-        facts.append(("Its dates", " to ".join(own["dates"]) or "not known"))
+        facts.append(("Its dates", " to ".join(log["dates"]) or "not known"))
     elif training:
         facts.append(("Learned from", f"{training['training_rows']:,} rows"))
     return [*facts, ("Model", model_id or "not saved yet")] if training else facts
@@ -28,8 +30,17 @@ def about(training: Result, data: str | None, model_id: str | None) -> list[tupl
 
 def plain_verdict(metrics: Result, findings: list[Result], other: str) -> list[str]:
     """A verdict, and the sentences that it rests on. `other` names any model that it was compared with."""
-    own = metrics.get("with_position", metrics)
-    verdict, evidence = _for_a_number(own) if "mse" in own else _for_clicks(own)
+    shown = metrics.get("with_position", metrics)
+    verdict, evidence = _for_a_number(shown) if "mse" in shown else _for_clicks(shown)
+    if best := best_rule(metrics):
+        rule, key = best
+        verdict += f" It {_RELATIONS[rule['verdicts'][key]]} ranking by {rule_name(rule)}."
+        rows = "Of two rows" if key == "auc" else "Of two rows that were shown together"
+        evidence.insert(
+            1,
+            f"{rows}, that rule picks the right one {100 * rule[key]:.0f} times in 100,"
+            f" and the model {100 * metrics[key]:.0f} times.",
+        )
     if "verdict" in metrics:
         verdict = f"The model {_RELATIONS[metrics['verdict']]} {other}."
     if _DOUBTS & {item["check"] for item in findings}:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowcross.errors import listing, megabytes
+from lowcross.errors import megabytes
 
 Result = dict[str, Any]
 
@@ -21,7 +21,7 @@ def number(value: float | None, form: str = ".4f") -> str:
     return "-" if value is None else format(value, form)
 
 
-def _counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
@@ -69,10 +69,10 @@ def labels_table(parts: dict[str, Result]) -> Table:
     """The same, with a row for each label if there are several, and one that allows for any positions."""
     rows = {}
     for part, metrics in parts.items():
-        for label, own in metrics.get("labels", {"": metrics}).items():
-            rows[name := f"{part}: {label}" if label else part] = own
-            if "with_position" in own:
-                rows[f"{name}, with position"] = own["with_position"]
+        for label, figures in metrics.get("labels", {"": metrics}).items():
+            rows[name := f"{part}: {label}" if label else part] = figures
+            if "with_position" in figures:
+                rows[f"{name}, with position"] = figures["with_position"]
     return metrics_table(rows)
 
 
@@ -109,50 +109,6 @@ def deciles_table(metrics: Result) -> Table:
     )
 
 
-def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> str:
-    """The verdict, with the paired differences that it rests on."""
-    baseline, parts = metrics["baseline"], []
-    names = {"auc": "AUC", "logloss": "log loss", "group_auc": "group AUC", "mse": "squared error"}
-    for key, verdict in baseline["verdicts"].items():
-        bounds = interval(baseline[f"{key}_difference_interval"], "+.4f")
-        outcome = "within noise" if verdict == "unclear" else verdict
-        parts.append(f"{names[key]} {baseline[f'{key}_difference']:+.4f} ({bounds}), {outcome}")
-    relation = {"unclear": "not clearly better or worse"}.get(metrics["verdict"], metrics["verdict"])
-    worse = [part["value"] for part in metrics.get("slices", []) if part["verdict"] == "worse"]
-    slices = f" It is worse in the slices {listing(worse)}." if worse else ""
-    labels = (
-        f" Its loss is clearly higher on {listing(metrics['worse_labels'])}."
-        if "worse_labels" in metrics
-        else ""
-    )
-    opening = f". For {metrics['label']}" if "label" in metrics else ""
-    return f"The model is {relation} than {baseline_name}{opening}: {'; '.join(parts)}.{labels}{slices}"
-
-
-def headline(metrics: Result, rows_name: str, training: Result | None = None) -> list[str]:
-    """The verdict against any baseline, the figures, and what could make those mislead.
-
-    `training` is the report of the run that measured them, if one did.
-    """
-    report, lines = training or {}, [verdict(metrics, rows_name)]
-    if "verdict" in metrics:
-        lines.insert(0, against_baseline(metrics, "the earlier model" if report else "the baseline"))
-    if report.get("previous"):
-        lines.append(verdict(report["previous"], "new rows, before it learned them"))
-    if report and report["best"]["step"] == 0:
-        lines.append(
-            "Training did not beat the earlier weights, so they were kept, with the new rows' counts."
-        )
-    if report.get("split", {}).get("time"):
-        lines.append(
-            f"The log was split by {report['split']['time']!r}, so the model learned from older rows."
-        )
-    checks = {item["check"] for item in (report or metrics).get("findings", [])}
-    if checks & {"leak", "shared-rows", "seen-rows"}:
-        lines.append("These figures may be far too good. See the warning.")
-    return lines
-
-
 def columns_table(columns: list[Result], most: int) -> Table:
     """What each column is taken for. Past `most` columns, those with one role and reason share a row."""
     groups: dict[Any, list[Result]] = {}
@@ -174,12 +130,12 @@ def network(plan: Result) -> str:
     """The sizes of a run."""
     counters = plan["counters"]
     counted = (
-        f"counters on {_counted(counters['fields'], 'field')} and {_counted(counters['pairs'], 'pair')}"
+        f"counters on {plural(counters['fields'], 'field')} and {plural(counters['pairs'], 'pair')}"
         if counters
         else "no counters"
     )
     if larger := counters and len(counters.get("combinations", ())):
-        counted = f"{counted.replace(' and ', ', ')} and {_counted(larger, 'larger combination')}"
+        counted = f"{counted.replace(' and ', ', ')} and {plural(larger, 'larger combination')}"
     rank = f", rank {plan['rank']}" if plan["rank"] else ""
     return (
         f"{plan['training_rows']:,} training rows; {counted}. Width {plan['width']:,}{rank},"
@@ -240,12 +196,12 @@ def combinations_table(cross: Result, numeric: bool = False) -> Table:
 
 def contributions_table(contributions: Result, rows: int = 10, columns: int = 12) -> Table:
     """The first rows' contributions, for the columns that move them most."""
-    sizes = {name: abs(own[:rows]).sum() for name, own in contributions.items() if name != "base"}
+    sizes = {name: abs(effects[:rows]).sum() for name, effects in contributions.items() if name != "base"}
     names = [*sorted(sizes, key=lambda name: -sizes[name])[:columns], "base"]
     cells: list[Sequence[str]] = [
         [str(row), *(f"{contributions[name][row]:+.2f}" for name in names), f"{logit:+.2f}"]
         for row, logit in enumerate(
-            map(sum, zip(*(own[:rows] for own in contributions.values()), strict=True))
+            map(sum, zip(*(effects[:rows] for effects in contributions.values()), strict=True))
         )
     ]
     return Table([" row", *(f" {name}" for name in names), " logit"], cells)
@@ -281,7 +237,7 @@ def comparison_verdict(comparison: Result) -> str:
         else "off"
     )
     tied = f"; within noise of it: {', '.join(level)}" if level else ""
-    basis = f"{comparison['rows']:,} {rows} rows over {_counted(comparison['seeds'], 'seed')}"
+    basis = f"{comparison['rows']:,} {rows} rows over {plural(comparison['seeds'], 'seed')}"
     sentences = [f"{best['name']} is best on {basis}{tied}.", f"Counters were {counters}."]
     if loose := [model["name"] for model in comparison["models"] if model["overrides"]]:
         sentences.append(f"Validation chose looser embeddings for {', '.join(loose)}.")
@@ -304,7 +260,7 @@ def comparison_table(comparison: Result) -> Table:
             number(m[main], form),
             interval(m.get(f"{main}_difference_interval"), f"+{form}") if place else "best",
         ]
-        + [number(m[key], own) for key, (_, own) in forms.items()]
+        + [number(m[key], shown) for key, (_, shown) in forms.items()]
         for place, m in enumerate(comparison["models"])
     ]
     return Table(

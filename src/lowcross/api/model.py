@@ -224,10 +224,11 @@ class Model:
 
         Args:
             group: Also give the AUC within this column's groups, and resample by them for intervals.
-            by: Also give the metrics of each of this column's values.
+            by: Also give the metrics and the labels' rates for each of this column's values.
             baseline: Another model, its folder, or a column of probabilities, to compare with row by row.
             weight: The column of row weights. By default, training's, if the data has it.
-            negative_rate: The share of non-clicks that this data kept. By default, training's.
+            negative_rate: The share of non-clicks that this data kept. By default its click rate tells
+                whether that is all of them, or training's share.
             report: Write an HTML report to this file.
             label: Of several labels, the one that gets the headline, the slices and the baseline.
         """

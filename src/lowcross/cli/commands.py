@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import lowcross
-from lowcross.analysis import wording
+from lowcross.analysis import comparisons, wording
 from lowcross.api.folders import observe_in_place
 from lowcross.api.folders import swap as swap_folders
 from lowcross.api.model import backend_on
@@ -45,7 +45,7 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
         "",
         wording.labels_table(parts),
         "",
-        *wording.headline(report["test"] or report["valid"], rows, report),
+        *comparisons.headline(report["test"] or report["valid"], rows, report),
         *([wording.position_sentence(report["position"])] if "position" in report else []),
         speed,
         f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
@@ -130,23 +130,30 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
     if "baseline" in result:
         parts = {folder: result, f"baseline {arguments['baseline']}": result["baseline"]}
     lines = [
-        *wording.headline(result, "rows"),
+        *comparisons.headline(result, "rows"),
         "",
         wording.labels_table(parts),
         "",
+        *([comparisons.rules_table(result), ""] if result.get("rules") else []),
         wording.deciles_table(result),
         "",
     ]
     if "slices" in result:
-        lines.append(wording.slices_table(result))
+        lines += [
+            wording.slices_table(result),
+            "",
+            comparisons.rates_table(result),
+            "",
+            *comparisons.rates_verdict(result),
+        ]
         if result["slices_left_out"]:
             lines.append(f"{result['slices_left_out']:,} smaller slices are not shown.")
         lines.append("")
     lines += _unknown_keys(result)
     if result["negative_rate"] != 1:
         lines.append(
-            f"These rows are taken to keep {result['negative_rate']:g} of the non-clicks."
-            " If they keep all, pass --negative-rate 1."
+            f"These rows keep {result['negative_rate']:g} of their non-clicks."
+            " The figures are for the whole log."
         )
     if require:
         result["passed"] = result.get("verdict") in _PASSING[require]

@@ -32,7 +32,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "overwrite": (None, "replace what is in --out"),
     "keep": ("COLS", "copy these columns into the output"),
     "group": ("COL", "also give metrics within this column's groups, such as users"),
-    "by": ("COL", "also give the metrics for each value of this column"),
+    "by": ("COL", "also give the metrics and the labels' rates for each value of this column"),
     "baseline": ("DIR|COL", "compare with another model, or with a column of probabilities"),
     "require": ("better|not-worse", "exit with status 1 unless the verdict against --baseline is so"),
     "weight": ("COL", "row weights (default: as in training, if the column is there)"),

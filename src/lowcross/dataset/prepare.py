@@ -20,12 +20,12 @@ from lowcross.dataset.store import DESCRIPTION, Store, StoreWriter
 from lowcross.errors import InputError
 from lowcross.features.background import Background, background_rows
 from lowcross.features.encoder import Encoder
-from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
 from lowcross.features.seen import SeenRows, row_keys
 from lowcross.features.storage import load_labels, save_labels
 from lowcross.files import new_folder
 from lowcross.live.memory import LiveMemory
+from lowcross.pipeline.circumstances import circumstances, live_keys
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import logger
 from lowcross.schema.findings import Finding
@@ -174,11 +174,12 @@ def _store_rows(
             if part == TRAIN:
                 piece["periods"] = batch.folds[rows]
             else:
-                piece["requests"] = batch.requests[rows]
-                if settings.group:
-                    piece["groups"] = id_keys(chunk.single(settings.group).filter(rows))
+                held_out = batch.select(rows)
+                piece |= circumstances(pipeline, settings, held_out, settings.group)
+                if pipeline.live:
+                    piece["live_keys"] = live_keys(pipeline.live, held_out.chunk)
                 if earlier and earlier.score:
-                    piece["baseline"] = earlier.score(chunk.select(rows))
+                    piece["baseline"] = earlier.score(held_out.chunk)
             pieces.append((part, piece, keys[rows]))
         return pieces
 

@@ -7,12 +7,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from lowcross.features.encoder import Encoded, Encoder
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.schema.findings import Finding, finding
 from lowcross.schema.layout import QUANTILE_SHARES, UNKNOWN
+from lowcross.scoring.shared_columns import shared_columns
 from lowcross.tables.chunk import Chunk
 
 LEAST_RISE, LEAST_ROWS = 0.2, 30
 _MOST_FINDINGS = 5
+_MOST_CANDIDATES, _MOST_CELLS = 50_000, 5_000_000  # More than these are a log, and no user's candidates.
 _SAMPLE_ROWS = 2000  # at most, by which numbers are judged
 _SHARES = np.array(QUANTILE_SHARES)
 _GO_ON = "Check how the column is produced or, if the change is meant, train on newer rows with --init."
@@ -49,49 +52,74 @@ _expectations = WeakKeyDictionary[Encoder, _Expected]()
 
 
 class Drift:
-    """Watches the rows that are scored."""
+    """Watches the rows that are scored. It does no work until they are enough to tell anything."""
 
-    def __init__(self, encoder: Encoder) -> None:
-        if encoder not in _expectations:
-            _expectations[encoder] = _Expected(encoder)
-        self.encoder, self.rows, self._expected = encoder, 0, _expectations[encoder]
-        self._absent = np.zeros(len(self._expected.fields))
-        self._sample = np.empty((len(self._expected.numbers), 0), np.float32)
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self.encoder, self.rows = pipeline, pipeline.encoder, 0
+        self._waiting: list[Encoded] = []
+        self._chunks: list[Chunk] = []  # all of them, while they could be the candidates of a few users
+        self._absent: np.ndarray | int = 0
         self._draws = np.empty(0)  # The sample holds the rows with the lowest random draws.
         self._evidence: dict[str, str] = {}  # what the features themselves noticed
 
     @cached_property
-    def _random(self) -> np.random.Generator:
-        return np.random.default_rng(0)
+    def _expected(self) -> _Expected:
+        if self.encoder not in _expectations:
+            _expectations[self.encoder] = _Expected(self.encoder)
+        return _expectations[self.encoder]
+
+    @cached_property
+    def _sample(self) -> np.ndarray:
+        return np.empty((len(self._expected.numbers), 0), np.float32)
 
     def add(self, rows: Encoded, *chunks: Chunk) -> None:
         """Take more rows, and the chunks that they were encoded from."""
+        self.rows += len(rows.codes)
+        self._waiting.append(rows)
+        self._chunks += chunks
+        if self.rows < LEAST_ROWS:
+            return
+        while self._waiting:
+            self._count(self._waiting.pop())
+        for name, feature in self.encoder.features.items():
+            if name not in self._evidence and (evidence := feature.drift(chunks[-1])):
+                self._evidence[name] = evidence
+        if self.rows > _MOST_CANDIDATES or self.rows * len(self.encoder.fields) > _MOST_CELLS:
+            self._chunks = []
+
+    def _count(self, rows: Encoded) -> None:
         codes = rows.codes.take(self._expected.id_slots, axis=1)
         lacking = (codes == UNKNOWN) | (codes == self._expected.blank_codes)
         self._absent += np.concatenate([np.isnan(rows.numbers).sum(axis=1), lacking.sum(axis=0)])
-        self.rows += len(codes)
         self._sample = np.hstack([self._sample, rows.numbers[self._expected.summarised]])
         if (held := self._sample.shape[1]) > _SAMPLE_ROWS:
-            draws = np.concatenate([self._draws, self._random.random(held - len(self._draws))])
+            random = np.random.default_rng([self.rows, len(self._waiting)])
+            draws = np.concatenate([self._draws, random.random(held - len(self._draws))])
             kept = np.argpartition(draws, _SAMPLE_ROWS)[:_SAMPLE_ROWS]
             self._draws, self._sample = draws[kept], self._sample.take(kept, axis=1)
-        for chunk in chunks:
-            self._evidence = notice(self.encoder, chunk, self._evidence)
 
     def columns(self) -> dict[str, tuple[str, str]]:
         """The evidence and the advice for each column that drifted."""
-        found = {name: (evidence, _GO_ON) for name, evidence in self._evidence.items()}
-        if self.rows >= LEAST_ROWS:
-            found |= {name: (evidence, _GO_ON) for name, evidence in self._absences()}
-            found |= {name: (evidence, _AFRESH) for name, evidence in self._shifts()}
-        return found
+        if self.rows < LEAST_ROWS:
+            return {}
+        drifted = {
+            name: (evidence, _GO_ON) for name, evidence in (*self._evidence.items(), *self._absences())
+        }
+        drifted |= {name: (evidence, _AFRESH) for name, evidence in self._shifts()}
+        shared = shared_columns(self._pipeline, self._chunks, drifted) if drifted and self._chunks else ()
+        return {name: words for name, words in drifted.items() if name not in shared}
 
     def findings(self) -> list[Finding]:
         """The first few columns that drifted."""
-        return describe(self.columns())
+        columns = self.columns()
+        more = f" ({len(columns):,} columns drifted in all)" if len(columns) > _MOST_FINDINGS else ""
+        return [
+            finding("drift", f"column {name!r} {evidence}{more}.", advice, name)
+            for name, (evidence, advice) in list(columns.items())[:_MOST_FINDINGS]
+        ]
 
     def _absences(self) -> Iterator[tuple[str, str]]:
-        shares, usual = self._absent / self.rows, self._expected.absent
+        shares, usual = np.divide(self._absent, self.rows), self._expected.absent
         drifted = _beyond_chance(shares - usual, usual, self.rows)
         for place in np.argsort(usual - shares, kind="stable") if drifted.any() else ():
             if drifted[place]:
@@ -107,7 +135,7 @@ class Drift:
         count, shares = np.maximum(filled - zeros, 1)[:, None], zeros / np.maximum(filled, 1)
         below, up_to = (
             np.reshape(
-                [row.searchsorted(own, side) for row, own in zip(ordered, quantiles, strict=True)],
+                [row.searchsorted(edges, side) for row, edges in zip(ordered, quantiles, strict=True)],
                 quantiles.shape,
             )
             for side in ("left", "right")
@@ -138,18 +166,3 @@ class Drift:
             else:
                 evidence = f"is 0 in {shares[index]:.0%} of rows"
                 yield item.column, f"{evidence}, where training had {usual[index]:.0%}"
-
-
-def notice(encoder: Encoder, chunk: Chunk, known: dict[str, str]) -> dict[str, str]:
-    """Add what the features themselves notice in a chunk. Some of that shows even in one row."""
-    found = {name: known.get(name) or feature.drift(chunk) for name, feature in encoder.features.items()}
-    return {name: evidence for name, evidence in found.items() if evidence}
-
-
-def describe(columns: dict[str, tuple[str, str]]) -> list[Finding]:
-    """Findings for the first few of the columns that drifted."""
-    more = f" ({len(columns):,} columns drifted in all)" if len(columns) > _MOST_FINDINGS else ""
-    return [
-        finding("drift", f"column {name!r} {evidence}{more}.", advice, name)
-        for name, (evidence, advice) in list(columns.items())[:_MOST_FINDINGS]
-    ]

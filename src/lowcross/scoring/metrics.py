@@ -11,6 +11,7 @@ import numpy as np
 from lowcross.features.outputs import sigmoid
 
 Z95 = 1.959964
+LEAST_UNITS = 20  # rows or groups, below which an interval cannot be trusted
 
 
 def losses(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -30,15 +31,34 @@ def _runs(*ordered: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(changed)])
 
 
+def numbered(keys: np.ndarray) -> np.ndarray:
+    """Numbers from 0 in place of any keys. Keys that are small already stay, and so may leave gaps."""
+    if keys.min(initial=0) >= 0 and keys.max(initial=0) < len(keys):
+        return keys
+    return np.unique(keys, return_inverse=True)[1]
+
+
+def _order_within(lists: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The order by list and then by float32 score. One sort of integers is much quicker than `lexsort`."""
+    bits = scores.view(np.int32).astype(np.int64)
+    return np.argsort((lists.astype(np.int64) << 32) + np.where(bits < 0, -(2**31) - bits, bits))
+
+
 @dataclass(frozen=True)
 class Scored:
-    """Labelled rows and their logits. For a numeric label, `expected` holds the predicted values."""
+    """Labelled rows and their logits. For a numeric label, `expected` holds the predicted values.
+
+    Intervals take the `groups` to be independent. Metrics within groups rank the rows of each of the `lists`
+    by their `ranks`. Without those, they rank each group's rows by their logits.
+    """
 
     logits: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
     groups: np.ndarray | None = None
     expected: np.ndarray | None = None
+    lists: np.ndarray | None = None
+    ranks: np.ndarray | None = None
 
     def select(self, rows: np.ndarray) -> "Scored":
         """Some of the rows."""
@@ -89,12 +109,21 @@ class Scored:
         )
         return auc, influence * self.weights
 
+    def _ranked(self, sign: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows' order by list and score; and in that order, the number of each one's tie and list."""
+        lists = self.groups if self.lists is None else self.lists
+        assert lists is not None
+        lists, scores = numbered(lists), self.logits if self.ranks is None else self.ranks
+        scores = sign * scores.astype(np.float32)
+        order = _order_within(lists, scores)
+        return order, _runs(lists[order], scores[order]), _runs(lists[order])
+
     def group_auc(self) -> tuple[float | None, np.ndarray]:
-        """The mean AUC within the groups that have both classes, and each row's influence on it."""
-        assert self.groups is not None
-        order = np.lexsort((self.logits, self.groups))
-        rows, groups = self.select(order), self.groups[order]
-        level, group = _runs(groups, rows.logits), _runs(groups)
+        """The mean AUC within the lists that have both classes, and each row's influence on it."""
+        if self.ranks is not None and np.isnan(self.ranks).any():
+            return None, np.zeros(len(self.labels))
+        order, level, group = self._ranked(1)
+        rows = Scored(self.logits[order], self.labels[order], self.weights[order])
         clicks, others = (np.bincount(level, rows.weights * (rows.labels == side)) for side in (1, 0))
         owner = np.empty(len(clicks), np.int64)
         owner[level] = group
@@ -106,35 +135,33 @@ class Scored:
         aucs = np.bincount(owner, clicks * below)[both] / (group_clicks * group_others)[both]
         weights, influence = (group_clicks + group_others)[both], np.zeros(len(order))
         mean = float(np.average(aucs, weights=weights))
-        # A group's first row stands for the group.
-        influence[self._first_rows()[both]] = (aucs - mean) * weights / weights.sum()
+        # A list's first row stands for the list.
+        first_rows = order[np.flatnonzero(np.diff(group, prepend=-1))]
+        influence[first_rows[both]] = (aucs - mean) * weights / weights.sum()
         return mean, influence
 
-    def _first_rows(self) -> np.ndarray:
-        assert self.groups is not None
-        return np.unique(self.groups, return_index=True)[1]
-
     def mixed_groups(self) -> int:
-        """How many groups have both classes."""
-        assert self.groups is not None
-        return len(
-            np.intersect1d(*(self.groups[(self.labels == side) & (self.weights > 0)] for side in (0, 1)))
-        )
+        """How many lists have both classes."""
+        lists = self.groups if self.lists is None else self.lists
+        assert lists is not None
+        lists = numbered(lists)
+        clicks, others = (np.bincount(lists, self.weights * (self.labels == side)) for side in (1, 0))
+        return int(((clicks > 0) & (others > 0)).sum())
 
     def ranking(self) -> tuple[float | None, float | None]:
-        """The mean NDCG and reciprocal rank of the groups that have a click.
+        """The mean NDCG and reciprocal rank of the lists that have a click.
 
         Ties count as if broken at random.
         """
-        assert self.groups is not None
-        rows = self.select(np.lexsort((-self.logits, self.groups)))
-        assert rows.groups is not None
-        level, group = _runs(rows.groups, rows.logits), _runs(rows.groups)
+        if self.ranks is not None and np.isnan(self.ranks).any():
+            return None, None
+        order, level, group = self._ranked(-1)
+        labels = self.labels[order]
         ranks = np.arange(len(group)) - np.searchsorted(group, group)  # from 0, within the group
-        clicks, sizes = np.bincount(group, rows.labels), np.bincount(level)
+        clicks, sizes = np.bincount(group, labels), np.bincount(level)
         if not clicks.any():
             return None, None
-        discounts, tied_clicks = 1 / np.log2(ranks + 2), np.bincount(level, rows.labels)
+        discounts, tied_clicks = 1 / np.log2(ranks + 2), np.bincount(level, labels)
         gains = np.bincount(group, discounts * (tied_clicks / sizes)[level])
         ideal = np.bincount(group, discounts * (ranks < clicks[group]))
         # The chance that a row holds its group's first click: no click before it, and one of those left to
@@ -150,24 +177,31 @@ class Scored:
 
     def units(self) -> int:
         """How many independent groups or rows there are."""
-        return len(self.labels if self.groups is None else self._first_rows())
+        return (
+            len(self.labels)
+            if self.groups is None
+            else int(np.count_nonzero(np.bincount(numbered(self.groups))))
+        )
 
     def interval(self, value: float, influence: np.ndarray) -> list[float]:
         """A 95% interval, with groups as the independent units if there are any, and rows if not."""
         if self.groups is not None:
-            influence = np.bincount(np.unique(self.groups, return_inverse=True)[1], influence)
-        units = len(influence)
+            influence = np.bincount(numbered(self.groups), influence)
+        units = self.units()
         error = float(np.sqrt(influence @ influence * units / max(units - 1, 1)))
         return [value - Z95 * error, value + Z95 * error]
 
 
-def summary(rows: Scored) -> dict[str, Any]:
-    """The headline metrics. Those that need both classes are None without them."""
+def summary(rows: Scored, whole: bool = True) -> dict[str, Any]:
+    """The headline metrics. Those that need both classes are None without them.
+
+    NDCG and MRR are None unless the log is `whole`, since a click ranks higher among fewer non-clicks.
+    """
     if rows.expected is not None:
         return _numeric_summary(rows)
     (auc, influence), (logloss, _) = rows.auc(), rows.logloss()
     rate, score = rows.mean(rows.labels), rows.mean(sigmoid(rows.logits))
-    found: dict[str, Any] = {
+    figures: dict[str, Any] = {
         "rows": len(rows.labels),
         "auc": auc,
         "auc_interval": None if auc is None else np.clip(rows.interval(auc, influence), 0, 1).tolist(),
@@ -179,9 +213,9 @@ def summary(rows: Scored) -> dict[str, Any]:
         "calibration": score / rate if rate else None,
     }
     if rows.groups is not None:
-        found["group_auc"], found["groups"] = rows.group_auc()[0], rows.mixed_groups()
-        found["ndcg"], found["mrr"] = rows.ranking()
-    return found
+        figures["group_auc"], figures["groups"] = rows.group_auc()[0], rows.mixed_groups()
+        figures["ndcg"], figures["mrr"] = rows.ranking() if whole else (None, None)
+    return figures
 
 
 def _numeric_summary(rows: Scored) -> dict[str, Any]:
@@ -222,10 +256,10 @@ def deciles(rows: Scored) -> list[dict[str, Any]]:
     ]
 
 
-def measure(rows: Scored) -> dict[str, Any]:
+def measure(rows: Scored, whole: bool = True) -> dict[str, Any]:
     """The headline metrics, the top tenth's lift, and calibration by decile."""
     table = deciles(rows)
-    return summary(rows) | {"lift": table[0]["lift"], "deciles": table}
+    return summary(rows, whole) | {"lift": table[0]["lift"], "deciles": table}
 
 
 def undo_sampling(weights: np.ndarray, labels: np.ndarray, negative_rate: float) -> np.ndarray:

@@ -16,6 +16,7 @@ from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import Finding
 from lowcross.scoring.drift import Drift
+from lowcross.scoring.negative_rate import negative_rate_of
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.spool import SpooledSource
@@ -44,7 +45,7 @@ class ScoringPass:
         self, model: TrainedModel, chunks: Iterable[Chunk], events: Events, also: Sequence[str] = ()
     ) -> None:
         self.model, self._chunks, self._events, self._also = model, chunks, events, also
-        self.tally, self._drift = Tally(model.pipeline, events), Drift(model.pipeline.encoder)
+        self.tally, self._drift = Tally(model.pipeline, events), Drift(model.pipeline)
 
     def run(self, progress: Progress) -> Iterator[ScoredBatch]:
         """The scored rows, in order."""
@@ -86,7 +87,9 @@ def prepare_source(
     if not (live and replaying):
         return source.chunks(names), live
     source = SpooledSource(source, progress.track("Reading", source.chunks(names)))
-    timeline, is_old = replay(model.pipeline, model.labels, live, source, progress)
+    timeline, is_old = replay(
+        model.pipeline, model.labels, live, source, progress, negative_rate_of(source, [model])
+    )
     if is_old:
         logger.warning(
             "these rows are as old as those that the model learned from, so the replay starts from no"

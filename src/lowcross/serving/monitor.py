@@ -33,7 +33,7 @@ class Monitor:
         ids = [f.fields[0] for f in encoder.features.values() if not (f.NUMERIC or f.COMPUTED)]
         self._id_slots = {item.column: encoder.layout.slots(item)[0] for item in ids}
         self._unknown_ids = np.zeros(len(ids), np.int64)
-        self._drift = Drift(encoder)
+        self._drift = Drift(pipeline)
         self._drifted = set[str]()  # the columns that drifted in the window before this one
         self._waiting: list[Encoded] = []
         self._chunks: list[Chunk] = []
@@ -46,7 +46,7 @@ class Monitor:
         with self._lock:
             self._tally.add(scored.batch)
             self._waiting.append(scored.encoded)
-            self._chunks = [scored.batch.chunk]
+            self._chunks.append(scored.batch.chunk)
             if sum(len(item.codes) + _REQUEST_ROWS for item in self._waiting) >= _GATHERED_ROWS:
                 self._look()
 
@@ -63,12 +63,12 @@ class Monitor:
             return
         codes, _, numbers = zip(*self._waiting, strict=True)
         rows = Encoded(np.concatenate(codes), np.empty(0), np.hstack(numbers))
-        self._waiting = []
+        chunks, self._waiting, self._chunks = self._chunks, [], []
         self._unknown_ids += (rows.codes[:, list(self._id_slots.values())] == UNKNOWN).sum(axis=0)
-        self._drift.add(rows, *self._chunks)
+        self._drift.add(rows, *chunks)
         if self._drift.rows >= WINDOW_ROWS:
             self._drifted = set(self._drift.columns())
-            self._drift = Drift(self._pipeline.encoder)
+            self._drift = Drift(self._pipeline)
 
     def metrics(self) -> Iterator[Metric]:
         """The figures as they stand."""

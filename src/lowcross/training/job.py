@@ -27,7 +27,7 @@ from lowcross.model.provenance import Invocation
 from lowcross.model.trained import TrainedModel
 from lowcross.progress import Progress, logger
 from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, ResolvedSettings, Settings
-from lowcross.scoring.measurement import baseline_scores
+from lowcross.scoring.baseline import baseline_scores
 from lowcross.tables.chunk import Chunk
 from lowcross.training import checkpoint
 from lowcross.training.defaults import regularisations
@@ -36,6 +36,7 @@ from lowcross.training.history import selection_score
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
 from lowcross.training.plan import make_plan
+from lowcross.training.thinning import sampled_like
 
 MEASURED, REFIT = "measured", "refit"  # the folders of the run that validates, and of the run on all rows
 
@@ -77,7 +78,8 @@ class Job:
         """The labelled rows, which are read when they are first needed."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.phase("reading"):
-            return read_log(self.files, self.progress, self.folder, self.init.labels if self.init else None)
+            files = sampled_like(self.init, self.files, self.folder) if self.init else self.files
+            return read_log(files, self.progress, self.folder, self.init.labels if self.init else None)
 
     @property
     def settings(self) -> Settings:

@@ -27,7 +27,8 @@ from lowcross.training.plan import make_plan
 from lowcross.training.too_good import check_too_good
 from lowcross.training.validation import evaluate_store
 
-_REPORT_BUDGET = 50_000  # rows through the network, for the crosses in the HTML report
+# At most so many rows, with so many inputs in all, go through the network for the HTML report's crosses.
+_REPORT_ROWS, _REPORT_INPUTS = 50_000, 30_000_000
 
 
 class Measured(NamedTuple):
@@ -67,7 +68,10 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
     with job.phase("measuring"):
         findings = [*dataset.findings, *health.check_steps(trainer)]
         scorer = trainer.finish()
-        valid, test = (evaluate_store(scorer, store, job.progress) for store in (dataset.valid, dataset.test))
+        valid, test = (
+            evaluate_store(dataset.pipeline, scorer, store, job.progress)
+            for store in (dataset.valid, dataset.test)
+        )
         if valid is None or history.best is None:
             raise InputError(
                 f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
@@ -91,8 +95,8 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
         position=_position_curve(scorer),
         previous=previous,
     )
-    sample = sample_store(scorer, dataset.valid)
-    return Measured(scorer, report, explain(dataset.pipeline, scorer, sample, job.progress, _REPORT_BUDGET))
+    sample, budget = sample_store(scorer, dataset.valid), min(_REPORT_ROWS, _REPORT_INPUTS // plan.width)
+    return Measured(scorer, report, explain(dataset.pipeline, scorer, sample, job.progress, budget))
 
 
 def _refit(job: Job, first: Trainer, measured: Measured | None) -> tuple[Dataset, Measured | None]:
@@ -156,9 +160,9 @@ def _measure_earlier_model(job: Job, dataset: Dataset) -> Metrics | None:
     if job.init and job.earlier_rows(dataset.labels):
         with suppress(InputError):  # The rows may be as old as its own.
             model = replace(job.init, pipeline=replace(job.init.pipeline, tables=job.files.tables))
-            return evaluate(
-                model, job.init_live, job.log.sources[TRAIN], job.progress, group=job.settings.group
-            )
+            # The log's spool holds only a sample of the non-clicks, if the model's own log did.
+            source = (job.files if model.settings.negative_rate < 1 else job.log).sources[TRAIN]
+            return evaluate(model, job.init_live, source, job.progress, group=job.settings.group)
     return None
 
 

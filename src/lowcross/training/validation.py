@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from lowcross.arrays import Arrays
 from lowcross.dataset.store import Store
 from lowcross.features.label import Labels
+from lowcross.model.report import Metrics
 from lowcross.model.scorer import Scorer
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import Progress
 from lowcross.schema.settings import BaseSettings
 from lowcross.scoring.measurement import Measurement
 from lowcross.scoring.metrics import Scored, fit_calibration
+from lowcross.scoring.moments import logits_at_one_moment
 from lowcross.training.history import Record
 
 
@@ -44,27 +48,41 @@ def judge(
     labels: Labels, by_label: list[Scored], balance: list[float], settings: BaseSettings[Any], warm: bool
 ) -> Record:
     """Calibrate each label on the validation rows, and measure it there. A `warm` model is near already."""
-    found, total = {}, 0.0
+    records, total = {}, 0.0
     for index, (name, rows) in enumerate(zip(labels.columns, by_label, strict=True)):
-        found[name] = {"auc": None, "logloss": 0.0, "slope": 1.0, "shift": 0.0}
+        records[name] = {"auc": None, "logloss": 0.0, "slope": 1.0, "shift": 0.0}
         if rows.weights.any():
             slope, shift = fit_calibration(rows, 0.01 if warm else 0.1)
             rows = rows.calibrated(slope, shift)
             total += balance[index] * rows.logloss()[0] * float(rows.weights.mean())
             rows = rows.unsampled(1.0 if index else settings.negative_rate)
-            found[name] = {"auc": rows.auc()[0], "logloss": rows.logloss()[0], "slope": slope, "shift": shift}
-    record: Record = found[labels.columns[labels.index(settings.focus)]]
-    return record if len(labels) == 1 else record | {"balanced_loss": total, "labels": found}
+            records[name] = {
+                "auc": rows.auc()[0],
+                "logloss": rows.logloss()[0],
+                "slope": slope,
+                "shift": shift,
+            }
+    record: Record = records[labels.columns[labels.index(settings.focus)]]
+    return record if len(labels) == 1 else record | {"balanced_loss": total, "labels": records}
 
 
-def evaluate_store(scorer: Scorer, store: Store, progress: Progress) -> dict[str, Any] | None:
+def evaluate_store(pipeline: Pipeline, scorer: Scorer, store: Store, progress: Progress) -> Metrics | None:
     """The metrics of all rows, or None if there are none."""
-    measurement = Measurement(scorer, scorer.settings.negative_rate)
+    measurement = Measurement(pipeline, scorer, scorer.settings.negative_rate)
     progress.start("Measuring", len(store))
     for block in store.blocks():
-        arrays = {name: array[block] for name, array in store.arrays.items()}
-        logits = scorer.logits(arrays["codes"], arrays["values"])
-        others = (arrays.get(name) for name in ("groups", "positions", "baseline"))
-        measurement.add(logits, arrays["labels"], arrays["weights"], *others)
-        progress.advance(len(logits))
-    return measurement.result()
+        rows = {name: array[block] for name, array in store.arrays.items() if name != "live_keys"}
+        codes, values = rows.pop("codes"), rows.pop("values")
+        measurement.add(scorer.logits(codes, values), values, places=np.r_[block], **rows)
+        progress.advance(len(codes))
+
+    def rescore(sample: Arrays, lists: np.ndarray) -> np.ndarray:
+        return logits_at_one_moment(pipeline, scorer, store.arrays, sample["places"], lists, sample["times"])
+
+    def unknown(sample: Arrays, _: np.ndarray) -> np.ndarray:
+        """The earlier model's rows are not kept, so it cannot score them again."""
+        return np.full_like(sample["baseline"], np.nan)
+
+    metrics = measurement.result(rescore, unknown) if pipeline.live else measurement.result()
+    store.release()
+    return metrics
