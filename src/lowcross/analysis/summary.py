@@ -32,6 +32,8 @@ def plain_verdict(metrics: Result, findings: list[Result], other: str) -> list[s
     """A verdict, and the sentences that it rests on. `other` names any model that it was compared with."""
     shown = metrics.get("with_position", metrics)
     verdict, evidence = _for_a_number(shown) if "mse" in shown else _for_clicks(shown)
+    if "verdict" in metrics:
+        verdict = f"The model {_RELATIONS[metrics['verdict']]} {other}."
     if best := best_rule(metrics):
         rule, key = best
         verdict += f" It {_RELATIONS[rule['verdicts'][key]]} ranking by {rule_name(rule)}."
@@ -41,8 +43,6 @@ def plain_verdict(metrics: Result, findings: list[Result], other: str) -> list[s
             f"{rows}, that rule picks the right one {100 * rule[key]:.0f} times in 100,"
             f" and the model {100 * metrics[key]:.0f} times.",
         )
-    if "verdict" in metrics:
-        verdict = f"The model {_RELATIONS[metrics['verdict']]} {other}."
     if _DOUBTS & {item["check"] for item in findings}:
         verdict += " But these figures may be too good, so read the warnings first."
     return [verdict, *evidence]

@@ -17,6 +17,7 @@ from lowcross.progress import logger
 from lowcross.schema.findings import announce
 from lowcross.schema.settings import MODELS
 from lowcross.scoring.metrics import Scored
+from lowcross.scoring.moments import ranked_lists
 from lowcross.training.defaults import regularisations
 from lowcross.training.history import selection_score
 from lowcross.training.job import Job
@@ -54,7 +55,10 @@ def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:
     announce(dataset.findings)
     store = _measured(dataset)
     chosen = store.spaced(MOST_ROWS)
-    groups = store.take("groups", chosen) if "groups" in store.arrays else None
+    lists = ranked_lists(
+        *(store.take(name, chosen) if name in store.arrays else None for name in ("groups", "requests"))
+    )
+    groups = lists.units if lists else None
     focus, blank = dataset.labels.index(given.focus), np.zeros((len(chosen), len(dataset.labels)))
     rows = replace(loss_rows(dataset.labels, store, chosen, blank, given.negative_rate)[focus], groups=groups)
     models: list[dict[str, Any]] = []

@@ -57,7 +57,7 @@ class Rules:
     def _scores(self, rows: Scored, facts: Arrays) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
         if "table" in facts:
             yield {"rule": "click_rate", "column": self._table_column}, facts["table"]
-        if "items" in facts and "times" in facts and np.isfinite(facts["times"]).all():
+        if "items" in facts and "times" in facts and np.isfinite(facts["times"]).any():
             base_rate = rows.mean(rows.labels)
             known = facts["table"] if self._table_column == self._item else np.zeros(len(rows.labels))
             usual = sigmoid(known + np.log(base_rate / (1 - base_rate)))
@@ -83,6 +83,7 @@ def _recent(
 
     A row knows the measured rows that are more than `delay` older. Its rate starts from the `usual` one.
     """
+    times = np.nan_to_num(times, nan=np.nanmax(times))  # So no row knows one that has no time.
     times, span = times - times.min(), np.ptp(times)
     if span <= delay:
         return None
