@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from support import LIVE, quick
 
 import lowcross
+from lowcross.scoring import rules as simple_rules
 
 
 def feed(rows, shown_together=1):
@@ -117,6 +118,19 @@ def test_the_headline_says_when_an_items_recent_clicks_beat_the_model(lists, run
     headline = run("evaluate", "model", "new.parquet", "--report", "report.html").out.splitlines()[2]
     assert "each item_id's click rate in the last" in headline and "The model is worse" in headline
     assert "It is worse than ranking by each item_id" in Path("report.html").read_text(encoding="utf-8")
+
+
+def test_rules_that_are_measured_on_a_sample_agree_with_those_on_all_rows(lists, monkeypatch):
+    model, rows = lists
+    exact = model.evaluate(rows)
+    monkeypatch.setattr(simple_rules, "MOST_ROWS", 1000)
+    sampled = model.evaluate(rows)["rules"][0]
+    assert (
+        sampled["group_auc"]
+        != exact["rules"][0]["group_auc"]
+        == pytest.approx(sampled["group_auc"], abs=0.03)
+    )
+    assert sampled["group_auc"] + sampled["group_auc_difference"] == pytest.approx(exact["group_auc"])
 
 
 def test_a_table_without_items_is_set_beside_its_best_column():

@@ -67,12 +67,12 @@ def run(
         (store, rows),
     ]
     tables = []
-    for own, chosen in parts:
-        codes, numbers = _table(dataset.encoder, own, chosen)
+    for part, chosen in parts:
+        codes, numbers = _table(dataset.encoder, part, chosen)
         if dataset.labels.positions:  # The networks are measured with it too.
-            numbers = np.column_stack([numbers, own.take("positions", chosen)])
-        shares, masses = dataset.labels.targets(own.take("labels", chosen), negative_rate)
-        tables.append((codes, numbers, shares[:, label], masses[:, label] * own.take("weights", chosen)))
+            numbers = np.column_stack([numbers, part.take("positions", chosen)])
+        shares, masses = dataset.labels.targets(part.take("labels", chosen), negative_rate)
+        tables.append((codes, numbers, shares[:, label], masses[:, label] * part.take("weights", chosen)))
     started = time.perf_counter()
     grow = _catboost if name == "catboost" else _lightgbm_apart if _LIGHTGBM_APART else _lightgbm
     logits = grow(tables, seed % 2**31, thread_count())

@@ -121,8 +121,7 @@ class Measurement:
             if "slices" in rows:
                 result |= _slices(shown, baseline, rows["slices"], whole)
             if result.get("auc_interval") and not self._labels[index].given:
-                by_request = within == "requests" and result["group_auc"] is not None
-                result["rules"] = self._rules.measure(served, rows, "group_auc" if by_request else "auc")
+                result["rules"] = self._rules.measure(served, rows, result)
         return result
 
     def _figures(self, rows: Scored, histogram: Histogram, whole: bool) -> Metrics:

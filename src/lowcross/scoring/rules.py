@@ -12,6 +12,7 @@ from lowcross.features.outputs import sigmoid
 from lowcross.scoring.metrics import Scored, numbered
 from lowcross.scoring.verdict import differences
 
+MOST_ROWS = 200_000  # that the rules are measured on
 _WINDOWS = (600, 3600, 6 * 3600, 86400, 7 * 86400)  # in seconds
 _PRIORS = (1, 10)  # how many rows of the rarer class a recent click rate starts with
 
@@ -38,30 +39,44 @@ class Rules:
         """From encoded rows, the `table`: their values' log-odds in training, less the base rate's."""
         return {"table": values[:, self._table_place].copy()} if self._table_column else {}
 
-    def measure(self, rows: Scored, facts: Arrays, metric: str) -> list[dict[str, Any]]:
-        """Each rule's AUCs, the best by `metric` first. That one also has the model's difference from it."""
-        measured = []
-        for rule, scores in self._scores(rows, facts):
-            ranked = replace(rows, logits=scores, ranks=None)
-            rule["auc"] = ranked.auc()[0]
-            if rows.groups is not None and (
-                "window" not in rule or not np.array_equal(facts["items"], facts.get("groups", ()))
-            ):  # Within an item, its recent clicks would be the group's own labels.
-                rule["group_auc"] = ranked.group_auc()[0]
+    def measure(self, rows: Scored, facts: Arrays, model: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each rule's AUCs, the best first. That one also has the model's difference from it.
+
+        Of many rows, a sample of whole groups tells how far each rule lies from the `model`'s own metrics.
+        """
+        keys = [key for key in ("auc", "group_auc") if model.get(key) is not None]
+        deciding = keys[-1] if model.get("within") == "requests" else "auc"
+        units = np.arange(len(rows.labels)) if rows.groups is None else numbered(rows.groups)
+        chosen = np.random.default_rng(0).random(units.max() + 1)[units] < MOST_ROWS / len(units)
+        sample, measured = rows.select(chosen), []
+        if not sample.weights.any():  # A few huge groups leave no sample.
+            return []
+        ours = model if chosen.all() else {key: getattr(sample, key)()[0] for key in keys}
+        if any(ours[key] is None for key in keys):
+            return []
+        for rule, scores in self._scores(rows, facts, chosen):
+            ranked = replace(sample, logits=scores, ranks=None)
+            # Within an item, its recent clicks would be the group's own labels.
+            knows_labels = "window" in rule and np.array_equal(facts["items"], facts.get("groups", ()))
+            for key in ["auc"] if knows_labels and deciding == "auc" else keys:
+                rule[key] = getattr(ranked, key)()[0] + (model[key] - ours[key])
             measured.append((rule, ranked))
-        measured.sort(key=lambda pair: -(pair[0].get(metric) or 0))
+        measured.sort(key=lambda pair: -pair[0][deciding])
         for rule, ranked in measured[:1]:
-            rule |= differences(rows, ranked, [metric])
+            rule |= differences(sample, ranked, [deciding])
         return [rule for rule, _ in measured]
 
-    def _scores(self, rows: Scored, facts: Arrays) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    def _scores(
+        self, rows: Scored, facts: Arrays, chosen: np.ndarray
+    ) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+        """Each rule, with its scores for the chosen rows."""
         if "table" in facts:
-            yield {"rule": "click_rate", "column": self._table_column}, facts["table"]
+            yield {"rule": "click_rate", "column": self._table_column}, facts["table"][chosen]
         if "items" in facts and "times" in facts and np.isfinite(facts["times"]).any():
             base_rate = rows.mean(rows.labels)
-            known = facts["table"] if self._table_column == self._item else np.zeros(len(rows.labels))
+            known = facts["table"][chosen] if self._table_column == self._item else np.zeros(chosen.sum())
             usual = sigmoid(known + np.log(base_rate / (1 - base_rate)))
-            if recent := _recent(rows, facts["items"], facts["times"], usual, self._delay):
+            if recent := _recent(rows, facts, chosen, usual, self._delay):
                 window, rates, clicks = recent
                 yield {"rule": "recent_click_rate", "column": self._item, "window": window}, rates
                 yield {"rule": "recent_clicks", "column": self._item, "window": window}, clicks
@@ -77,32 +92,35 @@ def _leave_one_out_losses(counts: np.ndarray, base_rate: float) -> np.ndarray:
 
 
 def _recent(
-    rows: Scored, items: np.ndarray, times: np.ndarray, usual: np.ndarray, delay: float
+    rows: Scored, facts: Arrays, chosen: np.ndarray, usual: np.ndarray, delay: float
 ) -> tuple[int, np.ndarray, np.ndarray] | None:
-    """The window that predicts these rows best, and each row's item's click rate and clicks within it.
+    """The window that predicts the chosen rows best, and their items' click rates and clicks within it.
 
-    A row knows the measured rows that are more than `delay` older. Its rate starts from the `usual` one.
+    A row knows all rows that are more than `delay` older. Its rate starts from the `usual` one.
     """
-    times = np.nan_to_num(times, nan=np.nanmax(times))  # So no row knows one that has no time.
-    times, span = times - times.min(), np.ptp(times)
-    if span <= delay:
+    times = np.nan_to_num(facts["times"], nan=np.nanmax(facts["times"]))  # No row knows one without a time.
+    if (span := np.ptp(times)) <= delay:
         return None
-    starts = numbered(items) * (span + 1)  # On one axis, each item has a stretch of its own.
-    order = np.argsort(starts + times)
-    starts, moments, usual, labels = starts[order], (starts + times)[order], usual[order], rows.labels[order]
-    weights = rows.weights[order] / rows.weights[rows.labels > 0].mean(dtype=np.float64)
-    shown_before, clicks_before = (np.r_[0, np.cumsum(weights * counted)] for counted in (1, labels))
-    ends = moments.searchsorted(np.maximum(moments - delay, starts))
-    base_rate, best = rows.mean(rows.labels), (np.inf, 0, usual, usual)
+    starts = numbered(facts["items"]) * (span + 1)  # On one axis, each item has a stretch of its own.
+    moments = starts + (times - times.min())
+    order, weights = np.argsort(moments), rows.weights / rows.weights[rows.labels > 0].mean(dtype=np.float64)
+    totals = [np.r_[0, np.cumsum(counted[order])] for counted in (weights, weights * rows.labels)]
+    axis, asking = moments[order], order[chosen[order]]  # Searching is quickest in rising order.
+    places = np.argsort(asking)
+
+    def before(age: float) -> np.ndarray:
+        """For each chosen row, the showings and the clicks on the axis up to so long before it."""
+        ends = axis.searchsorted(np.maximum(moments[asking] - age, starts[asking]))[places]
+        return np.stack([total[ends] for total in totals])
+
+    known, base_rate, best = before(delay), rows.mean(rows.labels), (np.inf, 0, usual, usual)
+    weights, labels = weights[chosen], rows.labels[chosen]
     for window in _WINDOWS:
-        begins = moments.searchsorted(np.maximum(moments - delay - window, starts))
-        shown, clicks = shown_before[ends] - shown_before[begins], clicks_before[ends] - clicks_before[begins]
+        shown, clicks = known - before(delay + window)
         for prior in np.divide(_PRIORS, min(base_rate, 1 - base_rate)):
             rates = (clicks + prior * usual) / (shown + prior)
             if (error := weights @ np.square(rates - labels)) < best[0]:
                 best = (error, window, rates, clicks)
         if window >= span:
             break
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
-    return best[1], best[2][places].astype(np.float32), best[3][places].astype(np.float32)
+    return best[1], best[2].astype(np.float32), best[3].astype(np.float32)
