@@ -42,7 +42,8 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
     """A binary classifier for frames of raw values, and for arrays.
 
     Each parameter is the setting of that name, and None leaves it to the preset. `options` holds any
-    other settings. A tenth of the rows is held out to decide when to stop. An array's columns are
+    other settings. A tenth of the rows is held out to decide when to stop, and no column is left out for
+    looking like an outcome. An array's columns are
     named column0, column1 and so on. `categorical`, `numeric` and `multi` take names, positions, or a
     boolean mask.
 
@@ -140,6 +141,7 @@ class DCNClassifier(ClassifierMixin, BaseEstimator):
             "seed", state if isinstance(state, Integral) else check_random_state(state).randint(2**31)
         )
         settings.setdefault("time", False)  # As in scikit-learn, it is the caller who splits by time.
+        settings.setdefault("trust", ["*"])  # It is also the caller who chooses the columns.
         positive = settings.pop("positive", self.classes_[1])
         if positive not in list(self.classes_):
             raise ValueError(f"positive is {positive!r}, and y has only {list(self.classes_)}.")

@@ -104,7 +104,7 @@ CHANGES = [
         "clip": 1,
     },
     {"embedding_rate": 0.1, "embedding_decay": 5, "monitor": "auc", "patience": 1, "validations": 3},
-    {"request": "item"},
+    {"request": "item", "trust": "price", "timezone": "Asia/Shanghai"},
     *({"model": name} for name in MODELS),
 ]
 

@@ -147,10 +147,20 @@ def headline(metrics: Result, rows_name: str, training: Result | None = None) ->
         lines.append(
             f"The log was split by {report['split']['time']!r}, so the model learned from older rows."
         )
-    checks = {item["check"] for item in (report or metrics).get("findings", [])}
-    if checks & {"leak", "shared-rows", "seen-rows"}:
-        lines.append("These figures may be far too good. See the warning.")
-    return lines
+    for item in (report or metrics).get("findings", []):
+        if item["check"] == "outcome":
+            lines.append(f"Left out, as not known when a row is scored: {listing(item['columns'])}.")
+        elif item["check"] == "leak" and "columns" in item:
+            lines.append(f"These figures may be far too good: they rest on {listing(item['columns'])}.")
+        elif item["check"] in ("leak", "shared-rows", "seen-rows"):
+            lines.append("These figures may be far too good. See the warning.")
+    return list(dict.fromkeys(lines))
+
+
+def live_advice(result: Result) -> list[str]:
+    """The flags that turn on live features, if a plan or a report has them."""
+    flags = result.get("live_flags")
+    return [f"To learn from each user's and item's latest events, add: {flags}"] if flags else []
 
 
 def columns_table(columns: list[Result], most: int) -> Table:

@@ -15,6 +15,7 @@ from lowcross.api.model import Model, check_output, load
 from lowcross.api.results import Result
 from lowcross.dataset.click_log import read_log
 from lowcross.dataset.fit import fit_pipeline
+from lowcross.dataset.live_flags import live_flags
 from lowcross.dataset.log_files import LogFiles, open_log
 from lowcross.errors import InputError, needs_extra
 from lowcross.experiments.compare import check_models
@@ -177,6 +178,8 @@ def plan(
         fitted = fit_pipeline(log)
         resolved, planned = make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
     result = asdict(planned) | {"settings": asdict(resolved), "findings": announce(fitted.findings)}
+    if flags := live_flags(log, fitted.pipeline.encoder.features):
+        result["live_flags"] = flags
     return Result(result, title=f"The plan for {log.settings.label}", plan=result)
 
 

@@ -47,6 +47,7 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
         "",
         *wording.headline(report["test"] or report["valid"], rows, report),
         *([wording.position_sentence(report["position"])] if "position" in report else []),
+        *wording.live_advice(report),
         speed,
         f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
     ]
@@ -155,7 +156,7 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
 def plan(**arguments: Any) -> Outcome:
     result = lowcross.plan(**arguments)
     cap = f"A vocabulary keeps at most {result['max_values']:,} values (--max-values)."
-    return result, [*plan_lines(result), cap, wording.memory(result)]
+    return result, [*plan_lines(result), cap, wording.memory(result), *wording.live_advice(result)]
 
 
 def _explained(result: dict[str, Any]) -> Lines:

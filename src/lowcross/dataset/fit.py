@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.leaks import find_leaks
+from lowcross.dataset.leaks import leave_out_outcomes
 from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import Walk, live_features, walk_log
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
@@ -52,6 +52,7 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     columns = _choose_roles(log, rows.chunk, {*shared, *shared.values()})
     _note_joins(log, columns)
     _drop_passing_ids(log, columns, rows.chunk)
+    columns, labels, findings = leave_out_outcomes(log, columns, rows)
     if settings.user or settings.item:
         spec = choose_live(log, columns, rows.chunk, clicks)
         walk = walk_log(log, spec)
@@ -59,8 +60,8 @@ def fit_pipeline(log: ClickLog) -> Fitted:
         columns |= {feature.name: feature for feature in live_features(spec)}
     encoder = _fit_encoder(log, columns, shared, rows.chunk, walk)
     encoded = encoder.encode(rows.chunk)
-    findings = find_leaks(log, encoder, encoded, clicks) + log.keys.findings()
-    labels = _with_position_terms(log.labels, encoder, rows.chunk, encoded.codes, clicks)
+    findings += log.keys.findings()
+    labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
         counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, settings.pairs)
         encoder = encoder.with_counters(counters)

@@ -1,5 +1,6 @@
 """Finds the labels' columns, and learns from their values what kind of label each is."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
@@ -15,6 +16,7 @@ from lowcross.tables.chunk import Chunk
 from lowcross.tables.header import Header, find_column
 
 MOST_LABELS = 32
+_MOST_VALUES = 100  # of a label that are told apart
 
 
 def _listed_columns(written: str, header: Header, option: str) -> list[str]:
@@ -41,10 +43,9 @@ def label_columns(header: Header, settings: Settings) -> list[str]:
 
 
 def _spelled(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The distinct spellings of a label's cells, and which of the cells are filled."""
+    """The distinct cells of a label in their one spelling, and each cell's place among them."""
     distinct = cells.text(values).dictionary_encode(null_encoding="encode")
-    written = spellings(distinct.dictionary)
-    return written, cells.mask(written.is_valid())[distinct.indices.to_numpy()]
+    return spellings(distinct.dictionary), distinct.indices.to_numpy()
 
 
 class LabelSurvey:
@@ -59,7 +60,8 @@ class LabelSurvey:
         self.numeric = _listed_columns(",".join(settings.value_label), header, "--value-label")
         self._known = {name: label for label in known for name in self.columns if label.is_named(name)}
         self.given = self._conditions(settings.given)
-        self._seen: dict[str, set[str]] = {name: set() for name in self.columns}
+        self._seen = {name: Counter[str]() for name in self.columns}  # the rows of each of the first values
+        self._first_places: dict[tuple[str, str], str] = {}  # of each label's values
         self._ranges = dict.fromkeys(self.columns, (np.inf, -np.inf))
         self._sums = {name: np.zeros(3) for name in self.columns}  # of 1, y and y squared
         self._filled_beside: dict[str, set[str]] = {name: set() for name in self.given}
@@ -81,14 +83,21 @@ class LabelSurvey:
 
     def labelled(self, chunk: Chunk) -> np.ndarray:
         """Which rows have a label."""
-        return np.any([_spelled(chunk.single(name))[1] for name in self.columns], axis=0)
+        spelled = (_spelled(chunk.single(name)) for name in self.columns)
+        return np.any([cells.mask(written.is_valid())[places] for written, places in spelled], axis=0)
 
     def add(self, chunk: Chunk) -> np.ndarray:
         """Take more rows. Returns which of them have a label."""
         filled = {}
         for name, seen in self._seen.items():
-            written, filled[name] = _spelled(chunk.single(name))
-            seen.update(written.unique().drop_null()[: 100 * (len(seen) < 100)].to_pylist())
+            written, places = _spelled(chunk.single(name))
+            filled[name] = cells.mask(written.is_valid())[places]
+            for code, value in enumerate(
+                written[:_MOST_VALUES].to_pylist() if len(seen) < _MOST_VALUES else ()
+            ):
+                if value is not None:
+                    seen[value] += int((places == code).sum())
+                    self._first_places.setdefault((name, value), chunk.place(int((places == code).argmax())))
             if len(self.columns) > 1 or self.numeric:
                 self._add_numbers(name, chunk)
             elif len(seen) > 2 and not self._known:
@@ -111,7 +120,11 @@ class LabelSurvey:
         labels = {}
         for name, seen in self._seen.items():
             known = self._known.get(name)
-            if known and (known.numeric or (len(seen) < 2 and seen <= {known.positive, known.negative})):
+            if name not in self.numeric and not (known and known.numeric):
+                self._refuse_strays(name)
+            if known and (
+                known.numeric or (len(seen) < 2 and seen.keys() <= {known.positive, known.negative})
+            ):
                 labels[name] = replace(known, column=name)
             elif name in self.numeric or (several and len(seen) > 2):
                 labels[name] = self._numeric(name)
@@ -134,6 +147,20 @@ class LabelSurvey:
         if self.settings.negative_rate < 1 and labels[self.columns[0]].numeric:
             raise InputError("--negative-rate speaks of the first label, which must then have two values.")
         return tuple(labels.values())
+
+    def _refuse_strays(self, name: str) -> None:
+        """A few odd cells must not turn clicks into a number, least of all those of the first label."""
+        if not 2 < len(self._seen[name]) < _MOST_VALUES:
+            return
+        (usual, _), (rarer, rows), *strays = self._seen[name].most_common()
+        odd = sum(count for _, count in strays)
+        if rows >= 10 and odd <= max(rows / (4 if name == self.columns[0] else 25), 1):
+            value = strays[0][0]
+            raise InputError(
+                f"{self._first_places[name, value]}, column {name!r}: the label must have two values, and"
+                f" {value!r} is neither {usual!r} nor {rarer!r}. Mend the {odd:,} such cell{'s' * (odd > 1)}"
+                f" or, to predict a number, pass --value-label {name}."
+            )
 
     def _numeric(self, name: str) -> Label:
         (low, high), (count, total, squares) = self._ranges[name], self._sums[name]

@@ -45,6 +45,7 @@ class Report:
     data: dict[str, Any] | None = None  # its files, rows and dates
     split: dict[str, Any] | None = None  # the columns of its times and its requests
     position: dict[str, Any] | None = None  # each position's factor on the odds
+    live_flags: str | None = None  # that would turn on live features
     previous: Metrics | None = None  # of the --init model, on the new rows
     trials: list[dict[str, Any]] | None = None  # of `tune`
 

@@ -31,6 +31,8 @@ class Keywords(TypedDict, total=False):
     """Read only these columns as features."""
     drop: str | Sequence[str] | None
     """Leave these columns out."""
+    trust: str | Sequence[str] | None
+    """Keep these columns as features although they look like outcomes."""
     share: str | Sequence[str] | Mapping[str, str] | None
     """Give column A the vocabulary and embeddings of B."""
     weight: str | None

@@ -58,6 +58,8 @@ class BaseSettings(Generic[Open]):
     multi: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as lists of ids", "COLS")
     features: tuple[str, ...] = _option(COLUMNS, (), _columns, "read only these columns as features", "COLS")
     drop: tuple[str, ...] = _option(COLUMNS, (), _columns, "leave these columns out", "COLS")
+    trust: tuple[str, ...] = _option(
+        COLUMNS, (), _columns, "keep these columns as features although they look like outcomes", "COLS")
     share: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "give column A the vocabulary and embeddings of B", "A=B")
     weight: str | None = _option(

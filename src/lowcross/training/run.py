@@ -8,6 +8,7 @@ import numpy as np
 
 from lowcross.analysis.explain import explain, sample_store
 from lowcross.dataset.item_columns import with_item_columns
+from lowcross.dataset.live_flags import live_flags
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.split import TRAIN
 from lowcross.errors import InputError
@@ -89,6 +90,7 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
         data=log.description(),
         split={"time": scorer.settings.time or None, "request": ",".join(dataset.pipeline.request) or None},
         position=_position_curve(scorer),
+        live_flags=None if job.init else live_flags(log, dataset.encoder.features),
         previous=previous,
     )
     sample = sample_store(scorer, dataset.valid)
