@@ -9,7 +9,7 @@ import lowcross
 from lowcross.sklearn import DCNClassifier
 
 BASE = clicks(4000)
-RANDOM = np.random.default_rng(0)
+RANDOM = np.random.default_rng(7)
 CLICK, ROWS = BASE["click"].to_numpy(), len(BASE)
 TIME = pd.Timestamp("2024-03-01") + pd.to_timedelta(np.arange(ROWS) * 151, "s")
 LOG = BASE.assign(time=TIME, item_id=RANDOM.integers(100, size=ROWS))

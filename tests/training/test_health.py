@@ -14,7 +14,7 @@ FRAME = clicks(3000)
 NOISE = np.random.default_rng(1).integers(1000, size=(3, 3000))
 UNGUARDED = {"id_dropout": 0, "embedding_decay": 0, "average": 0, "counters": False}
 BROKEN = {
-    "leak": (FRAME.assign(paid=FRAME["click"] * 2.5), {"epochs": 6}),
+    "leak": (FRAME.assign(amount=FRAME["click"] * 2.5), {"epochs": 6}),
     "shared-rows": (pd.concat([FRAME[:1000]] * 3), {}),
     "base-rate": (FRAME.assign(click=NOISE[0] % 2), {}),
     "slow": (
@@ -40,6 +40,18 @@ def test_each_fault_is_found_and_comes_with_a_flag(check, caplog):
     frame, options = BROKEN[check]
     found = {finding["check"]: finding for finding in quick(frame, **options).report["findings"]}
     assert "--" in found[check]["advice"] and found[check]["evidence"] in caplog.text
+
+
+def test_a_small_daily_retrain_is_doubted_only_when_its_labels_mean_nothing():
+    def day(rows, seed):
+        frame, random = clicks(rows, seed), np.random.default_rng(seed + 100)
+        return frame.assign(click=random.logistic(size=rows) < 0.3 * frame["price"] - 2.5)
+
+    model = quick(day(12_000, 0))
+    retrained = [lowcross.train(day(3000, seed), init=model, epochs=1) for seed in range(1, 6)]
+    assert max(daily.report["valid"]["normalised_entropy"] for daily in retrained) > 0.995
+    assert not set().union(*map(checks, retrained))
+    assert "base-rate" in checks(lowcross.train(FRAME.assign(click=NOISE[0] % 2), init=model, epochs=1))
 
 
 def test_skipped_steps_are_reported(monkeypatch):

@@ -178,7 +178,7 @@ def plan(
         fitted = fit_pipeline(log)
         resolved, planned = make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
     result = asdict(planned) | {"settings": asdict(resolved), "findings": announce(fitted.findings)}
-    if flags := live_flags(log, fitted.pipeline.encoder.features):
+    if flags := live_flags(log):
         result["live_flags"] = flags
     return Result(result, title=f"The plan for {log.settings.label}", plan=result)
 

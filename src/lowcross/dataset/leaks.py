@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from lowcross.dataset.click_log import ClickLog, LabelledBatch
 from lowcross.dataset.hindsight import count_totals, knows_the_labels, knows_the_rows
+from lowcross.dataset.live_flags import user_and_item
 from lowcross.dataset.outcome_names import Suspicion, is_named_as_known, suspicion
 from lowcross.dataset.properties import Groups
 from lowcross.dataset.signals import TELLING_AUC, Signal, additive_auc, tell_together
@@ -39,11 +40,11 @@ def leave_out_outcomes(
     findings = []
     if reasons:
         trust = shlex.quote(",".join([*log.settings.trust, *reasons]))
-        advice = f"If they are known when a row is scored, keep them with --trust {trust}."
+        advice = f"To keep what is known when a row is scored, pass --trust {trust}."
         findings.append(finding("outcome", f"left out as outcomes: {_listed(reasons)}.", advice, *reasons))
     if doubts:
         drop = shlex.quote(",".join([*log.settings.drop, *doubts]))
-        advice = f"If they are not known when a row is scored, the figures are too good: pass --drop {drop}."
+        advice = f"What is not known when a row is scored makes the figures too good: pass --drop {drop}."
         findings.append(finding("leak", f"kept, as they may be honest: {_listed(doubts)}.", advice, *doubts))
     dropped = {name: Column(name, f"an outcome: it {reason}") for name, reason in reasons.items()}
     if labels.positions and inquiry.position_leaks(name := labels.positions.column):
@@ -75,6 +76,7 @@ class _Inquiry:
             *filter(None, [settings.user, settings.item]),
             *(table.key for table in log.pipeline.tables),
         ]
+        self.user_and_item = user_and_item(self.features)
         trusted = _trusted(log) | set(self.keys)
         self.suspects = [name for name in self.features if name not in trusted]
         self.signal, self.owner = cache(self._signal), cache(self._owner)
@@ -147,7 +149,8 @@ class _Inquiry:
 
     def _may_take_part(self, name: str) -> bool:
         """Whether the column could be the outcome among several that give the label away together."""
-        return name in self.suspects and not is_named_as_known(name) and not self.owner(name)
+        known = name in self.user_and_item or is_named_as_known(name)
+        return name in self.suspects and not known and not self.owner(name)
 
     def _in_pairs(
         self, label: str, known: np.ndarray, outcome: np.ndarray, gone: Mapping[str, str]

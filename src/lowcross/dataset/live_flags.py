@@ -1,33 +1,35 @@
-"""Works out the flags that would give a log live features."""
+"""Knows a log's user and item by their names, and works out the flags that would give them live features."""
 
-import re
 import shlex
 from collections.abc import Iterable
 
 from lowcross.dataset.click_log import ClickLog
 from lowcross.features.sample import name_words
 
+# The likeliest come first.
 _USERS = "user u customer member visitor viewer reader shopper client account device".split()
 _ITEMS = (
     "item product article video movie film ad creative sku asin song track news doc document post listing"
     " content book game offer job hotel"
 ).split()
+_WITHOUT_ID = ("user", "customer", "item", "product", "article", "sku", "asin")
 
 
-def live_flags(log: ClickLog, features: Iterable[str]) -> str | None:
-    """The flags, if live features are off and the model reads a user and an item of a log with times."""
-    settings = log.settings
-    if (
-        not log.clock
-        or settings.user
-        or settings.item
-        or log.split.span[1] - log.split.span[0] < 10 * settings.delay
-    ):
+def user_and_item(names: Iterable[str]) -> tuple[str | None, str | None]:
+    """The columns that are named like the id of a row's user and of its item."""
+    spelled = {"".join(name_words(name)): name for name in names}
+
+    def first(kinds: list[str]) -> str | None:
+        usual = (kind + end for kind in kinds for end in ("id", "uuid", "") if end or kind in _WITHOUT_ID)
+        return next((spelled[name] for name in usual if name in spelled), None)
+
+    return first(_USERS), first(_ITEMS)
+
+
+def live_flags(log: ClickLog) -> str | None:
+    """The flags, if live features are off in a log that has times, a user and an item."""
+    settings, (first, last) = log.settings, log.split.span
+    if not log.clock or settings.user or settings.item or last - first < 10 * settings.delay:
         return None
-    kinds = {
-        re.sub(r"(id|uuid|key)$", "", "".join(name_words(name))): name
-        for name in features
-        if name in log.sources[0].columns
-    }
-    user, item = (next((kinds[kind] for kind in usual if kind in kinds), None) for usual in (_USERS, _ITEMS))
+    user, item = user_and_item(log.files.header.columns)
     return shlex.join(["--time", log.clock.column, "--user", user, "--item", item]) if user and item else None

@@ -7,7 +7,8 @@ class Groups:
     """The rows that share an id. A key of 0 is a blank, and belongs to no group."""
 
     def __init__(self, keys: np.ndarray) -> None:
-        order = np.argsort(keys, kind="stable")
+        shuffled = np.random.default_rng(0).permutation(len(keys))  # Neighbours in a sorted log agree anyway.
+        order = shuffled[np.argsort(keys[shuffled], kind="stable")]
         same = (np.diff(keys[order]) == 0) & (keys[order][1:] != 0)
         self._first, self._second = order[:-1][same], order[1:][same]
         self.count = len(keys) - len(self._first)

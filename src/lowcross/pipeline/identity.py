@@ -61,7 +61,8 @@ def find_event(
     for name in [*others[:_MOST_TRIED], *([clock] if clock and len(companions) > 1 else [])]:
         keys = event_keys(chunk, columns := (name, *companions))
         events = _distinct(keys)
-        if events < len(chunk) / 5:
+        # Rows of one moment cannot leak into each other, so with no id to go by, a few of them are let be.
+        if events < len(chunk) / 5 or (name == clock and events > 0.95 * len(chunk)):
             continue
         # The id of a concert is no such id: it comes with many users.
         if _is_event_id(name) and variety[name] > 0.98 * events:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from lowcross.dataset.prepare import Dataset
 from lowcross.model.scorer import Scorer
-from lowcross.network.spec import TABLE, CrossSpec, TowerSpec
+from lowcross.network.spec import CrossSpec, TowerSpec
 from lowcross.schema.findings import Finding, finding
 from lowcross.scoring.metrics import entropy
 from lowcross.training.history import History
@@ -71,9 +69,12 @@ def _swing(trainer: Trainer) -> str | None:
 
 
 def check_learning(
-    scorer: Scorer, dataset: Dataset, history: History, valid: dict[str, Any]
+    scorer: Scorer, dataset: Dataset, history: History, valid: dict[str, Any], previous: dict[str, Any] | None
 ) -> Iterator[Finding]:
-    """Whether the model learned too little, too slowly, or the training rows by heart."""
+    """Whether the model learned too little, too slowly, or the training rows by heart.
+
+    `previous` holds the metrics of the --init model on all the new rows.
+    """
     # These checks need the history of plain clicks.
     if "mse" in valid or scorer.labels[0].given or scorer.labels.index(scorer.settings.focus):
         return
@@ -84,14 +85,13 @@ def check_learning(
         return
     assert history.best is not None
     records, best = history.records, history.best
-    if valid["normalised_entropy"] > 0.995 and valid["auc_interval"][0] < 0.55:
-        typical = np.linalg.norm(scorer.weights[TABLE]) / math.sqrt(scorer.weights[TABLE].size)
+    if valid["normalised_entropy"] > 0.995 and _ranks_by_chance(valid, previous):
         yield finding(
             "base-rate",
-            f"the validation log loss, {valid['logloss']:.4f}, is no better than a constant score's,"
-            f" {valid['base_logloss']:.4f}, and a typical embedding weight is {typical:.2g}.",
-            "Check the columns' roles with `lowcross plan` and that labels belong to their rows; then try"
-            " --input-norm, --embedding-decay 0 or another --learning-rate.",
+            f"on {valid['rows']:,} validation rows the log loss, {valid['logloss']:.4f}, is no better than a"
+            f" constant score's, {valid['base_logloss']:.4f}.",
+            "Check that the labels belong to their rows and that `lowcross plan` keeps the columns that"
+            " matter. If so, it takes more rows, or more columns, as from --join.",
         )
     elif best == records[-1] and records[0]["step"] and len(records) > 1 and not history.diverged:
         before = records[min(len(records) * 3 // 4, len(records) - 1) - 1]
@@ -101,24 +101,36 @@ def check_learning(
                 "slow",
                 f"the validation log loss was still falling, from {before['logloss']:.4f} to"
                 f" {best['logloss']:.4f}, when the epochs ran out.",
-                f"Try --epochs {2 * scorer.settings.epochs}, or a higher --learning-rate with --warmup"
-                f" {min(best['step'] // 5, 500)}.",
+                f"Try --epochs {2 * scorer.settings.epochs}.",
             )
-    rows = dataset.train.spaced(_SAMPLE_ROWS)
-    logits = store_logits(scorer, dataset.train, rows)
-    fitted = loss_rows(scorer.labels, dataset.train, rows, logits, 1.0)[0].auc()[0] or 0.5
-    remedy = "Try a higher --dropout, --id-dropout or --embedding-decay, or fewer --cross-layers"
-    last = records[-1]
-    if fitted > valid["auc_interval"][1] + 0.1:
-        evidence = f"AUC is {fitted:.3f} on training rows and only {valid['auc']:.3f} on validation rows."
-        yield finding("overfitting", evidence, f"{remedy}; and check that the two kinds of rows are alike.")
-    elif (
-        best["step"]
-        and last["auc"] < valid["auc_interval"][0] - 0.02
-        and last["train_logloss"] < best["train_logloss"]
-    ):
-        evidence = (
+    if evidence := _overfitting(scorer, dataset, history, valid):
+        yield finding("overfitting", evidence, "Try a higher --id-dropout or --embedding-decay.")
+
+
+def _overfitting(scorer: Scorer, dataset: Dataset, history: History, valid: dict[str, Any]) -> str | None:
+    best, last, (low, high) = history.best, history.records[-1], valid["auc_interval"]
+    assert best is not None
+    if best["step"] and last["auc"] < low - 0.02 and last["train_logloss"] < best["train_logloss"]:
+        return (
             f"after epoch {round(best['epoch'], 2):g} the training loss kept falling, while validation AUC"
             f" fell from {best['auc']:.3f} to {last['auc']:.3f}. The best weights were kept."
         )
-        yield finding("overfitting", evidence, f"{remedy}.")
+    if scorer.settings.time:  # Later rows have new users and items, so a lower AUC on them is no fault.
+        return None
+    rows = dataset.train.spaced(_SAMPLE_ROWS)
+    logits = store_logits(scorer, dataset.train, rows)
+    fitted = loss_rows(scorer.labels, dataset.train, rows, logits, 1.0)[0].auc()[0] or 0.5
+    if fitted > high + 0.1:
+        return f"AUC is {fitted:.3f} on training rows and only {valid['auc']:.3f} on validation rows."
+    return None
+
+
+def _ranks_by_chance(valid: dict[str, Any], previous: dict[str, Any] | None) -> bool:
+    """A new model must show that it ranks. One that goes on from another is doubted only on clear evidence.
+
+    A day's few validation rows seldom show either.
+    """
+    if previous is None:
+        return bool(valid["auc_interval"][0] < 0.5 or valid["auc_interval"][1] < 0.55)
+    intervals = (metrics.get("auc_interval") for metrics in (valid, previous.get("with_position", previous)))
+    return any(bounds and bounds[1] < 0.55 for bounds in intervals)

@@ -73,9 +73,9 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
             raise InputError(
                 f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
             )
-        findings += health.check_learning(scorer, dataset, history, valid)
-        findings += check_too_good(dataset, valid["auc"])
         previous = _measure_earlier_model(job, dataset)
+        findings += health.check_learning(scorer, dataset, history, valid, previous)
+        findings += check_too_good(dataset, valid["auc"])
     report = Report(
         plan,
         valid,
@@ -90,7 +90,7 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
         data=log.description(),
         split={"time": scorer.settings.time or None, "request": ",".join(dataset.pipeline.request) or None},
         position=_position_curve(scorer),
-        live_flags=None if job.init else live_flags(log, dataset.encoder.features),
+        live_flags=None if job.init else live_flags(log),
         previous=previous,
     )
     sample = sample_store(scorer, dataset.valid)
