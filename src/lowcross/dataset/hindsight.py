@@ -4,15 +4,17 @@ However well an honest column knows an item's click rate, the item's clicks stil
 flips do. A column that counted those very clicks leaves less scatter than chance allows.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
-from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.evidence import Evidence, Owner
+from lowcross.dataset.outcome_names import Suspicion, suspicion
 from lowcross.dataset.signals import Signal
-from lowcross.features.index import id_keys
+from lowcross.pipeline.requests import request_keys
 
+_MOST_COLUMNS = 100
 _LEAST_IDS = 20
 _SURE = 4.5  # standard errors
 _MOST_LEVELS = 20  # of a column of text, such as tiers
@@ -26,28 +28,48 @@ class Totals(NamedTuple):
     sums: np.ndarray  # (3, labels, ids): of 1, y and y squared, over the rows that have that label
 
 
-def count_totals(log: ClickLog, sampled_keys: Mapping[str, np.ndarray]) -> dict[str, Totals]:
-    """The totals for each of some columns of ids, in one pass."""
-    ids, totals = {}, {}
-    for name, keys in sampled_keys.items():
-        distinct, places = np.unique(keys, return_index=True)
-        ids[name], size = distinct[distinct != 0], np.count_nonzero(distinct)
-        totals[name] = Totals(places[distinct != 0], np.zeros(size), np.zeros((3, len(log.labels), size)))
-    names: Collection[str] = list(ids)
+def computed_afterwards(evidence: Evidence) -> dict[str, str]:
+    """Such columns, of a side table or of the log itself, each with the reason."""
+    joined, reasons = evidence.log.pipeline.joined, {}
+    names = [name for name in evidence.suspects if name in joined or evidence.values(name).numeric]
+    names.sort(key=lambda name: (suspicion(name) == Suspicion.NONE, name not in joined))
+    owners = {name: owner for name in names[:_MOST_COLUMNS] if (owner := evidence.owner(name))}
+    totals = _count_totals(evidence, set(owners.values()))
+    for name, owner in owners.items():
+        if _knows_the_labels(evidence.values(name), totals[owner]):
+            reasons[name] = f"was computed from this log's labels for each {' and '.join(owner)}"
+        elif name in joined and _knows_the_rows(evidence.values(name), totals[owner]):
+            reasons[name] = f"counts this log's rows for each {' and '.join(owner)}"
+    # What was exported beside such a column is as late as it is, even if it is too rare to prove that.
+    late = {owners[name]: name for name in reasons}
+    for name, owner in owners.items():
+        if owner in late and suspicion(name) in (Suspicion.WEAK, Suspicion.SURE):
+            reasons.setdefault(name, f"sums up outcomes, as {late[owner]!r} does")
+    return reasons
+
+
+def _count_totals(evidence: Evidence, owners: Collection[Owner]) -> dict[Owner, Totals]:
+    """The totals for each kind of id, in one pass over the log."""
+    log, ids, totals = evidence.log, {}, {}
+    for owner in owners:
+        distinct, places = np.unique(request_keys(evidence.chunk, owner), return_index=True)
+        ids[owner], size = distinct[distinct != 0], np.count_nonzero(distinct)
+        totals[owner] = Totals(places[distinct != 0], np.zeros(size), np.zeros((3, len(log.labels), size)))
+    names = {name for owner in owners for name in owner}
     for batch in log.batches(log.pipeline, names, "Checking totals") if names else ():
         chunk, clicks = log.pipeline.complete(batch, names).chunk, log.labels.clicks(batch.labels).T
         amounts = np.nan_to_num([np.isfinite(clicks), clicks, clicks**2])
-        for name, (_, rows, sums) in totals.items():
-            keys = id_keys(chunk.single(name))
-            places = np.searchsorted(ids[name], keys).clip(max=len(rows) - 1)
-            sampled = ids[name][places] == keys
+        for owner, (_, rows, sums) in totals.items():
+            keys = request_keys(chunk, owner)
+            places = np.searchsorted(ids[owner], keys).clip(max=len(rows) - 1)
+            sampled = ids[owner][places] == keys
             rows += np.bincount(places, sampled, len(rows))
             for index in np.ndindex(sums.shape[:2]):
                 sums[index] += np.bincount(places, amounts[index] * sampled, len(rows))
     return totals
 
 
-def knows_the_labels(signal: Signal, totals: Totals) -> bool:
+def _knows_the_labels(signal: Signal, totals: Totals) -> bool:
     """Whether the column knows each id's clicks better than any forecast could."""
     for rows, clicks, squares in totals.sums.swapaxes(0, 1):
         several = rows > 1
@@ -63,7 +85,7 @@ def knows_the_labels(signal: Signal, totals: Totals) -> bool:
     return False
 
 
-def knows_the_rows(signal: Signal, totals: Totals) -> bool:
+def _knows_the_rows(signal: Signal, totals: Totals) -> bool:
     """Whether it knows how often each id was shown, where a forecast would leave Poisson's scatter."""
     rows = totals.rows
     if not signal.numeric or len(rows) < _LEAST_IDS or rows.mean() < 4 or rows.var() < 0.7 * rows.mean():

@@ -7,7 +7,8 @@ import numpy as np
 
 from lowcross.dataset.pairs import additive_model
 
-TELLING_AUC = 0.96
+TELLING_AUC = 0.96  # with which a column is taken for an outcome, whatever its name
+STRONG_AUC = 0.75  # with which it is, if something else speaks against it too
 _LEAST_ROWS = 30  # that a rule must rest on
 _LEVELS = 32
 

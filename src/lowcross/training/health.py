@@ -103,8 +103,8 @@ def check_learning(
                 f" {best['logloss']:.4f}, when the epochs ran out.",
                 f"Try --epochs {2 * scorer.settings.epochs}.",
             )
-    if evidence := _overfitting(scorer, dataset, history, valid):
-        yield finding("overfitting", evidence, "Try a higher --id-dropout or --embedding-decay.")
+    if gap := _overfitting(scorer, dataset, history, valid):
+        yield finding("overfitting", gap, "Try a higher --id-dropout or --embedding-decay.")
 
 
 def _overfitting(scorer: Scorer, dataset: Dataset, history: History, valid: dict[str, Any]) -> str | None:
