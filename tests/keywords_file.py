@@ -18,7 +18,9 @@ class Keywords(TypedDict, total=False):
     """What `train`, `plan`, `compare` and `tune` take besides their own arguments. None means not given."""
 
     join: Any
-    """Side tables: paths, PATH:KEY, frames or (frame, key)."""'''
+    """Side tables: paths, PATH:KEY, frames or (frame, key)."""
+    outcomes: Any
+    """A table of what happened, such as clicks. The rows of the data that it matches are the positives."""'''
 
 BY_PARSER = {
     parsers.names: "str | Sequence[str]",

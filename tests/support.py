@@ -100,9 +100,11 @@ def cells_of(data, names=None, read=cells.text, **options):
     return found
 
 
-def joined_rows(data, join=None, **options):
+def joined_rows(data, join=None, outcomes=None, **options):
     """A log's rows as training reads them, with the columns of its side tables."""
-    files = open_log(data, None, None, with_preset(parse_options({"label": "click"} | options)), join)
+    files = open_log(
+        data, None, None, with_preset(parse_options({"label": "click"} | options)), join, outcomes=outcomes
+    )
     names, log = files.header.columns, files.sources[0]
     chunks = (batch.chunk for batch in Pipeline(tables=files.tables).read(log, names))
     return pd.concat(pa.table({name: chunk[name] for name in names}).to_pandas() for chunk in chunks)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 
 from lowcross.analysis.explain import explain, sample_source
 from lowcross.api.results import Result
+from lowcross.dataset.outcome_table import open_outcomes
+from lowcross.dataset.shown import holds_lists, shown_rows
 from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, as_path
 from lowcross.live.memory import LiveMemory
@@ -24,6 +26,7 @@ from lowcross.progress import Progress, showing
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.schema.findings import announce
 from lowcross.schema.parsers import count, items, text
+from lowcross.schema.settings import Settings
 from lowcross.scoring import predict
 from lowcross.scoring.evaluate import evaluate
 from lowcross.scoring.passes import ScoringPass, prepare_source
@@ -103,22 +106,35 @@ class Model:
         }
         return Result(curves, title="Training", history=records)
 
-    def _source(self, data: Any, encoding: str, skip_bad: bool = False) -> Source:
-        labels = self._trained.labels.columns
+    def _source(self, data: Any, encoding: str, skip_bad: bool = False, outcomes: Any = None) -> Source:
+        """The data with a row for each item shown, and with the labels that any outcomes give."""
+        model, labels = self._trained, self._trained.labels.columns
         source = Source(data, encoding, [*self.columns[:50], *labels], skip_bad=skip_bad)
-        return source.without_labels(labels, self._trained.pipeline.encoder.columns)
+        source = source.without_labels(labels, model.pipeline.encoder.columns)
+        settings = replace(Settings(**vars(model.settings)), encoding=encoding, skip_bad_rows=skip_bad)
+        happened = None if outcomes is None else open_outcomes(outcomes, source, settings)
+        return shown_rows([source], happened, settings, model.pipeline)[0]
 
-    def predict(self, data: Any, *, encoding: str = "utf-8", replay: bool = False) -> np.ndarray:
+    def predict(
+        self, data: Any, *, encoding: str = "utf-8", replay: bool = False, outcomes: Any = None
+    ) -> np.ndarray:
         """The probability of a click for each row, in order. If every label is a number, the first's value.
 
         Args:
             replay: Score a labelled log as it would have gone, with live features that learn from its
                 earlier rows.
+            outcomes: For a replay, the table of what happened, if the log has no labels.
         """
-        return next(iter(self.outputs(data, encoding=encoding, replay=replay).values()))
+        return next(iter(self.outputs(data, encoding=encoding, replay=replay, outcomes=outcomes).values()))
 
     def outputs(
-        self, data: Any, *, encoding: str = "utf-8", replay: bool = False, blend: Any = None
+        self,
+        data: Any,
+        *,
+        encoding: str = "utf-8",
+        replay: bool = False,
+        blend: Any = None,
+        outcomes: Any = None,
     ) -> dict[str, np.ndarray]:
         """Every output: `probability`, with several labels `probability_LABEL` or `value_LABEL`, and `score`.
 
@@ -128,9 +144,12 @@ class Model:
         model = self._trained.blending(blend)
         with self._working() as progress:
             pipeline = model.pipeline
-            if not replay and (chunk := small_chunk(data, pipeline.columns, pipeline.joined)):
+            chunk = None if replay else small_chunk(data, pipeline.columns, pipeline.joined)
+            if chunk and not holds_lists(chunk, model.settings.item):
                 return predict.outputs(ScoringPass(model, [chunk], self._live), progress)
-            rows = prepare_source(model, self._live, self._source(data, encoding), replay, progress)
+            rows = prepare_source(
+                model, self._live, self._source(data, encoding, outcomes=outcomes), replay, progress
+            )
             return predict.outputs(ScoringPass(model, *rows), progress)
 
     def predict_to(
@@ -143,6 +162,7 @@ class Model:
         replay: bool = False,
         reasons: int = 0,
         label: str | None = None,
+        outcomes: Any = None,
     ) -> dict[str, Any]:
         """Write the `keep` columns and the outputs to a text or Parquet file, in bounded memory.
 
@@ -152,7 +172,7 @@ class Model:
         """
         reasons = parse_value("reasons", reasons, count(0, MOST_REASONS))
         with self._working() as progress:
-            source = self._source(data, encoding)
+            source = self._source(data, encoding, outcomes=outcomes)
             check_output(out, source)
             header = source.header.extended(self._trained.pipeline.joined)
             matches = (header.matching(pattern, " for --keep") for pattern in items(text)(keep))
@@ -177,7 +197,9 @@ class Model:
             effects = predict.contributions(ScoringPass(self._trained, *rows), label, progress)
         return Result(effects, title="Why these rows got their scores", contributions=effects)
 
-    def observe(self, data: Any, *, encoding: str = "utf-8", negative_rate: float = 1.0) -> dict[str, Any]:
+    def observe(
+        self, data: Any, *, outcomes: Any = None, encoding: str = "utf-8", negative_rate: float = 1.0
+    ) -> dict[str, Any]:
         """Take in labelled rows without training. The live features move, and `save` keeps that.
 
         Args:
@@ -187,7 +209,7 @@ class Model:
             raise InputError("this model has no live features. Train it with --user or --item.")
         rate = parse_options({"negative_rate": negative_rate})["negative_rate"]
         with self._working() as progress:
-            model, source = self._trained, self._source(data, encoding)
+            model, source = self._trained, self._source(data, encoding, outcomes=outcomes)
             return events.observe(model.pipeline, model.labels, self._live, source, progress, rate)
 
     def onnx_inputs(
@@ -210,6 +232,7 @@ class Model:
         self,
         data: Any,
         *,
+        outcomes: Any = None,
         group: str | None = None,
         by: str | None = None,
         baseline: "Model | AnyPath | None" = None,
@@ -223,6 +246,7 @@ class Model:
         """Measure the model on labelled rows.
 
         Args:
+            outcomes: The table of what happened, if the rows have no labels.
             group: Also give the AUC within this column's groups, and resample by them for intervals.
             by: Also give the metrics of each of this column's values.
             baseline: Another model, its folder, or a column of probabilities, to compare with row by row.
@@ -232,7 +256,7 @@ class Model:
             label: Of several labels, the one that gets the headline, the slices and the baseline.
         """
         with self._working() as progress:
-            source = self._source(data, encoding, skip_bad_rows)
+            source = self._source(data, encoding, skip_bad_rows, outcomes)
             check_output(report, source)
             if (
                 isinstance(baseline, str | Path)

@@ -27,7 +27,7 @@ from lowcross.model.trained import TrainedModel
 from lowcross.network.cpu import CpuBackend
 from lowcross.progress import Progress, logger, showing
 from lowcross.schema import parsers
-from lowcross.schema.config import chosen_options, inherit, parse_value, with_preset
+from lowcross.schema.config import chosen_options, inherit, parse_value, take_tables, with_preset
 from lowcross.schema.findings import announce
 from lowcross.schema.keywords import Keywords
 from lowcross.schema.settings import Settings
@@ -57,12 +57,17 @@ def _public(function: Function) -> Function:
 
 
 def _open(
-    data: Any, valid: Any, test: Any, settings: Settings, join: Any, earlier: TrainedModel | None = None
+    data: Any,
+    valid: Any,
+    test: Any,
+    settings: Settings,
+    tables: dict[str, Any],
+    earlier: TrainedModel | None = None,
 ) -> LogFiles:
-    if earlier and join is not None and not earlier.pipeline.tables:
+    if earlier and "join" in tables and not earlier.pipeline.tables:
         raise InputError("the --init model has no place for a side table. To use one, train afresh.")
     settings = replace(settings, device=choose_device(settings.device))
-    return open_log(data, valid, test, settings, join, earlier.pipeline.tables if earlier else ())
+    return open_log(data, valid, test, settings, stored=earlier.pipeline.tables if earlier else (), **tables)
 
 
 @contextmanager
@@ -100,14 +105,14 @@ def train(
         overwrite: Replace a model that is in `out`.
         cache: Keep the encoded rows in this folder, and use them again while data and encoding are unchanged.
         progress: Is told how the run is getting on. By default, a notebook shows a bar.
-        options: The settings of docs/options.md, and `join`: side tables as paths, PATH:KEY, frames or
-            (frame, key).
+        options: The settings of docs/options.md; `join`, the side tables as paths, PATH:KEY, frames or
+            (frame, key); and `outcomes`, a table of what happened to the rows that were shown.
     """
     if init is not None and not isinstance(init, Model):
         init = load(init)
     earlier, live = (init._trained, init._live) if init else (None, None)
     chosen = chosen_options(options, config)
-    join = chosen.pop("join", None)
+    tables = take_tables(chosen)
     settings = inherit(earlier.settings, earlier.provenance.given, chosen) if earlier else with_preset(chosen)
     place = None if out is None else as_path(out)
     if resume and not place:
@@ -119,7 +124,7 @@ def train(
             group.lead(lambda: held.enter_context(workspace.claimed(place)))
         else:
             group, scratch = ProcessGroup(), held.enter_context(_temporary_folder())
-        files = _open(data, valid, test, settings, join, earlier)
+        files = _open(data, valid, test, settings, tables, earlier)
         asked = workspace.invocation_of(files, earlier, live) if place or cache else None
         job = Job(
             files, scratch, shown, group, asked, earlier, live, as_path(cache) if cache else None, bool(place)
@@ -171,9 +176,9 @@ def plan(
 ) -> dict[str, Any]:
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
     chosen = chosen_options(options, config)
-    join, settings = chosen.pop("join", None), with_preset(chosen)
+    tables, settings = take_tables(chosen), with_preset(chosen)
     with limited(settings.threads), showing(progress) as shown:
-        log = read_log(_open(data, valid, test, settings, join), shown)
+        log = read_log(_open(data, valid, test, settings, tables), shown)
         fitted = fit_pipeline(log)
         resolved, planned = make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
     result = asdict(planned) | {"settings": asdict(resolved), "findings": announce(fitted.findings)}
@@ -205,9 +210,9 @@ def compare(
     if options.get("model"):
         raise InputError("`compare` takes --models, with a list such as lr,mlp,lowrank, and not --model.")
     chosen = chosen_options(options, config)
-    join, settings = chosen.pop("join", None), _single_stage(chosen)
+    tables, settings = take_tables(chosen), _single_stage(chosen)
     with limited(settings.threads), showing(progress) as shown, _temporary_folder() as scratch:
-        files = _open(data, valid, test, settings, join)
+        files = _open(data, valid, test, settings, tables)
         check_output(report, *files.sources.values())
         with closing(Job(files, scratch, shown)) as job:
             result = compare_models(job, names, seeds)
@@ -246,11 +251,11 @@ def tune(
     with needs_extra("tune"):
         from lowcross.experiments.tune import tune as search
     place, chosen = as_path(out), chosen_options(options, config)
-    join = chosen.pop("join", None)
+    tables = take_tables(chosen)
     resuming = resume and (located(place) / folder.TRIALS).exists()
     folder.check_destination(place, overwrite or resuming)
     with limited(chosen.get("threads")), showing(progress) as shown, workspace.claimed(place) as scratch:
-        files = _open(data, valid, test, _single_stage(chosen), join)
+        files = _open(data, valid, test, _single_stage(chosen), tables)
         asked = workspace.invocation_of(files)
         trials = _earlier_trials(place, asked) if resuming else []
         workspace.begin(scratch, asked, resume, overwrite)

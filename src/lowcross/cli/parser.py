@@ -19,6 +19,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
         "FILE[:KEY]",
         "a side table, joined on the columns that both have, on KEY, on A,B or on LOG_KEY=FILE_KEY",
     ),
+    "outcomes": ("DATA", "what happened, such as clicks: the rows shown that match one are the positives"),
     "blend": ("A=X", "the labels' weights in the output `score` (default: as in training)"),
     "label": ("COL", "of several labels, the one to look at (default: the first)"),
     "replay": (None, "score a labelled log as it would have gone: each row sees the rows before it"),
@@ -106,7 +107,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             _add_settings(parser)
         return parser
 
-    log = "valid test join config"
+    log = "valid test join outcomes config"
     command(
         "train DATA --label COL --out DIR",
         "train a model",
@@ -116,18 +117,19 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "predict DIR DATA --out FILE",
         "write each row's probability",
-        "keep reasons label replay blend join encoding device",
+        "keep reasons label replay outcomes blend join encoding device",
         out="a .csv, .tsv, .jsonl or .parquet file",
     )
     command(
         "evaluate DIR DATA",
         "measure a model on labelled rows",
-        "label group by baseline require weight negative_rate encoding skip_bad_rows report join device",
+        "label outcomes group by baseline require weight negative_rate encoding skip_bad_rows report join"
+        " device",
     )
     command(
         "observe DIR [DATA]",
         "move the live features with labelled rows, or save newer side tables, without training",
-        "join negative_rate encoding",
+        "join outcomes negative_rate encoding",
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
     command("explain DIR [DATA]", "rank the columns and their crosses", "label encoding report join")

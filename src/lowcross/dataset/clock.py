@@ -103,7 +103,7 @@ def choose_clock(first_rows: Chunk, settings: Settings, dates: dict[str, str]) -
             return None
         clock = likeliest
     # Live features read one column, and the split must agree with them.
-    if clock.form == "number" or settings.user or settings.item or _has_hours(clock.read(first_rows)):
+    if clock.form == "number" or settings.user or settings.item or has_hours(clock.read(first_rows)):
         return clock
     return replace(clock, hours=_hours_column(first_rows, dates))
 
@@ -147,6 +147,11 @@ def _owner_columns(rows: Chunk, settings: Settings) -> list[str]:
     ][:20]
 
 
+def may_date_an_event(name: str) -> bool:
+    """Whether a column's name leaves it open that it tells when its row happened."""
+    return not _OF_ANOTHER.search(_words(name))
+
+
 def _may_be_the_rows(name: str, seconds: np.ndarray, owners: dict[str, Groups]) -> bool:
     """Whether these can be the rows' own times, and not those of a birth, a sign-up or a publication."""
     plain = bool(_PLAIN.fullmatch(name))
@@ -160,17 +165,17 @@ def _may_be_the_rows(name: str, seconds: np.ndarray, owners: dict[str, Groups]) 
         if not (plain and owner in people)
     ):
         return False
-    if plain and (_has_hours(seconds) or _is_sorted(seconds)):
+    if plain and (has_hours(seconds) or _is_sorted(seconds)):
         return True
     if any(owners[person].count > 0.999 * len(seconds) for person in people):
         return False  # This is a table with one row for each customer.
     if np.ptp(np.nanquantile(seconds, [0.1, 0.9])) > 15 * _YEAR:
         return False
     recurring = any(groups.count < 0.8 * len(seconds) and groups.count > 20 for groups in owners.values())
-    return plain or recurring or _has_hours(seconds) or _is_sorted(seconds)
+    return plain or recurring or has_hours(seconds) or _is_sorted(seconds)
 
 
-def _has_hours(seconds: np.ndarray) -> bool:
+def has_hours(seconds: np.ndarray) -> bool:
     """Whether they are more than dates. Midnight in a zone with daylight saving falls at two times of day."""
     return len(np.unique(seconds[np.isfinite(seconds)] % times.DAY)) > 3
 

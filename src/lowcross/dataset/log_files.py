@@ -7,6 +7,8 @@ from typing import Any
 
 from lowcross.dataset.clock import choose_clock, date_columns
 from lowcross.dataset.label_survey import label_columns
+from lowcross.dataset.outcome_table import open_outcomes
+from lowcross.dataset.shown import shown_rows
 from lowcross.dataset.split import TEST, TRAIN, VALID
 from lowcross.errors import InputError, listing
 from lowcross.live.spec import HISTORY
@@ -32,6 +34,12 @@ class LogFiles:
     header: Header  # the data's columns, and those of the side tables
     labels: list[str]  # their columns
     settings: Settings  # as they were given, with the columns spelled as the log spells them
+    outcomes: Source | None = None  # which the sources are joined to already
+
+    @property
+    def outcome_paths(self) -> list[str]:
+        """The files of the outcomes."""
+        return [str(part.path) for part in (self.outcomes.parts if self.outcomes else ()) if part.path]
 
     @property
     def special(self) -> dict[str, str]:
@@ -41,7 +49,13 @@ class LogFiles:
 
 
 def open_log(
-    data: Any, valid: Any, test: Any, settings: Settings, join: Any = None, stored: Sequence[SideTable] = ()
+    data: Any,
+    valid: Any,
+    test: Any,
+    settings: Settings,
+    join: Any = None,
+    stored: Sequence[SideTable] = (),
+    outcomes: Any = None,
 ) -> LogFiles:
     """`join` holds side tables as the user gave them. They replace any that are `stored` in a model."""
     names = dict.fromkeys([settings.label, *settings.label.split(",")[:50], *settings.value_label])
@@ -50,6 +64,8 @@ def open_log(
         for part, rows in {TRAIN: data, VALID: valid, TEST: test}.items()
         if rows is not None
     }
+    happened = None if outcomes is None else open_outcomes(outcomes, sources[TRAIN], settings)
+    sources = dict(zip(sources, shown_rows(list(sources.values()), happened, settings), strict=True))
     source = sources[TRAIN]
     row_time = partial(_row_time, source, settings)
     if stored:
@@ -63,7 +79,9 @@ def open_log(
     if VALID in sources and settings.split:
         raise InputError("--valid already says which rows validate. Leave out --split.")
     labels = label_columns(header, settings)
-    return LogFiles(sources, tables, written_paths(join), header, labels, _spelled(settings, header, labels))
+    return LogFiles(
+        sources, tables, written_paths(join), header, labels, _spelled(settings, header, labels), happened
+    )
 
 
 def _row_time(log: Source, settings: Settings, tables: Sequence[SideTable]) -> RowTime | None:

@@ -88,7 +88,7 @@ def save_model(
         write_json(draft / HISTORY, model.report.as_dict() | {"origin": asdict(origin)})
         checksums = {path.name: digest(path) for path in sorted(draft.iterdir())}
         write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
-        (draft / CONFIG).write_text(to_toml(origin.given, origin.joins), encoding="utf-8")
+        (draft / CONFIG).write_text(to_toml(origin.given, origin.joins, origin.outcomes), encoding="utf-8")
         (draft / REPORT).write_text(page(saved_as := model_id(draft)), encoding="utf-8")
         for name in checksums:  # safetensors makes files that only their owner can read
             (draft / name).chmod((draft / MANIFEST).stat().st_mode)

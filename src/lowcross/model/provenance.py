@@ -23,6 +23,7 @@ class Provenance:
     given: dict[str, Any] = field(default_factory=dict)  # the settings before any `auto` was resolved
     parent: str | None = None  # the `identity` of the model that this one went on from
     joins: list[str] = field(default_factory=list)  # the side tables that were given as files
+    outcomes: list[str] = field(default_factory=list)  # the files that were given as --outcomes
     rows: int = 0  # that it and its ancestors have trained on
 
 

@@ -13,12 +13,18 @@ from lowcross.pipeline.batch import ALONE
 from lowcross.schema.settings import Settings
 from lowcross.tables.chunk import Chunk
 
+REQUEST = "request(row)"  # the column that is added to a log of lists, if it has no id for its rows
 _ODD = 0x5851F42D4C957F2D
 _LEAST_REPEATED = 30  # values that must recur, before anything is said of a column
 _LONGEST_VISIT = 3600  # seconds
 _REQUEST = re.compile(
     r"(impression|imp|request|req|session|auction|page ?view|pv|slate|search|srch|q) ?(id|key|uuid)"
 )
+
+
+def is_request_id(name: str) -> bool:
+    """Whether a column is named like the id of a request."""
+    return bool(_REQUEST.fullmatch(" ".join(name_words(name))))
 
 
 def request_keys(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
@@ -51,12 +57,14 @@ def find_request(chunk: Chunk, settings: Settings, clock: str | None, seconds: n
     """The columns whose equal values mark the rows of one request, if the log's first rows show any."""
     if settings.request:
         return (settings.request,)
+    if REQUEST in chunk.columns:
+        return (REQUEST,)
     others = (clock, settings.user, settings.item)
     single = [
         name for name in chunk.columns if name not in others and not pa.types.is_nested(chunk[name].type)
     ]
     for name in single:
-        if _REQUEST.fullmatch(" ".join(name_words(name))) and _repeats(id_keys(chunk[name])):
+        if is_request_id(name) and _repeats(id_keys(chunk[name])):
             return (name,)
     if clock is None:
         return ()

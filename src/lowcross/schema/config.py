@@ -20,6 +20,8 @@ from lowcross.schema.settings import (
     flag,
 )
 
+# These options are data, which may be frames, so `Settings` does not hold them.
+TABLES = ("join", "outcomes")
 # A model that goes on from another cannot change these.
 _FIXED = (
     "categorical numeric multi drop share negative_rate numbers counters model rank cross_layers norm"
@@ -57,7 +59,7 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
         if name.startswith("no_") and name[3:] in TURNED_OFF_BY_NO and isinstance(value, bool):
             name, value = name[3:], False if value else None  # as the flag is written
         if name not in OPTIONS:
-            hint = suggestion(_ELSEWHERE.get(name, name), [*OPTIONS, "join"])
+            hint = suggestion(_ELSEWHERE.get(name, name), [*OPTIONS, *TABLES])
             raise InputError(f"{origin}there is no setting {key!r}. {hint}")
         if value is not None:
             parsed[name] = parse_value(name, value, OPTIONS[name].metadata["parse"], origin)
@@ -65,18 +67,17 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
 
 
 def chosen_options(options: Mapping[str, Any], config: AnyPath | None = None) -> dict[str, Any]:
-    """The settings that the user chose, and any side tables under `join`.
+    """The settings that the user chose, and any `TABLES`.
 
     An option wins over the config file.
     """
     given = dict(options)
-    return (_read_config(as_path(config)) if config else {}) | _joins(given) | parse_options(given)
+    return (_read_config(as_path(config)) if config else {}) | take_tables(given) | parse_options(given)
 
 
-def _joins(options: dict[str, Any]) -> dict[str, Any]:
-    """Take out the side tables. They are data, which may be frames, so `Settings` does not hold them."""
-    join = options.pop("join", None)
-    return {} if join is None else {"join": join}
+def take_tables(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the tables out of the options."""
+    return {name: table for name in TABLES if (table := options.pop(name, None)) is not None}
 
 
 def with_preset(chosen: Mapping[str, Any]) -> Settings:
@@ -101,7 +102,7 @@ def inherit(earlier: ResolvedSettings, given: Mapping[str, Any], chosen: Mapping
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return _joins(written) | parse_options(written, f"{path}: ")
+        return take_tables(written) | parse_options(written, f"{path}: ")
     except OSError as error:
         raise InputError(f"cannot read --config {path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
@@ -110,11 +111,15 @@ def _read_config(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def to_toml(given: Mapping[str, Any], joins: list[str]) -> str:
+def to_toml(given: Mapping[str, Any], joins: list[str], outcomes: list[str]) -> str:
     """A config file of the settings that differ from their preset's, without those of the machine."""
-    preset = Settings(**PRESETS[given["preset"]]).as_json() | {"preset": "default", "join": []}
+    preset = Settings(**PRESETS[given["preset"]]).as_json() | {
+        "preset": "default",
+        "join": [],
+        "outcomes": [],
+    }
     return "".join(
         f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
-        for name, value in {**given, "join": joins}.items()
+        for name, value in {**given, "join": joins, "outcomes": outcomes}.items()
         if json.dumps(value) != json.dumps(preset[name]) and name not in MACHINE_SETTINGS
     )

@@ -11,6 +11,8 @@ class Keywords(TypedDict, total=False):
 
     join: Any
     """Side tables: paths, PATH:KEY, frames or (frame, key)."""
+    outcomes: Any
+    """A table of what happened, such as clicks. The rows of the data that it matches are the positives."""
     label: str | Sequence[str] | None
     """The column to predict, or several."""
     value_label: str | Sequence[str] | None

@@ -49,6 +49,8 @@ def _open(path: Path, encoding: str, expected: Collection[str], skip_bad: bool) 
 class Source:
     """A table that can be read many times. `expected` names help to find a text file's header."""
 
+    carried: Sequence[str] = ()  # what its chunks hold unasked, besides the table's columns
+
     def __init__(
         self,
         data: Any,

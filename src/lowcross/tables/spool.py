@@ -65,7 +65,7 @@ class SpooledSource(Source):
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         for header, batch in zip(self._headers, self._spool, strict=True):
             places = {name: place for place, name in enumerate(batch.schema.names) if place}
-            spelled = {name: find_column(name, places, header.origin) for name in names}
+            spelled = {name: find_column(name, places, header.origin) for name in (*names, *self.carried)}
             columns = {name: batch.column(places[spelling]) for name, spelling in spelled.items()}
             yield replace(header, columns=columns, rows=np.array(batch.column(0)))
 

@@ -137,6 +137,7 @@ def finished_model(
         job.invocation,
         job.files.settings.as_json() | (tuned or {}),
         parent=identity(init.report.history) if init else None,
+        outcomes=job.files.outcome_paths,
         joins=job.files.join_paths or (init.provenance.joins if init else []),
         rows=len(dataset.train) + job.earlier_rows(dataset.labels),
     )

@@ -15,6 +15,7 @@ from lowcross.files import LOCK, locked, write_text
 from lowcross.live.memory import LiveMemory
 from lowcross.model.provenance import Invocation, identity
 from lowcross.model.trained import TrainedModel
+from lowcross.schema.config import TABLES
 from lowcross.schema.settings import RESUMABLE_SETTINGS, flag
 from lowcross.stored import FORMAT
 from lowcross.training import checkpoint
@@ -29,6 +30,8 @@ def invocation_of(
     data = {PART_NAMES[part]: source.digests() for part, source in files.sources.items()}
     if files.tables:
         data["join"] = [table.digest() for table in files.tables]
+    if files.outcomes:
+        data["outcomes"] = files.outcomes.digests()
     init_id = identity([*init.report.history, *(live.observed if live else [])]) if init else None
     return {"format": FORMAT, "settings": files.settings.as_json(), "data": data, "init": init_id}
 
@@ -47,7 +50,7 @@ def differences(former: Invocation, asked: Invocation) -> list[str]:
     ]
     changes += [
         f"the {p} data differs"
-        for p in (*PART_NAMES, "join")
+        for p in (*PART_NAMES, *TABLES)
         if former["data"].get(p) != asked["data"].get(p)
     ]
     if former["init"] != asked["init"]:
