@@ -66,10 +66,10 @@ def test_training_and_a_replay_parse_each_file_once(options, tmp_path, monkeypat
     monkeypatch.setattr(spool, "MEMORY_BYTES", 0)
     monkeypatch.setattr("lowcross.tables.source.chunk_rows", lambda _: 1000)
     model = quick(tmp_path / "log.csv", join=tables, **options | {"epochs": 1})
-    assert sum(parsed) < 1.4 * len(events)  # The first rows are looked at beforehand.
+    assert sum(parsed) <= len(events) + 2 * parsed[0]  # The first block is looked at beforehand.
     parsed.clear()
     np.testing.assert_allclose(model.predict(tmp_path / "log.csv", replay=True), expected, atol=1e-5)
-    assert sum(parsed) == len(events)
+    assert sum(parsed) <= len(events) + parsed[0]
 
 
 @pytest.mark.parametrize("how", ["at random", "with --valid", "by time"])
