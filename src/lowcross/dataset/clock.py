@@ -128,7 +128,7 @@ def _likeliest(clocks: list[Clock], rows: Chunk, settings: Settings) -> Clock | 
             np.nanmin(ours) < np.nanmax(ours),
             sum(_is_likelier(ours, theirs) for theirs in others),
         )
-        return not finer, bool(varies), plain, _is_sorted(ours), _has_hours(ours), likelier
+        return not finer, bool(varies), plain, _is_sorted(ours), has_hours(ours), likelier
 
     return max(clocks, key=merits, default=None)
 
