@@ -17,11 +17,11 @@ def experiment(by_user):
     click = random.random(len(user)) < expit(1.5 * random.normal(size=USERS)[user] + new - 1)
     spent = np.where(random.random(len(user)) < 0.1, np.nan, random.exponential(5, len(user)))
     arm = np.where(new, "new", "control")
-    return pd.DataFrame({"visitor": user, "arm": arm, "click": click.astype(int), "spent": spent})
+    return pd.DataFrame({"visitor_id": user, "arm": arm, "click": click.astype(int), "spent": spent})
 
 
 def bootstrap(frame, label):
-    sums = frame.pivot_table(label, "visitor", "arm", ["sum", "count"], fill_value=0)
+    sums = frame.pivot_table(label, "visitor_id", "arm", ["sum", "count"], fill_value=0)
     totals = sums.to_numpy()[np.random.default_rng(1).integers(USERS, size=(2000, USERS))].sum(axis=1)
     return np.quantile(totals[:, 1] / totals[:, 3] - totals[:, 0] / totals[:, 2], [0.025, 0.975])
 
@@ -35,7 +35,7 @@ def model():
 def test_the_difference_between_arms_has_the_interval_of_a_bootstrap_over_users(model, by_user):
     frame = experiment(by_user).assign(x=1)
     figures = model.evaluate(frame, by="arm")
-    assert (figures["reference_slice"], figures["rate_unit"]) == ("control", "visitor")
+    assert (figures["reference_slice"], figures["rate_unit"]) == ("control", "visitor_id")
     arms = {part["value"]: part["rates"] for part in figures["slices"]}
     for label in ("click", "spent"):
         means, expected = frame.groupby("arm")[label].mean(), bootstrap(frame, label)
@@ -48,7 +48,7 @@ def test_the_difference_between_arms_has_the_interval_of_a_bootstrap_over_users(
 
 def test_the_command_names_the_arm_that_won(model, run):
     model.save("model")
-    experiment(True).rename(columns={"visitor": "home"}).assign(x=1).to_csv("test.csv", index=False)
+    experiment(True).rename(columns={"visitor_id": "home"}).assign(x=1).to_csv("test.csv", index=False)
     out = run("evaluate", "model", "test.csv", "--by", "arm", "--group", "home").out
     assert "click is higher in 'new' than in 'control'" in out and "spent is" not in out
     assert "take each home as independent" in out

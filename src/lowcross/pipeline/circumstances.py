@@ -1,13 +1,11 @@
 """What metrics need to know of a row besides its labels: when, to whom and with what it was shown."""
 
-import re
-
 import numpy as np
 
 from lowcross.arrays import Arrays
+from lowcross.features.entities import user_and_item
 from lowcross.features.index import id_keys
 from lowcross.features.kinds.time import TimeFeature
-from lowcross.features.sample import name_words
 from lowcross.live.spec import LiveSpec
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.pipeline import Pipeline
@@ -16,26 +14,12 @@ from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
 
 _ODD = 0x5851F42D4C957F2D
-_ITEM = re.compile(
-    r"(item|product|sku|asin|ad|creative|movie|video|article|news|song|track|post|listing|content) ?(id)?"
-)
-_USER = re.compile(r"(user|customer|visitor|member|viewer|account) ?(id)?|uid")
-
-
-def named_like_item(name: str) -> bool:
-    """Whether a column's name is a usual one for an item's id."""
-    return bool(_ITEM.fullmatch(" ".join(name_words(name))))
-
-
-def named_like_user(name: str) -> bool:
-    """Whether a column's name is a usual one for a user's id."""
-    return bool(_USER.fullmatch(" ".join(name_words(name))))
 
 
 def item_column(pipeline: Pipeline, settings: BaseSettings) -> str | None:
-    """The model's --item, or else the first of its columns of ids that is named like one."""
+    """The model's --item, or else a column of ids that is named like one."""
     ids = (name for name, feature in pipeline.encoder.features.items() if feature.role == "categorical")
-    return settings.item or next(filter(named_like_item, ids), None)
+    return settings.item or user_and_item(ids)[1]
 
 
 def circumstances(pipeline: Pipeline, settings: BaseSettings, batch: Batch, group: str | None) -> Arrays:

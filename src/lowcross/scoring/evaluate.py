@@ -3,12 +3,13 @@
 from dataclasses import dataclass, replace
 
 from lowcross.errors import InputError
+from lowcross.features.entities import user_and_item
 from lowcross.features.label import Labels, is_labelled
 from lowcross.features.seen import SeenRows, row_keys
 from lowcross.live.memory import LiveMemory
 from lowcross.model.report import Metrics
 from lowcross.model.trained import TrainedModel
-from lowcross.pipeline.circumstances import circumstances, named_like_user
+from lowcross.pipeline.circumstances import circumstances
 from lowcross.pipeline.events import event_timing
 from lowcross.pipeline.resends import without_resends
 from lowcross.progress import Progress
@@ -128,7 +129,7 @@ def _find_columns(
     if not unit or unit in model.pipeline.request:  # One user's requests are not independent.
         unit = column(None, settings.user, "user") or group
     if by and (not unit or unit in model.pipeline.request):
-        unit = next(filter(named_like_user, header.columns), unit)
+        unit = user_and_item(header.columns)[0] or unit
     by = column(by, None, "by")
     others = [labels.weight, group, by, unit, positions and positions.column]
     names = [*filter(header.has, labels.columns), *(name for name in others if isinstance(name, str))]

@@ -10,8 +10,8 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
+from lowcross.features.entities import user_and_item
 from lowcross.features.index import id_keys
-from lowcross.pipeline.circumstances import named_like_item, named_like_user
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.tables.chunk import Chunk
 
@@ -27,13 +27,11 @@ def shared_columns(pipeline: Pipeline, chunks: Sequence[Chunk], suspects: Iterab
         return {value for chunk in chunks if name in chunk.columns for value in _distinct(chunk[name])}
 
     suspects, live = set(suspects), pipeline.live
-    ids = [live.user, live.item] if live else []
+    ids = [*user_and_item(chunks[0].columns), *pipeline.request, *([live.user, live.item] if live else [])]
     owners = {
         name: len(values(name))
         for name in chunks[0].columns
-        if (name in (*ids, *pipeline.request) or named_like_user(name) or named_like_item(name))
-        and values(name) != {0}
-        and len(values(name)) < _FEW
+        if name in ids and values(name) != {0} and len(values(name)) < _FEW
     }
     if not owners:  # The model may read no id. Then its other columns show whether the rows are one user's.
         choices = [
