@@ -30,6 +30,7 @@ OPSETS = {"": 20, "ai.onnx.ml": 4}
 MOST_BYTES = 2_000_000_000  # in one protobuf message, with room below its limit of 2 GiB
 TOLERANCE = 1e-4
 _CHECKED_ROWS = 256
+_COMPARISONS = "compared(request)"  # the input that sets each row beside the others of its request
 _CONTRACT = (
     "Each input is a raw column of shape (rows)."
     " Numeric columns are float32 or float64, with NaN for a blank."
@@ -93,7 +94,13 @@ def _input_names(encoder: Encoder) -> dict[str, str]:
 
 
 def _described_inputs(encoder: Encoder) -> dict[str, str]:
-    return {name: encoder.features[column].onnx_form() for column, name in _input_names(encoder).items()}
+    forms = {name: encoder.features[column].onnx_form() for column, name in _input_names(encoder).items()}
+    if encoder.comparison:
+        shape = f"(rows, {encoder.comparison.width})"
+        forms[_free_name(_COMPARISONS, encoder)] = (
+            f"float32 of shape {shape}, or zeros to score each row alone"
+        )
+    return forms
 
 
 def _onnx_type(dtype: Any) -> int:
@@ -152,7 +159,9 @@ def _cells(graph: Graph, encoder: Encoder) -> dict[str, Value]:
 
 def _outputs(scorer: Scorer, graph: Graph) -> dict[str, Value]:
     network = forward(scorer.spec, scorer.weights, OnnxOps(graph))
-    matrix = network(*scorer.encoder.export(graph, _cells(graph, scorer.encoder)))
+    encoder, cells = scorer.encoder, _cells(graph, scorer.encoder)
+    comparisons = graph.input(_free_name(_COMPARISONS, encoder), np.float32) if encoder.comparison else None
+    matrix = network(*encoder.export(graph, cells, comparisons))
     logits = [matrix.columns(index) for index in range(len(scorer.labels))]
     logits[0] += math.log(scorer.settings.negative_rate)
     expected = expectations(
@@ -173,10 +182,9 @@ def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:
     named = {_free_name(name, scorer.encoder): value for name, value in _outputs(scorer, graph).items()}
     naming = [Node("Identity", [value.name], [name], {}) for name, value in named.items()]
     nodes = [_onnx_node(node) for node in (*graph.nodes, *naming)]
-    features = scorer.encoder.features.values()
-    inputs = [
-        _declared(item, ["rows", *f.onnx_shape()]) for item, f in zip(graph.inputs, features, strict=True)
-    ]
+    shapes = [feature.onnx_shape() for feature in scorer.encoder.features.values()]
+    shapes += [(scorer.encoder.comparison.width,)] if scorer.encoder.comparison else []
+    inputs = [_declared(item, ["rows", *shape]) for item, shape in zip(graph.inputs, shapes, strict=True)]
     outputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows"]) for name in named]
     used = set(_used_names(graph.nodes))
     external = sum(array.nbytes for array in graph.constants.values()) > room
@@ -234,11 +242,16 @@ def _difference(scorer: Scorer, path: Path) -> float:
         else pa.array(x, from_pandas=True)
         for name, x in rows.items()
     }
-    ours = scorer.outputs(scorer.score(Chunk(columns, "the trial rows", np.arange(_CHECKED_ROWS) + 1)))
+    width = scorer.encoder.comparison.width if scorer.encoder.comparison else 0
+    comparisons = np.random.default_rng(0).uniform(-1, 1, (_CHECKED_ROWS, width)).astype(np.float32)
+    ours = scorer.outputs(
+        scorer.score(Chunk(columns, "the trial rows", np.arange(_CHECKED_ROWS) + 1), comparisons)
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     feed = {name: rows[column] for column, name in _input_names(scorer.encoder).items()}
+    feed |= {_free_name(_COMPARISONS, scorer.encoder): comparisons} if width else {}
     # A value or a score may be of any size, so its difference is measured relative to that size.
     pairs = zip(session.run(None, feed), ours.values(), strict=True)
     return float(
@@ -248,14 +261,18 @@ def _difference(scorer: Scorer, path: Path) -> float:
     )
 
 
-def file_inputs(encoder: Encoder, chunks: Iterable[Chunk]) -> dict[str, np.ndarray]:
-    """Rows that have every column of the encoder, as the arrays that the file takes."""
-    parts = [
-        {name: feature.onnx_cells(chunk) for name, feature in encoder.features.items()} for chunk in chunks
-    ]
+def file_inputs(encoder: Encoder, pieces: Iterable[tuple[Chunk, np.ndarray]]) -> dict[str, np.ndarray]:
+    """Rows that have every column of the encoder, with their encoded values, as the file's inputs."""
+    parts = []
+    for chunk, values in pieces:
+        parts.append(
+            {
+                name: encoder.features[column].onnx_cells(chunk)
+                for column, name in _input_names(encoder).items()
+            }
+        )
+        if encoder.comparison:
+            parts[-1][_free_name(_COMPARISONS, encoder)] = values[:, encoder.layout.comparison_columns]
     if not parts:
         raise InputError("there are no rows, and the ONNX file needs at least one.")
-    return {
-        name: np.concatenate([part[column] for part in parts])
-        for column, name in _input_names(encoder).items()
-    }
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -107,6 +107,7 @@ def _salt_the_pairs(arrays: Arrays) -> None:
 def _pipeline_to_format_3(files: Files) -> None:
     """Format 2 kept the labels with the encoder, and the live features' spec with their state."""
     files["labels.json"] = files["encoder.json"].pop("labels")
+    files["encoder.json"]["comparison"] = None
     for column in files["encoder.json"]["columns"]:
         if column.pop("raw_durations", False):
             column["duration_unit"] = "own"

@@ -19,7 +19,7 @@ from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import Progress
 from lowcross.scoring.measurement import scored_label
 from lowcross.scoring.metrics import undo_sampling
-from lowcross.scoring.passes import prepare_source
+from lowcross.scoring.passes import ScoringPass, prepare_source
 from lowcross.tables.source import Source
 
 DESCRIBED = 10  # pairs whose combinations of values are listed
@@ -53,10 +53,10 @@ def sample_source(model: TrainedModel, live: LiveMemory | None, source: Source, 
     chunks, events = prepare_source(model, live, source, source.has(labels.columns[0]), progress, extras)
     kept: list[np.ndarray] = []
     highest = 1.0
-    for batch in progress.track("Sampling rows", model.pipeline.batches(chunks)):
+    for _, batch, encoded, _ in ScoringPass(model, chunks, events, extras).run(progress):
         draws = random.random(len(batch))
-        batch, encoded = model.pipeline.apply(batch.select(draws < highest), events, extras)
-        new = [draws[draws < highest], *encoded[:2], labels.read(batch.chunk), labels.weights(batch.chunk)]
+        arrays = draws, *encoded[:2], labels.read(batch.chunk), labels.weights(batch.chunk)
+        new = [array[draws < highest] for array in arrays]
         kept = [np.concatenate(pair) for pair in zip(kept, new, strict=True)] if kept else new
         if len(kept[0]) > 1.25 * size:
             highest = np.partition(kept[0], size)[size]

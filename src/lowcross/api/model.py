@@ -128,7 +128,15 @@ class Model:
         model = self._trained.blending(blend)
         with self._working() as progress:
             pipeline = model.pipeline
-            if not replay and (chunk := small_chunk(data, pipeline.columns, pipeline.joined)):
+            request = [
+                name
+                for name in pipeline.request
+                if pipeline.encoder.comparison and name not in pipeline.columns
+            ]
+            if not replay and (
+                chunk := small_chunk(data, pipeline.columns, [*pipeline.joined, *request])
+                or small_chunk(data, [*pipeline.columns, *request], pipeline.joined)
+            ):
                 return predict.outputs(ScoringPass(model, [chunk], self._live), progress)
             rows = prepare_source(model, self._live, self._source(data, encoding), replay, progress)
             return predict.outputs(ScoringPass(model, *rows), progress)
@@ -197,14 +205,11 @@ class Model:
         with needs_extra("onnx"):
             from lowcross.export import file_inputs
         with self._working() as progress:
-            pipeline = self._trained.pipeline
-            chunks, seen = prepare_source(
-                self._trained, self._live, self._source(data, encoding), replay, progress
+            rows = prepare_source(self._trained, self._live, self._source(data, encoding), replay, progress)
+            scored = ScoringPass(self._trained, *rows).run(progress)
+            return file_inputs(
+                self._trained.pipeline.encoder, ((x.batch.chunk, x.encoded.values) for x in scored)
             )
-            batches = (
-                pipeline.complete(batch, pipeline.encoder.inputs, seen) for batch in pipeline.batches(chunks)
-            )
-            return file_inputs(pipeline.encoder, (batch.chunk for batch in batches))
 
     def evaluate(
         self,

@@ -20,7 +20,7 @@ from lowcross.features.position import Positions
 from lowcross.features.roles import chosen_roles
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.pipeline import Pipeline
-from lowcross.pipeline.requests import find_request
+from lowcross.pipeline.requests import at_one_moment, find_request
 from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
 from lowcross.schema.settings import Settings
@@ -100,7 +100,7 @@ class ClickLog:
                 yield LabelledBatch(
                     chunk,
                     start + np.arange(len(chunk)),
-                    facts.requests,
+                    at_one_moment(facts.requests, facts.times) if self.clock else facts.requests,
                     facts.times if self.clock else None,
                     labels=facts.labels,
                     parts=np.full(len(chunk), TRAIN) if self.everything_trains else facts.parts,

@@ -111,7 +111,8 @@ def _widened(values: np.ndarray, encoder: Encoder) -> np.ndarray:
     """Values that were encoded without counters, with room for those."""
     layout = encoder.layout
     wide = np.empty((len(values), layout.value_count), np.float32)
-    wide[:, layout.scaled_columns], wide[:, layout.curve_columns] = np.hsplit(values, [len(layout.scaled)])
+    first = layout.counter_columns.start
+    wide[:, :first], wide[:, layout.curve_columns] = np.hsplit(values, [first])
     return wide
 
 

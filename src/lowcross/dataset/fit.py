@@ -1,14 +1,17 @@
 """Fits the pipeline to the training rows: the roles from a sample, then vocabularies and scales from all."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.fit_content import content_features, find_likenesses, fit_content
 from lowcross.dataset.leaks import find_leaks
 from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import Walk, live_features, walk_log
+from lowcross.dataset.optional_inputs import choose_optional_inputs, has_requests
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
 from lowcross.dataset.sampling import sample_rows
 from lowcross.dataset.split import TRAIN
@@ -23,6 +26,7 @@ from lowcross.features.sample import ColumnSample
 from lowcross.features.scaling import fit_scale
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.spec import HISTORY
+from lowcross.pipeline.content import LIVE_ITEMS
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.requests import find_clock, never_returns
 from lowcross.schema.findings import Finding
@@ -47,47 +51,61 @@ class Fitted(NamedTuple):
 def fit_pipeline(log: ClickLog) -> Fitted:
     """Fit each stage to what the stages before it give."""
     log.keys.require_matches()
-    settings, shared, walk = log.settings, _shared_columns(log), None
-    rows = sample_rows(log, _sampled_names(log))
+    settings, shared = log.settings, _shared_columns(log)
+    rows = sample_rows(log, log.pipeline, _sampled_names(log))
     clicks = log.labels.clicks(rows.labels)
     columns = _choose_roles(log, rows.chunk, {*shared, *shared.values()})
     _note_joins(log, columns)
     _drop_passing_ids(log, columns, rows.chunk)
+    features = _with_fields(columns.values(), rows.chunk, settings)
+    likenesses, compares = find_likenesses(log, features, rows.chunk), has_requests(log, rows)
+
+    computed, walk = list[Feature](), None
     if settings.user or settings.item:
-        spec = choose_live(log, columns, rows.chunk, clicks)
+        history = max(settings.history, LIVE_ITEMS * any(likeness.user for likeness in likenesses))
+        spec = choose_live(log, columns, rows.chunk, clicks, compares, history)
         walk = walk_log(log, spec)
         rows = rows.with_columns(spec.as_columns(walk.timeline.readings(rows.places)))
-        columns |= {feature.name: feature for feature in live_features(spec)}
-    encoder = _fit_encoder(log, columns, shared, rows.chunk, walk)
+        computed += live_features(spec, settings.history)
+    content = fit_content(log, features, likenesses)
+    rows = rows.with_columns(content.columns(rows.chunk, features, log.pipeline.tables))
+    columns |= _with_fields([*computed, *content_features(content)], rows.chunk, settings)
+
+    encoder = _fit_encoder(log, columns, shared, rows.chunk)
+    pipeline = replace(log.pipeline, live=walk and walk.live.spec, content=content, encoder=encoder)
+    pipeline, walk = choose_optional_inputs(log, pipeline, walk, rows, compares)
+    encoder = pipeline.encoder
     encoded = encoder.encode(rows.chunk)
     findings = find_leaks(log, encoder, encoded, clicks) + log.keys.findings()
     labels = _with_position_terms(log.labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
         counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, settings.pairs)
         encoder = encoder.with_counters(counters)
-    return Fitted(
-        replace(log.pipeline, live=walk and walk.live.spec, encoder=encoder), labels, walk, findings
-    )
+    return Fitted(replace(pipeline, encoder=encoder), labels, walk, findings)
 
 
-def _fit_encoder(
-    log: ClickLog, columns: dict[str, Column], shared: dict[str, str], sample: Chunk, walk: Walk | None
-) -> Encoder:
-    """Give the features their fields, vocabularies and scales, and drop those that prove useless."""
+def _with_fields(columns: Iterable[Column], sample: Chunk, settings: Settings) -> dict[str, Feature]:
+    """The features among the columns, by name, each with the fields that it gives before it is fitted."""
+    features = {column.name: column for column in columns if isinstance(column, Feature)}
+    for name, feature in features.items():
+        feature.fields = feature.make_fields(ColumnSample(name, sample, settings))
+    return features
+
+
+def _fit_encoder(log: ClickLog, columns: dict[str, Column], shared: dict[str, str], sample: Chunk) -> Encoder:
+    """Give the features their vocabularies and scales, and drop those that prove useless."""
     settings = log.settings
     _check_attention(settings, columns)
     features = [column for column in columns.values() if isinstance(column, Feature)]
-    for feature in features:
-        feature.fields = feature.make_fields(ColumnSample(feature.name, sample, settings))
     few = sum(feature.role == "numeric" for feature in features) <= MOST_EMBEDDED_NUMBERS
     embed_numbers = few if settings.numbers == AUTO else settings.numbers == "buckets"
     owners = {
         item: shared.get(item.name, item.name)
         for feature in features
         for item in feature.fields
-        if (embed_numbers and not feature.COMPUTED) or not feature.is_quantity(item)
+        if (embed_numbers and not feature.ONLY_SCALED) or not feature.is_quantity(item)
     }
-    statistics = Statistics(features, owners, log, walk)
+    statistics = Statistics(features, owners, log)
     vocabularies: dict[str, Vocabulary] = {}
     for feature in features:
         if feature.NUMERIC:
@@ -220,9 +238,11 @@ def _choose_roles(log: ClickLog, sample: Chunk, sharing: set[str]) -> dict[str, 
 
 def _fit_scales(feature: Feature, sample: Chunk, statistics: Statistics, settings: Settings) -> None:
     for item, values in zip(feature.fields, feature.training_values(sample), strict=True):
-        (low, high), counted = statistics.ranges[item], item in statistics.owners
+        finite, counted = values[np.isfinite(values)], item in statistics.owners
+        low, high = statistics.ranges[item]
+        if feature.COMPUTED:  # The sample stands for all rows, which spares computing them twice.
+            low, high = float(finite.min(initial=np.inf)), float(finite.max(initial=-np.inf))
         if feature.is_quantity(item) and low < high:
-            finite = values[np.isfinite(values)]
             fit_scale(item, finite, low, high, settings.scaling)
             if item.kind == "number" and finite.any():
                 item.zero_share = float((finite == 0).mean())

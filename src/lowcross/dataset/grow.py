@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from lowcross.arrays import Arrays
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import Fitted, least_count
+from lowcross.dataset.fit_content import encode_texts
 from lowcross.dataset.live_walk import walk_log
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
@@ -44,7 +45,7 @@ def grow_pipeline(
     for feature in features:
         feature.restart()
     counted = [item for feature in features for item in feature.fields if item.slots]
-    statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log, walk)
+    statistics = Statistics(features, {item: str(item.vocabulary) for item in counted}, log)
     owners, settings = {item.vocabulary: item for item in counted}, log.settings
     grown = [
         _grown(
@@ -55,7 +56,8 @@ def grow_pipeline(
         )
         for index, vocabulary in enumerate(old.vocabularies)
     ]
-    encoder, counters = Encoder(columns, [vocabulary for vocabulary, _ in grown]), old.counters
+    encoder = Encoder(columns, [vocabulary for vocabulary, _ in grown], comparison=old.comparison)
+    counters = old.counters
     for item in encoder.fields:
         item.blank_share, item.new_share = statistics.blanks[item] / statistics.rows, 0.0
         if item.slots and not item.knots and not encoder.features[item.column].COMPUTED:
@@ -82,7 +84,12 @@ def grow_pipeline(
         encoder = encoder.with_counters_of(
             old, _moved(counters, [grown[item.vocabulary or 0] for item in singles])
         )
-    pipeline = replace(log.pipeline, live=old_pipeline.live, encoder=encoder)
+    if old_pipeline.content.sentences:
+        encode_texts(log, old_pipeline.content.sentences, list(old_pipeline.content.meanings))
+    request = (old_pipeline if old.comparison else log.pipeline).request
+    pipeline = replace(
+        log.pipeline, request=request, live=old_pipeline.live, content=old_pipeline.content, encoder=encoder
+    )
     return Fitted(pipeline, labels, walk, log.keys.findings())
 
 

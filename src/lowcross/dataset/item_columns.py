@@ -30,7 +30,7 @@ def with_item_columns(log: ClickLog, encoder: Encoder, going_on: bool) -> tuple[
     if going_on:
         names = tables[place].from_log
     else:
-        single = [name for name, feature in encoder.features.items() if not feature.POOLED]
+        single = [name for name, feature in encoder.features.items() if not feature.HOLDS_LISTS]
         names = [name for name in single if name not in (*keys, settings.user, settings.time)]
     if names := [name for name in names if name in log.sources[TRAIN].columns]:
         tables[place] = _with_columns(tables[place], log, names, must_be_fixed=not going_on)

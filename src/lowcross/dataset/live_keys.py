@@ -14,11 +14,19 @@ from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
 
 HALF_LIVES = 4
+SHOWING_MINUTES = (1, 5, 30)  # the half-lives of showings
 USER_PAIRS, ITEM_PAIRS = 3, 2  # the most other columns that each is paired with
 _MOST_SCREENED = 60  # columns
 
 
-def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, clicks: np.ndarray) -> LiveSpec:
+def choose_live(
+    log: ClickLog,
+    columns: Mapping[str, Column],
+    sample: Chunk,
+    clicks: np.ndarray,
+    showings: bool,
+    history: int,
+) -> LiveSpec:
     """The live features for a log, from a sample of its training rows."""
     settings, moments = log.settings, np.sort(log.split.training_times)
     assert log.clock
@@ -46,7 +54,8 @@ def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, cli
         usual_wait=_usual_wait(moments, settings.delay),
         span=span,
         base_rates=((np.nansum(clicks, axis=0) + 0.5) / (np.isfinite(clicks).sum(axis=0) + 1)).tolist(),
-        history=settings.history,
+        history=history,
+        showing_half_lives=[60.0 * minutes for minutes in SHOWING_MINUTES if showings],
         memory=settings.live_memory,
         negative_rate=settings.negative_rate,
         separators={name: c.separator for name, c in used.items() if isinstance(c, ListFeature)},
@@ -76,7 +85,11 @@ def _keys(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: n
         keys.append(list(owners))
     coarse: dict[str, np.ndarray] = {}
     for name, column in columns.items():
-        if isinstance(column, Feature) and column.role != "time" and name not in owners:
+        if (
+            isinstance(column, Feature)
+            and column.role in ("categorical", "numeric", "multi")
+            and name not in owners
+        ):
             values = _codes(hashes(sample, name, getattr(column, "separator", None)))
             if 0 < values.max() < len(values) / 20 and len(coarse) < _MOST_SCREENED:
                 coarse[name] = values

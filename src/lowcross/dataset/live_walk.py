@@ -1,6 +1,7 @@
 """Walks a job's rows in time order, so that each has the live features that a server would give it."""
 
 from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +22,20 @@ from lowcross.threads import prefetched
 STALE_SHARE = 0.06  # of the training rows, which are shown an outdated state
 
 
-def live_features(spec: LiveSpec) -> list[Feature]:
-    """The features that read the live columns."""
+def live_features(spec: LiveSpec, history: int) -> list[Feature]:
+    """The features that read the live columns. `history` is how many of a user's items are embedded."""
     spans = ", ".join(map(times.span_name, spec.half_lives))
     features: list[Feature] = [
         LiveFeature(name, f"recent counts and click rates, with half-lives of {spans}", spec.statistics)
         for name in spec.key_columns
     ]
+    features += [
+        LiveFeature(name, "showings of the last minutes", spec.showing_statistics)
+        for name in spec.shown_columns
+    ]
     features.append(LiveFeature(CLOCK, "how long events have been overdue", ["overdue"]))
-    if spec.history:
-        features.append(HistoryFeature(HISTORY, "--history", spec.history, forced=True))
+    if history:
+        features.append(HistoryFeature(HISTORY, "--history", history, forced=True))
     return features
 
 
@@ -39,6 +44,16 @@ class Walk(NamedTuple):
 
     timeline: Timeline  # what each row saw
     live: LiveMemory  # what the model will remember
+
+    def keeping(self, showings: bool, history: bool) -> "Walk":
+        """The walk, of which the model remembers showings and histories only if it reads them."""
+        old = self.live
+        half_lives = old.spec.showing_half_lives if showings else []
+        spec = replace(old.spec, showing_half_lives=half_lives, history=old.spec.history * history)
+        if spec == old.spec:
+            return self
+        trained = old.trained and LiveState(spec, old.trained).arrays()
+        return Walk(self.timeline, LiveMemory(LiveState(spec, old.state.arrays()), trained, old.periods))
 
 
 def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -> Walk:

@@ -41,7 +41,7 @@ class Earlier(NamedTuple):
     """What encoding needs of the model that a run goes on from."""
 
     seen: SeenRows
-    score: Callable[[Chunk], np.ndarray] | None  # gives held-out rows a baseline, if it has the same labels
+    score: Callable[[Chunk, np.ndarray], np.ndarray] | None  # as `Scorer.score`, if it has the same labels
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def is_encoded(folder: Path) -> bool:
 def open_dataset(folder: Path) -> Dataset:
     """What `encode_log` left in a folder."""
     try:
-        names = [path.name for path in folder.iterdir() if path.suffix in (".json", ".safetensors")]
+        names = [path.name for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".onnx")]
         files = read_files(folder, [*names, *(f"{part}/{DESCRIPTION}" for part in PART_NAMES)])
         migrations.upgrade_dataset(files)
         train, valid, test = (Store(folder / part, **files[f"{part}/{DESCRIPTION}"]) for part in PART_NAMES)
@@ -157,8 +157,13 @@ def _store_rows(
     pipeline = replace(fitted.pipeline, encoder=fitted.pipeline.encoder.with_counters(None))
     also = list(filter(None, [settings.weight, settings.group, settings.position]))
 
+    events, inputs = fitted.walk and fitted.walk.timeline, pipeline.encoder.inputs
+    spanning = pipeline.spanning(
+        lambda: log.batches(pipeline, inputs, "Comparing"), events, scratch=log.scratch
+    )
+
     def encoded(raw: LabelledBatch) -> list[tuple[int, Arrays, np.ndarray]]:
-        batch, (codes, values, numbers) = pipeline.apply(raw, fitted.walk and fitted.walk.timeline, also)
+        batch, (codes, values, numbers) = pipeline.apply(raw, events, also, spanning=spanning)
         chunk, pieces = batch.chunk, []
         keys = row_keys(pipeline.encoder, chunk, numbers, batch.labels)
         arrays = {"codes": codes, "values": values, "labels": batch.labels, "weights": labels.weights(chunk)}
@@ -178,13 +183,15 @@ def _store_rows(
                 if settings.group:
                     piece["groups"] = id_keys(chunk.single(settings.group).filter(rows))
                 if earlier and earlier.score:
-                    piece["baseline"] = earlier.score(chunk.select(rows))
+                    piece["baseline"] = earlier.score(
+                        chunk.select(rows), piece["values"][:, pipeline.encoder.layout.comparison_columns]
+                    )
             pieces.append((part, piece, keys[rows]))
         return pieces
 
     writers, seen = [StoreWriter(folder / name) for name in PART_NAMES], [SeenRows() for _ in PART_NAMES]
     totals = LabelTotals(labels, settings.negative_rate)
-    for pieces in streamed(encoded, log.batches(pipeline, [*pipeline.encoder.inputs, *also], "Encoding")):
+    for pieces in streamed(encoded, log.batches(pipeline, [*inputs, *also], "Encoding")):
         for part, arrays, keys in pieces:
             writers[part].append(**arrays)
             seen[part].add(keys)

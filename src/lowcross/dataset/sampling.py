@@ -5,22 +5,33 @@ from typing import Any
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog, LabelledBatch
+from lowcross.dataset.split import TRAIN, draw_requests
 from lowcross.errors import InputError
+from lowcross.pipeline.pipeline import Events, Pipeline
 from lowcross.tables.chunk import concatenate
 
 SAMPLE_ROWS, SAMPLE_CELLS = 50_000, 4_000_000
+_LARGEST_REQUEST = 1000
 
 
-def sample_rows(log: ClickLog, names: list[str]) -> LabelledBatch:
-    """Training rows taken at random from the whole log, in their order. Fewer are taken of more columns."""
+def sample_rows(
+    log: ClickLog, pipeline: Pipeline, names: list[str], part: int = TRAIN, events: Events = None
+) -> LabelledBatch:
+    """Whole requests at random from one part of the log, in order. More columns make for fewer rows."""
     if not names:
         raise InputError(f"{log.name} has no column to learn from. Check its separator and --drop.")
-    chance = min(SAMPLE_ROWS, max(SAMPLE_CELLS // len(names), 1000)) / log.training_rows
+    rows = log.training_rows if part == TRAIN else log.split.sizes[part]
+    chance = min(SAMPLE_ROWS, max(SAMPLE_CELLS // len(names), 1000)) / max(rows, 1)
     random, pieces = np.random.default_rng(0), []
-    for batch in log.batches(log.pipeline, names, "Sampling columns", only_training=True):
-        drawn = batch.trains
-        drawn[drawn] = random.random(drawn.sum()) < chance
-        pieces.append(log.pipeline.complete(batch.select(drawn), names))
+    for batch in log.batches(pipeline, names, "Sampling columns", only_training=part == TRAIN):
+        drawn = batch.parts == part
+        draws, requests = random.random(drawn.sum()), batch.requests[drawn]
+        if requests.any():  # One of only a few huge requests might not be drawn, so their rows go singly.
+            _, places, sizes = np.unique(requests, return_inverse=True, return_counts=True)
+            draws = draw_requests(requests * (sizes[places] <= _LARGEST_REQUEST), 0.25, draws)
+        drawn[drawn] = draws < chance
+        if drawn.any():
+            pieces.append(pipeline.complete(batch.select(drawn), names, events))
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(piece, name) for piece in pieces])
         for name, value in vars(pieces[0]).items()

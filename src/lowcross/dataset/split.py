@@ -14,9 +14,9 @@ import pyarrow as pa
 from lowcross.dataset.clock import Clock
 from lowcross.dataset.facts import Facts, RowFacts
 from lowcross.errors import InputError
+from lowcross.features.comparison import ALONE
 from lowcross.live.coverage import usual_period
 from lowcross.live.spec import uniform
-from lowcross.pipeline.batch import ALONE
 from lowcross.schema.settings import Settings
 from lowcross.tables import times
 

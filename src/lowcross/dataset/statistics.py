@@ -2,14 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from lowcross.dataset.click_log import ClickLog
-from lowcross.dataset.live_walk import Walk
 from lowcross.dataset.value_counts import ValueCounts
 from lowcross.errors import InputError, megabytes
 from lowcross.features.kinds.base import Feature
@@ -19,31 +17,27 @@ from lowcross.threads import parallel_map
 
 
 class Statistics:
-    """What the training rows hold. The features adapt to the rows as they are read.
+    """What the training rows hold. The features that are not computed adapt to the rows as they are read.
 
     Args:
         owners: The fields whose distinct values are counted. Fields with one owner share their counts.
     """
 
-    def __init__(
-        self, features: Sequence[Feature], owners: Mapping[Field, str], log: ClickLog, walk: Walk | None
-    ) -> None:
+    def __init__(self, features: Sequence[Feature], owners: Mapping[Field, str], log: ClickLog) -> None:
         self.owners, self.rows, settings = owners, log.training_rows, log.settings
         self.counts = {owner: ValueCounts(settings.max_values) for owner in owners.values()}
         self.blanks: dict[Field, int] = defaultdict(int)
         self.ranges: dict[Field, tuple[float, float]] = defaultdict(lambda: (np.inf, -np.inf))
+        features = [feature for feature in features if not feature.COMPUTED]
         families: dict[str, list[Feature]] = {}  # Features that share counts take turns on one thread.
         for feature in features:
             families.setdefault(
                 owners.get(feature.fields[0], feature.name) if feature.fields else "", []
             ).append(feature)
         numeric = [feature.name for feature in features if feature.role == "numeric"]
-        names, pipeline = (
-            [feature.name for feature in features],
-            replace(log.pipeline, live=walk and walk.live.spec),
-        )
-        for batch in log.batches(pipeline, names, "Counting values"):
-            batch = pipeline.complete(batch, names, walk and walk.timeline)
+        names = [feature.name for feature in features]
+        for batch in log.batches(log.pipeline, names, "Counting values"):
+            batch = log.pipeline.complete(batch, names)
             for chunk, trains in (
                 (batch.chunk.select(batch.trains), True),
                 (batch.chunk.select(~batch.trains), False),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowcross.errors import InputError
+from lowcross.features.comparison import Comparison, Merit
 from lowcross.features.counters import Counters
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
@@ -35,10 +36,15 @@ class Encoder:
     """Holds everything that was fitted to the training rows, apart from the network."""
 
     def __init__(
-        self, columns: Iterable[Column], vocabularies: Sequence[Vocabulary], counters: Counters | None = None
+        self,
+        columns: Iterable[Column],
+        vocabularies: Sequence[Vocabulary],
+        counters: Counters | None = None,
+        comparison: Comparison | None = None,
     ) -> None:
         self.columns = {column.name: column for column in columns}
         self.vocabularies, self.counters = list(vocabularies), counters
+        self.comparison = comparison
         self.features = {name: c for name, c in self.columns.items() if isinstance(c, Feature)}
         self.inputs = list(self.features)
         self.fields = [item for feature in self.features.values() for item in feature.fields]
@@ -49,13 +55,19 @@ class Encoder:
         # Each vocabulary's part of the embedding table begins with its row for unknown values.
         sizes = np.array([1 + vocabulary.embedded for vocabulary in vocabularies], np.int32)
         self.first_rows = np.cumsum(sizes, dtype=np.int32) - sizes
-        self.layout = RowLayout(self.fields, counters.width if counters else 0, max(int(sizes.sum()), 1))
+        self.layout = self._layout(max(int(sizes.sum()), 1))
+        scaled = {item.name: place for place, item in enumerate(self.layout.scaled)}
+        self.compared_columns = [scaled[name] for name in comparison.fields] if comparison else []
         self._index = VocabularyIndex(vocabularies)
         self._scaler = Scaler(self.layout.scaled, self.layout.curves)
         owners = np.array([item.vocabulary for item in self.layout.slot_fields], int)
         self._salts, self._limits = self._index.salts[owners], sizes[owners]
         self.unknown_rows, self.blank_codes = self.first_rows[owners], self._index.blank_codes[owners]
         self._group_by_kind()
+
+    def _layout(self, table_rows: int) -> RowLayout:
+        counters, comparisons = (part.width if part else 0 for part in (self.counters, self.comparison))
+        return RowLayout(self.fields, counters, table_rows, comparisons)
 
     def _group_by_kind(self) -> None:
         """Work out once where each kind's fields go, so that a chunk of any width takes few calls."""
@@ -75,13 +87,16 @@ class Encoder:
     @cached_property
     def places(self) -> dict[str, tuple[list[int], list[int]]]:
         """Each column's places among the codes and among the values of encoded rows."""
-        return {
+        places = {
             name: (
                 self._slots(feature.fields).tolist(),
                 [column for item in feature.fields for column in self.layout.value_columns(item)],
             )
             for name, feature in self.features.items()
         }
+        for place, column in enumerate(2 * self.compared_columns, self.layout.comparison_columns.start):
+            places[self.layout.scaled[column].column][1].append(place)
+        return places
 
     def _slots(self, fields: Iterable[Field]) -> np.ndarray:
         return np.array([slot for item in fields for slot in self.layout.slots(item)], int)
@@ -90,7 +105,7 @@ class Encoder:
         """The same encoder with other counters."""
         other = copy(self)
         other.counters = counters
-        other.layout = RowLayout(self.fields, counters.width if counters else 0, self.layout.table_rows)
+        other.layout = other._layout(self.layout.table_rows)
         vars(other).pop("places", None)
         return other
 
@@ -110,7 +125,9 @@ class Encoder:
         room = (MAX_SLOTS - len(self.layout.slot_fields)) // len(lists)
         for item in lists:
             item.slots = min(max(item.slots, max_length), item.slots + room)
-        return Encoder(columns.values(), self.vocabularies).with_counters_of(self, self.counters)
+        return Encoder(columns.values(), self.vocabularies, comparison=self.comparison).with_counters_of(
+            self, self.counters
+        )
 
     def vocabulary(self, item: Field) -> Vocabulary:
         """The vocabulary of a field that has one."""
@@ -123,7 +140,7 @@ class Encoder:
         return np.concatenate(parts or [np.empty((0, len(chunk)), np.float32)])
 
     def encode(self, chunk: Chunk) -> Encoded:
-        """Encode some rows."""
+        """Encode some rows, each as if it stood alone."""
         layout, rows = self.layout, len(chunk)
         numbers = self.numbers(chunk)
         by_slot = np.empty((len(self._salts), rows), np.int32)
@@ -131,13 +148,20 @@ class Encoder:
         by_slot[self._number_slots] = self._index.number_codes(numbers[self._looked_up], number_salts)
         for group, slots in self._id_groups:
             text, places = group[0].read(group, chunk)
-            found = np.full(len(slots) * rows, EMPTY, np.int32)
-            found[places] = self._index.text_codes(text, self._salts[slots].repeat(rows)[places])
-            by_slot[slots] = found.reshape(len(slots), rows)
+            group_codes = np.full(len(slots) * rows, EMPTY, np.int32)
+            group_codes[places] = self._index.text_codes(text, self._salts[slots].repeat(rows)[places])
+            by_slot[slots] = group_codes.reshape(len(slots), rows)
         codes, values = np.ascontiguousarray(by_slot.T), np.empty((rows, layout.value_count), np.float32)
         self._scaler.fill(numbers, self._scaled, layout.number_columns, values)
+        values[:, layout.comparison_columns] = 0
         self.look_up_counters(codes, values)
         return Encoded(codes, values, numbers)
+
+    def compare(self, values: np.ndarray, requests: np.ndarray, merit: Merit | None) -> None:
+        """Write the comparisons within requests into the `values` of whole requests."""
+        if self.comparison and requests.any():
+            compared = values.take(self.compared_columns, axis=1)
+            values[:, self.layout.comparison_columns] = self.comparison.inputs(compared, requests, merit)
 
     def look_up_counters(self, codes: np.ndarray, values: np.ndarray) -> None:
         """Write the counters' inputs into `values`, for rows that were not counted."""
@@ -148,7 +172,9 @@ class Encoder:
         """The row of the embedding table for each code. An empty slot stays EMPTY."""
         return np.asarray(lookup.table_rows(codes, self._limits, self.unknown_rows))
 
-    def export(self, graph: Graph, cells: Mapping[str, Value]) -> tuple[Value, Value]:
+    def export(
+        self, graph: Graph, cells: Mapping[str, Value], comparisons: Value | None
+    ) -> tuple[Value, Value]:
         """The twin of `encode` and `ids` in ONNX. Returns the ids and the values."""
         read: dict[Field, Value] = {}
         for name, feature in self.features.items():
@@ -158,6 +184,7 @@ class Encoder:
         if self._scaler.fields:
             scaled = self._scaler.export(join([read[item] for item in self._scaler.fields]))
             dense, positions = [scaled[:, : len(self.layout.scaled)]], [scaled[:, len(self.layout.scaled) :]]
+        dense += [comparisons] if comparisons else []
         if looked_up := [item for item in self.fields if item.slots]:
             codes = join([self.vocabulary(item).export(read[item], item.slots) for item in looked_up])
             ids = (codes.unless(~(codes < self._limits), UNKNOWN) + self.unknown_rows).unless(

@@ -16,7 +16,7 @@ def chosen_roles(header: Header, settings: Settings, special: Mapping[str, str])
     """The option that the user gave each column. A column's own name wins over a glob."""
     by_glob: dict[str, str] = {}
     by_name: dict[str, str] = {}
-    for option in ("categorical", "numeric", "multi", "drop"):
+    for option in ("categorical", "numeric", "multi", "text", "drop"):
         for pattern in getattr(settings, option):
             roles = by_name if header.has(pattern) else by_glob
             for name in header.matching(pattern, f" for --{option}"):
@@ -53,7 +53,7 @@ def infer_role(sample: ColumnSample, chosen: str | None) -> Column:
             raise InputError(f"column {name!r} holds {held}, so --{chosen} cannot apply. Use --drop.")
         return Column(name, f"{held}; to use them, give each member a column")
     if chosen:
-        if sample.holds_lists and not KINDS[chosen].POOLED:
+        if sample.holds_lists and not KINDS[chosen].HOLDS_LISTS:
             raise InputError(
                 f"column {name!r} holds lists, so --{chosen} cannot apply. Use --multi or --drop."
             )

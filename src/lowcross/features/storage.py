@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.arrays import Arrays, save_arrays
+from lowcross.features.comparison import Comparison
 from lowcross.features.counters import Counters
 from lowcross.features.encoder import Encoder
 from lowcross.features.kinds import KINDS
@@ -37,6 +38,7 @@ def save_encoder(encoder: Encoder, folder: Path) -> None:
     description = {
         "columns": [asdict(column) for column in encoder.columns.values()],
         "embedded": [vocabulary.embedded for vocabulary in encoder.vocabularies],
+        "comparison": encoder.comparison and asdict(encoder.comparison),
         "counter_base_rates": encoder.counters and encoder.counters.base_rates,
     }
     (folder / DESCRIPTION).write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
@@ -57,8 +59,12 @@ def load_encoder(files: Files) -> Encoder:
     vocabularies = [_vocabulary(arrays, *entry) for entry in enumerate(description["embedded"])]
     columns = [_column(saved, len(vocabularies)) for saved in description["columns"]]
     rates, labels = description["counter_base_rates"], files[LABELS]["items"]
-    encoder = Encoder(columns, vocabularies, None if rates is None else _counters(arrays, rates, len(labels)))
-    if counters := encoder.counters:
+    comparison = description["comparison"] and Comparison(**description["comparison"])
+    if comparison and not 1 <= int(comparison.usual_size) == comparison.usual_size <= comparison.largest_size:
+        raise ValueError("the comparison is impossible")
+    counters = None if rates is None else _counters(arrays, rates, len(labels))
+    encoder = Encoder(columns, vocabularies, counters, comparison)
+    if counters:
         sizes = [len(encoder.vocabulary(encoder.layout.slot_fields[slot]).values) for slot in counters.slots]
         if sizes != counters.sizes.tolist():
             raise ValueError("the counters do not fit the vocabularies")

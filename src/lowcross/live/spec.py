@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.features.index import id_keys, text_keys
+from lowcross.features.kinds.live import as_cells
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
@@ -125,10 +126,7 @@ class LiveSpec:
             seen.overdue,
             *([seen.histories] if self.history else []),
         ]
-        return {
-            name: pa.FixedSizeListArray.from_arrays(pa.array(array.ravel()), array.shape[1])
-            for name, array in zip(self.columns, arrays, strict=True)
-        }
+        return dict(zip(self.columns, map(as_cells, arrays), strict=True))
 
     def overdue(self, chunk: Chunk) -> np.ndarray:
         """For rows that have those columns, how much longer than usual there had been no event."""

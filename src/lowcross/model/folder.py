@@ -22,7 +22,7 @@ from lowcross.model.provenance import Provenance, identity
 from lowcross.model.report import Report
 from lowcross.model.scorer import Backend, Scorer
 from lowcross.model.trained import TrainedModel
-from lowcross.pipeline import pipeline
+from lowcross.pipeline import content, pipeline, sentences
 from lowcross.pipeline.batch import Batch
 from lowcross.schema.config import parse_options, to_toml
 from lowcross.schema.settings import ResolvedSettings
@@ -35,7 +35,7 @@ CONFIG, REPORT = "config.toml", "report.html"  # for people: loading reads neith
 _LOADED = "|".join(
     [
         *map(re.escape, [SETTINGS, WEIGHTS, HISTORY, pipeline.FILE, *storage.FILES]),
-        *map(re.escape, [background.FILE, seen.FILE, memory.FILE]),
+        *map(re.escape, [background.FILE, seen.FILE, memory.FILE, *content.FILES, *sentences.FILES]),
         r"side-\d+\.arrow",
     ]
 )

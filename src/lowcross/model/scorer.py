@@ -57,6 +57,11 @@ class Scorer:
         logits[:, 0] += np.float32(math.log(self.settings.negative_rate))
         return logits
 
+    def merits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """The output by which rows are ranked."""
+        outputs = self.outputs(self.logits(codes, values))
+        return outputs.get(SCORE, next(iter(outputs.values())))
+
     def position_terms(self, codes: np.ndarray) -> np.ndarray:
         """What each row's position adds to its logits."""
         return np.asarray(self.weights[POSITION][codes] * np.float32(POSITION_SCALE))
@@ -69,9 +74,11 @@ class Scorer:
     def output_names(self) -> list[str]:
         return list(self.outputs(np.empty((0, len(self.labels)))))
 
-    def score(self, chunk: Chunk) -> np.ndarray:
-        """The logits of rows that have every column of the encoder."""
-        return self.logits(*self.encoder.encode(chunk)[:2])
+    def score(self, chunk: Chunk, comparisons: np.ndarray) -> np.ndarray:
+        """The logits of rows that have every column of the encoder, and these comparisons."""
+        codes, values, _ = self.encoder.encode(chunk)
+        values[:, self.encoder.layout.comparison_columns] = comparisons
+        return self.logits(codes, values)
 
     def explained(self, label: str | None) -> str:
         """The label that was asked for, or `score`. By default, the one that `probability` stands for."""

@@ -7,9 +7,8 @@ from typing import Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from lowcross.features.comparison import ALONE
 from lowcross.tables.chunk import Chunk
-
-ALONE = 0  # the request of a row that was not shown together with any other
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one way from raw rows to the network's inputs, for training, scoring, evaluating and serving.
 
-    raw rows ─► join side tables ─► add live features ─► encode
+    raw rows ─► side tables ─► live features ─► the items' content ─► encode ─► compare within requests
 
 `dataset.fit` fits the stages in this order, each on what the ones before it give.
 """
@@ -13,13 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from lowcross.features import storage
+from lowcross.features.comparison import ALONE
 from lowcross.features.encoder import Encoded, Encoder
 from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import LiveSpec
 from lowcross.live.timeline import Timeline
 from lowcross.pipeline.batch import AnyBatch, Batch
+from lowcross.pipeline.content import Content
 from lowcross.pipeline.requests import request_keys
 from lowcross.pipeline.side_tables import SideTable
+from lowcross.pipeline.spanning import Spanning, compare_spanning
 from lowcross.stored import Files, write_json
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
@@ -28,6 +31,8 @@ FILE = "pipeline.json"
 
 # What live features read: a model's state as it stands, or what each row of a log saw in a walk through it.
 Events = LiveMemory | Timeline | None
+# Scores encoded rows, by which those of a very large request are chosen that the others are compared with.
+Judge = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Pipeline:
     request: tuple[str, ...] = ()  # the columns whose equal values mark the rows of one request
     tables: tuple[SideTable, ...] = ()
     live: LiveSpec | None = None
+    content: Content = field(default_factory=Content)
     encoder: Encoder = field(default_factory=lambda: Encoder([], []))
 
     # Which columns are needed
@@ -57,10 +63,11 @@ class Pipeline:
         return [name for name in self.needs if name not in self.joined]
 
     def sources_of(self, names: Collection[str]) -> list[str]:
-        """These columns, with what live ones are computed from in their place, and the keys to join by."""
+        """These columns, with the sources of computed ones in their place, and the keys to join by."""
+        names = dict.fromkeys(source for name in names for source in self.content.needs.get(name, [name]))
         computed = self.live.columns if self.live else []
         sources = dict.fromkeys(name for name in names if name not in computed)
-        if self.live and len(sources) < len(set(names)):
+        if self.live and len(sources) < len(names):
             sources |= dict.fromkeys(self.live.needs)
         for table in reversed(self.tables):
             if not table.columns.keys().isdisjoint(sources):
@@ -76,7 +83,7 @@ class Pipeline:
 
     def credited_columns(self) -> dict[str, tuple[str, ...]]:
         """For each of the encoder's inputs, the raw columns that an explanation credits it to."""
-        computed = self.live.sources if self.live else {}
+        computed = (self.live.sources if self.live else {}) | self.content.sources
         return {name: computed.get(name, (name,)) for name in self.encoder.inputs}
 
     # Applying the stages
@@ -89,23 +96,62 @@ class Pipeline:
             start += len(chunk)
 
     def complete(self, batch: AnyBatch, names: Collection[str], events: Events = None) -> AnyBatch:
-        """The batch with those of the named columns that side tables and live features give."""
+        """The batch with those of the named columns that the stages before the encoder give."""
         if self.tables:
             wanted = set(self.sources_of(names))
             for number, table in enumerate(self.tables):
                 batch = table.join(batch, wanted, number)
-        if events is None:
-            return batch
         if isinstance(events, Timeline):
-            return batch.with_columns(events.spec.as_columns(events.readings(batch.places)))
-        values = events.spec.values(batch.chunk)
-        batch = replace(batch, times=values[events.spec.time])
-        return batch.with_columns(events.spec.as_columns(events.state.read(values)))
+            batch = batch.with_columns(events.spec.as_columns(events.readings(batch.places)))
+        elif events is not None:
+            values = events.spec.values(batch.chunk)
+            batch = replace(batch, times=values[events.spec.time])
+            batch = batch.with_columns(events.spec.as_columns(events.state.read(values)))
+        if any(name in names for name in self.content.needs):
+            batch = batch.with_columns(self.content.columns(batch.chunk, self.encoder.features, self.tables))
+        return batch
 
-    def apply(self, batch: AnyBatch, events: Events, also: Sequence[str] = ()) -> tuple[AnyBatch, Encoded]:
-        """Run every stage. The batch that comes back has the encoder's inputs, and the columns in `also`."""
+    def apply(
+        self,
+        batch: AnyBatch,
+        events: Events,
+        also: Sequence[str] = (),
+        judge: Judge | None = None,
+        spanning: Spanning | None = None,
+    ) -> tuple[AnyBatch, Encoded]:
+        """Run every stage. The batch that comes back has the encoder's inputs, and the columns in `also`.
+
+        Each request must lie whole in the batch, unless it is among the `spanning` ones.
+        """
         batch = self.complete(batch, [*self.encoder.inputs, *also], events)
-        return batch, self.encoder.encode(batch.chunk)
+        codes, values, _ = encoded = self.encoder.encode(batch.chunk)
+        requests = batch.requests
+        if spanning:
+            elsewhere, comparisons = spanning.of(batch)
+            requests = np.where(elsewhere, ALONE, requests)
+        self.encoder.compare(
+            values, requests, (lambda rows: judge(codes[rows], values[rows])) if judge else None
+        )
+        if spanning:
+            values[elsewhere, self.encoder.layout.comparison_columns] = comparisons
+        return batch, encoded
+
+    def spanning(
+        self,
+        batches: Callable[[], Iterator[Batch]],
+        events: Events,
+        judge: Judge | None = None,
+        scratch: Path | None = None,
+    ) -> Spanning | None:
+        """What `apply` needs to know of the requests that lie in several of a log's raw batches."""
+
+        def encode(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+            codes, values, _ = self.encoder.encode(self.complete(batch, self.encoder.inputs, events).chunk)
+            merits = judge(codes, values) if judge else np.random.default_rng(0).random(len(batch))
+            return values[:, self.encoder.compared_columns], merits
+
+        comparison = self.encoder.comparison
+        return compare_spanning(comparison, batches, encode, scratch) if comparison else None
 
     def read(self, source: Source, names: Collection[str], events: Events = None) -> Iterator[Batch]:
         """Every row of a source, with the named columns."""
@@ -120,6 +166,7 @@ class Pipeline:
         write_json(folder / FILE, {"request": self.request, "tables": len(self.tables), "live": live})
         for number, table in enumerate(self.tables):
             table.save(folder / f"side-{number}.arrow")
+        self.content.save(folder)
         storage.save_encoder(self.encoder, folder)
 
     @classmethod
@@ -130,5 +177,6 @@ class Pipeline:
             tuple(map(str, saved["request"])),
             tuple(SideTable.load(files[f"side-{number}.arrow"]) for number in range(saved["tables"])),
             saved["live"] and LiveSpec(**saved["live"]),
+            Content.load(files),
             storage.load_encoder(files),
         )

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError
+from lowcross.features.comparison import ALONE
 from lowcross.features.index import id_keys
 from lowcross.features.kinds.time import time_form
 from lowcross.features.sample import ColumnSample, name_words
-from lowcross.pipeline.batch import ALONE
 from lowcross.schema.settings import Settings
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
@@ -39,6 +39,13 @@ def request_keys(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
         hashes = id_keys(chunk.single(name))
         keys, filled = keys * _ODD + hashes, filled & (hashes != 0)
     return np.where(filled, keys, ALONE)
+
+
+def at_one_moment(requests: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """Keys that part a session's rows by time, since its later rows tell of the earlier ones' labels."""
+    return np.where(
+        (requests != ALONE) & np.isfinite(seconds), requests * _ODD + seconds.view(np.int64), ALONE
+    )
 
 
 def never_returns(ids: pa.Array, seconds: np.ndarray) -> bool:

@@ -25,7 +25,7 @@ _FIXED = (
     "categorical numeric multi drop share negative_rate numbers counters model rank cross_layers norm"
     " embedding_size tower separator max_length scaling pairs arrangement input_norm batch_norm_after"
     " tower_norm curve_scale whiten user item delay history attend"
-    " live_memory given position features"
+    " live_memory given position features text text_model request_features"
 ).split()
 # It does not inherit these, which belong to one run or one machine.
 _NOT_INHERITED = ("split", "encoding", "skip_bad_rows", "refit", *MACHINE_SETTINGS)

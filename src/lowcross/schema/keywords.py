@@ -27,6 +27,10 @@ class Keywords(TypedDict, total=False):
     """Treat these columns as numbers."""
     multi: str | Sequence[str] | None
     """Treat these columns as lists of ids."""
+    text: str | Sequence[str] | None
+    """Treat these columns as free text."""
+    text_model: str | None
+    """Also read text with this sentence encoder, from Hugging Face or a folder."""
     features: str | Sequence[str] | None
     """Read only these columns as features."""
     drop: str | Sequence[str] | None
@@ -45,6 +49,8 @@ class Keywords(TypedDict, total=False):
     """The zone of times that have none, such as Asia/Shanghai."""
     request: str | None
     """The column that marks the rows shown together, if it is not found."""
+    request_features: bool | None
+    """Set each row beside the others of its request, where that helps."""
     user: str | None
     """Give the users live features."""
     item: str | None
@@ -52,7 +58,7 @@ class Keywords(TypedDict, total=False):
     delay: float | str | None
     """How long a label takes to be known."""
     history: int | None
-    """Add recent_items, the user's last N clicked items."""
+    """Also embed recent_items, the user's last N clicked items."""
     attend: str | Sequence[str] | Mapping[str, str] | None
     """Weigh the values of list A by their likeness to the row's B."""
     split: str | Sequence[float] | Sequence[str] | None

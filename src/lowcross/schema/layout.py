@@ -41,25 +41,28 @@ class RowLayout:
     """Says which column of each array holds what. No other code works this out.
 
         codes, ids   the slots of each looked-up field
-        values       scaled numbers | counter features | each curve's position among its knots
-        x0           scaled numbers | counter features | one embedding for each embedded field
+        values       scaled numbers | comparisons | counter features | each curve's position among its knots
+        x0           scaled numbers | comparisons | counter features | one embedding for each embedded field
 
     A code is a value's place in its vocabulary, and an id is its row in the embedding table.
     """
 
-    def __init__(self, fields: Sequence[Field], counter_features: int, table_rows: int) -> None:
+    def __init__(
+        self, fields: Sequence[Field], counter_features: int, table_rows: int, comparisons: int = 0
+    ) -> None:
         self.table_rows = table_rows
         self.scaled = [item for item in fields if item.knots]
         self.curves = [item for item in self.scaled if item.curve]
         self.embedded = [item for item in fields if item.slots or item.curve]
         self.slot_fields = [item for item in fields for _ in range(item.slots)]
         self.slot_starts = [0, *accumulate(item.slots for item in self.embedded)]
-        self.dense = len(self.scaled) + counter_features  # the values that enter x0 as they are
+        self.dense = len(self.scaled) + comparisons + counter_features  # the values that enter x0 as they are
         self.value_count = self.dense + len(self.curves)
         self.scaled_columns = slice(0, len(self.scaled))
-        self.counter_columns = slice(len(self.scaled), self.dense)
+        self.comparison_columns = slice(len(self.scaled), len(self.scaled) + comparisons)
+        self.counter_columns = slice(self.comparison_columns.stop, self.dense)
         self.curve_columns = slice(self.dense, self.value_count)
-        self.number_columns = np.r_[self.scaled_columns, self.curve_columns]  # all but the counters'
+        self.number_columns = np.r_[self.scaled_columns, self.curve_columns]  # those that the scaler fills
         self.row_bytes = 4 * (len(self.slot_fields) + self.value_count)
         self._embedding = {item.name: index for index, item in enumerate(self.embedded)}
         self._scaled = {item.name: index for index, item in enumerate(self.scaled)}

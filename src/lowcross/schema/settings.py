@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Final, Generic, Literal, Never, TypeVar
 
 from lowcross.schema import parsers
-from lowcross.schema.parsers import Choice, Parser, count, items, number, switch, text
+from lowcross.schema.parsers import Choice, Parser, count, items, number, switch
 
 AUTO: Final = "auto"
 Auto = Literal["auto"]
 Open = TypeVar("Open")  # `Auto` while a setting may be left for training to choose, and `Never` afterwards
 
 MODELS = ("lowrank", "full", "vector", "lr", "fm", "deepfm", "mlp")
-_columns = items(text)
+_columns = items(parsers.text)
 _share = number(0, 1, strict="high")
 _positive = number(0, strict="low")
 
@@ -51,38 +51,47 @@ class BaseSettings(Generic[Open]):
     given: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "label A can happen only where label B did", "A=B")
     position: str | None = _option(
-        COLUMNS, None, text, "the column of where each item was shown, to correct for that", "COL")
-    positive: str | None = _option(COLUMNS, None, text, "the label's value that means a click", "VALUE")
+        COLUMNS, None, parsers.text, "the column of where each item was shown, to correct for that", "COL")
+    positive: str | None = _option(
+        COLUMNS, None, parsers.text, "the label's value that means a click", "VALUE")
     categorical: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as ids", "COLS")
     numeric: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as numbers", "COLS")
     multi: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as lists of ids", "COLS")
+    text: tuple[str, ...] = _option(COLUMNS, (), _columns, "treat these columns as free text", "COLS")
+    text_model: str | None = _option(
+        COLUMNS, None, parsers.text,
+        "also read text with this sentence encoder, from Hugging Face or a folder", "NAME")
     features: tuple[str, ...] = _option(COLUMNS, (), _columns, "read only these columns as features", "COLS")
     drop: tuple[str, ...] = _option(COLUMNS, (), _columns, "leave these columns out", "COLS")
     share: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "give column A the vocabulary and embeddings of B", "A=B")
     weight: str | None = _option(
-        COLUMNS, None, text, "a column of row weights, which is never a feature", "COL")
+        COLUMNS, None, parsers.text, "a column of row weights, which is never a feature", "COL")
     negative_rate: float = _option(
         COLUMNS, 1.0, number(0, 1, strict="low"), "the share of non-clicks that the log kept", "RATE")
     group: str | None = _option(
-        COLUMNS, None, text, "also measure AUC within each value of this column", "COL")
+        COLUMNS, None, parsers.text, "also measure AUC within each value of this column", "COL")
     time: str | Literal[False] | None = _option(
         COLUMNS, None, parsers.name_or_off,
         "the column of times to split by, if lowcross does not find it", "COL")
     timezone: str = _option(
         COLUMNS, "UTC", parsers.zone, "the zone of times that have none, such as Asia/Shanghai", "NAME")
     request: str | None = _option(
-        COLUMNS, None, text, "the column that marks the rows shown together, if it is not found", "COL")
-    user: str | None = _option(COLUMNS, None, text, "give the users live features", "COL")
-    item: str | None = _option(COLUMNS, None, text, "give the items live features", "COL")
+        COLUMNS, None, parsers.text,
+        "the column that marks the rows shown together, if it is not found", "COL")
+    request_features: bool = _option(
+        COLUMNS, True, switch, "set each row beside the others of its request, where that helps")
+    user: str | None = _option(COLUMNS, None, parsers.text, "give the users live features", "COL")
+    item: str | None = _option(COLUMNS, None, parsers.text, "give the items live features", "COL")
     delay: float = _option(COLUMNS, 60.0, parsers.delay, "how long a label takes to be known", "TIME")
-    history: int = _option(COLUMNS, 0, count(0, 200), "add recent_items, the user's last N clicked items")
+    history: int = _option(
+        COLUMNS, 0, count(0, 200), "also embed recent_items, the user's last N clicked items")
     attend: tuple[str, ...] = _option(
         COLUMNS, (), parsers.pairs, "weigh the values of list A by their likeness to the row's B", "A=B")
     split: str | None = _option(
         COLUMNS, None, parsers.split,
         "the shares of training, validation and test rows (8:1:1), or cut-off times", "SPLIT")
-    encoding: str = _option(COLUMNS, "utf-8", text, "the encoding of text files, such as gbk", "NAME")
+    encoding: str = _option(COLUMNS, "utf-8", parsers.text, "the encoding of text files, such as gbk", "NAME")
     skip_bad_rows: bool = _option(
         COLUMNS, False, switch, "skip and count lines that cannot be read, instead of stopping")
 
@@ -114,7 +123,8 @@ class BaseSettings(Generic[Open]):
     refit: bool = _option(COMMON, False, switch, "after measuring, train again on all the rows")
     seed: int = _option(
         COMMON, 0, count(0, 2**32 - 1), "the seed of the split, the initial weights and the rows' order")
-    device: str = _option(COMMON, AUTO, text, "cpu, cuda or cuda:1; auto takes a GPU if there is one", "NAME")
+    device: str = _option(
+        COMMON, AUTO, parsers.text, "cpu, cuda or cuda:1; auto takes a GPU if there is one", "NAME")
     threads: int | None = _option(
         COMMON, None, count(1, 1024), "CPU threads; by default, what the container and the affinity allow")
     precision: str = _option(
@@ -127,7 +137,7 @@ class BaseSettings(Generic[Open]):
         "save a checkpoint after each epoch and this often, such as 10m", "TIME")
 
     separator: str | None = _option(
-        ENCODING, None, text, "an unusual mark between the values of a list, such as /", "TEXT")
+        ENCODING, None, parsers.text, "an unusual mark between the values of a list, such as /", "TEXT")
     max_length: int = _option(ENCODING, 50, count(1, 4096), "a list cell keeps its last N values")
     date_order: str | None = _option(ENCODING, None, Choice("dmy", "mdy"), "how to read 01/02/2024")
     max_missing: float = _option(
@@ -179,7 +189,7 @@ class BaseSettings(Generic[Open]):
     monitor: str = _option(
         OPTIMISER, "logloss", Choice("logloss", "auc"), "the validation metric that picks the best weights")
     focus: str | None = _option(
-        OPTIMISER, None, text, "judge weights, trials and compared models by this one label", "COL")
+        OPTIMISER, None, parsers.text, "judge weights, trials and compared models by this one label", "COL")
     patience: float | Open = _option(
         OPTIMISER, AUTO, _positive, "stop after X epochs without a better model", "X")
     validations: int | Open = _option(

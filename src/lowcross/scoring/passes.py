@@ -12,13 +12,14 @@ from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.events import event_columns, replay
 from lowcross.pipeline.pipeline import Events
+from lowcross.pipeline.spanning import Spanning
 from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import Finding
 from lowcross.scoring.drift import Drift
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
-from lowcross.tables.spool import SpooledSource
+from lowcross.tables.spool import ChunkSpool, SpooledSource
 from lowcross.threads import streamed
 
 
@@ -31,9 +32,15 @@ class ScoredBatch(NamedTuple):
     logits: np.ndarray  # (rows, labels)
 
 
-def score(model: TrainedModel, raw: Batch, events: Events, also: Sequence[str] = ()) -> ScoredBatch:
+def score(
+    model: TrainedModel,
+    raw: Batch,
+    events: Events,
+    also: Sequence[str] = (),
+    spanning: Spanning | None = None,
+) -> ScoredBatch:
     """Score raw rows. The batch that comes back also has the columns in `also`."""
-    batch, encoded = model.pipeline.apply(raw, events, also)
+    batch, encoded = model.pipeline.apply(raw, events, also, model.scorer.merits, spanning)
     return ScoredBatch(raw, batch, encoded, model.scorer.logits(encoded.codes, encoded.values))
 
 
@@ -48,10 +55,16 @@ class ScoringPass:
 
     def run(self, progress: Progress) -> Iterator[ScoredBatch]:
         """The scored rows, in order."""
+        pipeline, chunks, spanning = self.model.pipeline, self._chunks, None
+        if pipeline.encoder.comparison and not (isinstance(chunks, list) and len(chunks) == 1):
+            chunks = ChunkSpool(progress.track("Reading", chunks))
+            spanning = pipeline.spanning(
+                lambda: pipeline.batches(chunks), self._events, self.model.scorer.merits
+            )
         progress.start("Scoring")
-        batches = self.model.pipeline.batches(self._chunks)
+        batches = pipeline.batches(chunks)
         with closing(
-            streamed(lambda batch: score(self.model, batch, self._events, self._also), batches)
+            streamed(lambda batch: score(self.model, batch, self._events, self._also, spanning), batches)
         ) as results:
             for scored in results:
                 self.tally.add(scored.batch)

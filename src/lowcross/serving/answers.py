@@ -91,7 +91,10 @@ class _Scores:
         self._reasons = model.reasons(self.explained) if self.reason_count else None
         self._encoded = []
         logits = [np.empty((0, len(model.labels)), np.float32)]
-        for piece in batch.pieces(max(BATCH_BYTES // model.pipeline.encoder.layout.row_bytes, 1)):
+        encoder = model.pipeline.encoder  # If it compares rows, a request must stay whole.
+        for piece in batch.pieces(
+            MAX_ROWS if encoder.comparison else max(BATCH_BYTES // encoder.layout.row_bytes, 1)
+        ):
             scored = score(model, piece, served.live)
             served.monitor.add(scored)
             logits.append(scored.logits)

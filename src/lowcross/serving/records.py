@@ -43,7 +43,7 @@ class BodyChunk(RecordChunk):
 
 
 def _columns(model: TrainedModel, names: Iterable[str]) -> Columns:
-    lists = {name for name, feature in model.pipeline.encoder.features.items() if feature.POOLED}
+    lists = {name for name, feature in model.pipeline.encoder.features.items() if feature.HOLDS_LISTS}
     return {name: name in lists for name in names}
 
 

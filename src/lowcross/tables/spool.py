@@ -51,23 +51,36 @@ class Spool:
             yield entry
 
 
-class SpooledSource(Source):
-    """Stands in for a source, of which it holds some chunks."""
+class ChunkSpool:
+    """Chunks that can be gone through many times."""
 
-    def __init__(self, source: Source, chunks: Iterable[Chunk], folder: Path | None = None) -> None:
-        vars(self).update(vars(source))
+    def __init__(self, chunks: Iterable[Chunk], folder: Path | None = None) -> None:
         self._spool = Spool(folder)
         self._headers: list[Chunk] = []  # each chunk without its cells and the numbers of its rows
         for chunk in chunks:
             self._spool.append(pa.record_batch([chunk.rows, *chunk.columns.values()], ["", *chunk.columns]))
             self._headers.append(replace(chunk, columns={}, rows=np.empty(0)))
 
-    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+    def __iter__(self) -> Iterator[Chunk]:
         for header, batch in zip(self._headers, self._spool, strict=True):
-            places = {name: place for place, name in enumerate(batch.schema.names) if place}
-            spelled = {name: find_column(name, places, header.origin) for name in names}
-            columns = {name: batch.column(places[spelling]) for name, spelling in spelled.items()}
-            yield replace(header, columns=columns, rows=np.array(batch.column(0)))
+            rows, *columns = batch.columns
+            yield replace(
+                header, columns=dict(zip(batch.schema.names[1:], columns, strict=True)), rows=np.array(rows)
+            )
+
+
+class SpooledSource(Source):
+    """Stands in for a source, of which it holds some chunks."""
+
+    def __init__(self, source: Source, chunks: Iterable[Chunk], folder: Path | None = None) -> None:
+        vars(self).update(vars(source))
+        self._chunks = ChunkSpool(chunks, folder)
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for chunk in self._chunks:
+            yield replace(
+                chunk, columns={name: chunk[find_column(name, chunk.columns, chunk.origin)] for name in names}
+            )
 
     def report_omissions(self, blank_labels: int) -> None:
         """Whoever filled the spool has reported them."""

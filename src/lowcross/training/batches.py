@@ -12,6 +12,7 @@ from lowcross.jit.lookup import hide_ids
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.threads import prefetched
 
+ALONE_SHARE = 0.2  # of the training rows, from which their request is hidden
 WINDOW_BYTES = 64 << 20  # rows are shuffled within this much of the store, drawn from all over it
 RUN_BYTES = 64 << 10  # in runs of neighbours, which is what a disk reads well
 PREFETCH_BYTES = 4 << 20  # the background thread prepares this much at a time
@@ -87,6 +88,12 @@ class Batches:
         positions = (
             self.store["positions"].take(rows) if self.labels.positions else np.zeros(len(rows), np.int32)
         )
+        if self.encoder.comparison:  # So the network also learns to score a row that comes alone.
+            alone = (
+                np.random.default_rng([self.seed, epoch, block + 1, self.rank, 1]).random(len(rows))
+                < ALONE_SHARE
+            )
+            values[alone, self.encoder.layout.comparison_columns] = 0
         ids, (shares, masses) = self.encoder.ids(codes), self.labels.targets(labels, self.negative_rate)
         if self.hide_chances is not None:
             seed = np.random.default_rng([self.seed, epoch, block + 1, self.rank]).integers(2**62)

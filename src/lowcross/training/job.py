@@ -116,9 +116,9 @@ class Job:
             # This refuses a model that cannot fit in memory, before the rows are encoded.
             make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
 
-        def earlier_scores(chunk: Chunk) -> np.ndarray:
+        def earlier_scores(chunk: Chunk, comparisons: np.ndarray) -> np.ndarray:
             assert init
-            return baseline_scores(init.scorer, chunk, init.scorer.score(chunk))
+            return baseline_scores(init.scorer, chunk, init.scorer.score(chunk, comparisons))
 
         with self.phase("encoding"):
             scores = earlier_scores if self.earlier_rows(fitted.labels) else None

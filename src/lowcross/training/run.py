@@ -87,7 +87,7 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
         history.best,
         history.records,
         data=log.description(),
-        split={"time": scorer.settings.time or None, "request": ",".join(dataset.pipeline.request) or None},
+        split={"time": scorer.settings.time or None, "request": ",".join(log.pipeline.request) or None},
         position=_position_curve(scorer),
         previous=previous,
     )

@@ -43,6 +43,8 @@ class Feature(Column, ABC):
     ROLE: ClassVar[str]
     NUMERIC: ClassVar[bool] = False  # whether its fields hold numbers, and not ids
     POOLED: ClassVar[bool] = False  # whether a cell holds several ids, whose embeddings are averaged
+    HOLDS_LISTS: ClassVar[bool] = False  # whether a cell may be a real list
+    ONLY_SCALED: ClassVar[bool] = False  # whether its numbers never get embeddings or counters
     COMPUTED: ClassVar[bool] = False  # whether the model works its cells out, so that no user gives them
     JSON_SCHEMA: ClassVar[dict[str, Any]]  # of a cell in a request to the server
 

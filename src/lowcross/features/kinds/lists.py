@@ -19,15 +19,14 @@ from lowcross.tables import cells
 from lowcross.tables.cells import LIST_WRAPPERS
 from lowcross.tables.chunk import Chunk
 
-_PRINTED_FRACTIONS = r"^\[ *-?\d+\.\d*[1-9]"
-_VECTORS = "vectors of numbers; to use them, give each element a column"
+Tokens = tuple[pa.Array, np.ndarray, np.ndarray]  # some values, the row of each, and its place in that row
 
 
 @dataclass
 class ListFeature(Feature):
     """A cell keeps its last values, and an empty list is the blank."""
 
-    ROLE, POOLED = "multi", True
+    ROLE, POOLED, HOLDS_LISTS = "multi", True, True
     JSON_SCHEMA: ClassVar = {"type": ["array", "string", "null"], "items": {"type": ["string", "integer"]}}
 
     separator: str = "|"
@@ -38,16 +37,12 @@ class ListFeature(Feature):
     def detect(cls, sample: ColumnSample) -> Column | None:
         name = sample.name
         if sample.holds_lists:
-            values = sample.values.flatten()
-            if pa.types.is_floating(values.type) and np.any(cells.numbers(values)[0] % 1 > 0):
-                return Column(name, _VECTORS)
             return cls(name, "lists")
         distinct = sample.distinct[:20_000]
         if not len(distinct) or why_numbers_are_ids(sample):
             return None
         if pc.all(pc.and_(pc.starts_with(distinct, "["), pc.ends_with(distinct, "]"))).as_py():
-            vectors = pc.mean(pc.match_substring_regex(distinct, _PRINTED_FRACTIONS)).as_py() > 0.9
-            return Column(name, _VECTORS) if vectors else cls(name, "printed lists")
+            return cls(name, "printed lists")
         separator = _separator(sample, distinct)
         is_list = _makes_lists(sample, distinct, separator)
         return cls(name, f"values joined by {separator!r}", separator) if is_list else None
@@ -73,9 +68,10 @@ class ListFeature(Feature):
         self.fields[0].slots, self.long_cells = 1, 0
 
     def adapt(self, chunk: Chunk, settings: Settings) -> None:
-        values, rows, _ = cells.tokens(chunk.listed(self.name), self.separator, settings.max_length + 1)
+        marks, self.other_separators = self.other_separators, ""
+        values, rows, _ = self.tokens(self.column(chunk), settings.max_length + 1)
         self.other_separators = "".join(
-            mark for mark in self.other_separators if not pc.any(pc.match_substring(values, mark)).as_py()
+            mark for mark in marks if not pc.any(pc.match_substring(values, mark)).as_py()
         )
         lengths = np.bincount(rows, minlength=1)
         self.long_cells += int((lengths > settings.max_length).sum())
@@ -88,24 +84,37 @@ class ListFeature(Feature):
     def training_values(self, chunk: Chunk) -> list[pa.Array]:
         return [self.read([self], chunk).text]
 
-    def _tokens(self, chunk: Chunk) -> tuple[pa.Array, np.ndarray, np.ndarray]:
-        listed = chunk.listed(self.name)
-        if len(listed) > 1 and listed[1:].equals(listed[:-1]):  # What a request's rows share is split once.
-            values, _, slots = self._split(listed[:1])
-            rows, places = np.indices((len(listed), len(values))).reshape(2, -1)
-            return values.take(places), rows, slots[places]
-        return self._split(listed)
+    def column(self, chunk: Chunk) -> pa.Array:
+        """Its column, which must be of a type that it can split."""
+        return chunk.listed(self.name)
 
-    def _split(self, listed: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    def tokens(self, listed: pa.Array, most: int) -> Tokens:
+        """At most so many values of each cell. Cells that repeat, as an item's do, are split once."""
+        if not cells.is_list(listed):
+            encoded = cells.text(listed).dictionary_encode(null_encoding="encode")
+            distinct, places = encoded.dictionary, encoded.indices.to_numpy()
+        elif len(listed) > 1 and listed[1:].equals(listed[:-1]):
+            distinct, places = listed[:1], np.zeros(len(listed), int)
+        else:
+            return self.split(listed, most)
+        values, rows, _ = self.split(distinct, most)
+        starts = np.searchsorted(rows, np.arange(len(distinct) + 1))
+        lengths = np.diff(starts)[places]
+        rows = np.repeat(np.arange(len(listed)), lengths)
+        slots = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+        return values.take(starts[places][rows] + slots), rows, slots
+
+    def split(self, listed: pa.Array, most: int) -> Tokens:
+        """The same, for distinct cells."""
         for mark in self.other_separators if listed.type == pa.string() else "":
             listed = pc.replace_substring(listed, mark, self.separator)
-        return cells.tokens(listed, self.separator, self.slots)
+        return cells.tokens(listed, self.separator, most)
 
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:
         texts, places, first_slot = [], [], 0
         for feature in features:
-            values, rows, slots = feature._tokens(chunk)
+            values, rows, slots = feature.tokens(feature.column(chunk), feature.slots)
             empty = np.flatnonzero(np.bincount(rows, minlength=len(chunk)) == 0)
             texts += [values, pa.nulls(len(empty), pa.string())]
             places += [(first_slot + slots) * len(chunk) + rows, first_slot * len(chunk) + empty]
@@ -116,7 +125,7 @@ class ListFeature(Feature):
         return [last_values(cells, [self.separator, *self.other_separators], self.slots, LIST_WRAPPERS)]
 
     def onnx_cells(self, chunk: Chunk) -> np.ndarray:
-        values, rows, _ = self._tokens(chunk)
+        values, rows, _ = self.tokens(self.column(chunk), self.slots)
         for mark in (self.separator, *self.other_separators):  # The file would part a value that holds one.
             values = pc.replace_substring(values, mark, "\ufffd")
         lists = pa.ListArray.from_arrays(np.searchsorted(rows, np.arange(len(chunk) + 1)), values)

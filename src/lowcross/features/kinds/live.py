@@ -1,4 +1,4 @@
-"""The columns that `lowcross.live` computes. No log holds them, so they are never detected."""
+"""The columns that the pipeline computes. No log holds them, so they are never detected."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,13 @@ from lowcross.schema.layout import Field
 from lowcross.tables.chunk import Chunk
 
 
-def _matrix(cells: pa.Array) -> np.ndarray:
+def as_cells(matrix: np.ndarray) -> pa.Array:
+    """A column with one of the matrix's rows in each cell."""
+    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1])
+
+
+def as_matrix(cells: pa.Array) -> np.ndarray:
+    """The reverse of `as_cells`."""
     return np.asarray(cells.flatten().to_numpy().reshape(-1, cells.type.list_size))
 
 
@@ -23,7 +29,7 @@ def _matrix(cells: pa.Array) -> np.ndarray:
 class LiveFeature(Feature):
     """The statistics of one key. Each is a field, and is only scaled."""
 
-    ROLE, NUMERIC, COMPUTED = "live", True, True
+    ROLE, NUMERIC, ONLY_SCALED, COMPUTED = "live", True, True, True
 
     statistics: list[str] = field(default_factory=list)
 
@@ -40,7 +46,7 @@ class LiveFeature(Feature):
 
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
-        return np.concatenate([_matrix(chunk[feature.name]).T[feature._places()] for feature in features])
+        return np.concatenate([as_matrix(chunk[feature.name]).T[feature._places()] for feature in features])
 
     def onnx_shape(self) -> tuple[int, ...]:
         return (len(self.statistics),)
@@ -55,7 +61,7 @@ class LiveFeature(Feature):
         return f"float32 of shape (rows, {len(self.statistics)}): {', '.join(self.statistics)}"
 
     def onnx_cells(self, chunk: Chunk) -> np.ndarray:
-        return _matrix(chunk[self.name])
+        return as_matrix(chunk[self.name])
 
     def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
         rows = np.zeros((100, len(self.statistics)))
@@ -64,6 +70,13 @@ class LiveFeature(Feature):
                 random.random(100) * len(item.knots), range(len(item.knots)), item.knots
             )
         return list(rows)
+
+
+@dataclass
+class ContentFeature(LiveFeature):
+    """The same for what `pipeline.content` tells of an item."""
+
+    ROLE = "content"
 
 
 @dataclass
@@ -81,13 +94,10 @@ class HistoryFeature(Feature):
     def make_fields(self, sample: ColumnSample) -> list[Field]:
         return [Field(self.name, self.name, "list", slots=self.length)]
 
-    def training_values(self, chunk: Chunk) -> list[pa.Array]:
-        return [pa.array([], pa.string())]  # Each item was counted when it was shown.
-
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:
         (feature,) = features
-        keys = _matrix(chunk[feature.name]).T.ravel()
+        keys = feature.onnx_cells(chunk).T.ravel()
         places = np.flatnonzero((keys != 0) | (np.arange(len(keys)) < len(chunk)))
         return Ids(keys[places], places)
 
@@ -104,7 +114,7 @@ class HistoryFeature(Feature):
         return f"int64 of shape (rows, {self.length}): hashes of ids, padded with 0"
 
     def onnx_cells(self, chunk: Chunk) -> np.ndarray:
-        return _matrix(chunk[self.name])
+        return as_matrix(chunk[self.name])[:, : self.length]
 
     def examples(self, known: list[Any], random: np.random.Generator) -> list[Any]:
         keys = random.choice(text_keys(pa.array([*known, "never seen"])), (100, self.length))

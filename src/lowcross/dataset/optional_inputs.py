@@ -1,0 +1,120 @@
+"""Keeps comparisons within requests, showings and likenesses only where the validation rows support them."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from lowcross.dataset.click_log import ClickLog, LabelledBatch
+from lowcross.dataset.live_walk import Walk
+from lowcross.dataset.pairs import first_label
+from lowcross.dataset.sampling import sample_rows
+from lowcross.dataset.split import VALID
+from lowcross.dataset.support import Rows, supported
+from lowcross.features.comparison import ALONE, Comparison
+from lowcross.features.encoder import Encoder
+from lowcross.live.spec import HISTORY
+from lowcross.pipeline.pipeline import Pipeline
+
+_COMPARISON = ""  # its name among the optional inputs, which no column has
+_MOST_FIELDS, _MOST_RIVALS = 128, 500
+_MOST_INPUTS = 600  # of the regression that judges them
+
+
+def has_requests(log: ClickLog, sample: LabelledBatch) -> bool:
+    """Whether rows may be set beside the others of their request, and most have such others."""
+    settings = log.settings
+    # Where non-clicks were sampled, a request's size and its showings tell of its labels. So do the later
+    # rows of a session, which only their times can set apart.
+    is_session = not log.clock and not settings.request and "session" in "".join(log.pipeline.request).lower()
+    if not settings.request_features or settings.negative_rate < 1 or is_session:
+        return False
+    sizes = _sizes(sample)
+    return bool(sizes[sizes > 1].sum() > len(sample) / 4)
+
+
+def _sizes(sample: LabelledBatch) -> np.ndarray:
+    return np.unique(sample.requests[sample.requests != ALONE], return_counts=True)[1]
+
+
+def choose_optional_inputs(
+    log: ClickLog, pipeline: Pipeline, walk: Walk | None, sample: LabelledBatch, compares: bool
+) -> tuple[Pipeline, Walk | None]:
+    """The pipeline and the walk with those inputs that help. `compares` is what `has_requests` gave."""
+    # A likeness needs its attribute and its list, which may have proved useless as features.
+    encoder = pipeline.encoder
+    readable = {*encoder.inputs, HISTORY}
+    likenesses = [x.column for x in pipeline.content.likenesses if readable >= {x.column, *x.needs}]
+    unreadable = {x.column for x in pipeline.content.likenesses}.difference(likenesses)
+    encoder = _without(encoder, unreadable, _comparison(encoder, sample) if compares else None)
+    pipeline = replace(pipeline, content=pipeline.content.keeping(likenesses), encoder=encoder)
+    shown = pipeline.live.shown_columns if pipeline.live else []
+    optional = {name: [name] for name in reversed(likenesses)} | ({shown[0]: shown} if shown else {})
+    if (optional or compares) and log.split.sizes[VALID]:
+        measured = replace(log, everything_trains=False)
+        valid = sample_rows(measured, pipeline, encoder.inputs, VALID, walk and walk.timeline)
+        encoder = _keep_supported(
+            encoder, optional, sample.select(~np.isin(sample.places, valid.places)), valid, log
+        )
+    content = pipeline.content.keeping(encoder.inputs)
+    if walk:
+        reads_history = bool(log.settings.history) or any(likeness.user for likeness in content.likenesses)
+        walk = walk.keeping(any(name in encoder.features for name in shown), reads_history)
+    request = pipeline.request
+    if encoder.comparison and log.clock:  # as `at_one_moment` has it
+        request = tuple(dict.fromkeys([*request, log.clock.column]))
+    return replace(
+        pipeline, request=request, live=walk and walk.live.spec, content=content, encoder=encoder
+    ), walk
+
+
+def _comparison(encoder: Encoder, sample: LabelledBatch) -> Comparison:
+    """Compare the numbers that often differ between the rows of one request."""
+    values = encoder.encode(sample.chunk).values
+    order = np.argsort(sample.requests, kind="stable")
+    together = (np.diff(sample.requests[order]) == 0) & (sample.requests[order][1:] != ALONE)
+    differing = (np.diff(values[order, encoder.layout.scaled_columns], axis=0) != 0)[together].mean(axis=0)
+    chosen = np.sort(np.argsort(-differing, kind="stable")[:_MOST_FIELDS])
+    # A component of a vector has no order in which more is better.
+    fields = [encoder.layout.scaled[place] for place in chosen if differing[place] > 0.02]
+    sizes = _sizes(sample)
+    largest = int(min(sizes.max(), 2 * np.quantile(sizes[sizes > 1], 0.99), _MOST_RIVALS))
+    usual = min(round(sizes[sizes > 1].mean()), largest)
+    return Comparison([item.name for item in fields if not item.kind.isdigit()], usual, largest)
+
+
+def _keep_supported(
+    encoder: Encoder,
+    optional: dict[str, list[str]],
+    train: LabelledBatch,
+    valid: LabelledBatch,
+    log: ClickLog,
+) -> Encoder:
+    """The encoder without the comparison and the `optional` groups of columns that validation rows reject."""
+    layout, comparison = encoder.layout, encoder.comparison
+    owners = [item.column for item in layout.scaled]
+    if comparison:
+        compared = [owners[place] for place in encoder.compared_columns]
+        owners += [*compared, *compared, _COMPARISON]
+    groups = {name: np.isin(owners, columns) for name, columns in optional.items()}
+    if comparison:
+        groups[_COMPARISON] = np.arange(len(owners)) >= len(layout.scaled)
+    # Of a very wide table, the regression takes all optional inputs and only the first of the others.
+    used = np.any(list(groups.values()), axis=0) | (np.arange(len(owners)) < _MOST_INPUTS)
+
+    def rows(batch: LabelledBatch) -> Rows:
+        values = encoder.encode(batch.chunk).values
+        encoder.compare(values, batch.requests, None)
+        return values[:, : len(owners)][:, used], first_label(log.labels.clicks(batch.labels))
+
+    kept = supported(rows(train), rows(valid), {name: marks[used] for name, marks in groups.items()})
+    rejected = {column for name, columns in optional.items() if name not in kept for column in columns}
+    return _without(encoder, rejected, comparison if _COMPARISON in kept else None)
+
+
+def _without(encoder: Encoder, columns: Collection[str], comparison: Comparison | None) -> Encoder:
+    if comparison:
+        gone = {item.name for item in encoder.fields if item.column in columns}
+        comparison = replace(comparison, fields=[name for name in comparison.fields if name not in gone])
+    kept = [column for name, column in encoder.columns.items() if name not in columns]
+    return Encoder(kept, encoder.vocabularies, comparison=comparison)

@@ -1,0 +1,50 @@
+"""Asks the validation rows which groups of optional inputs earn their place.
+
+Training a network with and without each group would take many times as long as the run itself. A ridge
+logistic regression on the scaled numbers answers in a moment.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lowcross.features.outputs import sigmoid
+
+_RIDGE, _NEWTON_STEPS = 30.0, 4
+
+Rows = tuple[np.ndarray, np.ndarray]  # inputs and labels
+
+
+def supported(train: Rows, valid: Rows, groups: Mapping[str, np.ndarray]) -> list[str]:
+    """The groups without which the validation loss is higher. Each marks its columns among the inputs.
+
+    They are left out in turn, so that of two groups which tell the same, one stays.
+    """
+    centre = train[0].mean(axis=0)
+    inputs, held_out = (
+        np.column_stack([rows - centre, np.ones(len(rows), np.float32)]) for rows, _ in (train, valid)
+    )
+    weights, ridge = np.zeros(inputs.shape[1]), np.append(np.full(len(centre), _RIDGE), 1e-3)
+    weights[-1] = np.log((train[1].sum() + 1) / ((1 - train[1]).sum() + 1))
+    for _ in range(_NEWTON_STEPS):
+        scores = sigmoid(inputs @ weights.astype(np.float32))
+        weighted = inputs * np.sqrt(scores * (1 - scores), dtype=np.float32)[:, None]
+        hessian = weighted.T @ weighted + np.diag(ridge)
+        step = np.linalg.solve(hessian, (train[1] - scores).astype(np.float32) @ inputs - ridge * weights)
+        weights += step / max(np.abs(inputs @ step.astype(np.float32)).mean(), 1)  # A long step overshoots.
+
+    def loss(used: np.ndarray) -> float:
+        """With only these columns. Their weights make up for the others', as far as the Hessian tells."""
+        refitted = np.linalg.solve(hessian[np.ix_(used, used)], hessian[used] @ weights)
+        logits = held_out[:, used] @ refitted.astype(np.float32)
+        return float((np.logaddexp(0, logits, dtype=np.float64) - valid[1] * logits).sum())
+
+    used, kept = np.ones(len(weights), bool), []
+    best = loss(used)
+    for name, columns in groups.items():
+        without = used & ~np.append(columns, False)
+        if (lower := loss(without)) <= best:
+            used, best = without, lower
+        else:
+            kept.append(name)
+    return kept
