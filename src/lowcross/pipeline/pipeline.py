@@ -44,6 +44,7 @@ class Pipeline:
     live: LiveSpec | None = None
     content: Content = field(default_factory=Content)
     encoder: Encoder = field(default_factory=lambda: Encoder([], []))
+    event: tuple[str, ...] = ()  # the columns whose equal values mark the copies of one event; see `identity`
 
     # Which columns are needed
 
@@ -163,7 +164,10 @@ class Pipeline:
     def save(self, folder: Path) -> None:
         """Write every stage."""
         live = self.live and asdict(self.live)
-        write_json(folder / FILE, {"request": self.request, "tables": len(self.tables), "live": live})
+        write_json(
+            folder / FILE,
+            {"request": self.request, "event": self.event, "tables": len(self.tables), "live": live},
+        )
         for number, table in enumerate(self.tables):
             table.save(folder / f"side-{number}.arrow")
         self.content.save(folder)
@@ -179,4 +183,5 @@ class Pipeline:
             saved["live"] and LiveSpec(**saved["live"]),
             Content.load(files),
             storage.load_encoder(files),
+            event=tuple(map(str, saved["event"])),
         )

@@ -125,7 +125,7 @@ class SentenceEncoder:
     def _runtime(self) -> tuple[Any, Any]:
         with needs_extra("text"):
             import onnxruntime
-            from tokenizers import Tokenizer
+            from tokenizers import Padding, Tokenizer, Truncation
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = thread_count()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -136,9 +136,8 @@ class SentenceEncoder:
             raise InputError(
                 f"the text model cannot be loaded ({first_line(error)}). Give another."
             ) from None
-        tokenizer.enable_truncation(_MOST_TOKENS)
-        tokenizer.enable_padding()
-        return tokenizer, session
+        tokenizer.truncation, tokenizer.padding = Truncation(_MOST_TOKENS), Padding()
+        return tokenizer.compile(), session
 
 
 def _file(model: str, *choices: str) -> Path | None:

@@ -94,8 +94,8 @@ def written_forms(values: pa.Array, zone: str = "UTC") -> list[str]:
 
 def numeric_form(values: np.ndarray) -> str | None:
     """The form in which these numbers would be dates of this era, if there is one."""
-    if not np.isnan(_epoch_of_this_era(values, 2e9)).any():
-        return _unit(values.max())
+    if (usual := np.isfinite(_epoch_of_this_era(values, 2e9))).mean() > 0.995:  # A clock may be unset.
+        return _unit(values[usual].max())
     written = cells.text(pa.array(values[:: len(values) // 1000 + 1]))
     for form in ("yyyymmdd", "yymmdd"):
         longest = 1e15 if form == "yyyymmdd" else 1e8
