@@ -47,14 +47,14 @@ def swallows_rows(record: list[str], lines: list[str], delimiter: str, width: in
     first, *later = [line.rstrip("\r\n").split(delimiter) for line in lines if line.strip()] or [[]]
     if len(later) == 1 and len(first) < width:  # The end of a true cell is followed by the rest of its row.
         return False
-    own = first if len(first) == width else record
-    numeric = [index for index, cell in enumerate(own[:width]) if is_number(cell.strip())]
+    sample_row = first if len(first) == width else record
+    numeric = [index for index, cell in enumerate(sample_row[:width]) if is_number(cell.strip())]
     if width == 1 or not (numeric or delimiter == "\t" or len(later) > 2):
         return width == 1 and len(later) > 20
 
     def is_row(cells: list[str]) -> bool:
-        found = (cells[index].strip() for index in numeric)
-        return len(cells) == width and all(is_number(cell) or cell.lower() in BLANKS for cell in found)
+        stripped = (cells[index].strip() for index in numeric)
+        return len(cells) == width and all(is_number(cell) or cell.lower() in BLANKS for cell in stripped)
 
     return 2 * sum(map(is_row, later)) > len(later)
 
@@ -69,7 +69,7 @@ def escapes_quotes(blocks: list[str], delimiter: str, width: int) -> bool:
 
 def unescaped(text: str) -> str:
     r"""Spark's \" and \\ as other programs write them. Any other backslash, as in \N, is itself."""
-    return re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", text)
+    return re.sub(r'\\(["\\])', lambda escape: '""' if escape[1] == '"' else "\\", text)
 
 
 def _faults(block: str, delimiter: str, width: int) -> int:
