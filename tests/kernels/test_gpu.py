@@ -55,12 +55,11 @@ def test_each_kernel_compiles_for_ampere_and_hopper(name, capability, monkeypatc
 
 
 def test_a_kernel_that_is_wrong_or_fails_gives_way_to_its_twin_with_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(checked, "_backends", {})
     for name in NAMES:
         monkeypatch.setattr(gpu, name, lambda *arguments, name=name: getattr(reference, name)(*arguments))
     monkeypatch.setattr(gpu, "update_rows", lambda *_: None)
     monkeypatch.setattr(gpu, "gate", lambda *_: 1 / 0)
-    backend = checked.checked_backend(torch.device("cpu"), torch.float32)
+    backend = checked.working_kernels(torch.device("cpu"), torch.float32)
     assert [name for name in NAMES if getattr(backend, name) is getattr(reference, name)] == [
         "gate",
         "update_rows",

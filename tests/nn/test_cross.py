@@ -3,9 +3,10 @@ import copy
 import numpy as np
 import pytest
 import torch
+from backends import meta_as_gpu, use_kernels
 from support import python
+from torch._subclasses import FakeTensorMode
 
-from lowcross.kernels import use_kernels
 from lowcross.nn import CrossNet, tiled
 from lowcross.nn.cross import VectorCrossNet
 from lowcross.nn.lean import fusable
@@ -261,3 +262,18 @@ def test_a_global_hook_sees_each_layer():
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
         net(torch.randn(5, 7))
     assert set(net.layers) <= set(seen)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_large_batch_on_another_device_takes_that_devices_kernels(norm, dtype):
+    net, x = CrossNet(429, norm=norm, device="meta"), torch.empty(1024, 429, device="meta", dtype=dtype)
+    with meta_as_gpu() as launched:
+        assert all(item.is_meta for item in everything(net, x, x))
+    assert launched == {"gate_kernel", "gate_backward_kernel"}
+
+
+def test_fake_tensors_are_never_handed_to_a_kernel():
+    with FakeTensorMode():
+        x = torch.empty(1024, 429)
+        assert everything(CrossNet(429), x, x)[1].shape == x.shape

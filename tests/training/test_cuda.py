@@ -1,16 +1,22 @@
 """The GPU's engine, on a CPU that stands in for the streams and the graph."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
-from support import rich_clicks, trainer
+from backends import meta_as_gpu, use_kernels
+from support import prepared, rich_clicks, trainer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from lowcross.kernels import use_kernels
+from lowcross.schema.settings import MODELS
 from lowcross.training import cuda
 from lowcross.training.autograd import AutogradEngine
+from lowcross.training.batches import Batches
+from lowcross.training.defaults import LARGE, resolve
+from lowcross.training.group import ProcessGroup
+from lowcross.training.initial import initial_weights
 
 WAITING = {
     "_local_scalar_dense",
@@ -39,11 +45,11 @@ class Recording(TorchDispatchMode):
 class FakeStreams:
     computing = nullcontext
 
-    def __init__(self, _device):
-        self.replays = []
+    def __init__(self, device):
+        self.device, self.replays = device, []
 
     def upload(self, arrays):
-        return [torch.tensor(array) for array in arrays]
+        return [torch.tensor(array, device=self.device) for array in arrays]
 
     def capture(self, work, _generator):
         def replay():
@@ -55,15 +61,14 @@ class FakeStreams:
 
 
 @pytest.fixture(autouse=True)
-def as_on_a_gpu(monkeypatch):
+def fake_streams(monkeypatch):
     monkeypatch.setattr(cuda, "Streams", FakeStreams)
-    with use_kernels(False):
-        yield
 
 
 def trained(engine, folder, **options):
     run = trainer(rich_clicks(300), folder, engine, batch_size=32, tower=(8, 4), epochs=1, **options)
-    list(run.run())
+    with use_kernels(False):
+        list(run.run())
     return run.engine
 
 
@@ -84,3 +89,35 @@ def test_it_takes_the_steps_of_the_plain_engine(capturable, tmp_path, monkeypatc
     ours, theirs = (trained(engine, tmp_path).state() for engine in (cuda.CudaEngine, AutogradEngine))
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
     assert ("could not be made a CUDA graph" in caplog.text) != capturable
+
+
+@pytest.fixture(scope="module")
+def two_batches(tmp_path_factory):
+    """Encoded rows, with settings whose sizes are left to the default."""
+    sizes = dict.fromkeys(["tower", "embedding_size", "rank"], "auto")
+    return prepared(rich_clicks(1500), tmp_path_factory.mktemp("rows"), share="history=item", **sizes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"model": name} for name in MODELS),
+        {"norm": "both", "input_norm": True, "tower_norm": True, "optimiser": "dense"},
+        {"attend": ("history=item",), "cross_dropout": 0.1, "whiten": 0.01, "accumulate": 2},
+    ],
+    ids=str,
+)
+def test_steps_of_the_defaults_real_size_never_leave_the_device(options, two_batches, monkeypatch):
+    dataset, settings = two_batches
+    settings = replace(resolve(replace(settings, **options), dataset.encoder, LARGE), device="meta")
+    spec, batches = dataset.labels.network(settings, dataset.encoder.layout), Batches(dataset, settings, 0, 1)
+    weights, generator = initial_weights(spec, settings, dataset), torch.Generator()
+    # The meta device has neither generators nor autocast.
+    monkeypatch.setattr(torch, "Generator", lambda *_: generator)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    with meta_as_gpu() as launched:
+        engine = cuda.CudaEngine(weights, spec, settings, batches, ProcessGroup(), True)
+        for block, _ in batches.epoch(0):
+            engine.train(block)
+    assert settings.batch_size == 1024 and engine.schedule.steps == batches.steps
+    assert {"gather_kernel", "spread_kernel"} <= launched

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from backends import use_kernels
 from support import clicks, python, quick, rich_clicks, steps_of, trainer
 
 from lowcross.jit import step
-from lowcross.kernels import use_kernels
 from lowcross.network.program import DROPOUT_SALT
 from lowcross.threads import limited
 from lowcross.training import fused

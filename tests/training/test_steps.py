@@ -4,11 +4,11 @@ import math
 import numpy as np
 import pytest
 import torch
+from backends import use_kernels
 from sklearn.metrics import log_loss
 from support import clicks, quick, rich_clicks, steps_of, trainer
 
 import lowcross
-from lowcross.kernels import use_kernels
 from lowcross.training.autograd import AutogradEngine
 from lowcross.training.batches import Minibatch
 from lowcross.training.fused import FusedEngine

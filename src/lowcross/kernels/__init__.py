@@ -5,9 +5,6 @@ of the same name and arguments for each, which calls a Numba kernel, and `gpu` h
 `backend_for` picks between them.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -17,24 +14,23 @@ from lowcross.kernels import reference
 from lowcross.kernels.checked import checked_backend
 
 # Below this many elements, PyTorch's own operations finish before a kernel's threads have started.
-_smallest_compiled: ContextVar[float] = ContextVar("lowcross.smallest_compiled", default=4096)
+SMALLEST_COMPILED: float = 4096
+
+
+def _suits_kernels(tensor: torch.Tensor) -> bool:
+    """Kernels read a tensor's memory, which a subclass, such as a fake or a sharded tensor, may not have."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.numel() >= SMALLEST_COMPILED
+
+
+def suits_numba(tensor: torch.Tensor) -> bool:
+    """Whether the CPU's kernels take this tensor. Nothing else may be handed to NumPy."""
+    return _suits_kernels(tensor) and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
 
 
 def backend_for(tensor: torch.Tensor) -> Any:
     """The module whose operations suit this tensor."""
-    large = tensor.numel() >= _smallest_compiled.get()
-    if large and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16):
+    if suits_numba(tensor):
         return import_module("lowcross.kernels.cpu")  # It loads Numba, unlike the rest of `nn`.
-    if large and tensor.is_cuda and tensor.dtype != torch.float64:
+    if _suits_kernels(tensor) and not tensor.is_cpu and tensor.dtype != torch.float64:
         return checked_backend(tensor.device, tensor.dtype)
     return reference
-
-
-@contextmanager
-def use_kernels(enabled: bool) -> Iterator[None]:
-    """Take the kernels for tensors of every size, or of none. Tests hold them to their twins this way."""
-    token = _smallest_compiled.set(1 if enabled else float("inf"))
-    try:
-        yield
-    finally:
-        _smallest_compiled.reset(token)

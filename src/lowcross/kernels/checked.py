@@ -48,8 +48,8 @@ def check(
     """Raise unless the two return the same, and leave the same in their arguments."""
     results = []
     for function in (kernel, twin):
-        own = _copied(arguments, device)
-        results.append((function(*own), own))
+        copies = _copied(arguments, device)
+        results.append((function(*copies), copies))
     tolerance = 1e-4 if dtype == torch.float32 else 5e-2
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
@@ -57,13 +57,14 @@ def check(
 def checked_backend(device: torch.device, dtype: torch.dtype) -> Any:
     """`reference`, with a Triton kernel in the place of each function whose kernel works on this device."""
     if (device, dtype) not in _backends:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # No check can run now.
+        if device.type != "cuda" or torch.cuda.is_current_stream_capturing():  # A capture can run no check.
             return reference
-        _backends[device, dtype] = _working_kernels(device, dtype)
+        _backends[device, dtype] = working_kernels(device, dtype)
     return _backends[device, dtype]
 
 
-def _working_kernels(device: torch.device, dtype: torch.dtype) -> Any:
+def working_kernels(device: torch.device, dtype: torch.dtype) -> Any:
+    """Try each kernel, and warn of those that fail."""
     try:
         from lowcross.kernels import gpu
     except ImportError:  # PyTorch brings Triton only on Linux.

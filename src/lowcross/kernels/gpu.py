@@ -48,13 +48,14 @@ def gather_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    (row, j), field = _block(ROWS, COLUMNS), tl.program_id(1)
+    row, j = _block(ROWS, COLUMNS)
+    field = tl.program_id(1)
     total, count = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     slot, end = tl.load(starts + field), tl.load(starts + field + 1)
     while slot < end:
-        found = tl.load(ids + row * slots + slot, row < rows, -1).to(tl.int64)
-        total += tl.load(table + found * size + j, (found >= 0) & (j < size), 0.0)
-        count += (found >= 0).to(tl.float32)
+        table_row = tl.load(ids + row * slots + slot, row < rows, -1).to(tl.int64)
+        total += tl.load(table + table_row * size + j, (table_row >= 0) & (j < size), 0.0)
+        count += (table_row >= 0).to(tl.float32)
         slot += 1
     mean = total * tl.load(scale) / tl.maximum(count, 1.0)
     tl.store(x0 + row * width + dense + field * size + j, mean, (row < rows) & (j < size))
@@ -84,7 +85,8 @@ def spread_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    (row, j), field = _block(ROWS, COLUMNS), tl.program_id(1)
+    row, j = _block(ROWS, COLUMNS)
+    field = tl.program_id(1)
     inside, count = (row < rows) & (j < size), tl.zeros((ROWS, 1), tl.float32)
     slot, end = tl.load(starts + field), tl.load(starts + field + 1)
     while slot < end:

@@ -5,12 +5,13 @@ joins that to autograd. The work is done by one fused kernel where it applies, a
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowcross.kernels import backend_for, reference
+from lowcross.kernels import suits_numba
 from lowcross.nn.tiled import LayerTensors, LayerWeights, TiledStack
 
 LEAST_FUSED_ROWS = 512  # A smaller batch does not repay packing the weights.
@@ -20,16 +21,22 @@ MOST_FUSED_WEIGHTS = 1 << 21  # Each thread of the fused kernel keeps its own co
 def fusable(x0: Tensor, layers: int, rank: int) -> bool:
     """Whether the fused kernel serves a stack without norms."""
     weights = 2 * layers * rank * x0.shape[1]
-    return backend_for(x0) is not reference and len(x0) >= LEAST_FUSED_ROWS and weights <= MOST_FUSED_WEIGHTS
+    return suits_numba(x0) and len(x0) >= LEAST_FUSED_ROWS and weights <= MOST_FUSED_WEIGHTS
+
+
+def _autocasting(x: Tensor) -> bool:
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if _autocasting(x) else nullcontext()
 
 
 def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
     """Run the layers on x0, (rows, width). Under autocast the whole stack runs in the lower precision."""
-    device = x0.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    if autocast:
-        dtype = x0.dtype if x0.dtype == torch.float64 else torch.get_autocast_dtype(device)
-        with torch.autocast(device, enabled=False):
+    if _autocasting(x0):
+        dtype = x0.dtype if x0.dtype == torch.float64 else torch.get_autocast_dtype(x0.device.type)
+        with _without_autocast(x0):
             return lean_cross(x0.to(dtype), weights).to(x0.dtype)
     tensors: list[Tensor | None] = []
     for down, up, bias, batch_norm, layer_norm in weights:
@@ -73,7 +80,7 @@ class _LeanCross(torch.autograd.Function):
         if ctx.fused:
             grad_x0, grads = ctx.fused.backward(x0, projections, grad)
         else:
-            with torch.autocast("cuda" if x0.is_cuda else "cpu", enabled=False):
+            with _without_autocast(x0):
                 grad_x0, grads = TiledStack(x0, ctx.weights, _layers(x0, tensors), projections).backward(grad)
         return grad_x0, None, None, *(item for layer in grads for item in LayerTensors(*layer))
 

@@ -48,7 +48,8 @@ class Streams:
     def capture(self, work: Callable[[], None], generator: torch.Generator) -> Callable[[], None]:
         """A function that queues `work` again, on whatever its tensors hold by then."""
         graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(generator)
+        if torch.__version__ < "2.14":  # Later versions register each generator that the work draws from.
+            graph.register_generator_state(generator)
         with torch.cuda.graph(graph, stream=self._compute, capture_error_mode="thread_local"):
             work()
         return graph.replay
