@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support import clicks, quick
 
-from lowcross.jit import step
+from lowcross.jit import tile
 from lowcross.jit.amx import amx_outer, amx_product, may_use_amx
 
 pytestmark = pytest.mark.skipif(not may_use_amx(), reason="the processor has no AMX")
@@ -49,5 +49,5 @@ def test_products_of_whole_numbers_are_exact(inputs, outputs):
 
 @pytest.mark.parametrize(("granted", "precision"), [(True, "bf16"), (False, "fp32")])
 def test_the_default_takes_bf16_only_if_the_system_grants_the_registers(granted, precision, monkeypatch):
-    monkeypatch.setattr(step, "may_use_amx", lambda: granted)
+    monkeypatch.setattr(tile, "may_use_amx", lambda: granted)
     assert quick(clicks(), precision="auto").settings["precision"] == precision

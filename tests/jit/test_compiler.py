@@ -25,8 +25,8 @@ def test_kernels_keep_to_the_processor_that_numba_is_told_of():
 import numpy as np
 from lowcross.jit import compiler, linear
 x, weight = (np.random.default_rng(0).normal(size=shape).astype("f") for shape in ((9, 5), (5, 20)))
-found = linear.Linear(weight, np.zeros(20, "f"))(x)
-print(len(compiler.CPU_FEATURES), np.allclose(found, x @ weight, atol=1e-5))
+product = linear.Linear(weight, np.zeros(20, "f"))(x)
+print(len(compiler.CPU_FEATURES), np.allclose(product, x @ weight, atol=1e-5))
 """
     others = {name: value for name, value in os.environ.items() if name != "NUMBA_CPU_FEATURES"}
     assert python("-c", script, env=others | {"NUMBA_CPU_NAME": "generic"}).split() == ["0", "True"]

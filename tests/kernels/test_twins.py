@@ -112,17 +112,17 @@ def test_dropout_keeps_the_mean_and_draws_a_new_mask_without_patterns():
 def test_the_index_finds_what_a_dict_finds(known, asked):
     codes = {text: code for code, text in enumerate(known, 1)}
     index = KeyIndex(text_keys(pa.array(known, pa.string())), np.arange(1, len(known) + 1))
-    found = index.find(text_keys(pa.array(["sliced off", *asked, *known])[1:]))
-    assert found.tolist() == [codes.get(text, 0) for text in asked + known]
+    result = index.find(text_keys(pa.array(["sliced off", *asked, *known])[1:]))
+    assert result.tolist() == [codes.get(text, 0) for text in asked + known]
 
 
 def test_interpolation_equals_numpy():
     knots, levels = np.array([[-1, 0, 5, 5]], np.float32), np.array([[2, 3, 7, 7]], np.float32)
     numbers = np.array([[-np.inf, -1, -0.5, 0, 4, 5, 1e30, np.nan]], np.float32)
-    found, first = np.empty((8, 1), np.float32), np.zeros(1, np.int64)
-    lookup.interpolate(numbers, first, knots, levels, np.array([9], np.float32), first, found)
+    result, first = np.empty((8, 1), np.float32), np.zeros(1, np.int64)
+    lookup.interpolate(numbers, first, knots, levels, np.array([9], np.float32), first, result)
     np.testing.assert_allclose(
-        found[:, 0], [*np.interp(numbers[0, :-1], knots[0, :3], levels[0, :3]), 9], rtol=1e-6
+        result[:, 0], [*np.interp(numbers[0, :-1], knots[0, :3], levels[0, :3]), 9], rtol=1e-6
     )
 
 

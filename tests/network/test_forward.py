@@ -17,6 +17,7 @@ NETWORKS = [
     *({"model": name} for name in MODELS),
     {"preset": "dcn42-prose", "tower_norm": True, "arrangement": "cross-first"},
     {"norm": "both", "batch_norm_after": True, "arrangement": "tower-first"},
+    {"attend": "history=item", "embedding_init": 0.3},
     {"whiten": 0.01, "curve_scale": 0.3, "arrangement": "cross-only"},
 ]
 
@@ -29,7 +30,7 @@ def test_each_backend_equals_the_training_network_in_float64(options, tmp_path):
     for tensor in network.state_dict().values():
         if tensor.is_floating_point():
             tensor += torch.rand_like(tensor) / 10
-    weights = {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
+    weights = {name: tensor.detach().numpy().copy() for name, tensor in network.stored().items()}
     assert {name: array.shape for name, array in weights.items()} == spec.shapes()
     assert sum(parameter.numel() for parameter in network.parameters()) == spec.count_parameters()[0]
     ids, values, *_ = map(torch.from_numpy, steps_of(run)[0])

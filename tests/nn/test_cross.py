@@ -85,8 +85,10 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
 @pytest.mark.parametrize(
     ("rows", "width", "layers", "rank"), [(512, 64, 1, 16), (577, 131, 3, 5), (600, 20, 2, 33)]
 )
-def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank):
-    net, (x, upstream) = scrambled(width, layers, rank, None, torch.float32), torch.randn(2, rows, width) / 2
+@pytest.mark.parametrize("norm", [None, "layer", "both"])
+def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank, norm):
+    net, (x, upstream) = scrambled(width, layers, rank, norm, torch.float32), torch.randn(2, rows, width) / 2
+    net.eval()  # BatchNorm is then folded into the weights.
     assert fusable(x, layers, rank)
     expected = everything(plain_twin(net).double(), x.double(), upstream)
     for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
@@ -107,8 +109,8 @@ def test_autocast_stays_near_float32(norm):
     net, (x, upstream) = scrambled(40, 2, 4, norm, torch.float32), torch.randn(2, 200, 40) / 2
     expected = everything(plain_twin(net), x, upstream)
     with torch.autocast("cpu", torch.bfloat16):
-        found = everything(net, x, upstream)
-    for ours, theirs in zip(found, expected, strict=True):
+        results = everything(net, x, upstream)
+    for ours, theirs in zip(results, expected, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - theirs).float().norm() <= 0.05 * theirs.float().norm() + 1e-3
 

@@ -72,7 +72,9 @@ def trained(engine, folder, **options):
     return run.engine
 
 
-@pytest.mark.parametrize("options", [{}, {"norm": "both", "precision": "fp16", "optimiser": "dense"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"norm": "both", "precision": "fp16", "optimiser": "dense", "attend": "history=item"}]
+)
 def test_every_replay_is_the_same_work_and_none_asks_the_device_for_a_value(options, tmp_path):
     first, *later = trained(cuda.CudaEngine, tmp_path, **options)._streams.replays
     assert len(later) == 5 and all(calls == first for calls in later)

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 from backends import use_kernels
-from support import clicks, python, quick, rich_clicks, steps_of, trainer
+from support import clicks, prepared, python, quick, rich_clicks, steps_of, trainer
 
-from lowcross.jit import step
+from lowcross.jit import step, tile
 from lowcross.network.program import DROPOUT_SALT
 from lowcross.threads import limited
 from lowcross.training import fused
 from lowcross.training.autograd import AutogradEngine
+from lowcross.training.defaults import resolve
 from lowcross.training.fused import FusedEngine
 
 SHAPES = [
@@ -27,7 +28,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"][: 1 + step.takes_bf16()])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"][: 1 + tile.takes_bf16()])
 @pytest.mark.parametrize("options", SHAPES, ids=lambda options: "-".join(options))
 def test_the_kernel_takes_the_steps_that_autograd_takes(options, precision, tmp_path, monkeypatch):
     frame, options = (
@@ -44,13 +45,32 @@ def test_the_kernel_takes_the_steps_that_autograd_takes(options, precision, tmp_
         ours.step(batch)
         with use_kernels(True):
             theirs.step(batch)
-    found, expected = ours.engine.state(), theirs.engine.state()
-    assert found.keys() == expected.keys() and step.train.signatures == [step.signature()]
-    for state in (found, expected):  # Adam's running mean holds each weight's gradients.
+    actual, expected = ours.engine.state(), theirs.engine.state()
+    assert actual.keys() == expected.keys() and step.train.signatures == [step.signature()]
+    for state in (actual, expected):  # Adam's running mean holds each weight's gradients.
         state |= ours.engine.by_name(state["mean"])
     for name, array in expected.items():
-        error = np.linalg.norm(found[name] - array)
+        error = np.linalg.norm(actual[name] - array)
         assert error <= (2e-4 if precision == "fp32" else 0.15) * (np.linalg.norm(array) + 1e-3), name
+
+
+@pytest.mark.parametrize(
+    ("options", "fusable"),
+    [
+        ({"norm": "layer", "position": "colour"}, True),
+        ({"model": "mlp", "norm": "batch"}, True),  # It has no cross layer for that norm.
+        ({"norm": "batch"}, False),
+        ({"cross_dropout": 0.1}, False),
+        ({"model": "deepfm"}, False),
+        ({"attend": "history=item"}, False),
+    ],
+    ids=str,
+)
+def test_the_kernel_declines_the_same_networks_before_and_after_the_data_is_read(options, fusable, tmp_path):
+    dataset, settings = prepared(rich_clicks(100), tmp_path, tower="auto", rank="auto", **options)
+    resolved = resolve(settings, dataset.encoder, len(dataset.train))
+    spec = dataset.labels.network(resolved, dataset.encoder.layout)
+    assert fused.suits_kernel(settings) == fused.is_fusable(spec, resolved) == fusable
 
 
 def test_many_steps_in_one_call_give_the_bits_of_one_at_a_time(tmp_path):

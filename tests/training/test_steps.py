@@ -30,7 +30,7 @@ def dense_gradients(network, batch):
     table = network.embeddings.table
     x0 = torch.cat([batch.values.double(), table[batch.ids.long()].flatten(1)], dim=1)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(network(x0), batch.labels.double())
-    named = {name: p for name, p in network.named_parameters() if p.numel()}
+    named = {name: p for name, p in network.stored().items() if p.requires_grad and p.numel()}
     return dict(zip(named, torch.autograd.grad(loss, list(named.values())), strict=True))
 
 
@@ -57,7 +57,7 @@ def test_the_recipes_optimiser_equals_pytorchs_adam(tmp_path):
     adam = torch.optim.Adam(twin.parameters(), 3e-4, weight_decay=0.01)
     for batch in steps_of(run):
         for name, gradient in dense_gradients(twin, batch).items():
-            twin.get_parameter(name).grad = gradient
+            twin.stored()[name].grad = gradient
         adam.step()
         run.step(batch)
     torch.testing.assert_close(run.engine.network.state_dict(), twin.float().state_dict(), atol=2e-6, rtol=0)
@@ -190,7 +190,7 @@ def test_the_cross_stack_starts_by_adding_nothing(tmp_path):
     for identity_start in (True, False):
         network = trainer(clicks(), tmp_path, AutogradEngine, identity_start=identity_start).engine.network
         x0 = torch.randn(5, network.embeddings.width)
-        assert torch.equal(network.branches["cross"](x0), x0) == identity_start
+        assert torch.equal(network.steps[1](x0), x0) == identity_start
 
 
 def test_without_counters_a_clean_log_gets_looser_embeddings_than_a_noisy_one():

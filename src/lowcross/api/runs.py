@@ -209,7 +209,7 @@ def _complete_report(job: Job, run: Run) -> dict[str, Any]:
 
 def _finished(job: Job) -> Model | None:
     """The leader's model."""
-    with compiling_ahead(suits_kernel(job.log.settings)):
+    with compiling_ahead(suits_kernel(job.log.settings), job.log.progress):
         run = job.run()
     explanation = job.group.lead(lambda: _complete_report(job, run))
     scorer = job.refit(run) if job.log.settings.refit else run.scorer

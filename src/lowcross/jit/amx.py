@@ -32,7 +32,7 @@ def may_use_amx() -> bool:
 
 def _issue(builder: Any, name: str, *operands: Any) -> None:
     """Add one instruction. A plain integer names a register."""
-    values = [ir.IntType(8)(own) if isinstance(own, int) else own for own in operands]
+    values = [ir.IntType(8)(item) if isinstance(item, int) else item for item in operands]
     signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
     builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.x86.{name}"), values)
 

@@ -1,4 +1,7 @@
-"""Element-wise kernels of the network and the optimiser. Their twins are in `kernels.reference`."""
+"""Element-wise kernels of the network and the optimiser. Their twins are in `kernels.reference`.
+
+PyTorch calls them on whole batches, and `jit.tile` on a tile, whose rows are longer than the weights.
+"""
 
 import numpy as np
 from numba import prange
@@ -19,14 +22,26 @@ def gate(x0: ndarray, term: ndarray, bias: ndarray, x: ndarray | None, out: ndar
 
 @Threaded
 def gate_backward(
-    grad: ndarray, x0: ndarray, term: ndarray, bias: ndarray, grad_x0: ndarray, add: bool, sums: ndarray
+    grad: ndarray,
+    x0: ndarray,
+    term: ndarray,
+    bias: ndarray,
+    grad_x0: ndarray,
+    add: bool,
+    first: bool,
+    sums: ndarray,
 ) -> None:
-    """Write or add x0's gradient, replace the term by its gradient, and sum that by block of rows."""
+    """Write or add x0's gradient, replace the term by its gradient, and sum that by block of rows.
+
+    The `first` layer's x is x0 itself, so there the residual adds one to the gate.
+    """
+    residual = float32(first)
     for block in prange(len(sums)):
         for i in range(block * BLOCK, min(len(x0), (block + 1) * BLOCK)):
             for j in range(len(bias)):
                 earlier = load(grad_x0[i, j]) if add else float32(0)
-                grad_x0[i, j] = store(grad_x0, earlier + load(grad[i, j]) * (load(term[i, j]) + bias[j]))
+                through_gate = load(grad[i, j]) * (load(term[i, j]) + bias[j] + residual)
+                grad_x0[i, j] = store(grad_x0, earlier + through_gate)
             for j in range(len(bias)):
                 value = load(grad[i, j]) * load(x0[i, j])
                 term[i, j] = store(term, value)
@@ -34,7 +49,7 @@ def gate_backward(
 
 
 @inner
-def noise(place: int) -> uint32:
+def _noise(place: int) -> uint32:
     """Random bits that depend on nothing but a number."""
     bits = uint32(uint32(place) * uint32(0x9E3779B1))
     bits = uint32(uint32(bits ^ (bits >> uint32(15))) * uint32(0x85EBCA6B))
@@ -50,18 +65,22 @@ def activate(x: ndarray, bias: ndarray, dropout: float, seed: int) -> None:
         for j in range(len(bias)):
             value = load(x[i, j]) + bias[j]
             x[i, j] = store(
-                x, float32(0) if (value < 0) | (noise(start + uint32(j)) < threshold) else value * scale
+                x, float32(0) if (value < 0) | (_noise(start + uint32(j)) < threshold) else value * scale
             )
 
 
 @Threaded
-def activate_backward(grad: ndarray, y: ndarray, dropout: float, out: ndarray, sums: ndarray) -> None:
-    """The gradient passes where the output `y` is positive. Also sums it by block of rows."""
+def activate_backward(grad: ndarray | None, y: ndarray, dropout: float, out: ndarray, sums: ndarray) -> None:
+    """The gradient passes where the output `y` is positive. Also sums it by block of rows.
+
+    A `grad` of None means `out`.
+    """
     scale = float32(1 / (1 - dropout))
     for block in prange(len(sums)):
         for i in range(block * BLOCK, min(len(y), (block + 1) * BLOCK)):
-            for j in range(y.shape[1]):
-                value = load(grad[i, j]) * (scale if load(y[i, j]) > 0 else float32(0))
+            for j in range(sums.shape[1]):
+                incoming = out[i, j] if grad is None else grad[i, j]
+                value = load(incoming) * (scale if load(y[i, j]) > 0 else float32(0))
                 out[i, j] = store(out, value)
                 sums[block, j] += value
 
@@ -78,17 +97,19 @@ def add_dots(x: ndarray, weight: ndarray, logits: ndarray) -> None:
 
 
 @Threaded
-def dots_backward(grad: ndarray, x: ndarray, weight: ndarray, grad_x: ndarray, sums: ndarray) -> None:
-    """Write x's gradient, and sum the weight's by block of rows."""
-    for block in prange(len(sums)):
+def dots_backward(
+    grad: ndarray, x: ndarray, weight: ndarray, grad_x: ndarray, add: bool, sums: ndarray
+) -> None:
+    """Write or add x's gradient, and sum the weight's by block of rows: (blocks * outputs, width)."""
+    for block in prange(len(sums) // len(weight)):
         for i in range(block * BLOCK, min(len(x), (block + 1) * BLOCK)):
             for output in range(len(weight)):
-                factor = grad[i, output]
+                factor, adding = grad[i, output], add or output > 0
                 for j in range(weight.shape[1]):
-                    earlier = load(grad_x[i, j]) if output else float32(0)
+                    earlier = load(grad_x[i, j]) if adding else float32(0)
                     grad_x[i, j] = store(grad_x, earlier + factor * weight[output, j])
                 for j in range(weight.shape[1]):
-                    sums[block, output, j] += factor * load(x[i, j])
+                    sums[block * len(weight) + output, j] += factor * load(x[i, j])
 
 
 @Threaded

@@ -4,8 +4,9 @@ import numpy as np
 from numba import prange
 from numpy import float32, ndarray, uint64
 
-from lowcross.jit.compiler import Threaded, in_place, inner
+from lowcross.jit.compiler import Threaded, in_place, inner, serial
 from lowcross.jit.intrinsics import add_scaled, prefetch
+from lowcross.network.attention import LIKENESS_EPSILON
 
 AHEAD = 8  # how many items ahead of its use a table row is prefetched
 
@@ -40,6 +41,34 @@ def gather(
             for slot in range(starts[field], starts[field + 1]):
                 if ids[i, slot] >= 0:
                     add_scaled(x0, i, dense + field * size, share, table, ids[i, slot], 0, size)
+
+
+@serial
+def attend(table: ndarray, ids: ndarray, candidates: ndarray, weights: ndarray, out: ndarray) -> None:
+    """Pool each row's list. Its twin is `network.attention.attend`."""
+    size, likeness = table.shape[1], np.empty(ids.shape[1], float32)
+    for i in range(len(ids)):
+        length = highest = total = pooled_likeness = float32(0)
+        for j in range(size):
+            length += candidates[i, j] * candidates[i, j]
+            out[i, j] = 0
+        for slot in range(ids.shape[1]):
+            if ids[i, slot] >= 0:
+                row, dot, square = table[ids[i, slot]], float32(0), float32(0)
+                for j in range(size):
+                    dot += row[j] * candidates[i, j]
+                    square += row[j] * row[j]
+                likeness[slot] = dot / np.sqrt((square + LIKENESS_EPSILON) * (length + LIKENESS_EPSILON))
+                score = likeness[slot] * weights[0]
+                highest = score if slot == 0 or score > highest else highest
+        for slot in range(ids.shape[1]):
+            if ids[i, slot] >= 0:
+                share = np.exp(likeness[slot] * weights[0] - highest)
+                total += share
+                pooled_likeness += share * likeness[slot]
+                add_scaled(out, i, 0, share, table, ids[i, slot], 0, size)
+        for j in range(size):
+            out[i, j] = (out[i, j] + pooled_likeness * weights[1 + j]) / total
 
 
 @inner

@@ -10,9 +10,8 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy import ndarray
 
-from lowcross.jit.compiler import CPU_FEATURES, serial
+from lowcross.jit.compiler import CPU_FEATURES
 
 # A patch of the result is ROWS by two vectors, which takes half of the registers.
 ROWS, VECTOR = (8, 16) if "avx512f" in CPU_FEATURES else (4, 8)
@@ -63,14 +62,6 @@ def multiply_patch(_context: Any, left: Any, right: Any, out: Any, _row: Any, _c
     return numba.void(left, right, out, numba.int64, numba.int64, numba.boolean), generate
 
 
-@serial
-def patches(left: ndarray, right: ndarray, out: ndarray, add: bool) -> None:
-    """out = left·right, or with `add` out += left·right, for factors that are both float32 or both pairs."""
-    for row in range(0, out.shape[0], ROWS):
-        for column in range(0, out.shape[1], LANES):
-            multiply_patch(left, right, out, row, column, add)
-
-
 @intrinsic
 def pair(_context: Any, matrix: Any, _low: Any, _high: Any, buffer: Any, _to: Any) -> Any:
     """Round two vectors of the matrix to bfloat16, and store them as one of pairs. Offsets are flat."""
@@ -88,17 +79,6 @@ def pair(_context: Any, matrix: Any, _low: Any, _high: Any, buffer: Any, _to: An
         builder.store(pairs, vector(buffer, *arguments[3:]), align=4)
 
     return numba.void(matrix, numba.int64, numba.int64, buffer, numba.int64), generate
-
-
-@serial
-def _paired(matrix: ndarray, buffer: ndarray, axis: int) -> ndarray:
-    """The matrix at half its length along an axis: each element is paired with the one VECTOR further on."""
-    rows, columns = matrix.shape
-    step = VECTOR if axis else VECTOR * columns
-    for start in range(0, matrix.size // 2, step):
-        for at in range(start, start + step, VECTOR):
-            pair(matrix, start + at, start + at + step, buffer, at)
-    return buffer[: matrix.size // 2].reshape((rows, columns // 2) if axis else (rows // 2, columns))
 
 
 @intrinsic
@@ -132,25 +112,3 @@ def transpose_square(_context: Any, source: Any, _start: Any, _stride: Any, targ
                 builder.store(row, vector(target, written, to, index(LANES), left + i, top), align=4)
 
     return numba.void(source, numba.int64, numba.int64, target, numba.int64), generate
-
-
-@serial
-def product(left: ndarray, right: ndarray, out: ndarray, add: bool, buffer: ndarray) -> None:
-    """out = left·right, or with `add` out += left·right.
-
-    All are float32 and contiguous, with sides that are multiples of LANES. Unless `buffer` is empty, the
-    factors are rounded to pairs of bfloat16 first, one into each of its two rows of int32.
-    """
-    if HAS_FAST_PAIRS and buffer.size:
-        patches(_paired(left, buffer[0], 1), _paired(right, buffer[1], 0), out, add)
-    else:
-        patches(left, right, out, add)
-
-
-@serial
-def add_transposed_product(left: ndarray, right: ndarray, out: ndarray, buffer: ndarray) -> None:
-    """out += left.T·right, on the terms of `product`."""
-    if HAS_FAST_PAIRS and buffer.size:
-        patches(_paired(left, buffer[0], 0).T, _paired(right, buffer[1], 0), out, True)
-    else:
-        patches(left.T, right, out, True)

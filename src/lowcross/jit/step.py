@@ -10,20 +10,14 @@ import numba
 import numpy as np
 from numpy import float32, ndarray
 
-from lowcross.jit.amx import HAS_AMX, may_use_amx
 from lowcross.jit.compiler import in_place, inner
 from lowcross.jit.dense import adam
 from lowcross.jit.embedding import add_curves, curves_backward, gather, sum_by_id, update_rows
 from lowcross.jit.intrinsics import add_scaled, matrix, wait_for_all
-from lowcross.jit.product import HAS_FAST_PAIRS, LANES, VECTOR, pair, transpose_square
-from lowcross.jit.tile import TILE, clear, run
+from lowcross.jit.tile import SQUARE, TILE, fill_panels, run
 
-# The dense weights are stored, and divided among the workers, in squares of this size.
-SQUARE = LANES * LANES
 PANELS, GRADIENTS, UPDATE = 1, 2, 4  # the parts of a step that a call can ask for
 _gather, _add_curves, _adam, _update_rows = gather.serial, add_curves.serial, adam.serial, update_rows.serial
-# Where pairs are never used, no code is made for them.
-PAIR = np.int32 if HAS_FAST_PAIRS or HAS_AMX else np.float32
 
 Vector = Annotated[ndarray, numba.float32[::1]]
 Matrix = Annotated[ndarray, numba.float32[:, ::1]]
@@ -34,7 +28,7 @@ IntegerMatrix = Annotated[ndarray, numba.int64[:, ::1]]
 Ids = Annotated[ndarray, numba.int32[:, ::1]]
 
 
-class Network(NamedTuple):
+class CompiledNetwork(NamedTuple):
     """A network for `jit.tile`. An integer is a place in a worker's tiles or among the weights."""
 
     forward: IntegerMatrix
@@ -46,8 +40,7 @@ class Network(NamedTuple):
     stride: int  # of x0's tile
     x0: int
     grad_x0: int
-    logits: int  # a (TILE, labels) array for each branch, one after another
-    branches: int
+    logits: int  # (TILE, labels)
     bias: int
     position: int  # or -1
     curve_steps: int
@@ -57,7 +50,7 @@ class Network(NamedTuple):
     paired: bool  # whether products are in bfloat16
 
 
-class State(NamedTuple):
+class OptimiserState(NamedTuple):
     """What the optimiser keeps from step to step."""
 
     weights: Vector
@@ -74,12 +67,10 @@ class Scratch(NamedTuple):
     """Working memory. The arrays from `tiles` on have a row for each worker."""
 
     panels: Vector
-    paired_panels: Annotated[ndarray, numba.from_dtype(PAIR)[::1]]
     grads: Vector
     grad_embeddings: Matrix  # (rows of a step, x0's embedded columns)
     arrivals: Integers
     tiles: Matrix
-    paired_tiles: Annotated[ndarray, numba.from_dtype(PAIR)[:, ::1]]
     sums: Matrix
     knots: Curves
     grad_knots: Curves
@@ -108,21 +99,11 @@ class Steps(NamedTuple):
 
 
 @inner
-def _fill_panels(
-    weights: ndarray, panels: ndarray, transposes: ndarray, paired: bool, square: int, spare: ndarray
-) -> None:
-    """Copy one square of a matrix, and its transpose, to where products read them."""
-    start, transposed = square * SQUARE, (len(transposes) + transposes[square]) * SQUARE
-    if paired:
-        transpose_square(weights, start, LANES, spare, 0)
-        for at in range(0, SQUARE // 2, VECTOR):
-            pair(weights, start + at, start + at + SQUARE // 2, panels, start // 2 + at)
-            pair(spare, at, at + SQUARE // 2, panels, transposed // 2 + at)
-    else:
-        transpose_square(weights, start, LANES, panels, transposed)
-        source, target = matrix(weights, start, 1, SQUARE), matrix(panels, start, 1, SQUARE)
-        for at in range(SQUARE):
-            target[0, at] = source[0, at]
+def _clear(x: ndarray, first_row: int) -> None:
+    """Fill a tile with zeros, from one row on."""
+    for i in range(first_row, len(x)):
+        for j in range(x.shape[1]):
+            x[i, j] = 0
 
 
 @inner
@@ -148,28 +129,25 @@ def _trace_curves_backward(grad_knots: ndarray, scale: float, grad_steps: ndarra
 
 @inner
 def _loss(
-    network: Network,
+    network: CompiledNetwork,
     steps: Steps,
     first: int,
     count: int,
     factor: float,
-    tiles: ndarray,
+    logits: ndarray,
     weights: ndarray,
     sums: ndarray,
 ) -> float:
     """The weighted log loss of `count` rows. Its gradient, times the factor, replaces the logits."""
     labels, total = steps.labels.shape[1], 0.0
-    logits = matrix(tiles, network.logits, network.branches * TILE, labels)
     for i in range(TILE):
         for j in range(labels):
             grad = float32(0)
             if i < count:
-                logit = weights[network.bias + j]
+                logit = logits[i, j] + weights[network.bias + j]
                 place = network.position + steps.positions[first + i] * labels + j
                 if network.position >= 0:
                     logit += float32(network.position_scale) * weights[place]
-                for branch in range(network.branches):
-                    logit += logits[branch * TILE + i, j]
                 label, weight = steps.labels[first + i, j], steps.label_weights[first + i, j]
                 small = np.exp(-abs(logit))
                 total += weight * (np.log1p(small) + logit * (float32(logit > 0) - label))
@@ -177,8 +155,7 @@ def _loss(
                 sums[network.bias + j] += grad
                 if network.position >= 0:
                     sums[place] += float32(network.position_scale) * grad
-            for branch in range(network.branches):
-                logits[branch * TILE + i, j] = grad
+            logits[i, j] = grad
     return total
 
 
@@ -194,10 +171,10 @@ def _copy_columns(x: ndarray, first_column: int, out: ndarray) -> None:
 def _collect(sums: ndarray, start: int, grads: ndarray) -> None:
     """Move all workers' sums, from `start` on, into `grads`."""
     for worker in range(len(sums)):
-        own = matrix(sums, worker * sums.shape[1] + start, 1, len(grads))
+        part = matrix(sums, worker * sums.shape[1] + start, 1, len(grads))
         for j in range(len(grads)):
-            grads[j] = own[0, j] + (grads[j] if worker else float32(0))
-            own[0, j] = 0
+            grads[j] = part[0, j] + (grads[j] if worker else float32(0))
+            part[0, j] = 0
 
 
 @inner
@@ -209,7 +186,9 @@ def _squared_norm(x: ndarray) -> float32:
 
 
 @in_place
-def train(worker: int, parts: int, network: Network, state: State, scratch: Scratch, steps: Steps) -> None:
+def train(
+    worker: int, parts: int, network: CompiledNetwork, state: OptimiserState, scratch: Scratch, steps: Steps
+) -> None:
     """One worker's share of some steps. Call all workers at once, with `scratch.arrivals` at zero."""
     workers, size, expected = len(scratch.tiles), state.table.shape[1], 0
     weights, tiles, sums = state.weights, scratch.tiles[worker], scratch.sums[worker]
@@ -218,8 +197,9 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
     rows, row_grads = scratch.rows[worker], scratch.row_grads[worker]
     x0 = matrix(tiles, network.x0, TILE, network.stride)
     grad_x0 = matrix(tiles, network.grad_x0, TILE, network.stride)
+    logits = matrix(tiles, network.logits, TILE, steps.labels.shape[1])
     squares = len(weights) // SQUARE
-    own = slice(squares * worker // workers * SQUARE, squares * (worker + 1) // workers * SQUARE)
+    share = slice(squares * worker // workers * SQUARE, squares * (worker + 1) // workers * SQUARE)
     for step in range(len(steps.seeds)):
         start, stop = steps.bounds[step], steps.bounds[step + 1]
         if parts & GRADIENTS:
@@ -233,25 +213,16 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
                 ids, values = steps.ids[first:end], steps.values[first:end]
                 _gather(state.table, steps.table_scales[step], ids, network.starts, values, network.dense, x0)
                 _add_curves(knots, values, network.offsets, x0)
-                clear(x0, end - first)
-                for backward in range(2):
+                _clear(x0, end - first)
+                _clear(logits, 0)
+                seed, row = steps.seeds[step], first - start
+                for backward in range(2):  # As a loop, `run` is compiled in only once.
                     if backward:
                         loss += _loss(
-                            network, steps, first, end - first, steps.factors[step], tiles, weights, sums
+                            network, steps, first, end - first, steps.factors[step], logits, weights, sums
                         )
                     program = network.backward if backward else network.forward
-                    paired_tiles, seed = scratch.paired_tiles[worker], steps.seeds[step]
-                    run(
-                        program,
-                        tiles,
-                        weights,
-                        scratch.panels,
-                        sums,
-                        paired_tiles,
-                        scratch.paired_panels,
-                        seed,
-                        first - start,
-                    )
+                    run(program, tiles, weights, scratch.panels, sums, seed, row)
                 curves_backward(grad_x0, values, network.offsets, grad_knots)
                 _copy_columns(grad_x0, network.dense, scratch.grad_embeddings[first - start : end - start])
             _trace_curves_backward(
@@ -260,7 +231,7 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
             scratch.losses[worker, step] = loss
             wait_for_all(scratch.arrivals, expected := expected + workers)
 
-            _collect(scratch.sums, own.start, scratch.grads[own])
+            _collect(scratch.sums, share.start, scratch.grads[share])
             count = scratch.row_counts[worker] = sum_by_id(
                 scratch.grad_embeddings,
                 steps.ids[start:stop],
@@ -271,7 +242,7 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
                 rows,
                 row_grads,
             )
-            dense_grads = matrix(scratch.grads, own.start, 1, own.stop - own.start)
+            dense_grads = matrix(scratch.grads, share.start, 1, share.stop - share.start)
             scratch.squared_norms[worker] = _squared_norm(dense_grads) + _squared_norm(
                 matrix(row_grads, 0, 1, count * size)
             )
@@ -285,11 +256,11 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
             if norm < np.inf:
                 scale = float32(network.clip / norm if 0 < network.clip < norm else 1)
                 _adam(
-                    weights[own],
-                    state.mean[own],
-                    state.square[own],
-                    state.average[own],
-                    scratch.grads[own],
+                    weights[share],
+                    state.mean[share],
+                    state.square[share],
+                    state.average[share],
+                    scratch.grads[share],
                     scale,
                     steps.adam[step],
                 )
@@ -306,14 +277,9 @@ def train(worker: int, parts: int, network: Network, state: State, scratch: Scra
             elif worker == 0:
                 state.skipped[0] += 1
         if parts & PANELS:
-            for square in range(own.start // SQUARE, min(own.stop // SQUARE, len(network.transposes))):
-                _fill_panels(weights, scratch.panels, network.transposes, network.paired, square, tiles)
+            for square in range(share.start // SQUARE, min(share.stop // SQUARE, len(network.transposes))):
+                fill_panels(weights, scratch.panels, network.transposes, network.paired, square, tiles)
             wait_for_all(scratch.arrivals, expected := expected + workers)
-
-
-def takes_bf16() -> bool:
-    """Whether `train` can multiply in bfloat16 here. Where it can, that is faster than float32."""
-    return HAS_FAST_PAIRS or may_use_amx()
 
 
 def signature() -> tuple[Any, ...]:
@@ -321,7 +287,7 @@ def signature() -> tuple[Any, ...]:
 
     def numba_type(hint: Any) -> Any:
         if hasattr(hint, "_fields"):
-            return numba.types.NamedTuple([numba_type(own) for own in hint.__annotations__.values()], hint)
+            return numba.types.NamedTuple([numba_type(item) for item in hint.__annotations__.values()], hint)
         return hint.__metadata__[0] if hasattr(hint, "__metadata__") else numba.typeof(hint())
 
-    return tuple(map(numba_type, (int, int, Network, State, Scratch, Steps)))
+    return tuple(map(numba_type, (int, int, CompiledNetwork, OptimiserState, Scratch, Steps)))

@@ -1,6 +1,6 @@
 """Runs a network forwards or backwards on a tile of rows, which stays in one core's cache throughout.
 
-The network is a program that `training.program` writes: each row of it is an instruction and its operands.
+The network is a program that `network.program` writes: each row of it is an instruction and its operands.
 An operand is a place in one of four flat arrays.
 
     tiles     this thread's activations and their gradients, each TILE rows of a width padded with zeros
@@ -10,16 +10,19 @@ An operand is a place in one of four flat arrays.
 """
 
 import numpy as np
-from numpy import float32, ndarray, uint32
+from numpy import float32, ndarray
 
-from lowcross.jit.amx import HAS_AMX, amx_outer, amx_product
-from lowcross.jit.compiler import inner
-from lowcross.jit.dense import noise
+from lowcross.jit.amx import HAS_AMX, amx_outer, amx_product, may_use_amx
+from lowcross.jit.compiler import BLOCK, inner
+from lowcross.jit.dense import activate, activate_backward, add_dots, dots_backward, gate, gate_backward
 from lowcross.jit.intrinsics import matrix
-from lowcross.jit.product import LANES, ROWS, VECTOR, multiply_patch, pair
+from lowcross.jit.product import HAS_FAST_PAIRS, LANES, ROWS, VECTOR, multiply_patch, pair, transpose_square
 from lowcross.network.spec import NORM_EPSILON
 
-TILE = 64  # rows
+TILE = BLOCK  # rows
+SQUARE = LANES * LANES  # The dense weights are stored, and divided among workers, in squares of this size.
+# Two bfloat16 in one word. Where pairs are never used, no code is made for them.
+PAIR = np.int32 if HAS_FAST_PAIRS or HAS_AMX else np.float32
 # A tile's rows lie `width | SKEW` apart, an odd number of cache lines, so they do not evict each other.
 SKEW = 16
 (
@@ -35,18 +38,37 @@ SKEW = 16
     ACTIVATE_BACKWARD,
     NORMALISE,
     NORMALISE_BACKWARD,
-    HEAD,
-    HEAD_BACKWARD,
-    CLEAR,
-) = range(15)
+    DOTS,
+    DOTS_BACKWARD,
+) = range(14)
+ADDING, FIRST_LAYER = 1, 2  # the flags of GATE_BACKWARD
+
+_gate, _gate_backward = gate.serial, gate_backward.serial
+_activate, _activate_backward = activate.serial, activate_backward.serial
+_add_dots, _dots_backward = add_dots.serial, dots_backward.serial
+
+
+def takes_bf16() -> bool:
+    """Whether a program can multiply in bfloat16 here. Where it can, that is faster than float32."""
+    return HAS_FAST_PAIRS or may_use_amx()
 
 
 @inner
-def clear(x: ndarray, first_row: int) -> None:
-    """Fill a tile with zeros, from one row on."""
-    for i in range(first_row, len(x)):
-        for j in range(x.shape[1]):
-            x[i, j] = 0
+def fill_panels(
+    weights: ndarray, panels: ndarray, transposes: ndarray, paired: bool, square: int, spare: ndarray
+) -> None:
+    """Copy one square of a matrix, and its transpose, to where products read them."""
+    start, transposed = square * SQUARE, (len(transposes) + transposes[square]) * SQUARE
+    if paired:
+        transpose_square(weights, start, LANES, spare, 0)
+        for at in range(0, SQUARE // 2, VECTOR):
+            pair(weights, start + at, start + at + SQUARE // 2, panels, start // 2 + at)
+            pair(spare, at, at + SQUARE // 2, panels, transposed // 2 + at)
+    else:
+        transpose_square(weights, start, LANES, panels, transposed)
+        source, target = matrix(weights, start, 1, SQUARE), matrix(panels, start, 1, SQUARE)
+        for at in range(SQUARE):
+            target[0, at] = source[0, at]
 
 
 @inner
@@ -101,50 +123,6 @@ _paired_product, _paired_outer = (amx_product, amx_outer) if HAS_AMX else (_prod
 
 
 @inner
-def _gate(out: ndarray, x0: ndarray, term: ndarray, x: ndarray, bias: ndarray) -> None:
-    """out = x0 * (term + bias) + x"""
-    for i in range(TILE):
-        for j in range(bias.shape[1]):
-            out[i, j] = x0[i, j] * (term[i, j] + bias[0, j]) + x[i, j]
-
-
-@inner
-def _gate_backward(
-    grad: ndarray, x0: ndarray, term: ndarray, grad_x0: ndarray, bias: ndarray, grad_bias: ndarray, first: int
-) -> None:
-    """Add to x0's and the bias's gradients, and replace the term by its own. If `first`, x is x0."""
-    for i in range(TILE):
-        for j in range(bias.shape[1]):
-            grad_x0[i, j] += grad[i, j] * (term[i, j] + bias[0, j] + float32(first))
-        for j in range(bias.shape[1]):
-            term[i, j] = grad[i, j] * x0[i, j]
-            grad_bias[0, j] += term[i, j]
-
-
-@inner
-def _activate(x: ndarray, bias: ndarray, threshold: int, seed: int) -> None:
-    """x = dropout(relu(x + bias)). An element is dropped if 32 random bits fall below the threshold."""
-    scale = float32(1 / (1 - threshold / 2**32))
-    for i in range(TILE):
-        start = uint32(seed + i * bias.shape[1])
-        for j in range(bias.shape[1]):
-            value = x[i, j] + bias[0, j]
-            x[i, j] = (
-                float32(0) if (value < 0) | (noise(start + uint32(j)) < uint32(threshold)) else value * scale
-            )
-
-
-@inner
-def _activate_backward(grad: ndarray, y: ndarray, grad_bias: ndarray, threshold: int) -> None:
-    """The gradient passes where the output `y` is positive."""
-    scale = float32(1 / (1 - threshold / 2**32))
-    for i in range(TILE):
-        for j in range(grad_bias.shape[1]):
-            grad[i, j] *= scale if y[i, j] > 0 else float32(0)
-            grad_bias[0, j] += grad[i, j]
-
-
-@inner
 def _normalise(out: ndarray, x: ndarray, scales: ndarray, affine: ndarray) -> None:
     """LayerNorm, whose gain and bias are the rows of `affine`. x becomes its normalised self."""
     width = affine.shape[1]
@@ -180,54 +158,19 @@ def _normalise_backward(
 
 
 @inner
-def _head(logits: ndarray, x: ndarray, weight: ndarray) -> None:
-    """logits = x·weight.T, for a weight with too few rows to fill a panel."""
-    for i in range(TILE):
-        for label in range(len(weight)):
-            total = float32(0)
-            for j in range(weight.shape[1]):
-                total += x[i, j] * weight[label, j]
-            logits[i, label] = total
-
-
-@inner
-def _head_backward(
-    grad: ndarray, x: ndarray, grad_x: ndarray, weight: ndarray, grad_weight: ndarray, add: int
-) -> None:
-    for i in range(TILE):
-        for label in range(len(weight)):
-            factor, adding = grad[i, label], add + label > 0
-            for j in range(weight.shape[1]):
-                grad_x[i, j] = (grad_x[i, j] if adding else float32(0)) + factor * weight[label, j]
-                grad_weight[label, j] += factor * x[i, j]
-
-
-@inner
 def run(
-    program: ndarray,
-    tiles: ndarray,
-    weights: ndarray,
-    panels: ndarray,
-    sums: ndarray,
-    paired_tiles: ndarray,
-    paired_panels: ndarray,
-    seed: int,
-    row: int,
+    program: ndarray, tiles: ndarray, weights: ndarray, panels: ndarray, sums: ndarray, seed: int, row: int
 ) -> None:
-    """Follow a program. The paired arrays are views of the plain ones, and `row` is the tile's first."""
+    """Follow a program. The seed, and the number of the tile's first `row`, decide what dropout drops."""
+    paired_tiles, paired_panels = tiles.view(PAIR), panels.view(PAIR)
     for line in range(len(program)):
         kind, n, m = program[line, 0], program[line, 1], program[line, 2]  # n is the first operand's width.
-        a, b, c, d, weight = (
-            program[line, 3],
-            program[line, 4],
-            program[line, 5],
-            program[line, 6],
-            program[line, 7],
-        )
-        stride, other_stride = n | SKEW, m | SKEW
+        a, b, c, d = program[line, 3], program[line, 4], program[line, 5], program[line, 6]
+        weight, stride, other_stride = program[line, 7], n | SKEW, m | SKEW
         first, second = matrix(tiles, a, TILE, stride), matrix(tiles, b, TILE, stride)
         third, fourth = matrix(tiles, c, TILE, stride), matrix(tiles, d, TILE, stride)
         other = matrix(tiles, b, TILE, other_stride)  # the second operand, where that has the width m
+        bias, grad_bias = matrix(weights, weight, 1, n)[0], matrix(sums, weight, 1, n)
         if kind == PAIR_COLUMNS:
             _pair_columns(tiles, b, a, n)
         elif kind == PAIR_ROWS:
@@ -239,30 +182,25 @@ def run(
         elif kind == OUTER:
             _outer(first, n, other, m, sums, weight, tiles)
         elif kind == PAIRED_OUTER:
-            x, grad = (
-                matrix(paired_tiles, a, TILE // 2, stride),
-                matrix(paired_tiles, b, TILE // 2, other_stride),
+            x = matrix(paired_tiles, a, TILE // 2, stride)
+            _paired_outer(
+                x, n, matrix(paired_tiles, b, TILE // 2, other_stride), m, sums, weight, paired_tiles
             )
-            _paired_outer(x, n, grad, m, sums, weight, paired_tiles)
         elif kind == GATE:
-            _gate(first, second, third, fourth, matrix(weights, weight, 1, n))
+            _gate(second, third, bias, fourth, first)
         elif kind == GATE_BACKWARD:
-            _gate_backward(
-                first, second, third, fourth, matrix(weights, weight, 1, n), matrix(sums, weight, 1, n), m
-            )
+            _gate_backward(first, second, third, bias, fourth, m & ADDING > 0, m & FIRST_LAYER > 0, grad_bias)
         elif kind == ACTIVATE:
-            _activate(first, matrix(weights, weight, 1, n), m, seed + b + row * n)
+            _activate(first, bias, m / 2**32, seed + b + row * n)
         elif kind == ACTIVATE_BACKWARD:
-            _activate_backward(first, second, matrix(sums, weight, 1, n), m)
+            _activate_backward(None, second, m / 2**32, first, grad_bias)
         elif kind == NORMALISE:
             _normalise(first, second, matrix(tiles, c, TILE, 1), matrix(weights, weight, 2, m))
         elif kind == NORMALISE_BACKWARD:
             affine, grad_affine = matrix(weights, weight, 2, m), matrix(sums, weight, 2, m)
             _normalise_backward(first, second, matrix(tiles, c, TILE, 1), affine, grad_affine)
-        elif kind == HEAD:
-            _head(matrix(tiles, b, TILE, m), first, matrix(weights, weight, m, n))
-        elif kind == HEAD_BACKWARD:
+        elif kind == DOTS:
+            _add_dots(first, matrix(weights, weight, m, n), matrix(tiles, b, TILE, m))
+        elif kind == DOTS_BACKWARD:
             head, grad_head = matrix(weights, weight, m, n), matrix(sums, weight, m, n)
-            _head_backward(matrix(tiles, b, TILE, m), first, third, head, grad_head, d)
-        elif kind == CLEAR:
-            clear(first, m)
+            _dots_backward(matrix(tiles, b, TILE, m), first, head, third, d > 0, grad_head)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from lowcross.jit import dense, embedding
 from lowcross.jit.compiler import BLOCK, Threaded, is_forked
-from lowcross.kernels.randomness import dropout_generator
 from lowcross.schema.updates import AdamStep, RowStep
 
 _starting = threading.Lock()
@@ -65,12 +64,12 @@ def gate(x0: Tensor, term: Tensor, bias: Tensor, x: Tensor, out: Tensor) -> Tens
 
 def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0: Tensor, add: bool) -> Tensor:
     sums = _block_sums(x0)
-    launch(dense.gate_backward, grad, x0, term, bias, grad_x0, add, sums)
+    launch(dense.gate_backward, grad, x0, term, bias, grad_x0, add, False, sums)
     return sums.sum(dim=0)
 
 
-def activate(x: Tensor, bias: Tensor, dropout: float) -> Tensor:
-    seed = int(torch.randint(2**31, (), generator=dropout_generator.get())) if dropout else 0
+def activate(x: Tensor, bias: Tensor, dropout: float, generator: torch.Generator | None = None) -> Tensor:
+    seed = int(torch.randint(2**31, (), generator=generator)) if dropout else 0
     launch(dense.activate, x, bias, float(dropout), seed)
     return x
 
@@ -87,7 +86,7 @@ def add_dots(x: Tensor, weight: Tensor, logits: Tensor) -> None:
 
 def dots_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     grad_x, sums = torch.empty_like(x), weight.new_zeros(-(-len(x) // BLOCK), *weight.shape)
-    launch(dense.dots_backward, grad, x, weight, grad_x, sums)
+    launch(dense.dots_backward, grad, x, weight, grad_x, False, sums.flatten(end_dim=1))
     return grad_x, sums.sum(dim=0)
 
 

@@ -1,59 +1,75 @@
-"""Runs a whole lean cross stack as one CPU kernel each way. This side packs the weights."""
+"""Runs a whole lean cross stack on the training step's own CPU instructions, one kernel each way."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowcross.jit import cross
-from lowcross.jit.compiler import BLOCK
+from lowcross.jit import stack
 from lowcross.jit.product import LANES
+from lowcross.jit.tile import GATE, SQUARE, TILE, takes_bf16
 from lowcross.kernels.cpu import launch
+from lowcross.network.blocks import CrossSpec
+from lowcross.network.operations import Operation
+from lowcross.network.program import Program, Tile
+
+
+@lru_cache(maxsize=64)
+def _program(cross: CrossSpec, paired: bool) -> Program:
+    return Program([Operation("cross", cross, ("x0",))], cross.width, paired)
 
 
 class FusedStack:
-    """x' = x0 * (x·down·up + bias) + x for each layer, with float32 sums whatever x0's dtype."""
+    """One pass. Products are in bfloat16 if x0 is and the processor is faster so; sums are in float32.
 
-    def __init__(self, weights: Sequence[Sequence[Tensor]]) -> None:
-        downs, ups, biases = zip(*weights, strict=True)
-        self.depth = len(downs)
-        self.width, self.rank = downs[0].shape
-        wider, higher = -self.width % BLOCK, -self.rank % LANES
-        factors = downs[0].new_zeros(2, self.depth, self.width + wider, self.rank + higher)
-        factors[0, :, : self.width, : self.rank] = torch.stack(downs)
-        factors[1, :, : self.width, : self.rank] = torch.stack(ups).mT
-        self.tall = factors.unflatten(2, (-1, BLOCK))
-        self.flat = self.tall.mT.contiguous()
-        self.biases = pad(torch.stack(biases), (0, wider)).view(self.depth, -1, BLOCK)
+    Args:
+        weights: In the order of `CrossSpec.shapes`.
+    """
 
-    def _scratch(self, x0: Tensor, arrays: int) -> tuple[Tensor, Tensor]:
-        """For each worker, this many arrays of panels, and two buffers to round factors to bfloat16 in."""
-        panels, block, rank = self.tall.shape[2:]
-        workers = min(torch.get_num_threads(), -(-len(x0) // block))
-        size = block * max(block, rank) // 2 if x0.dtype == torch.bfloat16 else 0
-        buffers = x0.new_empty(workers, 2, size, dtype=torch.int32)
-        return self.tall.new_empty(workers, arrays, panels, block, block), buffers
+    def __init__(self, cross: CrossSpec, weights: Sequence[Tensor], dtype: torch.dtype) -> None:
+        self.cross, self.program = cross, _program(cross, dtype == torch.bfloat16 and takes_bf16())
+        program = self.program
+        self.weights = weights[0].new_zeros(program.size)
+        for name, weight in zip(program.shapes, weights, strict=True):
+            if name in program.matrices:
+                padded = pad(weight, (0, -weight.shape[1] % LANES)) if weight.shape[1] % LANES else weight
+                program.panels(self.weights, name)[: len(weight)] = padded.unflatten(1, (-1, LANES))
+            else:
+                self.weights[program.places[name]] = weight
+        self.panels = self.weights.new_empty(program.matrix_size * (1 if program.paired else 2))
+        spare = np.empty(SQUARE, np.float32)
+        stack.fill_all_panels(
+            self.weights.numpy(), self.panels.numpy(), program.transposes, program.paired, spare
+        )
+
+    def _sweep(
+        self, lines: np.ndarray, result: Tile, x0: Tensor, grad: Tensor, projections: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The rows of the tile `result`, and each worker's sums of the weights' gradients."""
+        program, workers = self.program, min(torch.get_num_threads(), -(-len(x0) // TILE))
+        places = np.array(
+            [tile.start for tile in (program.x0, program.grad_output, result, *program.projections)]
+        )
+        out, tiles = torch.empty_like(x0), self.weights.new_zeros(workers, program.tile_size)
+        sums = self.weights.new_zeros(workers, program.size if len(grad) else 0)
+        launch(stack.sweep, lines, places, x0, grad, out, projections, self.weights, self.panels, tiles, sums)
+        return out, sums
 
     def forward(self, x0: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the projections that the backward pass needs."""
-        block, rank = self.tall.shape[3:]
-        out = torch.empty_like(x0)
-        projections = self.tall.new_empty(-(-len(x0) // block), self.depth, block, rank)
-        launch(cross.forward, x0, self.tall, self.flat, self.biases, projections, out, *self._scratch(x0, 3))
-        return out, projections
+        projections = x0.new_empty(self.cross.layers, len(x0), self.cross.rank or 0)
+        return self._sweep(self.program.forward, self.program.output, x0, x0[:0], projections)[0], projections
 
-    def backward(
-        self, x0: Tensor, projections: Tensor, grad: Tensor
-    ) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
-        """The gradients of x0, and of each layer's down, up and bias."""
-        grad_x0 = torch.empty_like(x0)
-        scratch, buffers = self._scratch(x0, self.depth + 5)
-        sums = [
-            item.new_empty(len(scratch), *item.shape) for item in (self.tall, self.biases, projections[0])
-        ]
-        weights = self.tall, self.flat, self.biases
-        launch(cross.backward, x0, grad.contiguous(), projections, *weights, grad_x0, *sums, scratch, buffers)
-        downs, ups = sums[0].sum(dim=0).flatten(2, 3)[:, :, : self.width, : self.rank]
-        biases = sums[1].sum(dim=0).flatten(1)[:, : self.width]
-        return grad_x0, list(zip(downs, ups.mT, biases, strict=True))
+    def backward(self, x0: Tensor, projections: Tensor, grad: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The gradients of x0 and of the weights."""
+        program = self.program
+        replay = (
+            program.replay[:-1] if program.replay[-1, 0] == GATE else program.replay
+        )  # No gradient needs it.
+        lines = np.vstack([replay, program.backward])
+        grad_x0, sums = self._sweep(lines, program.grad_x0, x0, grad.contiguous(), projections)
+        grads = sums.sum(dim=0)
+        return grad_x0, [program.read(grads, name) for name in program.shapes]

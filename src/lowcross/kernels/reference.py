@@ -8,7 +8,6 @@ On a GPU, the scalars of a step come as tensors.
 import torch
 from torch import Tensor
 
-from lowcross.kernels.randomness import dropout_mask
 from lowcross.schema.updates import AdamStep, RowStep
 
 
@@ -27,10 +26,15 @@ def gate_backward(grad: Tensor, x0: Tensor, term: Tensor, bias: Tensor, grad_x0:
     return torch.mul(grad, x0, out=term).sum(dim=0, dtype=bias.dtype)
 
 
-def activate(x: Tensor, bias: Tensor, dropout: float) -> Tensor:
+def dropout_mask(x: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor:
+    """For each element, 0 with a chance of `dropout`, and otherwise the factor that keeps the mean."""
+    return torch.empty_like(x).bernoulli_(1 - dropout, generator=generator).div_(1 - dropout)
+
+
+def activate(x: Tensor, bias: Tensor, dropout: float, generator: torch.Generator | None = None) -> Tensor:
     """x = dropout(relu(x + bias)), in place."""
     x.add_(bias).relu_()
-    return x.mul_(dropout_mask(x, dropout)) if dropout else x
+    return x.mul_(dropout_mask(x, dropout, generator)) if dropout else x
 
 
 def activate_backward(grad: Tensor, y: Tensor, dropout: float) -> tuple[Tensor, Tensor]:
@@ -86,17 +90,6 @@ def spread(grad: Tensor, ids: Tensor, starts: Tensor, size: int) -> Tensor:
     fields = len(starts) - 1
     by_field = grad[:, grad.shape[1] - fields * size :].reshape(len(grad), fields, size)
     return (by_field[:, field] * share[..., None]).flatten(end_dim=1)
-
-
-def attend(rows: Tensor, filled: Tensor, candidate: Tensor, weights: Tensor, epsilon: float) -> Tensor:
-    """Pool a list's (batch, slots, size) rows by a softmax of their cosines with a (batch, size) candidate.
-
-    `weights` holds the softmax's sharpness, and a direction along which the pooled cosine is added.
-    """
-    lengths = (rows.square().sum(dim=2) + epsilon) * (candidate.square().sum(dim=1, keepdim=True) + epsilon)
-    likeness = (rows * candidate[:, None]).sum(dim=2) / lengths.sqrt()
-    shares = (likeness * weights[0]).masked_fill(~filled, -1e30).softmax(dim=1)
-    return (shares[..., None] * rows).sum(dim=1) + (shares * likeness).sum(dim=1, keepdim=True) * weights[1:]
 
 
 def _between(knots: Tensor, values: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:

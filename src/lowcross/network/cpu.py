@@ -5,7 +5,7 @@ import numpy as np
 from lowcross.arrays import reuse_freed_memory
 from lowcross.jit import embedding, linear
 from lowcross.network.forward import Step
-from lowcross.network.spec import LIKENESS_EPSILON, NORM_EPSILON
+from lowcross.network.spec import NORM_EPSILON
 from lowcross.schema.layout import RowLayout
 from lowcross.threads import parallel_map
 
@@ -36,17 +36,11 @@ class CpuBackend:
 
     def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
         def attend(ids: np.ndarray, candidate: np.ndarray) -> np.ndarray:
-            rows = table.take(ids, axis=0)
-            lengths = [
-                np.einsum("...i,...i", x, x) + np.float32(LIKENESS_EPSILON)
-                for x in (rows, candidate[:, None])
-            ]
-            likeness = np.einsum("bsi,bi->bs", rows, candidate) / np.sqrt(lengths[0] * lengths[1])
-            scores = np.where(ids < 0, -np.inf, likeness * weights[0])
-            shares = np.exp(scores - scores.max(axis=1, keepdims=True))
-            shares /= shares.sum(axis=1, keepdims=True)
-            pooled = np.einsum("bs,bsi->bi", shares, rows)
-            return np.asarray(pooled + (shares * likeness).sum(axis=1, keepdims=True) * weights[1:])
+            pooled = np.empty(candidate.shape, np.float32)
+            embedding.attend(
+                table, np.ascontiguousarray(ids), np.ascontiguousarray(candidate), weights, pooled
+            )
+            return pooled
 
         return attend
 

@@ -1,14 +1,25 @@
-"""Runs `scoring.forward` on the tensors of a graph, which records the network as ONNX operators."""
+"""Runs `forward` on the tensors of a graph, which records the network as ONNX operators."""
+
+from types import SimpleNamespace
 
 import numpy as np
 
 from lowcross.graph import Graph, Value, join
-from lowcross.network.forward import Step
-from lowcross.network.spec import LIKENESS_EPSILON, NORM_EPSILON
+from lowcross.network.attention import attend
+from lowcross.network.forward import Ops, Step
+from lowcross.network.spec import NORM_EPSILON
 from lowcross.schema.layout import KNOTS, Field, RowLayout
 
+# What `attend` asks of PyTorch.
+_LIBRARY = SimpleNamespace(
+    unsqueeze=lambda x, axis: x.along("Unsqueeze", [axis]),
+    sqrt=lambda x: x.op("Sqrt"),
+    masked_fill=Value.unless,
+    softmax=lambda x, axis: x.op("Softmax", axis=axis),
+)
 
-class OnnxOps:
+
+class OnnxOps(Ops):
     """The `Ops` of one graph."""
 
     def __init__(self, graph: Graph) -> None:
@@ -31,14 +42,9 @@ class OnnxOps:
         return embed
 
     def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
-        def attend(ids: Value, candidate: Value) -> Value:
-            rows, candidate = ids.pick(self._table(table)), candidate.along("Unsqueeze", [1])
-            lengths = [(x * x).sum(2) + LIKENESS_EPSILON for x in (rows, candidate)]
-            likeness = (rows * candidate).sum(2) / (lengths[0] * lengths[1]).op("Sqrt")
-            shares = (likeness * weights[0]).unless(ids < 0, -1e30).op("Softmax", axis=1)
-            return (shares.expand() * rows).sum(1) + (shares * likeness).sum(1).expand() * weights[1:]
-
-        return attend
+        return lambda ids, candidate: attend(
+            _LIBRARY, ids.pick(self._table(table)), ids < 0, candidate, weights
+        )
 
     def _table(self, table: np.ndarray) -> Value:
         """The embedding table, which the file holds only once."""
@@ -47,9 +53,6 @@ class OnnxOps:
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         return lambda x: x.op("Gemm", weight, bias).op("Relu") if relu else x.op("Gemm", weight, bias)
-
-    def cross(self, weight: np.ndarray, bias: np.ndarray) -> Step:
-        return lambda x0, h, x: x0 * h.op("Gemm", weight, bias) + x
 
     def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
         return lambda x: x.op("LayerNormalization", gain, bias, epsilon=NORM_EPSILON)

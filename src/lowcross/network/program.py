@@ -1,31 +1,24 @@
-"""Writes a network as the two programs that `jit.tile` runs, forwards and backwards.
+"""Writes a list of operations as the two programs that `jit.tile` runs, forwards and backwards.
 
 Each method below adds a layer's forward instructions at once, and leaves a function that adds its backward
 ones. Those are called in reverse order at the end, as autograd would call them on every step.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowcross.arrays import Arrays
 from lowcross.jit import tile as op
 from lowcross.jit.product import LANES
-from lowcross.jit.step import SQUARE, Network
-from lowcross.jit.tile import SKEW, TILE
-from lowcross.network.spec import CURVES, POSITION, POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec
-from lowcross.schema.settings import BaseSettings
+from lowcross.jit.tile import SKEW, SQUARE, TILE
+from lowcross.network import blocks
+from lowcross.network.operations import Declined, Operation, follow
 
 DROPOUT_SALT = 0x2545F491  # sets the masks of successive layers apart
-
-
-def has_program(settings: BaseSettings[Any]) -> bool:
-    """Whether the instructions suffice for this network. BatchNorm, for one, needs all rows at once."""
-    batch_norm = settings.norm in ("batch", "both") or settings.input_norm or settings.tower_norm
-    known = settings.model in ("lowrank", "full", "mlp", "lr")
-    return known and not (batch_norm or settings.cross_dropout or settings.attend)
 
 
 def _padded(size: int, unit: int = LANES) -> int:
@@ -42,136 +35,129 @@ class Tile:
     pairs: dict[int, "Tile"] = field(default_factory=dict)  # its copies in bfloat16
 
 
+class _Matrix(NamedTuple):
+    start: int
+    inputs: int  # with padding, as are the outputs
+    outputs: int
+    transposed: bool  # whether the weight's own shape is (outputs, inputs)
+
+
 class Program:
-    """A network's instructions, and the place of each of its dense weights.
+    """The instructions of some operations, and the place of each dense weight in one flat array.
+
+    Whoever runs it fills the tile `x0`, which is this wide, and the gradient of the tile `output`.
+    It raises `Declined` for what the instructions cannot do. BatchNorm, for one, needs all rows at once.
+
+    Args:
+        paired: Whether products are in bfloat16.
 
     Attributes:
-        places: For each weight, an array of its own shape that holds its elements' places in a flat array.
+        replay: `forward`, for one who has kept the cross layers' `projections` and fills them again.
+        transposes: For each square of the matrices, the place of its transpose among the squares.
     """
 
-    def __init__(self, spec: NetworkSpec, paired: bool, clip: float) -> None:
-        self._shapes, self._paired = spec.shapes(), paired
-        self.places: Arrays = {}
+    def __init__(self, operations: Sequence[Operation], width: int, paired: bool) -> None:
+        self.paired, self.shapes, matrices = paired, blocks.Shapes(), []
+        for name, block, _ in operations:
+            self.shapes |= block.shapes(name)
+            if isinstance(block, blocks.Layers):
+                matrices += [shape for shape in block.shapes(name).values() if len(shape) == 2]
+        # The matrices come first among the weights, and then everything else.
+        self.matrix_size = self.size = sum(_padded(rows) * _padded(columns) for rows, columns in matrices)
+        self.matrices: dict[str, _Matrix] = {}
+        self.places: dict[str, Any] = {}  # of the other weights, each as a slice or an index
+        self.projections: list[Tile] = []
         self._lines: list[list[int]] = []
+        self._projecting: set[int] = set()  # the lines that make the projections
         self._backward: list[Callable[[], None]] = []
         self._transposes: list[int] = []
         self.tile_size = SQUARE  # The first square is spare room for transposing.
-        # The matrices come first among the weights, and then everything else.
-        matrices = (
-            shape for name, shape in self._shapes.items() if name.startswith("branches.") and len(shape) == 2
-        )
-        self.matrix_size = self.size = sum(_padded(rows) * _padded(columns) for rows, columns in matrices)
 
-        x0, logits = self._tile(spec.width), self._reserve(len(spec.branches) * TILE * spec.outputs)
-        heads = []
-        for index, branch in enumerate(spec.branches):
-            x = x0
-            for prefix, block in spec.blocks(branch):
-                if isinstance(block, TowerSpec):
-                    x = self._tower(x, prefix, block)
-                elif isinstance(block, CrossSpec):
-                    x = self._cross(x, prefix, block)
-            head = self._head(x, logits + index * TILE * spec.outputs, spec.outputs)
-            heads.append(head[:, : spec.output_width(branch)])
-        self.places["head.weight"] = np.hstack(heads)
-        forward, self._lines = np.array(self._lines), []
+        self.x0 = self._tile(width)
+        steps = [partial(self._write, name, block) for name, block, _ in operations]
+        self.output = follow(operations, steps, x0=self.x0, ids=None, values=None, positions=None)
+        self.forward, self._lines = np.array(self._lines), []
+        self.replay = np.delete(self.forward, sorted(self._projecting), axis=0)
+        self.grad_output = self._gradient(self.output)[0]
         for add_instructions in reversed(self._backward):
             add_instructions()
-        layout = spec.layout
-        self.network = Network(
-            forward,
-            np.array(self._lines),
-            starts=np.array(layout.slot_starts),
-            offsets=np.array(layout.curve_offsets(spec.embedding_size), np.int64),
-            transposes=np.array(self._transposes, np.int64),
-            dense=layout.dense,
-            stride=x0.width | SKEW,
-            x0=x0.start,
-            grad_x0=self._gradient(x0)[0].start,
-            logits=logits,
-            branches=len(spec.branches),
-            bias=self._vectors("head.bias"),
-            position=self._vectors(POSITION) if spec.positions else -1,
-            curve_steps=self._vectors(CURVES),
-            curve_scale=float(spec.curve_scale),
-            position_scale=POSITION_SCALE,
-            clip=float(clip),
-            paired=paired,
-        )
-        self.size = _padded(self.size, SQUARE)
+        self.backward, self.grad_x0 = np.array(self._lines), self._gradient(self.x0)[0]
+        self.transposes, self.size = np.array(self._transposes, np.int64), _padded(self.size, SQUARE)
 
-    # Memory
+    def panels(self, flat: Any, name: str) -> Any:
+        """A padded matrix as a view of a flat array or tensor: (inputs, panels, LANES outputs)."""
+        start, inputs, outputs, _ = self.matrices[name]
+        return flat[start : start + inputs * outputs].reshape(-1, inputs, LANES).swapaxes(0, 1)
 
-    def _reserve(self, size: int) -> int:
-        start, self.tile_size = self.tile_size, self.tile_size + _padded(size)
-        return start
+    def read(self, flat: Any, name: str) -> Any:
+        """One weight's part of a flat array or tensor, in the weight's own shape."""
+        if name in self.places:
+            return flat[self.places[name]].reshape(self.shapes[name])
+        (_, inputs, outputs, transposed), (rows, columns) = self.matrices[name], self.shapes[name]
+        matrix = self.panels(flat, name).reshape(inputs, outputs)
+        return (matrix.T if transposed else matrix)[:rows, :columns]
 
-    def _tile(self, width: int) -> Tile:
-        return Tile(self._reserve(TILE * (_padded(width) | SKEW)), _padded(width))
+    # Blocks
 
-    def _gradient(self, x: Tile) -> tuple[Tile, bool]:
-        """The tile of x's gradient, and whether an instruction has written to it already."""
-        written, x.grad = x.grad is not None, x.grad or self._tile(x.width)
-        return x.grad, written
+    def _write(self, name: str, block: blocks.Block, *inputs: Tile) -> Tile:
+        match block:
+            case blocks.EmbeddingSpec(attended=()):  # `jit.step` makes x0 itself.
+                self._vectors(f"{name}.steps")
+                return self.x0
+            case blocks.CrossSpec(batch_norm=False, dropout=0):
+                return self._cross(name, block, *inputs)
+            case blocks.TowerSpec(batch_norm=False):
+                return self._tower(name, block, *inputs)
+            case blocks.HeadSpec():
+                return self._head(name, block, inputs)
+            case blocks.PositionSpec():  # `jit.step` adds this term and the head's bias, within the loss.
+                self._vectors(name)
+                return inputs[0]
+        raise Declined(name)
 
-    def _vectors(self, *names: str) -> int:
-        """Place some weights one after another, and return where they begin."""
-        start = self.size
-        for name in names:
-            count = int(np.prod(self._shapes[name]))
-            self.places[name] = np.arange(self.size, self.size + count).reshape(self._shapes[name])
-            self.size += count
-        self.size = _padded(self.size)
-        return start
+    def _cross(self, prefix: str, cross: blocks.CrossSpec, x0: Tile) -> Tile:
+        x = x0
+        for layer in (f"{prefix}.layers.{index}" for index in range(cross.layers)):
+            if cross.rank:
+                first_line = len(self._lines)
+                self.projections.append(self._linear(x, f"{layer}.down"))
+                self._projecting.update(range(first_line, len(self._lines)))
+                term = self._linear(self.projections[-1], f"{layer}.up")
+            else:
+                term = self._linear(x, f"{layer}.weight")
+            x = self._gate(x0, term, f"{layer}.bias", x)
+            if cross.layer_norm:
+                x = self._normalise(x, f"{layer}.layer_norm", cross.width)
+        return x
 
-    def _matrix(self, name: str, transposed: bool) -> tuple[int, int]:
-        """Place a matrix as panels of LANES outputs. Returns where it begins, and its padded outputs."""
-        inputs, outputs = self._shapes[name][:: -1 if transposed else 1]
-        start = SQUARE * len(self._transposes)
-        down = _padded(inputs) // LANES
-        across = _padded(outputs) // LANES
-        panels = start + np.arange(across * down * SQUARE).reshape(across, down * LANES, LANES)
-        places = np.hstack(list(panels))[:inputs, :outputs]
-        self.places[name] = places.T if transposed else places
-        self._transposes += (
-            (start // SQUARE + np.arange(down * across).reshape(down, across).T).ravel().tolist()
-        )
-        return start, across * LANES
+    def _tower(self, prefix: str, tower: blocks.TowerSpec, x: Tile) -> Tile:
+        for index, dropout in enumerate(tower.dropouts):
+            x = self._linear(x, f"{prefix}.layers.{index}.weight", transposed=True)
+            x = self._activate(x, f"{prefix}.layers.{index}.bias", dropout, index)
+        return x
 
-    # Instructions
-
-    def _emit(self, kind: int, n: int, m: int, *operands: Tile | int, weight: int = 0) -> None:
-        places = [item.start if isinstance(item, Tile) else item for item in operands]
-        self._lines.append([kind, n, m, *places, *[0] * (4 - len(places)), weight])
-
-    def _rounded(self, x: Tile, kind: int) -> Tile:
-        """x in pairs of bfloat16. Each such copy is made once."""
-        if kind not in x.pairs:
-            width, rows = (x.width // 2, TILE) if kind == op.PAIR_COLUMNS else (x.width, TILE // 2)
-            x.pairs[kind] = Tile(self._reserve(rows * (width | SKEW)), width)
-            self._emit(kind, x.width, 0, x, x.pairs[kind])
-        return x.pairs[kind]
-
-    def _product(self, x: Tile, panels: int, out: Tile, add: bool) -> None:
-        if self._paired:
-            x, panels = self._rounded(x, op.PAIR_COLUMNS), panels // 2
-        self._emit(
-            op.PAIRED_PRODUCT if self._paired else op.PRODUCT, x.width, out.width, x, out, add, weight=panels
-        )
+    def _head(self, prefix: str, head: blocks.HeadSpec, inputs: Sequence[Tile]) -> Tile:
+        """The logits have no padding. Whoever runs this clears them first, and puts their gradient there."""
+        logits = Tile(self._reserve(TILE * head.outputs), head.outputs)
+        logits.grad = logits
+        parts = [self._add_dots(x, logits)[:, :width] for x, width in zip(inputs, head.widths, strict=True)]
+        self.places[f"{prefix}.weight"] = np.hstack(parts)
+        self._vectors(f"{prefix}.bias")
+        return logits
 
     # Layers
 
     def _linear(self, x: Tile, name: str, transposed: bool = False) -> Tile:
         """x·weight"""
-        weight, outputs = self._matrix(name, transposed)
+        weight, _, outputs, _ = self._matrix(name, transposed)
         out = self._tile(outputs)
         self._product(x, weight, out, add=False)
 
         def backward() -> None:
             assert out.grad
-            factors = [self._rounded(own, op.PAIR_ROWS) if self._paired else own for own in (x, out.grad)]
+            factors = [self._rounded(tile, op.PAIR_ROWS) if self.paired else tile for tile in (x, out.grad)]
             self._emit(
-                op.PAIRED_OUTER if self._paired else op.OUTER, x.width, outputs, *factors, weight=weight
+                op.PAIRED_OUTER if self.paired else op.OUTER, x.width, outputs, *factors, weight=weight
             )
             self._product(out.grad, self.matrix_size + weight, *self._gradient(x))
 
@@ -195,9 +181,8 @@ class Program:
         def backward() -> None:
             assert out.grad
             grad_x0, written = self._gradient(x0)
-            if not written:
-                self._emit(op.CLEAR, x.width, 0, grad_x0)
-            self._emit(op.GATE_BACKWARD, x.width, x is x0, out.grad, x0, term, grad_x0, weight=bias)
+            flags = op.ADDING * written + op.FIRST_LAYER * (x is x0)
+            self._emit(op.GATE_BACKWARD, x.width, flags, out.grad, x0, term, grad_x0, weight=bias)
             term.grad = Tile(term.start, term.width)
             if x is not x0:  # The residual hands the gradient on as it is.
                 x.grad = Tile(out.grad.start, x.width)
@@ -208,8 +193,7 @@ class Program:
     def _normalise(self, x: Tile, prefix: str, width: int) -> Tile:
         """LayerNorm(x)"""
         affine = self._vectors(f"{prefix}.weight", f"{prefix}.bias")
-        out = self._tile(width)
-        scales = self._reserve(TILE)
+        out, scales = self._tile(width), self._reserve(TILE)
         self._emit(op.NORMALISE, x.width, width, out, x, scales, weight=affine)
 
         def backward() -> None:
@@ -220,32 +204,66 @@ class Program:
         self._backward.append(backward)
         return out
 
-    def _head(self, x: Tile, logits: int, labels: int) -> np.ndarray:
-        """Write a branch's share of the logits, and return the places of its part of the head."""
-        weight, self.size = self.size, self.size + labels * x.width
-        self._emit(op.HEAD, x.width, labels, x, logits, weight=weight)
+    def _add_dots(self, x: Tile, logits: Tile) -> np.ndarray:
+        """logits += x·weight.T. Returns the places of the weight's elements."""
+        weight, labels = self.size, logits.width
+        self.size += labels * x.width
+        self._emit(op.DOTS, x.width, labels, x, logits, weight=weight)
         self._backward.append(
             lambda: self._emit(
-                op.HEAD_BACKWARD, x.width, labels, x, logits, *self._gradient(x), weight=weight
+                op.DOTS_BACKWARD, x.width, labels, x, logits, *self._gradient(x), weight=weight
             )
         )
         return np.arange(weight, self.size).reshape(labels, x.width)
 
-    def _tower(self, x: Tile, prefix: str, tower: TowerSpec) -> Tile:
-        for index in range(len(tower.sizes)):
-            x = self._linear(x, f"{prefix}.layers.{index}.weight", transposed=True)
-            dropout = tower.dropout if index + 1 < len(tower.sizes) else 0.0
-            x = self._activate(x, f"{prefix}.layers.{index}.bias", dropout, index)
-        return x
+    # Instructions
 
-    def _cross(self, x0: Tile, prefix: str, cross: CrossSpec) -> Tile:
-        x = x0
-        for layer in (f"{prefix}.layers.{index}" for index in range(cross.layers)):
-            if cross.rank:
-                term = self._linear(self._linear(x, f"{layer}.down"), f"{layer}.up")
-            else:
-                term = self._linear(x, f"{layer}.weight")
-            x = self._gate(x0, term, f"{layer}.bias", x)
-            if cross.layer_norm:
-                x = self._normalise(x, f"{layer}.layer_norm", cross.width)
-        return x
+    def _emit(self, kind: int, n: int, m: int, *operands: Tile | int, weight: int = 0) -> None:
+        places = [item.start if isinstance(item, Tile) else item for item in operands]
+        self._lines.append([kind, n, m, *places, *[0] * (4 - len(places)), weight])
+
+    def _rounded(self, x: Tile, kind: int) -> Tile:
+        """x in pairs of bfloat16. Each such copy is made once."""
+        if kind not in x.pairs:
+            width, rows = (x.width // 2, TILE) if kind == op.PAIR_COLUMNS else (x.width, TILE // 2)
+            x.pairs[kind] = Tile(self._reserve(rows * (width | SKEW)), width)
+            self._emit(kind, x.width, 0, x, x.pairs[kind])
+        return x.pairs[kind]
+
+    def _product(self, x: Tile, panels: int, out: Tile, add: bool) -> None:
+        if self.paired:
+            x, panels = self._rounded(x, op.PAIR_COLUMNS), panels // 2
+        kind = op.PAIRED_PRODUCT if self.paired else op.PRODUCT
+        self._emit(kind, x.width, out.width, x, out, add, weight=panels)
+
+    # Memory
+
+    def _reserve(self, size: int) -> int:
+        start, self.tile_size = self.tile_size, self.tile_size + _padded(size)
+        return start
+
+    def _tile(self, width: int) -> Tile:
+        return Tile(self._reserve(TILE * (_padded(width) | SKEW)), _padded(width))
+
+    def _gradient(self, x: Tile) -> tuple[Tile, bool]:
+        """The tile of x's gradient, and whether an instruction has written to it already."""
+        written, x.grad = x.grad is not None, x.grad or self._tile(x.width)
+        return x.grad, written
+
+    def _vectors(self, *names: str) -> int:
+        """Place some weights one after another, and return where they begin."""
+        start = self.size
+        for name in names:
+            self.places[name] = slice(self.size, self.size + math.prod(self.shapes[name]))
+            self.size = self.places[name].stop
+        self.size = _padded(self.size)
+        return start
+
+    def _matrix(self, name: str, transposed: bool) -> _Matrix:
+        """Place a matrix as panels of LANES outputs."""
+        inputs, outputs = map(_padded, self.shapes[name][:: -1 if transposed else 1])
+        first = len(self._transposes)
+        squares = first + np.arange(inputs * outputs // SQUARE).reshape(inputs // LANES, -1)
+        self._transposes += squares.T.ravel().tolist()
+        self.matrices[name] = _Matrix(first * SQUARE, inputs, outputs, transposed)
+        return self.matrices[name]

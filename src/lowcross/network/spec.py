@@ -1,13 +1,26 @@
 """Describes a network without its weights. Training, scoring and export are all built from this."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
 
 from lowcross.errors import InputError
-from lowcross.schema.layout import KNOTS, RowLayout
+from lowcross.network.blocks import (
+    Attended,
+    BatchNormSpec,
+    Block,
+    CrossSpec,
+    EmbeddingSpec,
+    HeadSpec,
+    Layers,
+    PairwiseSpec,
+    PositionSpec,
+    Shapes,
+    TowerSpec,
+    VectorCrossSpec,
+)
+from lowcross.network.operations import Operation
+from lowcross.schema.layout import RowLayout
 from lowcross.schema.settings import ResolvedSettings
 
 CROSS_MODELS = ("lowrank", "full", "vector")
@@ -15,10 +28,8 @@ TABLE, CURVES = "embeddings.table", "embeddings.steps"
 ATTENTION, WHITENING = "embeddings.attention", "embeddings.whitening"
 POSITION, POSITION_SCALE = "position", 10.0  # The factor lets those terms learn before other weights can.
 NORM_EPSILON = 1e-5  # PyTorch's default, with which the norms are trained
-LIKENESS_EPSILON = 1e-3  # is added to an embedding's squared length, before a cosine is taken
 
 Rank = int | Literal["auto", "sqrt"] | None
-Shapes = dict[str, tuple[int, ...]]  # the shape of each weight, by its name in the model folder
 
 
 def choose_rank(rank: Rank, width: int) -> int | None:
@@ -34,134 +45,59 @@ def choose_rank(rank: Rank, width: int) -> int | None:
     raise ValueError(f"rank must be a positive integer, 'auto', 'sqrt' or None, not {rank!r}")
 
 
-def _vectors(prefix: str, width: int, *names: str) -> Shapes:
-    return {f"{prefix}.{name}": (width,) for name in names}
-
-
-def _batch_norm(prefix: str, width: int, *parameters: str) -> Shapes:
-    statistics = _vectors(prefix, width, *parameters, "running_mean", "running_var")
-    return statistics | {f"{prefix}.num_batches_tracked": ()}
-
-
-@dataclass(frozen=True)
-class CrossSpec:
-    """A stack of DCN-V2 cross layers. The attributes are the arguments of `lowcross.nn.CrossNet`."""
-
-    width: int
-    layers: int
-    rank: int | None
-    norm: str | None
-    batch_norm_after: bool
-    dropout: float
-    init_scale: float
-
-    @property
-    def batch_norm(self) -> bool:
-        return self.norm in ("batch", "both")
-
-    @property
-    def layer_norm(self) -> bool:
-        return self.norm in ("layer", "both")
-
-    def shapes(self, prefix: str) -> Shapes:
-        width, rank, shapes = self.width, self.rank, Shapes()
-        for layer in (f"{prefix}.layers.{index}" for index in range(self.layers)):
-            factors = {"down": (width, rank), "up": (rank, width)} if rank else {"weight": (width, width)}
-            shapes |= {f"{layer}.{name}": shape for name, shape in factors.items()}
-            shapes |= _vectors(layer, width, "bias")
-            if self.batch_norm:
-                shapes |= _batch_norm(f"{layer}.batch_norm", width, "weight", "bias")
-            if self.layer_norm:
-                shapes |= _vectors(f"{layer}.layer_norm", width, "weight", "bias")
-        return shapes
-
-
-@dataclass(frozen=True)
-class VectorCrossSpec:
-    """A stack of the cross layers of 2017, each with one vector of weights."""
-
-    width: int
-    layers: int
-    init_scale: float
-
-    def shapes(self, prefix: str) -> Shapes:
-        return {f"{prefix}.{name}": (self.layers, self.width) for name in ("weight", "bias")}
-
-
-@dataclass(frozen=True)
-class TowerSpec:
-    """Linear layers with ReLU."""
-
-    width: int
-    sizes: tuple[int, ...]
-    dropout: float
-    batch_norm: bool
-
-    def shapes(self, prefix: str) -> Shapes:
-        shapes = Shapes()
-        for index, (inputs, size) in enumerate(zip((self.width, *self.sizes), self.sizes, strict=False)):
-            layer = f"{prefix}.layers.{index}"
-            shapes |= {f"{layer}.weight": (size, inputs), f"{layer}.bias": (size,)}
-            if self.batch_norm:
-                shapes |= _batch_norm(f"{prefix}.norms.{index}", size)
-        return shapes
-
-
-Block = CrossSpec | VectorCrossSpec | TowerSpec
-
-
 class NetworkSpec:
-    """The embeddings make x0, each branch passes it through its blocks, and one head reads all branches."""
+    """The embeddings make x0, each branch passes it through its blocks, and one head reads all branches.
+
+    Attributes:
+        operations: That wiring as a list, which is all that a backend knows of it.
+    """
 
     def __init__(
         self, settings: ResolvedSettings, layout: RowLayout, outputs: int = 1, positions: int = 0
     ) -> None:
-        self.outputs, self.positions = outputs, positions  # how many labels, and how many codes of --position
-        self.layout, self.curve_scale, self.input_norm = layout, settings.curve_scale, settings.input_norm
-        self.embedding_size = 1 if settings.model == "lr" else settings.embedding_size
-        self.width = layout.width(self.embedding_size)
-        self.whitened = len(layout.scaled) if settings.whiten else 0  # how many numbers are decorrelated
-        self.pairwise = settings.model in ("fm", "deepfm")  # whether it adds a factorisation machine's term
+        self.layout, self.outputs = layout, outputs
+        self.positions = positions  # how many codes --position has
+        self.embedding_size = size = 1 if settings.model == "lr" else settings.embedding_size
+        self.width = layout.width(size)
+        whitened = len(layout.scaled) if settings.whiten else 0
+        attended = _attended(settings.attend, layout, size)
+        self.embeddings = EmbeddingSpec(layout, size, settings.curve_scale, whitened, attended)
         self.branches = _branches(settings, self.width)
-        fields = {item.name: item for item in layout.embedded}
-        pairs = (pair.split("=") for pair in settings.attend)
-        # Each list that is weighed by attention, with the field that its values are likened to.
-        self.attended = [(fields[a], fields[b]) for a, b in pairs if a in fields and b in fields]
+        self.operations: list[Operation] = []
 
-    def blocks(self, branch: str) -> Iterator[tuple[str, Block]]:
-        """The blocks of a branch in order, each with the prefix of its weights' names."""
-        blocks = self.branches[branch]
+        x0 = self._add("embeddings", self.embeddings, "ids", "values")
+        if settings.input_norm:
+            x0 = self._add("input_norm", BatchNormSpec(self.width), x0)
+        ends, widths = zip(*(self._add_branch(name, x0) for name in self.branches), strict=True)
+        logits = self._add("head", HeadSpec(widths, outputs), *ends)
+        if settings.model in ("fm", "deepfm"):
+            logits = self._add("pairwise", PairwiseSpec(layout, size, outputs), logits, x0)
+        if positions:
+            self._add(POSITION, PositionSpec(positions, outputs), logits, "positions")
+
+    def _add(self, name: str, block: Block, *inputs: str) -> str:
+        self.operations.append(Operation(name, block, inputs))
+        return name
+
+    def _add_branch(self, branch: str, x: str) -> tuple[str, int]:
+        """Returns the name and the width of the branch's output."""
+        blocks, width = self.branches[branch], self.width
         for index, block in enumerate(blocks):
-            yield f"branches.{branch}" + (f".{index}" if len(blocks) > 1 else ""), block
-
-    def output_width(self, branch: str) -> int:
-        """How many values the head reads from a branch."""
-        towers = [block for block in self.branches[branch] if isinstance(block, TowerSpec)]
-        return towers[-1].sizes[-1] if towers else self.width
+            x = self._add(f"branches.{branch}" + (f".{index}" if len(blocks) > 1 else ""), block, x)
+            width = block.sizes[-1] if isinstance(block, TowerSpec) else width
+        return x, width
 
     def cross_stack(self) -> tuple[str, CrossSpec | VectorCrossSpec] | tuple[None, None]:
         """The cross stack with its prefix, if there is one."""
-        blocks = (pair for branch in self.branches for pair in self.blocks(branch))
-        return next(((name, b) for name, b in blocks if not isinstance(b, TowerSpec)), (None, None))
+        for name, block, _ in self.operations:
+            if isinstance(block, CrossSpec | VectorCrossSpec):
+                return name, block
+        return None, None
 
     def shapes(self) -> Shapes:
         """Every array that a trained model stores. A checkpoint holds the learned ones in this order."""
-        shapes: Shapes = {POSITION: (self.positions, self.outputs)} if self.positions else {}
-        shapes[TABLE] = (self.layout.table_rows, self.embedding_size)
-        shapes[CURVES] = (len(self.layout.curves), KNOTS, self.embedding_size)
-        if self.whitened:
-            shapes[WHITENING] = (self.whitened, self.whitened)
-        if self.attended:
-            shapes[ATTENTION] = (len(self.attended), 1 + self.embedding_size)
-        if self.pairwise:
-            shapes["pairwise"] = (self.outputs,)
-        if self.input_norm:
-            shapes |= _batch_norm("input_norm", self.width, "weight", "bias")
-        for branch in self.branches:
-            for prefix, block in self.blocks(branch):
-                shapes |= block.shapes(prefix)
-        inputs = sum(map(self.output_width, self.branches))
-        return shapes | {"head.weight": (self.outputs, inputs), "head.bias": (self.outputs,)}
+        ordered = sorted(self.operations, key=lambda operation: operation.name != POSITION)
+        return {key: shape for name, block, _ in ordered for key, shape in block.shapes(name).items()}
 
     def learned_shapes(self) -> Shapes:
         """The arrays that gradients move."""
@@ -174,7 +110,21 @@ class NetworkSpec:
         return sum(sizes.values()), sizes[TABLE] + sizes[CURVES]
 
 
-def _branches(settings: ResolvedSettings, width: int) -> dict[str, tuple[Block, ...]]:
+def _attended(pairs: tuple[str, ...], layout: RowLayout, size: int) -> tuple[Attended, ...]:
+    """Where the fields of each `list=candidate` lie, if the layout has both."""
+    fields, attended = {item.name: item for item in layout.embedded}, []
+    for names in (pair.split("=") for pair in pairs):
+        if fields.keys() >= set(names):
+            slots, candidate_slots = (layout.slots(fields[name]) for name in names)
+            ends = [layout.x0_columns(fields[name], size)[-1] + 1 for name in names]
+            columns, candidate_columns = (slice(end - size, end) for end in ends)
+            attended.append(
+                Attended(slice(slots.start, slots.stop), columns, candidate_slots[0], candidate_columns)
+            )
+    return tuple(attended)
+
+
+def _branches(settings: ResolvedSettings, width: int) -> dict[str, tuple[Layers, ...]]:
     tower = TowerSpec(width, settings.tower, settings.dropout, settings.tower_norm)
     if settings.model in ("lr", "fm"):
         return {"linear": ()}
@@ -193,7 +143,7 @@ def _branches(settings: ResolvedSettings, width: int) -> dict[str, tuple[Block, 
     return {"cross": (_cross(settings, width),), "tower": (tower,)}
 
 
-def _cross(settings: ResolvedSettings, width: int) -> Block:
+def _cross(settings: ResolvedSettings, width: int) -> Layers:
     if settings.model == "vector":
         return VectorCrossSpec(width, settings.cross_layers, settings.init_scale)
     return CrossSpec(

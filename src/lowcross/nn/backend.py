@@ -1,20 +1,18 @@
-"""Runs `scoring.forward` in PyTorch, which is how a model scores on a GPU."""
-
-from collections.abc import Callable
+"""Runs `network.forward` in PyTorch, which is how a model scores on a GPU."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lowcross.kernels import reference
-from lowcross.network.spec import LIKENESS_EPSILON
+from lowcross.network.attention import attend
+from lowcross.network.forward import Ops, Step
 from lowcross.schema.layout import RowLayout
 
-Step = Callable[..., Tensor]
 BATCH_BYTES = 4 << 20  # of encoded rows in one pass; x0 takes about ten times as much
 
 
-class TorchBackend:
+class TorchBackend(Ops):
     """The `Ops` of tensors on one device."""
 
     def __init__(self, device: str) -> None:
@@ -37,16 +35,12 @@ class TorchBackend:
         return embed
 
     def attention(self, table: np.ndarray, weights: np.ndarray) -> Step:
-        rows, own = self.constant(table), self.constant(weights)
-        return lambda ids, candidate: reference.attend(rows[ids], ids >= 0, candidate, own, LIKENESS_EPSILON)
+        rows, learned = self.constant(table), self.constant(weights)
+        return lambda ids, candidate: attend(torch, rows[ids], ids < 0, candidate, learned)
 
     def linear(self, weight: np.ndarray, bias: np.ndarray, relu: bool = False) -> Step:
         matrix, shift = self.constant(weight), self.constant(bias)
         return lambda x: torch.addmm(shift, x, matrix).relu_() if relu else torch.addmm(shift, x, matrix)
-
-    def cross(self, weight: np.ndarray, bias: np.ndarray) -> Step:
-        term = self.linear(weight, bias)
-        return lambda x0, h, x: torch.addcmul(x, x0, term(h))
 
     def layer_norm(self, gain: np.ndarray, bias: np.ndarray) -> Step:
         scale, shift = self.constant(gain), self.constant(bias)

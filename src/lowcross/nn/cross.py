@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowcross.network.spec import Rank, choose_rank
-from lowcross.nn.layouts import own_layout
+from lowcross.nn.layouts import as_crossnet
 from lowcross.nn.lean import lean_cross
 from lowcross.nn.norm import BatchNorm
 from lowcross.nn.tiled import LayerWeights
@@ -71,8 +71,8 @@ class CrossLayer(nn.Module):
     def has_lean_path(self) -> bool:
         """Whether `lean_cross` computes this layer. It knows only the layer's own norms, and runs no hook."""
         dropping = self.dropout.training and self.dropout.p > 0
-        own_norm = self.batch_norm is None or type(self.batch_norm) is BatchNorm
-        plain = own_norm and not self.norm_after and not dropping
+        known_norm = self.batch_norm is None or type(self.batch_norm) is BatchNorm
+        plain = known_norm and not self.norm_after and not dropping
         return self.low_rank and plain and not has_hooks(self)
 
     def lean_weights(self) -> LayerWeights:
@@ -154,7 +154,7 @@ class CrossNet(nn.Module):
         It reads TorchRec's `LowRankCrossNet` and `CrossNet`, FuxiCTR's `CrossNetV2`, DeepCTR-Torch's
         `CrossNet` in matrix form, and its own state dict, for which BatchNorm is taken to be on the term.
         """
-        state = own_layout(state)
+        state = as_crossnet(state)
         if "layers.0.bias" not in state:
             raise ValueError(f"the state dict has no first cross layer, only the keys {list(state)}")
         bias, down = state["layers.0.bias"], state.get("layers.0.down")

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowcross.kernels import backend_for, reference
-from lowcross.network.spec import LIKENESS_EPSILON, NetworkSpec
+from lowcross.kernels import backend_for
+from lowcross.network.attention import attend
+from lowcross.network.blocks import EmbeddingSpec
 from lowcross.schema.layout import KNOTS
 
 
@@ -21,33 +22,27 @@ class Embeddings(nn.Module):
     offsets: Tensor
     whitening: Tensor | None  # a fixed matrix that decorrelates the scaled numbers
 
-    def __init__(self, spec: NetworkSpec) -> None:
+    def __init__(self, block: EmbeddingSpec) -> None:
         super().__init__()
-        layout, size = spec.layout, spec.embedding_size
-        self.dense, self.size, self.width = layout.dense, size, spec.width
-        self.curve_scale = spec.curve_scale
-        self.register_buffer("whitening", torch.eye(spec.whitened) if spec.whitened else None)
+        layout, size = block.layout, block.size
+        self.dense, self.size, self.width = layout.dense, size, layout.width(size)
+        self.curve_scale, self.attended = block.curve_scale, block.attended
+        self.register_buffer("whitening", torch.eye(block.whitened) if block.whitened else None)
         self.table = nn.Parameter(torch.empty(layout.table_rows, size))
         # A curve is stored as the steps between its knots, so a gradient moves all later knots together.
         self.steps = nn.Parameter(torch.empty(len(layout.curves), KNOTS, size))
         offsets = torch.tensor(layout.curve_offsets(size), dtype=torch.long)
         self.register_buffer("starts", torch.tensor(layout.slot_starts), persistent=False)
         self.register_buffer("offsets", offsets, persistent=False)
-        # For each list with attention: its slots, its columns in x0, and its candidate's slot.
-        self.attended = [
-            (layout.slots(a), layout.x0_columns(a, size), layout.slots(b)[0]) for a, b in spec.attended
-        ]
         if self.attended:
             self.attention = nn.Parameter(torch.empty(len(self.attended), 1 + size))
 
     def _attend(self, index: int, ids: Tensor, table_scale: float) -> tuple[Tensor, Tensor, Tensor]:
         """One list's pooled rows, and the list's and the candidate's rows that autograd traces them to."""
-        slots, _, slot = self.attended[index]
-        listed = ids[:, slots.start : slots.stop]
+        listed, slot = ids[:, self.attended[index].slots], self.attended[index].candidate_slot
         rows = (self.table.data[listed] * table_scale).requires_grad_()
         candidate = (self.table.data[ids[:, slot]] * table_scale).requires_grad_()
-        pooled = reference.attend(rows, listed >= 0, candidate, self.attention[index], LIKENESS_EPSILON)
-        return pooled, rows, candidate
+        return attend(torch, rows, listed < 0, candidate, self.attention[index]), rows, candidate
 
     @torch.no_grad()
     def forward(self, ids: Tensor, values: Tensor, dtype: torch.dtype, table_scale: float = 1.0) -> Tensor:
@@ -59,8 +54,8 @@ class Embeddings(nn.Module):
         backend_for(x0).gather(self.table, table_scale, ids, self.starts, values, self.dense, x0)
         if len(self.steps):
             backend_for(x0).add_curves(self.steps.cumsum(dim=1) * self.curve_scale, values, self.offsets, x0)
-        for index, (_, columns, _) in enumerate(self.attended):
-            x0[:, columns] = self._attend(index, ids, table_scale)[0]
+        for index, attended in enumerate(self.attended):
+            x0[:, attended.columns] = self._attend(index, ids, table_scale)[0]
         return x0.to(dtype)
 
     def backward(
@@ -75,10 +70,10 @@ class Embeddings(nn.Module):
             backend.curves_backward(grad, values, self.offsets, grad_knots)
             self.steps.grad += (grad_knots * self.curve_scale).flip(1).cumsum(dim=1).flip(1)
         grads = backend.spread(grad, ids, self.starts, self.size)
-        for index, (slots, columns, slot) in enumerate(self.attended):
+        for index, (slots, columns, slot, _) in enumerate(self.attended):
             pooled, rows, candidate = self._attend(index, ids, table_scale)
             pooled.backward(grad[:, columns])
             by_slot: Any = grads.view(*ids.shape, self.size)
-            by_slot[:, slots.start : slots.stop] = rows.grad
+            by_slot[:, slots] = rows.grad
             by_slot[:, slot] += candidate.grad
         return ids.flatten(), grads

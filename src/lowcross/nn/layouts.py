@@ -17,7 +17,7 @@ _KEYS: list[tuple[str, str, Callable[[Tensor], Tensor]]] = [
 _KNOWN = "TorchRec's LowRankCrossNet and CrossNet, FuxiCTR's CrossNetV2, DeepCTR-Torch's CrossNet and its own"
 
 
-def own_layout(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def as_crossnet(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The state dict of a `CrossNet` that computes the same function."""
     if "layers.0.bias" in state:
         return dict(state)
@@ -29,14 +29,14 @@ def own_layout(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         }
     renamed = {}
     for key, tensor in state.items():
-        found = [
+        matches = [
             (match[1], name, turn) for pattern, name, turn in _KEYS if (match := re.fullmatch(pattern, key))
         ]
-        if not found or tensor.dim() > 2:
+        if not matches or tensor.dim() > 2:
             raise ValueError(
                 f"{key!r} is in no known layout. Give the state dict of the cross module alone;"
                 f" CrossNet reads {_KNOWN}"
             )
-        index, name, turn = found[0]
+        index, name, turn = matches[0]
         renamed[f"layers.{index}.{name}"] = turn(tensor)
     return renamed

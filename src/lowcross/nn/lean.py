@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from lowcross.kernels import suits_numba
+from lowcross.network.blocks import CrossSpec
+from lowcross.network.spec import NORM_EPSILON
 from lowcross.nn.tiled import LayerTensors, LayerWeights, TiledStack
 
 LEAST_FUSED_ROWS = 512  # A smaller batch does not repay packing the weights.
@@ -19,7 +21,7 @@ MOST_FUSED_WEIGHTS = 1 << 21  # Each thread of the fused kernel keeps its own co
 
 
 def fusable(x0: Tensor, layers: int, rank: int) -> bool:
-    """Whether the fused kernel serves a stack without norms."""
+    """Whether the fused kernel serves a stack of this size."""
     weights = 2 * layers * rank * x0.shape[1]
     return suits_numba(x0) and len(x0) >= LEAST_FUSED_ROWS and weights <= MOST_FUSED_WEIGHTS
 
@@ -50,21 +52,31 @@ def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
             up, bias = up * scale, (bias - batch_norm.running_mean) * scale + batch_norm.bias
         out_norm = (layer_norm.weight, layer_norm.bias) if layer_norm else ()
         tensors += LayerTensors(down, up, bias, gain, *out_norm)
-    normed = any(layer.batch_norm or layer.layer_norm for layer in weights)
-    fused = not normed and fusable(x0, len(weights), weights[0].down.shape[1])
-    return _LeanCross.apply(x0.contiguous(), weights, fused, *tensors)
+    return _LeanCross.apply(x0.contiguous(), weights, *tensors)
+
+
+def _fused_stack(x0: Tensor, weights: Sequence[LayerWeights], layers: list[LayerTensors]) -> Any:
+    """The fused kernel's pass, or None. BatchNorm in training needs all rows at once, which it never has."""
+    rank, norms = layers[0].down.shape[1], [layer.layer_norm for layer in weights if layer.layer_norm]
+    known_norms = len(norms) in (0, len(layers)) and all(norm.eps == NORM_EPSILON for norm in norms)
+    if (
+        not known_norms
+        or any(layer.gain is not None for layer in layers)
+        or not fusable(x0, len(layers), rank)
+    ):
+        return None
+    from lowcross.kernels.fused_cross import FusedStack  # It loads Numba, which a GPU never needs.
+
+    cross = CrossSpec(x0.shape[1], len(layers), rank, "layer" if norms else None)
+    return FusedStack(cross, [item for layer in layers for item in layer if item is not None], x0.dtype)
 
 
 class _LeanCross(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x0: Tensor, weights: Sequence[LayerWeights], fused: bool, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, x0: Tensor, weights: Sequence[LayerWeights], *tensors: Any) -> Tensor:
         layers = _layers(x0, tensors)
-        ctx.weights, ctx.fused = weights, None
-        if fused:
-            from lowcross.kernels.fused_cross import FusedStack  # It loads Numba, which a GPU never needs.
-
-            ctx.fused = FusedStack([layer[:3] for layer in layers])
-        out, projections = ctx.fused.forward(x0) if fused else TiledStack(x0, weights, layers).forward()
+        ctx.weights, ctx.fused = weights, _fused_stack(x0, weights, layers)
+        out, projections = ctx.fused.forward(x0) if ctx.fused else TiledStack(x0, weights, layers).forward()
         ctx.save_for_backward(x0, projections, *tensors)
         return out
 
@@ -72,17 +84,17 @@ class _LeanCross(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x0, projections, *tensors = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative is wanted: let autograd record the first
-            inputs: list[Any] = [x0, None, None, *tensors]
+            inputs: list[Any] = [x0, None, *tensors]
             out = TiledStack(x0, ctx.weights, _layers(x0, tensors)).differentiable()
             wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
-            found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
-            return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+            computed = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
+            return tuple(next(computed) if needed else None for needed in ctx.needs_input_grad)
         if ctx.fused:
             grad_x0, grads = ctx.fused.backward(x0, projections, grad)
-        else:
-            with _without_autocast(x0):
-                grad_x0, grads = TiledStack(x0, ctx.weights, _layers(x0, tensors), projections).backward(grad)
-        return grad_x0, None, None, *(item for layer in grads for item in LayerTensors(*layer))
+            return grad_x0, None, *(None if item is None else grads.pop(0) for item in tensors)
+        with _without_autocast(x0):
+            grad_x0, grads = TiledStack(x0, ctx.weights, _layers(x0, tensors), projections).backward(grad)
+        return grad_x0, None, *(item for layer in grads for item in layer)
 
 
 def _layers(x0: Tensor, tensors: Sequence[Tensor | None]) -> list[LayerTensors]:

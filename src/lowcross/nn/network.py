@@ -1,22 +1,23 @@
-"""The network as it trains. The DCN and every baseline are arrangements of the same few parts."""
+"""The network as it trains in PyTorch: a module for each of the spec's operations."""
 
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from lowcross.arrays import Arrays
 from lowcross.kernels import backend_for
-from lowcross.kernels.randomness import dropout_mask
-from lowcross.network.spec import POSITION_SCALE, CrossSpec, NetworkSpec, TowerSpec, VectorCrossSpec
+from lowcross.network import blocks
+from lowcross.network.operations import follow
+from lowcross.network.spec import POSITION_SCALE, NetworkSpec
 from lowcross.nn.cross import CrossLayer, CrossNet, VectorCrossNet
 from lowcross.nn.embeddings import Embeddings
 from lowcross.nn.norm import BatchNorm
-from lowcross.nn.tower import Tower
-
-_MODULES = {CrossSpec: CrossNet, VectorCrossSpec: VectorCrossNet, TowerSpec: Tower}
+from lowcross.nn.tower import Dropout, Tower
 
 
-class _Head(torch.autograd.Function):
+class _Dots(torch.autograd.Function):
     """A linear layer with few outputs. Each input meets its own part of the weight, so none is copied."""
 
     @staticmethod
@@ -37,40 +38,93 @@ class _Head(torch.autograd.Function):
         return torch.cat(grad_parts, dim=1), grad.sum(dim=0), *grad_inputs
 
 
-class _Dropout(nn.Dropout):
-    """Dropout that draws from the training run's own generator."""
+class _Head(nn.Linear):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return _Dots.apply(self.weight, self.bias, *(x.contiguous() for x in inputs))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return x * dropout_mask(x, self.p) if self.training and self.p else x
+
+class _Pairwise(nn.Module):
+    def __init__(self, block: blocks.PairwiseSpec) -> None:
+        super().__init__()
+        self.block, self.value = block, nn.Buffer(torch.empty(block.outputs))
+
+    def forward(self, logits: Tensor, x0: Tensor) -> Tensor:
+        fields = x0[:, self.block.layout.dense :].unflatten(1, (-1, self.block.size)).to(logits.dtype)
+        products = fields.sum(dim=1).square() - fields.square().sum(dim=1)
+        return logits + self.value * products.sum(dim=1, keepdim=True)
+
+
+class _Position(nn.Module):
+    def __init__(self, block: blocks.PositionSpec) -> None:
+        super().__init__()
+        self.value = nn.Parameter(torch.empty(block.positions, block.outputs))
+
+    def forward(self, logits: Tensor, positions: Tensor | None) -> Tensor:
+        return (
+            logits if positions is None else logits + POSITION_SCALE * self.value.index_select(0, positions)
+        )
+
+
+def _module(block: blocks.Block) -> nn.Module:
+    match block:
+        case blocks.EmbeddingSpec():
+            return Embeddings(block)
+        case blocks.BatchNormSpec():
+            return BatchNorm(block.width, affine=block.affine)
+        case blocks.CrossSpec():
+            return CrossNet(**vars(block))
+        case blocks.VectorCrossSpec():
+            return VectorCrossNet(**vars(block))
+        case blocks.TowerSpec():
+            return Tower(block)
+        case blocks.HeadSpec():
+            return _Head(sum(block.widths), block.outputs)
+        case blocks.PairwiseSpec():
+            return _Pairwise(block)
+        case blocks.PositionSpec():
+            return _Position(block)
+    assert_never(block)
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Modules that this thread builds in the block draw no weights, since they are about to be given some."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        return kwargs["tensor"] if "generator" in kwargs and "tensor" in kwargs else func(*args, **kwargs)
 
 
 class Network(nn.Module):
-    """x0 -> logits, (rows, labels). Its `embeddings` make x0, and `training.initial` draws its weights."""
+    """x0 -> logits, (rows, labels). The first operation, `embeddings`, makes x0 outside autograd."""
 
-    pairwise: Tensor | None  # the factor on a factorisation machine's sum of products
-
-    def __init__(self, spec: NetworkSpec) -> None:
+    def __init__(self, spec: NetworkSpec, weights: Arrays) -> None:
         super().__init__()
-        self.embeddings = Embeddings(spec)
-        self.register_buffer("pairwise", torch.empty(spec.outputs) if spec.pairwise else None)
-        self.input_norm = BatchNorm(spec.width) if spec.input_norm else nn.Identity()
-        self.branches = nn.ModuleDict()
-        for name, blocks in spec.branches.items():
-            modules = [_MODULES[type(block)](**vars(block)) for block in blocks]
-            self.branches[name] = modules[0] if len(modules) == 1 else nn.Sequential(*modules)
+        self.operations = spec.operations
+        with _Uninitialised():
+            self.steps = nn.ModuleList(_module(block) for _, block, _ in self.operations)
+        for name, tensor in self.stored().items():
+            tensor.data = torch.from_numpy(weights[name]).to(tensor.dtype).reshape(tensor.shape)
         for layer in [module for module in self.modules() if isinstance(module, CrossLayer)]:
-            layer.dropout = _Dropout(layer.dropout.p)
-        self.head = nn.Linear(sum(map(spec.output_width, spec.branches)), spec.outputs)
-        self.position = nn.Parameter(torch.zeros(spec.positions, spec.outputs)) if spec.positions else None
+            layer.dropout = Dropout(layer.dropout.p)
+
+    @property
+    def embeddings(self) -> Embeddings:
+        assert isinstance(self.steps[0], Embeddings)
+        return self.steps[0]
+
+    def stored(self) -> dict[str, Tensor]:
+        """The parameters and buffers, by their names in `NetworkSpec.shapes`."""
+        return {
+            f"{operation.name}.{key}".removesuffix(".value"): tensor
+            for operation, module in zip(self.operations, self.steps, strict=True)
+            for key, tensor in module.state_dict(keep_vars=True).items()
+        }
+
+    def drop_with(self, generator: torch.Generator) -> None:
+        """Make dropout draw from this generator, since all threads share PyTorch's global one."""
+        for module in self.modules():
+            if isinstance(module, Dropout):
+                module.generator = generator
 
     def forward(self, x0: Tensor, positions: Tensor | None = None) -> Tensor:
-        x0 = self.input_norm(x0)
-        outputs = (branch(x0).contiguous() for branch in self.branches.values())
-        logits: Tensor = _Head.apply(self.head.weight, self.head.bias, *outputs)
-        if self.pairwise is not None:
-            fields = x0[:, self.embeddings.dense :].unflatten(1, (-1, self.embeddings.size)).to(logits.dtype)
-            products = fields.sum(dim=1).square() - fields.square().sum(dim=1)
-            logits = logits + self.pairwise * products.sum(dim=1, keepdim=True)
-        if self.position is not None and positions is not None:
-            logits = logits + POSITION_SCALE * self.position.index_select(0, positions)
-        return logits
+        return follow(self.operations[1:], list(self.steps)[1:], embeddings=x0, positions=positions)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lowcross.arrays import Arrays
 from lowcross.kernels import backend_for
-from lowcross.kernels.randomness import Uninitialised, dropping_with
 from lowcross.network.spec import TABLE
 from lowcross.nn.network import Network
 from lowcross.training.batches import Minibatch
@@ -27,15 +26,9 @@ class AutogradEngine(Engine):
         limit_threads()
         settings, averaging = self.settings, self.settings.average > 0
         self.device, self.dtype = torch.device(settings.device), DTYPES[settings.precision]
-        with Uninitialised():
-            network = Network(self.spec)
-        kinds = {name: tensor.dtype for name, tensor in network.state_dict().items()}
-        network.load_state_dict(
-            {name: torch.from_numpy(weights[name]).to(kinds[name]) for name in kinds}, assign=True
-        )
-        self.network = network.to(self.device).train()
-
-        parameters = [network.get_parameter(name) for name in self.dense_shapes]
+        self.network = network = Network(self.spec, weights).to(self.device).train()
+        stored = network.stored()
+        parameters = [stored[name] for name in self.dense_shapes]
         self.weights = torch.cat([parameter.data.flatten() for parameter in parameters])
         self.grads, self.mean, self.square = (torch.zeros_like(self.weights) for _ in range(3))
         self.average = self.weights.clone() if averaging else self.weights
@@ -53,7 +46,11 @@ class AutogradEngine(Engine):
         self._statistics = [(buffer, buffer.clone()) for buffer in statistics]  # and their last finite values
         self.loss_scale = self.weights.new_tensor(1024.0 if self.dtype == torch.float16 else 1.0)
         self.skipped, self.totals = self.weights.new_zeros(()), self.weights.new_zeros(2)
+        self._renew_generator()
+
+    def _renew_generator(self) -> None:
         self._generator = torch.Generator(self.device)
+        self.network.drop_with(self._generator)
 
     def _take_steps(self, stretch: Stretch) -> None:
         batch, bounds, seeds, updates, recalled = stretch
@@ -90,12 +87,8 @@ class AutogradEngine(Engine):
             part = batch.rows(start, start + size)
             x0 = embeddings(part.ids, part.values, self.dtype, table_scale).requires_grad_()
             with torch.enable_grad():
-                with (
-                    torch.autocast(
-                        self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
-                    ),
-                    dropping_with(self._generator),
-                ):
+                lower = self.dtype != torch.float32
+                with torch.autocast(self.device.type, self.dtype, enabled=lower, cache_enabled=False):
                     logits = self.network(x0, part.positions)
                 loss = torch.nn.functional.binary_cross_entropy_with_logits(
                     logits, part.labels, part.label_weights, reduction="sum"
@@ -133,11 +126,11 @@ class AutogradEngine(Engine):
             torch.cuda.synchronize(self.device)
 
     def averaged(self) -> Arrays:
-        weights = self.network.state_dict() | self.by_name(self.average)
+        weights = self.network.stored() | self.by_name(self.average)
         if self.sparse:
             self.schedule.settle(self.table, self.lag)
             weights[TABLE] = self.lag if self.settings.average else self.table
-        return {name: tensor.cpu().numpy() for name, tensor in weights.items()}
+        return {name: tensor.detach().cpu().numpy() for name, tensor in weights.items()}
 
     def _tensors(self) -> dict[str, Tensor]:
         state = {
@@ -148,10 +141,8 @@ class AutogradEngine(Engine):
             state |= {"table": self.table, "energy": self.row_squares}
         if self.settings.average:
             state |= {"average": self.average} | ({"lag": self.lag} if self.sparse else {})
-        stored = self.spec.shapes()
-        return state | {
-            f"buffer.{name}": buffer for name, buffer in self.network.named_buffers() if name in stored
-        }
+        learned, stored = self.spec.learned_shapes(), self.network.stored()
+        return state | {f"buffer.{name}": tensor for name, tensor in stored.items() if name not in learned}
 
     def state(self) -> Arrays:
         return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}

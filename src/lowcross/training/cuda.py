@@ -70,8 +70,7 @@ class CudaEngine(AutogradEngine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._streams, self._full_steps = Streams(self.device), 0
-        # The ranks' exchange has a size that the host must know, and attention indexes by Python lists.
-        self._capturable = self.group.size == 1 and not self.spec.attended
+        self._capturable = self.group.size == 1  # The ranks' exchange has a size that the host must know.
         self._replay: Callable[[], None] | None = None
         self._inputs: list[Tensor] = []  # what the graph reads: a batch, and then the scalars
 
@@ -103,4 +102,4 @@ class CudaEngine(AutogradEngine):
         except RuntimeError as error:
             reason = first_line(error)
             logger.warning(f"the step could not be made a CUDA graph ({reason}), so training is slower.")
-            self._generator = torch.Generator(self.device)  # The old one still takes itself to be capturing.
+            self._renew_generator()  # The old one still takes itself to be capturing.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,27 +12,64 @@ import numpy as np
 from lowcross.arrays import Arrays, aligned_zeros
 from lowcross.jit import step as kernel
 from lowcross.jit.embedding import places_for
-from lowcross.jit.tile import TILE
-from lowcross.network.program import Program, has_program
-from lowcross.network.spec import CURVES, TABLE, WHITENING, NetworkSpec
-from lowcross.schema.settings import AUTO, BaseSettings, ResolvedSettings
+from lowcross.jit.tile import SKEW, TILE, takes_bf16
+from lowcross.network.operations import Declined
+from lowcross.network.program import Program
+from lowcross.network.spec import CURVES, POSITION, POSITION_SCALE, TABLE, WHITENING, NetworkSpec
+from lowcross.schema.layout import Field, RowLayout
+from lowcross.schema.settings import AUTO, BaseSettings
 from lowcross.threads import thread_count
 from lowcross.training.engine import MOST_STEPS, Engine, Stretch
-from lowcross.training.precompile import wait_for_compiler
 
 MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
 
 
-def suits_kernel(settings: BaseSettings[Any]) -> bool:
-    """Whether the kernel knows this device, this optimiser, this precision and this kind of network."""
-    precise = settings.precision in (AUTO, "fp32") or (settings.precision == "bf16" and kernel.takes_bf16())
-    return settings.device == "cpu" and settings.optimiser == "sparse" and precise and has_program(settings)
-
-
-def is_fusable(spec: NetworkSpec, settings: ResolvedSettings) -> bool:
-    """Whether the kernel trains this network."""
+def is_fusable(spec: NetworkSpec, settings: BaseSettings[Any]) -> bool:
+    """Whether the kernel knows this device, this optimiser, this precision and this network."""
     total, embeddings = spec.count_parameters()
-    return suits_kernel(settings) and total - embeddings <= MOST_WEIGHTS
+    precise = settings.precision in (AUTO, "fp32") or (settings.precision == "bf16" and takes_bf16())
+    if (
+        settings.device != "cpu"
+        or settings.optimiser != "sparse"
+        or not precise
+        or total - embeddings > MOST_WEIGHTS
+    ):
+        return False
+    try:
+        Program(spec.operations, spec.width, paired=False)
+    except Declined:
+        return False
+    return True
+
+
+def suits_kernel(settings: BaseSettings[Any]) -> bool:
+    """`is_fusable` before the data is read, for a stand-in of the network in which all open sizes are 1."""
+    sizes: dict[str, Any] = {"embedding_size": 1, "rank": 1, "tower": (1,), "dropout": 0.0}
+    stand_in: Any = replace(settings, **sizes)
+    fields = [Field(name, name, "id", slots=1) for pair in settings.attend for name in pair.split("=")]
+    return is_fusable(NetworkSpec(stand_in, RowLayout(fields, counter_features=1, table_rows=1)), settings)
+
+
+def _compiled(spec: NetworkSpec, program: Program, clip: float) -> kernel.CompiledNetwork:
+    return kernel.CompiledNetwork(
+        program.forward,
+        program.backward,
+        starts=np.array(spec.layout.slot_starts),
+        offsets=np.array(spec.layout.curve_offsets(spec.embedding_size), np.int64),
+        transposes=program.transposes,
+        dense=spec.layout.dense,
+        stride=program.x0.width | SKEW,
+        x0=program.x0.start,
+        grad_x0=program.grad_x0.start,
+        logits=program.output.start,
+        bias=program.places["head.bias"].start,
+        position=program.places[POSITION].start if spec.positions else -1,
+        curve_steps=program.places[CURVES].start,
+        curve_scale=float(spec.embeddings.curve_scale),
+        position_scale=POSITION_SCALE,
+        clip=float(clip),
+        paired=program.paired,
+    )
 
 
 def worker_count(step_rows: int) -> int:
@@ -47,11 +85,10 @@ class FusedEngine(Engine):
     def __init__(self, weights: Arrays, *arguments: Any) -> None:
         super().__init__(*arguments)
         spec, settings, table = self.spec, self.settings, weights[TABLE]
-        program = Program(spec, settings.precision == "bf16", settings.clip)
-        self._network, self._whitening = program.network, weights.get(WHITENING)
-        self._places = np.concatenate([program.places[name].ravel() for name in self.dense_shapes]).astype(
-            np.int32
-        )
+        program = Program(spec.operations, spec.width, settings.precision == "bf16")
+        self._network, self._whitening = _compiled(spec, program, settings.clip), weights.get(WHITENING)
+        places = np.arange(program.size, dtype=np.int32)
+        self._places = np.concatenate([program.read(places, name).ravel() for name in self.dense_shapes])
         flat, mean, square, average = (aligned_zeros((program.size,)) for _ in range(4))
         flat[self._places] = average[self._places] = np.concatenate(
             [weights[name].ravel() for name in self.dense_shapes]
@@ -59,25 +96,21 @@ class FusedEngine(Engine):
         lag = aligned_zeros((len(table), table.shape[1] * (settings.average > 0)))
         lag[:] = table[:, : lag.shape[1]]
         row_squares, skipped = np.zeros(len(table), np.float32), np.zeros(1, np.float32)
-        self._state = kernel.State(flat, mean, square, average, table, lag, row_squares, skipped)
+        self._state = kernel.OptimiserState(flat, mean, square, average, table, lag, row_squares, skipped)
         self._scratch, self._totals = self._make_scratch(program), np.zeros(2, np.float32)
         self.table, self.lag = table, lag
         self._stale_panels = True
-        wait_for_compiler()
 
     def _make_scratch(self, program: Program) -> kernel.Scratch:
         spec, rows = self.spec, self.batches.share_rows
         workers, ids = worker_count(rows), self.batches.step_rows * len(spec.layout.slot_fields)
         most_rows = min(ids, spec.layout.table_rows)
-        panels, tiles = aligned_zeros((2 * program.matrix_size,)), aligned_zeros((workers, program.tile_size))
         return kernel.Scratch(
-            panels,
-            panels.view(kernel.PAIR),
+            panels=aligned_zeros((2 * program.matrix_size,)),
             grads=aligned_zeros((program.size,)),
             grad_embeddings=aligned_zeros((rows, spec.width - spec.layout.dense)),
             arrivals=np.zeros(1, np.int64),
-            tiles=tiles,
-            paired_tiles=tiles.view(kernel.PAIR),
+            tiles=aligned_zeros((workers, program.tile_size)),
             sums=aligned_zeros((workers, program.size)),
             knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
             grad_knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
@@ -128,7 +161,7 @@ class FusedEngine(Engine):
         """Add the other ranks' gradients to this one's, and hand all table rows to the first worker."""
         scratch = self._scratch
         ours = (
-            np.concatenate([own[:count] for own, count in zip(array, scratch.row_counts, strict=True)])
+            np.concatenate([part[:count] for part, count in zip(array, scratch.row_counts, strict=True)])
             for array in (scratch.rows, scratch.row_grads)
         )
         rows, grads = map(np.asarray, self.group.join_gradients(scratch.grads, *ours))

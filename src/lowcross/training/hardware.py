@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from lowcross.errors import InputError
-from lowcross.jit.step import takes_bf16
+from lowcross.jit.tile import takes_bf16
 from lowcross.model.scorer import Backend
 from lowcross.network.cpu import CpuBackend
 from lowcross.schema.settings import AUTO

@@ -39,7 +39,7 @@ def check_steps(trainer: Trainer) -> Iterator[Finding]:
         yield finding("swings", swing, f"{gentler} or a higher --weight-decay.")
     squares = engine.by_name(state["square"])  # of each dense weight's recent gradients
     head = math.sqrt(squares["head.weight"].mean())
-    for prefix, block in (pair for branch in engine.spec.branches for pair in engine.spec.blocks(branch)):
+    for prefix, block, _ in engine.spec.operations:
         if type(block) in _STACKS and not history.diverged:
             first = math.sqrt(squares[next(iter(block.shapes(prefix)))].mean())
             if first < 1e-4 * head:

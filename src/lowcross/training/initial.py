@@ -6,17 +6,8 @@ import numpy as np
 
 from lowcross.arrays import Arrays, aligned_zeros
 from lowcross.dataset.prepare import Dataset
-from lowcross.network.spec import (
-    ATTENTION,
-    CURVES,
-    POSITION,
-    POSITION_SCALE,
-    TABLE,
-    WHITENING,
-    CrossSpec,
-    NetworkSpec,
-    TowerSpec,
-)
+from lowcross.network.blocks import CrossSpec, TowerSpec, VectorCrossSpec
+from lowcross.network.spec import ATTENTION, CURVES, POSITION, POSITION_SCALE, TABLE, WHITENING, NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 
 _SHARPNESS = 5.0  # of attention's softmax over cosines
@@ -45,15 +36,16 @@ def initial_weights(spec: NetworkSpec, settings: ResolvedSettings, dataset: Data
         normal(
             name, min(settings.embedding_init, 0.01) if "linear" in spec.branches else settings.embedding_init
         )
-    for prefix, block in (pair for branch in spec.branches for pair in spec.blocks(branch)):
+    for prefix, block, _ in spec.operations:
         if isinstance(block, TowerSpec):
             for index in range(len(block.sizes)):
                 linear(f"{prefix}.layers.{index}")
-            continue
-        for name, shape in block.shapes(prefix).items():
-            if len(shape) == 2 and not name.endswith("bias"):
-                fans = sum(shape) if isinstance(block, CrossSpec) else block.width + 1
-                normal(name, block.init_scale * math.sqrt(2 / fans))
+        elif isinstance(block, VectorCrossSpec):
+            normal(f"{prefix}.weight", block.init_scale * math.sqrt(2 / (block.width + 1)))
+        elif isinstance(block, CrossSpec):
+            for name, shape in block.shapes(prefix).items():
+                if len(shape) == 2:
+                    normal(name, block.init_scale * math.sqrt(2 / sum(shape)))
     linear("head")
     if settings.identity_start:
         _start_as_identity(spec, weights)
@@ -61,16 +53,16 @@ def initial_weights(spec: NetworkSpec, settings: ResolvedSettings, dataset: Data
     weights["head.bias"][:] = np.log(rates / (1 - rates))
     if settings.model == "lr":  # Each embedding is a coefficient, so the head starts by adding them up.
         weights["head.weight"][:, spec.layout.dense :] = 1
-    if spec.pairwise:
+    if "pairwise" in weights:
         weights["pairwise"][:] = 0.5
-    if spec.attended:
+    if ATTENTION in weights:
         normal(ATTENTION, 0.3)
         weights[ATTENTION][:, 0] = _SHARPNESS
     if positions := dataset.labels.positions:
         weights[POSITION][:, 0] = np.divide(positions.terms, POSITION_SCALE)
-    if spec.whitened:
+    if whitened := spec.embeddings.whitened:
         sample = dataset.train.take("values", dataset.train.spaced(_WHITENING_ROWS))
-        weights[WHITENING][:] = _whitening(sample[:, : spec.whitened], settings.whiten)
+        weights[WHITENING][:] = _whitening(sample[:, :whitened], settings.whiten)
     return weights
 
 

@@ -10,7 +10,8 @@ from lowcross.errors import InputError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
 from lowcross.jit.tile import TILE
-from lowcross.network.spec import CrossSpec, NetworkSpec
+from lowcross.network.blocks import CrossSpec
+from lowcross.network.spec import NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables.chunk import chunk_rows
 from lowcross.training import batches

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lowcross.jit import lookup, step
 from lowcross.jit.compiler import awaits_caching
 from lowcross.jit.linear import Linear
 from lowcross.jit.product import LANES
-from lowcross.progress import current_progress, logger
+from lowcross.progress import Progress, logger
 from lowcross.threads import thread_count
 
 _SCRIPT = """
@@ -21,11 +21,29 @@ sys.path[:] = sys.argv[1:]
 from lowcross.jit import step
 step.train.compile(step.signature())
 """
-_compiler: ContextVar[subprocess.Popen | None] = ContextVar("lowcross.compiler", default=None)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The second process, if there is one."""
+
+    process: subprocess.Popen | None = None
+    progress: Progress = field(default_factory=Progress)
+
+    def wait(self) -> None:
+        """Return once it has finished."""
+        if self.process and self.process.poll() is None:
+            self.progress.start("Compiling kernels")
+            # Batches and validation will need these kernels, so they compile meanwhile.
+            slots, chances = np.zeros(1, np.int32), np.zeros(1, np.float32)
+            lookup.hide_ids(lookup.table_rows(slots[None], slots, slots), chances, chances, slots, 0)
+            for outputs in (1, LANES):
+                Linear(np.zeros((1, outputs)), np.zeros(outputs))(np.zeros((1, 1), np.float32))
+            self.process.wait()
 
 
 @contextmanager
-def compiling_ahead(needed: bool) -> Iterator[None]:
+def compiling_ahead(needed: bool, progress: Progress) -> Iterator[Compiler]:
     """Fill Numba's cache meanwhile. Should that fail, the first step compiles the kernel as usual."""
     process = None
     if needed and awaits_caching(step.train):
@@ -36,23 +54,9 @@ def compiling_ahead(needed: bool) -> Iterator[None]:
                 process = subprocess.Popen(
                     [sys.executable, "-c", _SCRIPT, *sys.path], stdin=quiet, stdout=quiet, stderr=quiet
                 )
-    token = _compiler.set(process)
     try:
-        yield
+        yield Compiler(process, progress)
     finally:
-        _compiler.reset(token)
         if process:
             process.kill()
             process.wait()
-
-
-def wait_for_compiler() -> None:
-    """Return once any second process has finished."""
-    if (process := _compiler.get()) and process.poll() is None:
-        current_progress().start("Compiling kernels")
-        # Batches and validation will need these kernels, so they compile meanwhile.
-        slots, chances = np.zeros(1, np.int32), np.zeros(1, np.float32)
-        lookup.hide_ids(lookup.table_rows(slots[None], slots, slots), chances, chances, slots, 0)
-        for outputs in (1, LANES):
-            Linear(np.zeros((1, outputs)), np.zeros(outputs))(np.zeros((1, 1), np.float32))
-        process.wait()
