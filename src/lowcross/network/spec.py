@@ -1,4 +1,4 @@
-"""Describes a network without its weights. Training, scoring and export are all built from this."""
+"""Describes a network without its weights. Training, scoring and export all follow its operations."""
 
 import math
 from numbers import Integral

@@ -27,7 +27,8 @@ class AutogradEngine(Engine):
         settings, averaging = self.settings, self.settings.average > 0
         self.device, self.dtype = torch.device(settings.device), DTYPES[settings.precision]
         self.network = network = Network(self.spec, weights).to(self.device).train()
-        stored = network.stored()
+        stored, learned = network.stored(), self.spec.learned_shapes()
+        self.buffers = {name: tensor for name, tensor in stored.items() if name not in learned}
         parameters = [stored[name] for name in self.dense_shapes]
         self.weights = torch.cat([parameter.data.flatten() for parameter in parameters])
         self.grads, self.mean, self.square = (torch.zeros_like(self.weights) for _ in range(3))
@@ -113,11 +114,6 @@ class AutogradEngine(Engine):
             self.loss_scale.mul_(torch.where(finite, 2**0.001, 0.5)).clamp_(1, 2.0**24)
         return grad_scale
 
-    def take_totals(self) -> tuple[float, float]:
-        loss, weight = self.totals.tolist()
-        self.totals.zero_()
-        return loss, weight
-
     def synchronise(self) -> None:
         if self.group.size > 1:
             for tensor in (self.totals, *(running for running, _ in self._statistics)):
@@ -125,30 +121,11 @@ class AutogradEngine(Engine):
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def averaged(self) -> Arrays:
-        weights = self.network.stored() | self.by_name(self.average)
-        if self.sparse:
-            self.schedule.settle(self.table, self.lag)
-            weights[TABLE] = self.lag if self.settings.average else self.table
-        return {name: tensor.detach().cpu().numpy() for name, tensor in weights.items()}
-
-    def _tensors(self) -> dict[str, Tensor]:
-        state = {
-            name: getattr(self, name)
-            for name in ("weights", "mean", "square", "loss_scale", "skipped", "totals")
-        }
-        if self.sparse:
-            state |= {"table": self.table, "energy": self.row_squares}
-        if self.settings.average:
-            state |= {"average": self.average} | ({"lag": self.lag} if self.sparse else {})
-        learned, stored = self.spec.learned_shapes(), self.network.stored()
-        return state | {f"buffer.{name}": tensor for name, tensor in stored.items() if name not in learned}
-
-    def state(self) -> Arrays:
-        return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
+    def _on_host(self, array: Tensor) -> np.ndarray:
+        return array.cpu().numpy()
 
     def restore(self, read: Callable[[str], np.ndarray]) -> None:
-        for name, tensor in self._tensors().items():
+        for name, tensor in self._parts().items():
             tensor.copy_(torch.from_numpy(read(name)))
         for running, last in self._statistics:
             last.copy_(running)

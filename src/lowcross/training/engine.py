@@ -35,9 +35,18 @@ class Engine(ABC):
         warm: Whether the weights have learned these labels already.
     """
 
-    # `Schedule` describes these two.
-    table: Any
+    # The state, as arrays or tensors. The first four are flat, and hold the weights that Adam moves.
+    weights: Any
+    mean: Any
+    square: Any
+    average: Any
+    table: Any  # `Schedule` describes this and the next.
     lag: Any
+    row_squares: Any
+    totals: Any  # of the loss, and of the rows' weights
+    skipped: Any  # how many steps were
+    loss_scale: Any
+    buffers: dict[str, Any]  # the stored arrays that no gradient moves
     _takes_several = False  # steps in one call
 
     def __init__(
@@ -75,16 +84,37 @@ class Engine(ABC):
         """Take a step on the rows between each two bounds."""
 
     @abstractmethod
+    def _on_host(self, array: Any) -> np.ndarray:
+        """A part of the state as a checkpoint holds it."""
+
     def take_totals(self) -> tuple[float, float]:
         """The loss and the weight of the rows since the last call."""
+        loss, weight = self.totals.tolist()
+        self.totals[:] = 0
+        return loss, weight
 
-    @abstractmethod
     def averaged(self) -> Arrays:
         """The averaged weights. They may share the engine's memory, until the next step."""
+        averaging = self.settings.average > 0
+        weights = self.by_name(self._on_host(self.average if averaging else self.weights))
+        if self.sparse:
+            self.schedule.settle(self.table, self.lag)
+            weights[TABLE] = self._on_host(self.lag if averaging else self.table)
+        return weights | {name: self._on_host(array) for name, array in self.buffers.items()}
 
-    @abstractmethod
+    def _parts(self) -> dict[str, Any]:
+        """The state, by its names in a checkpoint."""
+        parts = {"weights": self.weights, "mean": self.mean, "square": self.square}
+        parts |= {"loss_scale": self.loss_scale, "skipped": self.skipped, "totals": self.totals}
+        if self.sparse:
+            parts |= {"table": self.table, "energy": self.row_squares}
+        if self.settings.average:
+            parts |= {"average": self.average} | ({"lag": self.lag} if self.sparse else {})
+        return parts | {f"buffer.{name}": array for name, array in self.buffers.items()}
+
     def state(self) -> Arrays:
         """All that a checkpoint holds besides the schedule. Decay stays pending: applying it would round."""
+        return {name: self._on_host(array) for name, array in self._parts().items()}
 
     @abstractmethod
     def restore(self, read: Callable[[str], np.ndarray]) -> None:

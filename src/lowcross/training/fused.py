@@ -86,19 +86,23 @@ class FusedEngine(Engine):
         super().__init__(*arguments)
         spec, settings, table = self.spec, self.settings, weights[TABLE]
         program = Program(spec.operations, spec.width, settings.precision == "bf16")
-        self._network, self._whitening = _compiled(spec, program, settings.clip), weights.get(WHITENING)
+        self._network = _compiled(spec, program, settings.clip)
         places = np.arange(program.size, dtype=np.int32)
         self._places = np.concatenate([program.read(places, name).ravel() for name in self.dense_shapes])
-        flat, mean, square, average = (aligned_zeros((program.size,)) for _ in range(4))
-        flat[self._places] = average[self._places] = np.concatenate(
-            [weights[name].ravel() for name in self.dense_shapes]
+        self.weights, self.mean, self.square, self.average = flat = [
+            aligned_zeros((program.size,)) for _ in range(4)
+        ]
+        self.weights[self._places] = np.concatenate([weights[name].ravel() for name in self.dense_shapes])
+        self.average[:] = self.weights
+        self.table, self.lag = table, aligned_zeros((len(table), table.shape[1] * (settings.average > 0)))
+        self.lag[:] = table[:, : self.lag.shape[1]]
+        self.row_squares, self.totals = np.zeros(len(table), np.float32), np.zeros(2, np.float32)
+        self.skipped, self.loss_scale = np.zeros((), np.float32), np.ones((), np.float32)
+        self.buffers = {WHITENING: weights[WHITENING]} if WHITENING in weights else {}
+        self._state = kernel.OptimiserState._make(
+            [*flat, table, self.lag, self.row_squares, self.skipped.reshape(1)]
         )
-        lag = aligned_zeros((len(table), table.shape[1] * (settings.average > 0)))
-        lag[:] = table[:, : lag.shape[1]]
-        row_squares, skipped = np.zeros(len(table), np.float32), np.zeros(1, np.float32)
-        self._state = kernel.OptimiserState(flat, mean, square, average, table, lag, row_squares, skipped)
-        self._scratch, self._totals = self._make_scratch(program), np.zeros(2, np.float32)
-        self.table, self.lag = table, lag
+        self._scratch = self._make_scratch(program)
         self._stale_panels = True
 
     def _make_scratch(self, program: Program) -> kernel.Scratch:
@@ -124,9 +128,9 @@ class FusedEngine(Engine):
 
     def _take_steps(self, stretch: Stretch) -> None:
         batch, bounds, seeds, updates, recalled = stretch
-        if self._whitening is not None:
-            numbers, rest = np.hsplit(batch.values, [len(self._whitening)])
-            batch = batch._replace(values=np.hstack([np.einsum("ij,jk->ik", numbers, self._whitening), rest]))
+        if (whitening := self.buffers.get(WHITENING)) is not None:
+            numbers, rest = np.hsplit(batch.values, [len(whitening)])
+            batch = batch._replace(values=np.hstack([np.einsum("ij,jk->ik", numbers, whitening), rest]))
         weights = self.group.sum(np.array([batch.weights[a:b].sum() for a, b in pairwise(bounds)]))
         table_scales, adam, row_steps = zip(*updates, strict=True)
         steps = kernel.Steps(
@@ -153,7 +157,7 @@ class FusedEngine(Engine):
             self._run(kernel.UPDATE | kernel.PANELS, steps)
         for loss, weight in zip(self._scratch.losses.sum(axis=0).tolist(), weights.tolist(), strict=False):
             # A step with a loss that is not finite was skipped, and counted.
-            self._totals += np.array(
+            self.totals += np.array(
                 [loss if math.isfinite(loss) else 0, weight / self.group.size], np.float32
             )
 
@@ -172,7 +176,7 @@ class FusedEngine(Engine):
         squares = np.einsum("ij,ij->", grads, grads)
         scratch.squared_norms[0] = squares + np.einsum("i,i->", scratch.grads, scratch.grads)
         if recalled is not None and np.isfinite(squares):
-            self._state.row_squares[:] += recalled * (squares / self.spec.embedding_size)
+            self.row_squares[:] += recalled * (squares / self.spec.embedding_size)
 
     def _run(self, parts: int, steps: kernel.Steps) -> None:
         arguments = (parts, self._network, self._state, self._scratch, steps)
@@ -196,39 +200,18 @@ class FusedEngine(Engine):
         for other in others:
             other.result()
 
-    def take_totals(self) -> tuple[float, float]:
-        loss, weight = self._totals.tolist()
-        self._totals[:] = 0
-        return loss, weight
-
     def synchronise(self) -> None:
-        self.group.sum(self._totals)[:] /= self.group.size
+        self.group.sum(self.totals)[:] /= self.group.size
 
-    def averaged(self) -> Arrays:
-        state = self._state
-        self.schedule.settle(state.table, state.lag)
-        flat, table = (state.average, state.lag) if self.settings.average else (state.weights, state.table)
-        fixed = {} if self._whitening is None else {WHITENING: self._whitening}
-        return self.by_name(flat[self._places]) | {TABLE: table} | fixed
+    def _order(self, array: np.ndarray) -> Any:
+        """The index that puts a part of the state in a checkpoint's order."""
+        dense = any(array is flat for flat in (self.weights, self.mean, self.square, self.average))
+        return self._places if dense else ...
 
-    def _arrays(self) -> tuple[Arrays, Arrays]:
-        """The state that is kept in the kernel's own order, and the rest."""
-        state = self._state
-        dense = {"weights": state.weights, "mean": state.mean, "square": state.square}
-        rest = {"table": state.table, "energy": state.row_squares, "totals": self._totals}
-        rest |= {"skipped": state.skipped.reshape(()), "loss_scale": np.ones((), np.float32)}
-        if self.settings.average:
-            dense["average"], rest["lag"] = state.average, state.lag
-        return dense, rest | ({} if self._whitening is None else {f"buffer.{WHITENING}": self._whitening})
-
-    def state(self) -> Arrays:
-        dense, rest = self._arrays()
-        return {name: array[self._places] for name, array in dense.items()} | rest
+    def _on_host(self, array: np.ndarray) -> np.ndarray:
+        return array[self._order(array)]
 
     def restore(self, read: Callable[[str], np.ndarray]) -> None:
-        dense, rest = self._arrays()
-        for name, array in dense.items():
-            array[self._places] = read(name)
-        for name, array in rest.items():
-            array[...] = read(name)
+        for name, array in self._parts().items():
+            array[self._order(array)] = read(name)
         self._stale_panels = True
