@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from lowcross.schema.settings import MODELS
-from lowcross.training import cuda
+from lowcross.training import autograd, cuda
 from lowcross.training.autograd import AutogradEngine
 from lowcross.training.batches import Batches
 from lowcross.training.defaults import LARGE, resolve
@@ -115,8 +116,8 @@ def test_steps_of_the_defaults_real_size_never_leave_the_device(options, two_bat
     spec, batches = dataset.labels.network(settings, dataset.encoder.layout), Batches(dataset, settings, 0, 1)
     weights, generator = initial_weights(spec, settings, dataset), torch.Generator()
     # The meta device has neither generators nor autocast.
-    monkeypatch.setattr(torch, "Generator", lambda *_: generator)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    stand_ins = {"Generator": lambda _: generator, "autocast": lambda *_, **__: nullcontext()}
+    monkeypatch.setattr(autograd, "torch", SimpleNamespace(**vars(torch) | stand_ins))
     with meta_as_gpu() as launched:
         engine = cuda.CudaEngine(weights, spec, settings, batches, ProcessGroup(), True)
         for block, _ in batches.epoch(0):
