@@ -253,7 +253,7 @@ def test_vectors_are_no_ids_and_chinese_commas_part_lists():
     vectors = random.normal(size=(600, 3)).tolist()
     tags = ["、".join(random.choice(list("美食书车游影"), size)) for size in random.integers(1, 5, 600)]
     found = roles(clicks().assign(real=vectors, printed=list(map(str, vectors)), 兴趣=tags))
-    assert [found[name] for name in ("real", "printed", "兴趣")] == ["dropped", "dropped", "multi"]
+    assert [found[name] for name in ("real", "printed", "兴趣")] == ["vector", "vector", "multi"]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ from lowcross.training.history import selection_score
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
 from lowcross.training.plan import make_plan
+from lowcross.training.precompile import Compiler
 
 MEASURED, REFIT = "measured", "refit"  # the folders of the run that validates, and of the run on all rows
 
@@ -53,6 +54,7 @@ class Job:
     init_live: LiveMemory | None = None
     cache: Path | None = None  # a lasting folder for encoded rows
     resumable: bool = False  # whether to keep checkpoints
+    compiler: Compiler = field(default_factory=Compiler)
 
     def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)  # of each phase
@@ -134,6 +136,7 @@ class Job:
         if saved:  # A newer lowcross, or another machine, might choose otherwise.
             settings = replace(saved, **{name: getattr(settings, name) for name in RESUMABLE_SETTINGS})
         start = grow_weights(init.scorer.weights, init.pipeline.encoder, dataset.encoder) if init else None
+        self.compiler.wait()
         with advising(self.memory):
             warm = bool(self.earlier_rows(dataset.labels))
             trainer = Trainer(dataset, settings, folder, self.progress, self.group, start, epochs, warm)

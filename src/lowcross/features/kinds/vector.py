@@ -19,8 +19,8 @@ from lowcross.tables.chunk import Chunk
 
 MOST_ELEMENTS = 4096
 _NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
-# Two numbers without brackets could be one number with a decimal comma, or a thousands mark.
-_WRITTEN = rf"^([\[(]\s*{_NUMBER}([\s,;|]+{_NUMBER})+[\s,]*[\])]|{_NUMBER}([\s,;|]+{_NUMBER}){{2,}})$"
+# Two numbers outside square brackets could be an interval, or one number with a decimal comma.
+_WRITTEN = rf"^(\[\s*{_NUMBER}([\s,;|]+{_NUMBER})+[\s,]*\]|\(?{_NUMBER}([\s,;|]+{_NUMBER}){{2,}}\)?)$"
 _DETECTED_CELLS = 200
 
 
