@@ -53,7 +53,7 @@ def sample_source(model: TrainedModel, live: LiveMemory | None, source: Source, 
     chunks, events = prepare_source(model, live, source, source.has(labels.columns[0]), progress, extras)
     kept: list[np.ndarray] = []
     highest = 1.0
-    for _, batch, encoded, _ in ScoringPass(model, chunks, events, extras).run(progress):
+    for batch, encoded, _ in ScoringPass(model, chunks, events, extras).run(progress):
         draws = random.random(len(batch))
         arrays = draws, *encoded[:2], labels.read(batch.chunk), labels.weights(batch.chunk)
         new = [array[draws < highest] for array in arrays]

@@ -17,6 +17,7 @@ from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import Finding
 from lowcross.scoring.drift import Drift
+from lowcross.scoring.negative_rate import negative_rate_of
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.spool import ChunkSpool, SpooledSource
@@ -26,7 +27,6 @@ from lowcross.threads import streamed
 class ScoredBatch(NamedTuple):
     """A batch that has been through every stage and the network."""
 
-    raw: Batch  # as it came
     batch: Batch
     encoded: Encoded
     logits: np.ndarray  # (rows, labels)
@@ -41,7 +41,7 @@ def score(
 ) -> ScoredBatch:
     """Score raw rows. The batch that comes back also has the columns in `also`."""
     batch, encoded = model.pipeline.apply(raw, events, also, model.scorer.merits, spanning)
-    return ScoredBatch(raw, batch, encoded, model.scorer.logits(encoded.codes, encoded.values))
+    return ScoredBatch(batch, encoded, model.scorer.logits(encoded.codes, encoded.values))
 
 
 class ScoringPass:
@@ -51,7 +51,7 @@ class ScoringPass:
         self, model: TrainedModel, chunks: Iterable[Chunk], events: Events, also: Sequence[str] = ()
     ) -> None:
         self.model, self._chunks, self._events, self._also = model, chunks, events, also
-        self.tally, self._drift = Tally(model.pipeline, events), Drift(model.pipeline.encoder)
+        self.tally, self._drift = Tally(model.pipeline, events), Drift(model.pipeline)
 
     def run(self, progress: Progress) -> Iterator[ScoredBatch]:
         """The scored rows, in order."""
@@ -99,7 +99,9 @@ def prepare_source(
     if not (live and replaying):
         return source.chunks(names), live
     source = SpooledSource(source, progress.track("Reading", source.chunks(names)))
-    timeline, is_old = replay(model.pipeline, model.labels, live, source, progress)
+    timeline, is_old = replay(
+        model.pipeline, model.labels, live, source, progress, negative_rate_of(source, [model])
+    )
     if is_old:
         logger.warning(
             "these rows are as old as those that the model learned from, so the replay starts from no"
