@@ -116,7 +116,7 @@ def _likeliest(clocks: list[Clock], rows: Chunk, settings: Settings) -> Clock | 
     clocks = [clock for clock in clocks if _may_be_the_rows(_words(clock.column), seconds[clock], owners)]
     clocks = [clock for clock in clocks if not _LATER.search(_words(clock.column))] or clocks
 
-    def merits(clock: Clock) -> tuple[bool, bool, bool, int]:
+    def merits(clock: Clock) -> tuple[bool, bool, bool, bool, int]:
         ours, others = seconds[clock], [seconds[other] for other in clocks if other != clock]
         finer = [theirs for theirs in others if _is_rounded(ours, theirs)]
         plain = any(
@@ -124,7 +124,14 @@ def _likeliest(clocks: list[Clock], rows: Chunk, settings: Settings) -> Clock | 
             for other in clocks
             if other == clock or _is_rounded(seconds[other], ours)
         )
-        return not finer, plain, _is_sorted(ours), sum(_is_likelier(ours, theirs) for theirs in others)
+        varies = bool(np.nanmax(ours) > np.nanmin(ours))  # The date of an export does not.
+        return (
+            varies,
+            not finer,
+            plain,
+            _is_sorted(ours),
+            sum(_is_likelier(ours, theirs) for theirs in others),
+        )
 
     return max(clocks, key=merits, default=None)
 

@@ -69,7 +69,7 @@ class Replayed:
         model, spec = self.model, self.model.pipeline.live
         assert spec
         chunks = self.source.chunks(columns_to_read(model, self.source, (), replaying=True))
-        for _, batch, (codes, values, _), _ in ScoringPass(model, chunks, self.events).run(self.progress):
+        for batch, (codes, values, _), _ in ScoringPass(model, chunks, self.events).run(self.progress):
             yield batch.places, {"codes": codes, "values": values, "live_keys": live_keys(spec, batch.chunk)}
 
 
