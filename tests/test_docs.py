@@ -24,4 +24,4 @@ def test_the_options_page_is_up_to_date():
 
 
 def test_the_layer_learns_inside_the_example_ranker():
-    assert runpy.run_path(ROOT / "examples/ranking_model.py")["main"]() > 0.85
+    assert runpy.run_path(str(ROOT / "examples/ranking_model.py"))["main"]() > 0.85

@@ -8,7 +8,7 @@ import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit_content import content_features, find_likenesses, fit_content
-from lowcross.dataset.leaks import find_leaks
+from lowcross.dataset.leaks import leave_out_outcomes
 from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import Walk, live_features, walk_log
 from lowcross.dataset.optional_inputs import choose_optional_inputs, has_requests
@@ -56,6 +56,7 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     columns = _choose_roles(log, rows.chunk, {*shared, *shared.values()})
     _note_joins(log, columns)
     _drop_passing_ids(log, columns, rows.chunk)
+    columns, labels, findings = leave_out_outcomes(log, columns, rows)
     features = _with_fields(columns.values(), rows.chunk, settings)
     likenesses, compares = find_likenesses(log, features, rows.chunk), has_requests(log, rows)
 
@@ -75,8 +76,8 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     pipeline, walk = choose_optional_inputs(log, pipeline, walk, rows, compares)
     encoder = pipeline.encoder
     encoded = encoder.encode(rows.chunk)
-    findings = find_leaks(log, encoder, encoded, clicks) + log.keys.findings()
-    labels = _with_position_terms(log.labels, encoder, rows.chunk, encoded.codes, clicks)
+    findings += log.keys.findings()
+    labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
         counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, settings.pairs)
         encoder = encoder.with_counters(counters)

@@ -77,6 +77,7 @@ class SpooledSource(Source):
         self._chunks = ChunkSpool(chunks, folder)
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        names = [*names, *self.carried]
         for chunk in self._chunks:
             yield replace(
                 chunk, columns={name: chunk[find_column(name, chunk.columns, chunk.origin)] for name in names}

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowcross.analysis.explain import explain, sample_store
 from lowcross.dataset.item_columns import with_item_columns
+from lowcross.dataset.live_flags import live_flags
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.split import TRAIN
 from lowcross.errors import InputError
@@ -76,9 +77,9 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
             raise InputError(
                 f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
             )
-        findings += health.check_learning(scorer, dataset, history, valid)
-        findings += check_too_good(dataset, valid["auc"])
         previous = _measure_earlier_model(job, dataset)
+        findings += health.check_learning(scorer, dataset, history, valid, previous)
+        findings += check_too_good(dataset, valid["auc"])
     report = Report(
         plan,
         valid,
@@ -93,6 +94,7 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
         data=log.description(),
         split={"time": scorer.settings.time or None, "request": ",".join(log.pipeline.request) or None},
         position=_position_curve(scorer),
+        live_flags=None if job.init else live_flags(log),
         previous=previous,
     )
     sample, budget = sample_store(scorer, dataset.valid), min(_REPORT_ROWS, _REPORT_INPUTS // plan.width)
@@ -141,6 +143,7 @@ def finished_model(
         job.invocation,
         job.files.settings.as_json() | (tuned or {}),
         parent=identity(init.report.history) if init else None,
+        outcomes=job.files.outcome_paths,
         joins=job.files.join_paths or (init.provenance.joins if init else []),
         rows=len(dataset.train) + job.earlier_rows(dataset.labels),
     )
