@@ -3,9 +3,10 @@ import copy
 import numpy as np
 import pytest
 import torch
+from backends import meta_as_gpu, use_kernels
 from support import python
+from torch._subclasses import FakeTensorMode
 
-from lowcross.kernels import use_kernels
 from lowcross.nn import CrossNet, tiled
 from lowcross.nn.cross import VectorCrossNet
 from lowcross.nn.lean import fusable
@@ -84,8 +85,10 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
 @pytest.mark.parametrize(
     ("rows", "width", "layers", "rank"), [(512, 64, 1, 16), (577, 131, 3, 5), (600, 20, 2, 33)]
 )
-def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank):
-    net, (x, upstream) = scrambled(width, layers, rank, None, torch.float32), torch.randn(2, rows, width) / 2
+@pytest.mark.parametrize("norm", [None, "layer", "both"])
+def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank, norm):
+    net, (x, upstream) = scrambled(width, layers, rank, norm, torch.float32), torch.randn(2, rows, width) / 2
+    net.eval()  # BatchNorm is then folded into the weights.
     assert fusable(x, layers, rank)
     expected = everything(plain_twin(net).double(), x.double(), upstream)
     for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
@@ -106,8 +109,8 @@ def test_autocast_stays_near_float32(norm):
     net, (x, upstream) = scrambled(40, 2, 4, norm, torch.float32), torch.randn(2, 200, 40) / 2
     expected = everything(plain_twin(net), x, upstream)
     with torch.autocast("cpu", torch.bfloat16):
-        found = everything(net, x, upstream)
-    for ours, theirs in zip(found, expected, strict=True):
+        results = everything(net, x, upstream)
+    for ours, theirs in zip(results, expected, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - theirs).float().norm() <= 0.05 * theirs.float().norm() + 1e-3
 
@@ -261,3 +264,18 @@ def test_a_global_hook_sees_each_layer():
     with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
         net(torch.randn(5, 7))
     assert set(net.layers) <= set(seen)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_large_batch_on_another_device_takes_that_devices_kernels(norm, dtype):
+    net, x = CrossNet(429, norm=norm, device="meta"), torch.empty(1024, 429, device="meta", dtype=dtype)
+    with meta_as_gpu() as launched:
+        assert all(item.is_meta for item in everything(net, x, x))
+    assert launched == {"gate_kernel", "gate_backward_kernel"}
+
+
+def test_fake_tensors_are_never_handed_to_a_kernel():
+    with FakeTensorMode():
+        x = torch.empty(1024, 429)
+        assert everything(CrossNet(429), x, x)[1].shape == x.shape

@@ -133,7 +133,7 @@ def train(
         if place and group.any(bool(group.lead(lambda: _is_finished(job, place, resume, overwrite))))[0]:
             logger.info(f"The run in {place} is already finished.")
             return load(place, threads=settings.threads, progress=progress)
-        with closing(job), compiling_ahead(suits_kernel(files.settings)):
+        with compiling_ahead(suits_kernel(files.settings), shown) as job.compiler, closing(job):
             trained = train_model(job)
         model = trained and Model(*trained, trained[0].settings.threads, progress)
         if place:

@@ -22,7 +22,7 @@ from lowcross.features.roles import chosen_roles
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.identity import NO_IDENTITY, event_keys, find_event
 from lowcross.pipeline.pipeline import Pipeline
-from lowcross.pipeline.requests import find_request
+from lowcross.pipeline.requests import at_one_moment, find_request
 from lowcross.pipeline.resends import Timing, without_resends
 from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
@@ -104,7 +104,7 @@ class ClickLog:
                 yield LabelledBatch(
                     chunk,
                     start + np.arange(len(chunk)),
-                    facts.requests,
+                    at_one_moment(facts.requests, facts.times) if self.clock else facts.requests,
                     facts.times if self.clock else None,
                     labels=facts.labels,
                     parts=np.full(len(chunk), TRAIN) if self.everything_trains else facts.parts,

@@ -68,7 +68,7 @@ def evaluate(
     names = columns_to_read(model, source, columns.names, replaying=True) + (other.columns if other else [])
     models = [model, other.model] if other else [model]
     rows = source
-    if any(each.pipeline.live or each.settings.negative_rate < 1 for each in models):  # It is read again.
+    if other or live or model.settings.negative_rate < 1:  # It is read again.
         rows = SpooledSource(source, progress.track("Reading", source.chunks(names)))
     rate = negative_rate or negative_rate_of(rows, models, columns.labels.weight)
     replayed, doubts = Replayed.of(model, live, rows, progress, rate, "the model"), []

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lowcross.arrays import Arrays
 from lowcross.kernels import backend_for
-from lowcross.kernels.randomness import Uninitialised, dropping_with
 from lowcross.network.spec import TABLE
 from lowcross.nn.network import Network
 from lowcross.training.batches import Minibatch
@@ -27,15 +26,10 @@ class AutogradEngine(Engine):
         limit_threads()
         settings, averaging = self.settings, self.settings.average > 0
         self.device, self.dtype = torch.device(settings.device), DTYPES[settings.precision]
-        with Uninitialised():
-            network = Network(self.spec)
-        kinds = {name: tensor.dtype for name, tensor in network.state_dict().items()}
-        network.load_state_dict(
-            {name: torch.from_numpy(weights[name]).to(kinds[name]) for name in kinds}, assign=True
-        )
-        self.network = network.to(self.device).train()
-
-        parameters = [network.get_parameter(name) for name in self.dense_shapes]
+        self.network = network = Network(self.spec, weights).to(self.device).train()
+        stored, learned = network.stored(), self.spec.learned_shapes()
+        self.buffers = {name: tensor for name, tensor in stored.items() if name not in learned}
+        parameters = [stored[name] for name in self.dense_shapes]
         self.weights = torch.cat([parameter.data.flatten() for parameter in parameters])
         self.grads, self.mean, self.square = (torch.zeros_like(self.weights) for _ in range(3))
         self.average = self.weights.clone() if averaging else self.weights
@@ -53,7 +47,11 @@ class AutogradEngine(Engine):
         self._statistics = [(buffer, buffer.clone()) for buffer in statistics]  # and their last finite values
         self.loss_scale = self.weights.new_tensor(1024.0 if self.dtype == torch.float16 else 1.0)
         self.skipped, self.totals = self.weights.new_zeros(()), self.weights.new_zeros(2)
+        self._renew_generator()
+
+    def _renew_generator(self) -> None:
         self._generator = torch.Generator(self.device)
+        self.network.drop_with(self._generator)
 
     def _take_steps(self, stretch: Stretch) -> None:
         batch, bounds, seeds, updates, recalled = stretch
@@ -90,12 +88,8 @@ class AutogradEngine(Engine):
             part = batch.rows(start, start + size)
             x0 = embeddings(part.ids, part.values, self.dtype, table_scale).requires_grad_()
             with torch.enable_grad():
-                with (
-                    torch.autocast(
-                        self.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
-                    ),
-                    dropping_with(self._generator),
-                ):
+                lower = self.dtype != torch.float32
+                with torch.autocast(self.device.type, self.dtype, enabled=lower, cache_enabled=False):
                     logits = self.network(x0, part.positions)
                 loss = torch.nn.functional.binary_cross_entropy_with_logits(
                     logits, part.labels, part.label_weights, reduction="sum"
@@ -120,11 +114,6 @@ class AutogradEngine(Engine):
             self.loss_scale.mul_(torch.where(finite, 2**0.001, 0.5)).clamp_(1, 2.0**24)
         return grad_scale
 
-    def take_totals(self) -> tuple[float, float]:
-        loss, weight = self.totals.tolist()
-        self.totals.zero_()
-        return loss, weight
-
     def synchronise(self) -> None:
         if self.group.size > 1:
             for tensor in (self.totals, *(running for running, _ in self._statistics)):
@@ -132,32 +121,11 @@ class AutogradEngine(Engine):
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
-    def averaged(self) -> Arrays:
-        weights = self.network.state_dict() | self.by_name(self.average)
-        if self.sparse:
-            self.schedule.settle(self.table, self.lag)
-            weights[TABLE] = self.lag if self.settings.average else self.table
-        return {name: tensor.cpu().numpy() for name, tensor in weights.items()}
-
-    def _tensors(self) -> dict[str, Tensor]:
-        state = {
-            name: getattr(self, name)
-            for name in ("weights", "mean", "square", "loss_scale", "skipped", "totals")
-        }
-        if self.sparse:
-            state |= {"table": self.table, "energy": self.row_squares}
-        if self.settings.average:
-            state |= {"average": self.average} | ({"lag": self.lag} if self.sparse else {})
-        stored = self.spec.shapes()
-        return state | {
-            f"buffer.{name}": buffer for name, buffer in self.network.named_buffers() if name in stored
-        }
-
-    def state(self) -> Arrays:
-        return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
+    def _on_host(self, array: Tensor) -> np.ndarray:
+        return array.cpu().numpy()
 
     def restore(self, read: Callable[[str], np.ndarray]) -> None:
-        for name, tensor in self._tensors().items():
+        for name, tensor in self._parts().items():
             tensor.copy_(torch.from_numpy(read(name)))
         for running, last in self._statistics:
             last.copy_(running)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -11,27 +12,64 @@ import numpy as np
 from lowcross.arrays import Arrays, aligned_zeros
 from lowcross.jit import step as kernel
 from lowcross.jit.embedding import places_for
-from lowcross.jit.tile import TILE
-from lowcross.network.program import Program, has_program
-from lowcross.network.spec import CURVES, TABLE, WHITENING, NetworkSpec
-from lowcross.schema.settings import AUTO, BaseSettings, ResolvedSettings
+from lowcross.jit.tile import SKEW, TILE, takes_bf16
+from lowcross.network.operations import Declined
+from lowcross.network.program import Program
+from lowcross.network.spec import CURVES, POSITION, POSITION_SCALE, TABLE, WHITENING, NetworkSpec
+from lowcross.schema.layout import Field, RowLayout
+from lowcross.schema.settings import AUTO, BaseSettings
 from lowcross.threads import thread_count
 from lowcross.training.engine import MOST_STEPS, Engine, Stretch
-from lowcross.training.precompile import wait_for_compiler
 
 MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
 
 
-def suits_kernel(settings: BaseSettings[Any]) -> bool:
-    """Whether the kernel knows this device, this optimiser, this precision and this kind of network."""
-    precise = settings.precision in (AUTO, "fp32") or (settings.precision == "bf16" and kernel.takes_bf16())
-    return settings.device == "cpu" and settings.optimiser == "sparse" and precise and has_program(settings)
-
-
-def is_fusable(spec: NetworkSpec, settings: ResolvedSettings) -> bool:
-    """Whether the kernel trains this network."""
+def is_fusable(spec: NetworkSpec, settings: BaseSettings[Any]) -> bool:
+    """Whether the kernel knows this device, this optimiser, this precision and this network."""
     total, embeddings = spec.count_parameters()
-    return suits_kernel(settings) and total - embeddings <= MOST_WEIGHTS
+    precise = settings.precision in (AUTO, "fp32") or (settings.precision == "bf16" and takes_bf16())
+    if (
+        settings.device != "cpu"
+        or settings.optimiser != "sparse"
+        or not precise
+        or total - embeddings > MOST_WEIGHTS
+    ):
+        return False
+    try:
+        Program(spec.operations, spec.width, paired=False)
+    except Declined:
+        return False
+    return True
+
+
+def suits_kernel(settings: BaseSettings[Any]) -> bool:
+    """`is_fusable` before the data is read, for a stand-in of the network in which all open sizes are 1."""
+    sizes: dict[str, Any] = {"embedding_size": 1, "rank": 1, "tower": (1,), "dropout": 0.0}
+    stand_in: Any = replace(settings, **sizes)
+    fields = [Field(name, name, "id", slots=1) for pair in settings.attend for name in pair.split("=")]
+    return is_fusable(NetworkSpec(stand_in, RowLayout(fields, counter_features=1, table_rows=1)), settings)
+
+
+def _compiled(spec: NetworkSpec, program: Program, clip: float) -> kernel.CompiledNetwork:
+    return kernel.CompiledNetwork(
+        program.forward,
+        program.backward,
+        starts=np.array(spec.layout.slot_starts),
+        offsets=np.array(spec.layout.curve_offsets(spec.embedding_size), np.int64),
+        transposes=program.transposes,
+        dense=spec.layout.dense,
+        stride=program.x0.width | SKEW,
+        x0=program.x0.start,
+        grad_x0=program.grad_x0.start,
+        logits=program.output.start,
+        bias=program.places["head.bias"].start,
+        position=program.places[POSITION].start if spec.positions else -1,
+        curve_steps=program.places[CURVES].start,
+        curve_scale=float(spec.embeddings.curve_scale),
+        position_scale=POSITION_SCALE,
+        clip=float(clip),
+        paired=program.paired,
+    )
 
 
 def worker_count(step_rows: int) -> int:
@@ -47,37 +85,36 @@ class FusedEngine(Engine):
     def __init__(self, weights: Arrays, *arguments: Any) -> None:
         super().__init__(*arguments)
         spec, settings, table = self.spec, self.settings, weights[TABLE]
-        program = Program(spec, settings.precision == "bf16", settings.clip)
-        self._network, self._whitening = program.network, weights.get(WHITENING)
-        self._places = np.concatenate([program.places[name].ravel() for name in self.dense_shapes]).astype(
-            np.int32
+        program = Program(spec.operations, spec.width, settings.precision == "bf16")
+        self._network = _compiled(spec, program, settings.clip)
+        places = np.arange(program.size, dtype=np.int32)
+        self._places = np.concatenate([program.read(places, name).ravel() for name in self.dense_shapes])
+        self.weights, self.mean, self.square, self.average = flat = [
+            aligned_zeros((program.size,)) for _ in range(4)
+        ]
+        self.weights[self._places] = np.concatenate([weights[name].ravel() for name in self.dense_shapes])
+        self.average[:] = self.weights
+        self.table, self.lag = table, aligned_zeros((len(table), table.shape[1] * (settings.average > 0)))
+        self.lag[:] = table[:, : self.lag.shape[1]]
+        self.row_squares, self.totals = np.zeros(len(table), np.float32), np.zeros(2, np.float32)
+        self.skipped, self.loss_scale = np.zeros((), np.float32), np.ones((), np.float32)
+        self.buffers = {WHITENING: weights[WHITENING]} if WHITENING in weights else {}
+        self._state = kernel.OptimiserState._make(
+            [*flat, table, self.lag, self.row_squares, self.skipped.reshape(1)]
         )
-        flat, mean, square, average = (aligned_zeros((program.size,)) for _ in range(4))
-        flat[self._places] = average[self._places] = np.concatenate(
-            [weights[name].ravel() for name in self.dense_shapes]
-        )
-        lag = aligned_zeros((len(table), table.shape[1] * (settings.average > 0)))
-        lag[:] = table[:, : lag.shape[1]]
-        row_squares, skipped = np.zeros(len(table), np.float32), np.zeros(1, np.float32)
-        self._state = kernel.State(flat, mean, square, average, table, lag, row_squares, skipped)
-        self._scratch, self._totals = self._make_scratch(program), np.zeros(2, np.float32)
-        self.table, self.lag = table, lag
+        self._scratch = self._make_scratch(program)
         self._stale_panels = True
-        wait_for_compiler()
 
     def _make_scratch(self, program: Program) -> kernel.Scratch:
         spec, rows = self.spec, self.batches.share_rows
         workers, ids = worker_count(rows), self.batches.step_rows * len(spec.layout.slot_fields)
         most_rows = min(ids, spec.layout.table_rows)
-        panels, tiles = aligned_zeros((2 * program.matrix_size,)), aligned_zeros((workers, program.tile_size))
         return kernel.Scratch(
-            panels,
-            panels.view(kernel.PAIR),
+            panels=aligned_zeros((2 * program.matrix_size,)),
             grads=aligned_zeros((program.size,)),
             grad_embeddings=aligned_zeros((rows, spec.width - spec.layout.dense)),
             arrivals=np.zeros(1, np.int64),
-            tiles=tiles,
-            paired_tiles=tiles.view(kernel.PAIR),
+            tiles=aligned_zeros((workers, program.tile_size)),
             sums=aligned_zeros((workers, program.size)),
             knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
             grad_knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
@@ -91,9 +128,9 @@ class FusedEngine(Engine):
 
     def _take_steps(self, stretch: Stretch) -> None:
         batch, bounds, seeds, updates, recalled = stretch
-        if self._whitening is not None:
-            numbers, rest = np.hsplit(batch.values, [len(self._whitening)])
-            batch = batch._replace(values=np.hstack([np.einsum("ij,jk->ik", numbers, self._whitening), rest]))
+        if (whitening := self.buffers.get(WHITENING)) is not None:
+            numbers, rest = np.hsplit(batch.values, [len(whitening)])
+            batch = batch._replace(values=np.hstack([np.einsum("ij,jk->ik", numbers, whitening), rest]))
         weights = self.group.sum(np.array([batch.weights[a:b].sum() for a, b in pairwise(bounds)]))
         table_scales, adam, row_steps = zip(*updates, strict=True)
         steps = kernel.Steps(
@@ -120,7 +157,7 @@ class FusedEngine(Engine):
             self._run(kernel.UPDATE | kernel.PANELS, steps)
         for loss, weight in zip(self._scratch.losses.sum(axis=0).tolist(), weights.tolist(), strict=False):
             # A step with a loss that is not finite was skipped, and counted.
-            self._totals += np.array(
+            self.totals += np.array(
                 [loss if math.isfinite(loss) else 0, weight / self.group.size], np.float32
             )
 
@@ -128,7 +165,7 @@ class FusedEngine(Engine):
         """Add the other ranks' gradients to this one's, and hand all table rows to the first worker."""
         scratch = self._scratch
         ours = (
-            np.concatenate([own[:count] for own, count in zip(array, scratch.row_counts, strict=True)])
+            np.concatenate([part[:count] for part, count in zip(array, scratch.row_counts, strict=True)])
             for array in (scratch.rows, scratch.row_grads)
         )
         rows, grads = map(np.asarray, self.group.join_gradients(scratch.grads, *ours))
@@ -139,7 +176,7 @@ class FusedEngine(Engine):
         squares = np.einsum("ij,ij->", grads, grads)
         scratch.squared_norms[0] = squares + np.einsum("i,i->", scratch.grads, scratch.grads)
         if recalled is not None and np.isfinite(squares):
-            self._state.row_squares[:] += recalled * (squares / self.spec.embedding_size)
+            self.row_squares[:] += recalled * (squares / self.spec.embedding_size)
 
     def _run(self, parts: int, steps: kernel.Steps) -> None:
         arguments = (parts, self._network, self._state, self._scratch, steps)
@@ -163,39 +200,18 @@ class FusedEngine(Engine):
         for other in others:
             other.result()
 
-    def take_totals(self) -> tuple[float, float]:
-        loss, weight = self._totals.tolist()
-        self._totals[:] = 0
-        return loss, weight
-
     def synchronise(self) -> None:
-        self.group.sum(self._totals)[:] /= self.group.size
+        self.group.sum(self.totals)[:] /= self.group.size
 
-    def averaged(self) -> Arrays:
-        state = self._state
-        self.schedule.settle(state.table, state.lag)
-        flat, table = (state.average, state.lag) if self.settings.average else (state.weights, state.table)
-        fixed = {} if self._whitening is None else {WHITENING: self._whitening}
-        return self.by_name(flat[self._places]) | {TABLE: table} | fixed
+    def _order(self, array: np.ndarray) -> Any:
+        """The index that puts a part of the state in a checkpoint's order."""
+        dense = any(array is flat for flat in (self.weights, self.mean, self.square, self.average))
+        return self._places if dense else ...
 
-    def _arrays(self) -> tuple[Arrays, Arrays]:
-        """The state that is kept in the kernel's own order, and the rest."""
-        state = self._state
-        dense = {"weights": state.weights, "mean": state.mean, "square": state.square}
-        rest = {"table": state.table, "energy": state.row_squares, "totals": self._totals}
-        rest |= {"skipped": state.skipped.reshape(()), "loss_scale": np.ones((), np.float32)}
-        if self.settings.average:
-            dense["average"], rest["lag"] = state.average, state.lag
-        return dense, rest | ({} if self._whitening is None else {f"buffer.{WHITENING}": self._whitening})
-
-    def state(self) -> Arrays:
-        dense, rest = self._arrays()
-        return {name: array[self._places] for name, array in dense.items()} | rest
+    def _on_host(self, array: np.ndarray) -> np.ndarray:
+        return array[self._order(array)]
 
     def restore(self, read: Callable[[str], np.ndarray]) -> None:
-        dense, rest = self._arrays()
-        for name, array in dense.items():
-            array[self._places] = read(name)
-        for name, array in rest.items():
-            array[...] = read(name)
+        for name, array in self._parts().items():
+            array[self._order(array)] = read(name)
         self._stale_panels = True
