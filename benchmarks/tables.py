@@ -126,3 +126,29 @@ def many_ids(rows, fields, random):
     )
     columns = {f"f{index}": _words("v", column) for index, column in enumerate(codes)}
     return _labelled(columns, 3 * (logits - logits.mean()) / logits.std(), random)
+
+
+def rules(rows, random):
+    """Thirty checks of two or three values, many rows alike, and a label that three deep trees nearly decide."""
+    kinds, fields = rows // 4, 30
+    failing, importance = random.beta(0.7, 2.5, fields).clip(0.03, 0.5), random.dirichlet([0.6] * fields)
+
+    def draw(count):
+        unsure = (np.arange(fields) % 4 == 0) & (random.random((count, fields)) < 0.3)
+        return np.where(random.random((count, fields)) < failing, -1, 1 - unsure)
+
+    checks = draw(300)[(300 * random.random(kinds) ** 2).astype(int)]
+    checks, scores = np.where(random.random(checks.shape) < 0.25, draw(kinds), checks), np.zeros(kinds)
+
+    def grow(members, depth):
+        if depth < 14 and len(members) >= 12:
+            above = checks[members, random.choice(fields, p=importance)] >= random.integers(2)
+            for side in (members[above], members[~above]):
+                scores[side] += random.normal() * 0.85**depth
+                grow(side, depth + 1)
+
+    for _ in range(3):
+        grow(np.arange(kinds), 0)
+    chosen = random.integers(kinds, size=rows)
+    columns = {f"check{index}": column for index, column in enumerate(checks[chosen].T)}
+    return _labelled(columns, 25 * (scores - np.median(scores))[chosen] / scores.std(), random)

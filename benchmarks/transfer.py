@@ -12,7 +12,7 @@ import lowcross
 GENERATED = [(tables.census, 5_000), (tables.census, 20_000), (tables.survey, 5_000), (tables.survey, 15_000)]
 GENERATED += [(tables.measurements, 5_000), (tables.measurements, 15_000)]
 GENERATED += [(tables.integer_ids, 5_000), (tables.integer_ids, 20_000)]
-GENERATED += [(tables.rare_ids, 15_000), (tables.panel, 8_000)]
+GENERATED += [(tables.rare_ids, 15_000), (tables.panel, 8_000), (tables.rules, 6_600)]
 SAMPLE_ROWS, TEST_ROWS = 8_000, 20_000
 
 

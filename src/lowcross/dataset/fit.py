@@ -79,7 +79,9 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     findings += log.keys.findings()
     labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
-        counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, settings.pairs)
+        # Live features count the pairs that matter as of each row's moment. Counts of the whole log add noise.
+        pairs = 0 if walk and settings.pairs == AUTO else settings.pairs
+        counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, pairs)
         encoder = encoder.with_counters(counters)
     return Fitted(replace(pipeline, encoder=encoder), labels, walk, findings)
 

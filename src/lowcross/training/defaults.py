@@ -16,6 +16,12 @@ FEW_FIELDS = 20
 LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
 # For a log that is nearly all crosses, which random cross weights begin to learn sooner.
 LOOSEST = LOOSE | {"embedding_rate": 3.0, "embedding_decay": 0.2, "identity_start": False}
+# For a small table whose label is nearly decided, by rules so fine that the default smooths them away.
+SHARP = {
+    "id_dropout": 0.0, "dropout": 0.0, "identity_start": False, "learning_rate": 0.005, "weight_decay": 0.5,
+    "embedding_rate": 1.5, "epochs": 100, "patience": 20.0, "average": 6.0,
+}  # fmt: skip
+_NEARLY_DECIDED = 0.98  # validation AUC
 
 
 def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int = 0) -> ResolvedSettings:
@@ -86,6 +92,13 @@ def regularisations(settings: Settings, encoder: Encoder) -> list[dict[str, floa
     if not (left_open and encoder.layout.slot_fields) or settings.model == "lr":
         return [{}]
     return [{}, LOOSE] if encoder.counters else [{}, LOOSE, LOOSEST]
+
+
+def worth_sharpening(given: Settings, rows: int, auc: float | None) -> bool:
+    """Whether a run that reached this validation AUC should be tried again with `SHARP`."""
+    default = Settings(label=given.label)
+    left_open = all(getattr(given, name) == getattr(default, name) for name in (*SHARP, "model", "preset"))
+    return left_open and rows < LARGE and _NEARLY_DECIDED <= (auc or 0) < 1
 
 
 def _going_on(afresh: dict[str, Any], rows: int, share: float) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from lowcross.schema.findings import Finding, announce, finding
 from lowcross.schema.settings import Settings
 from lowcross.scoring.evaluate import evaluate
 from lowcross.training import checkpoint, health
+from lowcross.training.defaults import SHARP, worth_sharpening
+from lowcross.training.history import selection_score
 from lowcross.training.job import MEASURED, REFIT, Job
 from lowcross.training.loop import Trainer
 from lowcross.training.plan import make_plan
@@ -54,6 +56,7 @@ def train_model(job: Job) -> tuple[TrainedModel, LiveMemory | None] | None:
         settings = replace(settings, **job.probe(dataset, settings))
     trainer = job.trainer(dataset, settings, MEASURED)
     job.train(trainer)
+    trainer = _sharpened(job, trainer)
     measured = job.group.lead(lambda: measure(job, trainer, plan))
     if measured:
         announce(measured.report.findings[len(dataset.findings) :])
@@ -61,6 +64,19 @@ def train_model(job: Job) -> tuple[TrainedModel, LiveMemory | None] | None:
     if settings.refit:
         dataset, measured = _refit(job, trainer, measured)
     return (finished_model(job, dataset, measured), dataset.live) if measured else None
+
+
+def _sharpened(job: Job, first: Trainer) -> Trainer:
+    """On a small table with almost no noise, train again with little regularisation and keep the better."""
+    best = first.history.best
+    if job.init or not best or not worth_sharpening(job.settings, len(first.dataset.train), best["auc"]):
+        return first
+    with job.progress.within("second try"):
+        second = job.trainer(first.dataset, replace(first.settings, **SHARP), "sharp")  # type: ignore[arg-type]
+        job.train(second)
+    rival = second.history.best
+    better = rival and selection_score(rival, first.settings) > selection_score(best, first.settings)
+    return second if better else first
 
 
 def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
