@@ -1,10 +1,12 @@
 """Brings what earlier releases stored to today's form, as it is loaded. No other code knows of old formats.
 
 Each function changes plain values in place, before anything is built from them. The files stay as they are.
-The batches and the snapshots of an event log, and config files, have kept their form since their release.
+Config files have kept their form since their release.
 """
 
 import json
+import sqlite3
+import struct
 from typing import Any
 
 import numpy as np
@@ -57,6 +59,37 @@ def upgrade_invocation(invocation: Any) -> None:
     """What a run was asked to do. A setting that did not exist yet stands at its default."""
     given = invocation["settings"]
     invocation["settings"] = Settings(**PRESETS[given["preset"]]).as_json() | given
+
+
+def upgrade_batch(batch: bytes) -> tuple[float, list[dict[str, Any]]]:
+    """The time and the rows of an event log's entry. Format 2 stored that time, and then the request's body."""
+    return struct.unpack_from("<d", batch)[0], list(json.loads(batch[8:])["rows"])
+
+
+def sqlite_bookmark(sql: sqlite3.Connection, model: str) -> tuple[int, int, bytes] | None:
+    """Format 2 kept for each model the position at which it was first served, and a snapshot with its own."""
+    if not sql.execute("SELECT 1 FROM sqlite_master WHERE name = 'bookmarks'").fetchall():
+        return None
+    query = "SELECT start, position, snapshot FROM bookmarks WHERE model = ?"
+    return next(iter(sql.execute(query, (model,)).fetchall()), None)
+
+
+def redis_bookmark(client: Any, model: str) -> tuple[int, int, bytes] | None:
+    """The same in Redis."""
+    if not client.info("cluster").get("cluster_enabled"):  # Format 2 did not run on a cluster.
+        start, position, snapshot = client.hmget(f"lowcross:model:{model}", "start", "position", "snapshot")
+        if start is not None:
+            return int(start), int(position or 0), snapshot or b""
+    return None
+
+
+def upgrade_redis(client: Any, keys: str) -> None:
+    """Format 2 gave each batch's id a key that could be evicted. They move into the hash `keys`."""
+    if not client.info("cluster").get("cluster_enabled") and client.exists("lowcross:models"):
+        move = "redis.call('DEL', KEYS[1]) redis.call('HSET', KEYS[2], ARGV[1], '0-0')"
+        for key in client.scan_iter("lowcross:key:*", count=1000):
+            client.eval(move, 2, key, keys, key.removeprefix(b"lowcross:key:"))
+        client.delete("lowcross:models")
 
 
 def _encoder_to_format_2(files: Files) -> None:
@@ -118,7 +151,14 @@ def _pipeline_to_format_3(files: Files) -> None:
         description = json.loads(state[METADATA]["live"])
         spec = description.pop("spec")
         spec["usual_wait"] = spec.pop("patience")
+        spec["zone"] = None if spec.pop("naive") else "UTC"
+        roles = {column["name"].casefold(): column["role"] for column in files["encoder.json"]["columns"]}
+        if roles.get("event_id", "dropped") != "dropped":
+            spec["event"] = "lowcross_event_id"
+        del description["periods"]
         state[METADATA]["live"] = json.dumps(description)
+        for prefix in ("", "trained.") if "trained.newest" in state else ("",):
+            state[f"{prefix}ledger.floor"] = state[f"{prefix}newest"]  # It does not know its events' names.
     tables = sum(name.startswith("side-") for name in files)
     files["pipeline.json"] = {"request": [], "event": [], "tables": tables, "live": spec}
 

@@ -177,15 +177,15 @@ class Model:
             effects = predict.contributions(ScoringPass(self._trained, *rows), label, progress)
         return Result(effects, title="Why these rows got their scores", contributions=effects)
 
-    def observe(self, data: Any, *, encoding: str = "utf-8", negative_rate: float = 1.0) -> dict[str, Any]:
+    def observe(self, data: Any, *, encoding: str = "utf-8", negative_rate: float | None = None) -> dict[str, Any]:
         """Take in labelled rows without training. The live features move, and `save` keeps that.
 
         Args:
-            negative_rate: The share of non-clicks that this data kept.
+            negative_rate: The share of non-clicks that this data kept. By default its click rate tells.
         """
         if not self._live:
             raise InputError("this model has no live features. Train it with --user or --item.")
-        rate = parse_options({"negative_rate": negative_rate})["negative_rate"]
+        rate = parse_options({"negative_rate": negative_rate}).get("negative_rate")
         with self._working() as progress:
             model, source = self._trained, self._source(data, encoding)
             return events.observe(model.pipeline, model.labels, self._live, source, progress, rate)

@@ -32,7 +32,7 @@ def grow_pipeline(
     """An earlier model's pipeline with the log's values added, and its counters as they were."""
     old, same, walk = old_pipeline.encoder, old_labels.same_outcomes(log.labels), None
     labels = _continued(old_labels, log.labels, old)
-    log, known = replace(log, labels=labels), {folded(name) for name in old.columns}
+    log, known = replace(log, labels=labels), {folded(name) for name in (*old.columns, *log.pipeline.event)}
     if new := [name for name in log.files.header.columns if folded(name) not in known]:
         logger.warning(f"the --init model has no place for {listing(new)}. To use new columns, train afresh.")
     if live:
@@ -83,7 +83,7 @@ def grow_pipeline(
             old, _moved(counters, [grown[item.vocabulary or 0] for item in singles])
         )
     pipeline = replace(log.pipeline, live=old_pipeline.live, encoder=encoder)
-    return Fitted(pipeline, labels, walk, log.keys.findings())
+    return Fitted(pipeline, labels, walk, log.keys.findings() + (walk.findings() if walk else []))
 
 
 def _continued(old: Labels, new: Labels, encoder: Encoder) -> Labels:

@@ -9,7 +9,7 @@ from lowcross.dataset.pairs import LEAST_EVIDENCE, first_label, pair_evidence
 from lowcross.errors import InputError
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.lists import ListFeature
-from lowcross.live.spec import LiveSpec, hashes
+from lowcross.live.spec import EVENT_ID, SPARE_EVENT_ID, LiveSpec, hashes, mixed
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
 
@@ -31,13 +31,10 @@ def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, cli
         )
     keys = _keys(log, columns, sample, first_label(clicks))
     used = {name: columns.get(name) for key in keys for name in key}
-    zoned = (
-        log.clock.form == "number" or times.zoning(sample[log.clock.column][:1000], log.clock.form) != "naive"
-    )
     return LiveSpec(
         time=log.clock.column,
         time_form=log.clock.form,
-        naive=not zoned,
+        zone=settings.timezone,
         user=settings.user,
         item=settings.item,
         keys=keys,
@@ -50,7 +47,27 @@ def choose_live(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, cli
         memory=settings.live_memory,
         negative_rate=settings.negative_rate,
         separators={name: c.separator for name, c in used.items() if isinstance(c, ListFeature)},
+        numbers=[name for name, column in used.items() if column and column.role == "numeric"],
+        event=_event_column(log),
+        coarse=_is_coarse(log, sample, moments),
     )
+
+
+def _event_column(log: ClickLog) -> str:
+    """The column of an event's own id. If the log has none, a sender may still give one."""
+    settings, (first, *companions) = log.settings, log.pipeline.event or [""]
+    is_enough = (settings.user and settings.item) or {*companions} <= {settings.user, settings.item}
+    if first and first != settings.time and is_enough:
+        return first
+    return SPARE_EVENT_ID if log.files.header.has(EVENT_ID) else EVENT_ID
+
+
+def _is_coarse(log: ClickLog, sample: Chunk, moments: np.ndarray) -> bool:
+    """Whether the times tell only the hour or the day, and users meet an item again within that."""
+    if (moments % 900).any():
+        return False
+    names = filter(None, [log.settings.user, log.settings.item, log.settings.time])
+    return len(np.unique(mixed(*(hashes(sample, str(name)) for name in names)))) < len(sample)
 
 
 def _half_lives(moments: np.ndarray, delay: float, span: float) -> list[float]:

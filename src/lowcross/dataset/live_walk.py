@@ -6,15 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
-from lowcross.errors import InputError, listing
+from lowcross.errors import InputError, listing, megabytes
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.live import HistoryFeature, LiveFeature
-from lowcross.live.coverage import Extent, covered, with_period
+from lowcross.live.coverage import Extent
 from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import CLOCK, HISTORY, LiveSpec, uniform
-from lowcross.live.state import LiveState, Records
+from lowcross.live.state import LiveState
+from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.timeline import Timeline
 from lowcross.progress import logger
+from lowcross.schema.findings import Finding, finding
 from lowcross.tables import times
 from lowcross.threads import prefetched
 
@@ -40,6 +42,16 @@ class Walk(NamedTuple):
     timeline: Timeline  # what each row saw
     live: LiveMemory  # what the model will remember
 
+    def findings(self) -> list[Finding]:
+        """Tells if the state had too little memory."""
+        state = self.live.state
+        evidence = (
+            f"the live state has reached its limit of {megabytes(state.spec.memory)}, and has forgotten"
+            f" {state.forgotten:,} keys to keep {len(state):,}."
+        )
+        advice = "A model with a larger --live-memory is usually more accurate."
+        return [finding("live-memory", evidence, advice)] if state.forgotten else []
+
 
 def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -> Walk:
     """Walk on from what an `earlier` model remembers, if there is one."""
@@ -50,8 +62,9 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
     timeline, trained, given = Timeline(spec, log.scratch), Extent(), Extent()
     # The walk may have to start before the earlier model's end. The new model still keeps all its events.
     kept = copy(earlier.state) if earlier and not earlier.precedes(log.split.training_times) else None
-    periods = earlier.periods if earlier else []
-    batches = log.batches(log.pipeline, spec.needs, "Reading events")
+    delivery = None if kept is None else kept.new_delivery()
+    has_ids = spec.event in log.pipeline.event and all(rows.has(spec.event) for rows in log.sources.values())
+    batches = log.batches(log.pipeline, [*spec.needs, *[spec.event] * has_ids], "Reading events")
     for batch, values in prefetched(
         (batch, spec.event_values(log.pipeline.complete(batch, spec.needs).chunk)) for batch in batches
     ):
@@ -59,10 +72,10 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
         counted = spec.counted(values, clicks, spec.negative_rate)
         timeline.add(values, clicks, counted, _lags(spec, seconds) * batch.trains)
         trained.add(seconds[counted & batch.trains])
-        remembered = counted & ~log.only_measured(batch)
-        given.add(seconds[remembered])
+        given.add(seconds[counted & ~log.only_measured(batch)])
         if kept is not None:
-            kept.observe(Records.of(spec, values, clicks).select(remembered & ~covered(periods, seconds)))
+            events = Records.of(spec, values, clicks).as_kind(SHOWING | OUTCOME * counted)
+            kept.observe(events.select(~log.only_measured(batch)), delivery)
     trained_until, period = trained.period()[1], given.period()
     start = earlier.state_before(log.split.training_times) if earlier else None
     copies = timeline.walk(
@@ -70,7 +83,7 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
     )
     state = LiveState(spec, copies[period[1]]) if kept is None else kept
     before_validation = copies[trained_until] if trained_until < state.newest else None
-    return Walk(timeline, LiveMemory(state, before_validation, with_period(periods, period)))
+    return Walk(timeline, LiveMemory(state, before_validation))
 
 
 def _lags(spec: LiveSpec, seconds: np.ndarray) -> np.ndarray:

@@ -67,6 +67,7 @@ def walk_counts(
     times: ndarray,
     keys: ndarray,
     clicks: ndarray,
+    weights: ndarray,
     rates: ndarray,
     priors: ndarray,
     out: ndarray,
@@ -74,7 +75,8 @@ def walk_counts(
     """Add events to their keys' fading sums, and read those sums. `out` is (readings, keys, statistics).
 
     A sum is stored as it stood at its key's last event. `rates` holds the inverse half-lives, and `priors`
-    each label's base rate and how many rows it takes to move away from that.
+    each label's base rate and how many rows it takes to move away from that. A label whose weight is 0
+    turns a non-click that was counted before into a click.
     """
     labels, added = clicks.shape[1], 0
     for step in range(len(order)):
@@ -124,9 +126,8 @@ def walk_counts(
                         place, click = SUMS + 2 * (h * labels + label), clicks[record, label]
                         blank = np.isnan(click)
                         table[at, place] = table[at, place] * old + (0 if blank else new * click)
-                        table[at, place + 1] = table[at, place + 1] * old + (
-                            0 if blank else new * (1 - click)
-                        )
+                        missed = 0 if blank else new * (weights[record, label] - click)
+                        table[at, place + 1] = max(table[at, place + 1] * old + missed, 0)
                 table[at, FIRST], table[at, LAST] = min(table[at, FIRST], time), max(table[at, LAST], time)
                 if clicks[record, 0] > 0.5:
                     table[at, LAST_CLICK] = max(table[at, LAST_CLICK], time)

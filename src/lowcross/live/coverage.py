@@ -1,10 +1,10 @@
-"""Keeps track of which stretches of time a state holds the events of."""
+"""Finds the stretch of time that a log covers, apart from its stray times."""
 
 import numpy as np
 
-Periods = list[list[float]]  # each with its first and its last time
+from lowcross.tables.times import DAY
+
 MOST_LATE = 0.05  # the share of a log that may be older than the state that it goes on from
-_MOST_PERIODS = 1000
 _SAMPLED = 1000  # times that are sampled from each chunk
 _EXTREMES = 100  # times that are kept from each end of a chunk
 
@@ -31,6 +31,16 @@ class Extent:
             return [-np.inf, -np.inf]
         return list(usual_period(sample, *self._extremes))
 
+    def first_stray(self, newest: float, span: float) -> float:
+        """The time from which a few rows lie far after the rest, and after a state's `newest` event."""
+        if not len(sample := self.sample):
+            return np.inf
+        bulk = max(float(np.quantile(sample, 1 - MOST_LATE, method="lower")), newest)
+        seconds = np.concatenate([sample, *self._extremes])
+        seconds = np.append(bulk, np.sort(seconds[seconds > bulk]))
+        after_gaps = seconds[1:][np.diff(seconds) > max(span / 2, DAY)]
+        return float(after_gaps.min(initial=np.inf))
+
 
 def usual_period(sample: np.ndarray, *more: np.ndarray) -> tuple[float, float]:
     """The first and the last of an even sample of times and of some more, apart from far strays."""
@@ -38,22 +48,3 @@ def usual_period(sample: np.ndarray, *more: np.ndarray) -> tuple[float, float]:
     seconds = np.concatenate([sample, *more])
     usual = seconds[np.abs(seconds - (low + high) / 2) <= high - low]
     return float(usual.min()), float(usual.max())
-
-
-def covered(periods: Periods, seconds: np.ndarray) -> np.ndarray:
-    """Whether each time lies in one of the periods."""
-    starts, ends = np.array([[-np.inf, -np.inf], *periods]).T
-    return np.asarray(seconds <= ends[np.searchsorted(starts, seconds, "right") - 1])
-
-
-def with_period(periods: Periods, new: list[float]) -> Periods:
-    """The periods in order, with overlapping ones joined. If there are too many, the oldest two are too."""
-    joined: Periods = []
-    for start, end in sorted([*periods, new]):
-        if joined and start <= joined[-1][1]:
-            joined[-1][1] = max(joined[-1][1], end)
-        elif np.isfinite(start):
-            joined.append([start, end])
-    if len(joined) > _MOST_PERIODS:
-        joined[:2] = [[joined[0][0], joined[1][1]]]
-    return joined

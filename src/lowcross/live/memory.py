@@ -9,14 +9,16 @@ import numpy as np
 
 from lowcross.arrays import Arrays, save_arrays
 from lowcross.features.label import Labels
-from lowcross.live.coverage import MOST_LATE, Periods, with_period
+from lowcross.live.coverage import MOST_LATE
+from lowcross.live.ledger import Ledger
 from lowcross.live.spec import LiveSpec
-from lowcross.live.state import LiveState, Records
+from lowcross.live.state import LiveState
+from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.stored import METADATA, Files
 from lowcross.tables.chunk import Chunk
 
 FILE = "live.safetensors"
-_KEPT_DIGESTS = 1000
+CLOCK_ERROR = 120  # the seconds by which a sender's clock may be ahead
 
 
 class LiveMemory:
@@ -26,17 +28,14 @@ class LiveMemory:
     Once rows are observed, the state at the end of training takes its place.
     """
 
-    def __init__(
-        self, state: LiveState, trained: Arrays | None, periods: Periods, observed: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, state: LiveState, trained: Arrays | None, observed: Sequence[int] = ()) -> None:
         self.spec, self.state, self.trained = state.spec, state, trained
-        self.periods = [[float(start), float(end)] for start, end in periods]  # of the logs that it holds
-        self.observed = list(observed)  # a digest of each log that `observe` has taken since
+        self.observed = list(observed)  # names what `observe` has added since, for `--resume`
 
     def save(self, folder: Path) -> None:
         """Write the one file."""
         trained = {f"trained.{name}": array for name, array in (self.trained or {}).items()}
-        description = json.dumps({"periods": self.periods, "observed": self.observed})
+        description = json.dumps({"observed": self.observed})
         save_arrays(self.state.arrays() | trained, folder / FILE, {"live": description})
 
     @classmethod
@@ -62,30 +61,39 @@ class LiveMemory:
         """Whether rows of these times come after all of the model's events, but for a few late ones."""
         return bool((seconds <= self.state.newest).sum() <= MOST_LATE * len(seconds))
 
-    def events(self, chunk: Chunk, labels: Labels, now: float | None, negative_rate: float = 1.0) -> Records:
-        """The events among some rows. With `now`, the time of day, one that lies in the future is refused."""
-        values = self.spec.event_values(chunk)
-        clicks = labels.clicks(labels.read(chunk))
-        if now:
-            future = np.flatnonzero(values[self.spec.time] > _horizon(self.spec, self.state.newest, now))
-            if len(future):
-                problem = "lies in the future. Check the sender's clock and zone."
-                raise chunk.error(self.spec.time, future[0], problem)
-        return Records.of(self.spec, values, clicks).select(self.spec.counted(values, clicks, negative_rate))
+    def in_zone(self, zone: str) -> "LiveMemory":
+        """A copy that takes times without a zone to be in this one."""
+        trained = self.trained and LiveState(self.spec, self.trained).in_zone(zone).arrays()
+        return LiveMemory(self.state.in_zone(zone), trained, self.observed)
 
-    def observe(self, log: Iterable[Records], digest: int, period: list[float]) -> None:
-        """Take in the events of a log, which has this digest and covers this period."""
-        if not self.observed:
-            self.trained = self.state.arrays()
+    def learned(self) -> Ledger:
+        """The events that the weights have learned from, or their ancestors' have met."""
+        return Ledger(self.spec, 0, self.trained) if self.trained else self.state.ledger
+
+    def events(self, chunk: Chunk, labels: Labels, negative_rate: float = 1.0) -> Records:
+        """Some rows as events. One without any label is only a showing."""
+        values, clicks = self.spec.event_values(chunk), labels.clicks(labels.read(chunk))
+        is_outcome = self.spec.counted(values, clicks, negative_rate)
+        return Records.of(self.spec, values, clicks).as_kind(SHOWING | OUTCOME * is_outcome)
+
+    def refuse_future(self, chunk: Chunk, seconds: np.ndarray, now: float) -> None:
+        """Refuse rows of these times if one lies after `now`, the time of day."""
+        spec, newest = self.spec, self.state.newest
+        # An older model's times may be those of any zone, and so up to 14 hours ahead.
+        keeps_to_the_clock = spec.time_form != "number" and newest <= now + 15 * 3600
+        horizon = now + CLOCK_ERROR if keeps_to_the_clock else newest + 2 * spec.span
+        if len(future := np.flatnonzero(seconds > horizon)):
+            remedy = "Check the sender's clock and zone." if spec.zone else "Give its zone with --timezone."
+            raise chunk.error(spec.time, future[0], f"lies in the future. {remedy}")
+
+    def observe(self, log: Iterable[Records]) -> int:
+        """Take in the events of one log. Returns how many of them brought anything new."""
+        state, before = self.state, self.state.events
+        trained, delivery = self.trained if self.observed else state.arrays(), state.new_delivery()
+        checksum = sum(self.observed)
         for events in log:
-            self.state.observe(events)
-        self.observed = [*self.observed, digest][-_KEPT_DIGESTS:]
-        self.periods = with_period(self.periods, period)
-
-
-def _horizon(spec: LiveSpec, newest: float, now: float) -> float:
-    """The latest time that an event can have."""
-    latest = now + (15 if spec.naive else 1) * 3600  # Local clocks are up to 14 hours ahead of UTC.
-    if spec.time_form == "number" or newest > latest:  # This log does not keep to the real clock.
-        return newest + 2 * spec.span
-    return latest
+            state.observe(events, delivery)
+            checksum += int(events.names.sum())
+        if state.events > before:
+            self.trained, self.observed = trained, [checksum % 2**63]
+        return state.events - before

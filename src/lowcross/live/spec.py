@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lowcross.features.index import id_keys, text_keys
+from lowcross.features.index import id_keys, number_keys, text_keys
+from lowcross.jit.identities import VAGUE
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
 CLOCK = "live(clock)"  # the column that tells how long events have been overdue
 HISTORY = "recent_items"  # the column of the user's latest clicked items
+EVENT_ID, SPARE_EVENT_ID = "event_id", "lowcross_event_id"  # the second, if the first means something else
 _ODD = 0x5851F42D4C957F2D
 
 Values = dict[str, np.ndarray]  # for some rows: the time column in seconds, and a hash of each other column
@@ -32,7 +34,7 @@ class LiveSpec:
 
     time: str
     time_form: str
-    naive: bool  # whether the times have no zone
+    zone: str | None  # of the times that have none. None stands for UTC until the true one is given.
     user: str | None
     item: str | None
     keys: list[list[str]]  # the one or two columns of each key
@@ -46,6 +48,9 @@ class LiveSpec:
     negative_rate: float
     separators: dict[str, str] = field(default_factory=dict)  # of the key columns that hold lists
     showing_half_lives: list[float] = field(default_factory=list)  # empty if showings are not counted
+    numbers: list[str] = field(default_factory=list)  # the key columns that hold numbers, in any spelling
+    event: str = EVENT_ID  # the column of an event's own id, which a row may lack
+    coarse: bool = False  # whether a user can meet an item twice within what the times can tell apart
 
     @property
     def needs(self) -> list[str]:
@@ -96,26 +101,38 @@ class LiveSpec:
             "since_first",
         ]
 
-    def clock(self, now: float) -> float | None:
-        """The time of day as this log would write it, unless the log's times are plain numbers."""
-        return None if self.time_form == "number" else times.clock(now, self.naive)
-
     def values(self, chunk: Chunk) -> Values:
         """Read the needed columns. A blank time is NaN, and any other blank is 0."""
-        seconds, bad = times.seconds(chunk.single(self.time), self.time_form)
+        seconds, bad = times.seconds(chunk.single(self.time), self.time_form, self.zone or "UTC")
         if len(bad):
             raise chunk.error(self.time, bad[0], "is not a time. Write it as 2024-03-01 14:30:00.")
-        hashed = {name: hashes(chunk, name, self.separators.get(name)) for name in self.needs[1:]}
+        hashed = {name: self._hashes(chunk, name) for name in self.needs[1:]}
         return {self.time: np.asarray(seconds, np.float64)} | hashed
 
+    def _hashes(self, chunk: Chunk, name: str) -> np.ndarray:
+        if name in self.numbers:
+            return number_keys(chunk.parsed(name)[0].clip(-1e38, 1e38).astype(np.float32))
+        return hashes(chunk, name, self.separators.get(name))
+
     def event_values(self, chunk: Chunk) -> Values:
-        """The same for events, which must each have a time."""
+        """The same for events, which must each have a time, and may have an id."""
         values = self.values(chunk)
         if len(bad := np.flatnonzero(~np.isfinite(values[self.time]))):
             raise chunk.error(
                 self.time, bad[0], "is not a time. An event needs the time at which its row was shown."
             )
-        return values
+        return values | ({self.event: hashes(chunk, self.event)} if self.event in chunk.columns else {})
+
+    def names(self, values: Values, keys: np.ndarray, clicks: np.ndarray) -> np.ndarray:
+        """(rows, 2): each event's name and id, as `live.identities` describes them."""
+        blank = np.zeros(len(keys), np.int64)
+        user, item, event_id = (values.get(name or "", blank) for name in (self.user, self.item, self.event))
+        milliseconds = np.rint(values[self.time].clip(-9e12, 9e12) * 1e6).astype(np.int64) // 1000
+        pair, is_vague = mixed(user, item), (user == 0) | (item == 0) | self.coarse
+        # Events that share a vague name are matched by their order, so they must agree in all that counts.
+        alike = mixed(keys.sum(axis=1), number_keys(clicks[:, 0].astype(np.float32))) * is_vague
+        name = mixed(pair, milliseconds, alike) & ~VAGUE | is_vague * VAGUE
+        return np.stack([name, mixed(pair, event_id) * (event_id != 0)], axis=1)
 
     def as_columns(self, seen: Readings) -> dict[str, pa.Array]:
         """One column for each key, for the clock and for the history. Each cell is a list of fixed length."""
@@ -167,6 +184,15 @@ def hashes(chunk: Chunk, name: str, separator: str | None = None) -> np.ndarray:
     sums = np.zeros(len(chunk), np.int64)
     np.add.at(sums, rows, text_keys(ids))
     return sums
+
+
+def mixed(*columns: np.ndarray) -> np.ndarray:
+    """One hash of several. Models store these too."""
+    bits = np.ones(len(columns[0]), np.int64)
+    for column in columns:
+        bits = (bits + column) * _ODD
+        bits = (bits ^ (bits >> 29 & 2**35 - 1)) * _ODD
+    return bits
 
 
 def uniform(seconds: np.ndarray, salt: Any) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,41 +11,25 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.jit import live
 from lowcross.jit.live import KEY, LAST, NEVER, RECENT, SUMS
+from lowcross.live.identities import FROM_SERVER, UNNUMBERED
+from lowcross.live.ledger import Ledger
+from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, Records
 from lowcross.live.spec import LiveSpec, Readings, Values
+from lowcross.live.waiting import Waiting
+from lowcross.tables import offsets
 
 _FULLEST = 0.6  # Past this share of a table, searches grow long.
 _SMALLEST = 1024  # rows of a table
+_SHOWINGS_SHARE = _HISTORIES_SHARE = 0.2  # of the state's memory
+_LEDGER_SHARE = 0.25
+_MERGED_EVENTS = 10_000  # at a time, so that no reading waits for long
 
 
-# What a record does. A row counts as a SHOWING as soon as it is shown, and as an OUTCOME once its label is
-# known. An event that brings both is both. In a walk, a row reads the two at different moments.
-SHOWING, OUTCOME, READS_SHOWINGS, READS_OUTCOMES = 1, 2, 4, 8
-_SHOWINGS_SHARE = _HISTORIES_SHARE = 0.25  # of the state's memory
+class Delivery(NamedTuple):
+    """One file of events, or one event log."""
 
-
-class Records(NamedTuple):
-    """Events and readings. Each array has an entry for every record."""
-
-    kinds: np.ndarray  # a sum of the flags above
-    times: np.ndarray
-    keys: np.ndarray  # (records, keys)
-    clicks: np.ndarray  # (records, labels), from 0 to 1, or NaN for a blank
-    items: np.ndarray
-
-    @classmethod
-    def of(cls, spec: LiveSpec, values: Values, clicks: np.ndarray | None = None) -> "Records":
-        """Events if there are `clicks`, and readings if not."""
-        times = values[spec.time]
-        kinds = np.full(
-            len(times), READS_SHOWINGS | READS_OUTCOMES if clicks is None else SHOWING | OUTCOME, np.int8
-        )
-        clicks = np.zeros((len(times), len(spec.base_rates))) if clicks is None else clicks
-        items = values[spec.item] if spec.item else np.zeros(len(times), np.int64)
-        return cls(kinds, times, spec.hashed_keys(values), clicks.astype(np.float32), items)
-
-    def select(self, rows: np.ndarray) -> "Records":
-        """Some of the records."""
-        return Records(*(array[rows] for array in self))
+    number: int  # as `Identities` takes it
+    floor: float  # the ledger's, before the first of its rows
 
 
 class KeyTable:
@@ -51,7 +37,7 @@ class KeyTable:
 
     def __init__(self, entries: np.ndarray, most_bytes: float) -> None:
         self.most_rows = max(int(most_bytes) // (8 * entries.shape[1]), _SMALLEST)
-        self.used = len(entries)
+        self.used, self.forgotten = len(entries), 0
         self._fill(entries, max(min(2 * self.used, self.most_rows), int(self.used / _FULLEST), _SMALLEST))
 
     def _fill(self, entries: np.ndarray, size: int) -> None:
@@ -60,7 +46,7 @@ class KeyTable:
 
     def entries(self) -> np.ndarray:
         """A copy of the rows in use."""
-        return np.asarray(self.rows[self.rows.view(np.int64)[:, KEY] != 0])
+        return self.rows.compress(self.rows.view(np.int64)[:, KEY] != 0, axis=0)
 
     def walk(
         self, kernel: Any, worth: Callable[[np.ndarray], np.ndarray], order: np.ndarray, *rest: Any
@@ -85,7 +71,7 @@ class KeyTable:
         removed = np.zeros(len(self.rows), bool)
         removed[used[np.argpartition(worths[used], count)[:count]]] = True
         live.remove_rows(bits, removed)
-        self.used -= count
+        self.used, self.forgotten = self.used - count, self.forgotten + count
 
 
 class _Visit(NamedTuple):
@@ -115,18 +101,24 @@ def _last_time(entries: np.ndarray) -> np.ndarray:
 
 
 class LiveState:
-    """Fading counts for every key, and each user's latest items. The order of events does not matter."""
+    """Fading counts for every key, and each user's latest items.
+
+    It is a function of the set of events: neither their order matters, nor how often each comes.
+    """
 
     def __init__(self, spec: LiveSpec, stored: Arrays | None = None) -> None:
         self.spec, stored = spec, stored or {}
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # for one walk at a time
+        self._changing = threading.RLock()  # taken first. Readings do not need it, so no copy holds them up.
         self._rates = np.array([1 / half_life for half_life in spec.half_lives] + [0.0])
         self._priors = np.array([(rate, max(2, 1 / min(rate, 1 - rate))) for rate in spec.base_rates], float)
         self._showing_rates = 1 / np.array(spec.showing_half_lives, float)
         self._statistics, self._shown_keys = len(spec.statistics), len(spec.shown_keys)
         self.newest = float(stored.get("newest", -np.inf))  # the time of the newest outcome
         self._newest_showing = float(stored.get("newest_showing", -np.inf))
-        self.events = int(stored.get("events", 0))  # how many outcomes it has taken
+        self.events = int(stored.get("events", 0))  # how many records brought anything new
+        self._forgotten = int(stored.get("forgotten", 0))
+        self.ledger, self._waiting = Ledger(spec, _LEDGER_SHARE * spec.memory, stored), Waiting(stored)
 
         def table(name: str, width: int, share: float) -> KeyTable:
             entries = stored[name] if name in stored and share else np.empty((0, width))
@@ -137,8 +129,9 @@ class LiveState:
             return KeyTable(entries, share * spec.memory)
 
         shares = _HISTORIES_SHARE * bool(spec.history), _SHOWINGS_SHARE * bool(self._shown_keys)
+        rest = 1 - _LEDGER_SHARE - sum(shares)
         self._tables = {
-            "counts": table("counts", SUMS + 2 * len(self._rates) * len(spec.base_rates), 1 - sum(shares)),
+            "counts": table("counts", SUMS + 2 * len(self._rates) * len(spec.base_rates), rest),
             "histories": table("histories", RECENT + 2 * spec.history, shares[0]),
             "showings": table("showings", SUMS + 2 * len(self._showing_rates), shares[1]),
         }
@@ -152,38 +145,98 @@ class LiveState:
     @property
     def nbytes(self) -> int:
         """The memory in use."""
-        return sum(table.rows.nbytes for table in self._tables.values())
+        return self.ledger.nbytes + sum(table.rows.nbytes for table in self._tables.values())
+
+    @property
+    def forgotten(self) -> int:
+        """How many keys it has forgotten for lack of memory."""
+        return self._forgotten + sum(table.forgotten for table in self._tables.values())
 
     def arrays(self) -> Arrays:
         """A copy of everything, from which another state can be made."""
-        with self._lock:
+        with self._changing:
             scalars = {"newest": self.newest, "newest_showing": self._newest_showing, "events": self.events}
-            tables = {name: table.entries() for name, table in self._tables.items()}
-            return tables | {name: np.array(value) for name, value in scalars.items()}
+            arrays = {name: np.array(value) for name, value in scalars.items()}
+            arrays |= {name: table.entries() for name, table in self._tables.items()}
+            arrays |= self.ledger.arrays() | self._waiting.arrays()
+            return arrays | {"forgotten": np.array(self.forgotten)}
 
-    def observe(self, events: Records) -> None:
-        """Take in events."""
-        self.walk(events, np.arange(len(events.times)))
+    def in_zone(self, zone: str) -> "LiveState":
+        """A copy that takes times without a zone to be in this one. If its own had none, they were too."""
+        arrays = self.arrays()
+        if self.spec.zone is None and (shift := 60 * offsets.to_instant(zone).at(arrays["newest"])):
+            # One shift for all keeps every age, and so every score. The events' names no longer fit.
+            arrays = {name: array for name, array in arrays.items() if not name.startswith("ledger.")}
+            for name in ("counts", "showings"):
+                arrays[name][:, LAST:SUMS] += shift
+            arrays["histories"][:, [LAST, *range(RECENT, arrays["histories"].shape[1], 2)]] += shift
+            arrays |= {name: arrays[name] + shift for name in ("newest", "newest_showing")}
+            arrays["ledger.floor"] = arrays["newest"]
+        return LiveState(replace(self.spec, zone=zone), arrays)
+
+    def new_delivery(self) -> Delivery:
+        """For the events of one more file."""
+        return Delivery(FROM_SERVER + 1 + self.events % 2**30, self.ledger.floor)
+
+    def observe(self, events: Records, delivery: Delivery | None = None) -> None:
+        """Take in events. Without a delivery, they are one of their own."""
+        self.walk(events, np.arange(len(events.times)), delivery or self.new_delivery())
+
+    def hold(self, outcomes: Records) -> None:
+        """Take in outcomes once a row is read, or another is held, that is the delay newer than they are."""
+        with self._changing:
+            self._waiting.add(outcomes)
+            self._release(outcomes.times.max(initial=-np.inf))
+
+    def _release(self, now: float) -> None:
+        until = min(now - self.spec.delay, np.nextafter(now, -np.inf))
+        if self._waiting.oldest <= until:
+            with self._changing:
+                if self._waiting.oldest <= until:
+                    self.observe(self._waiting.release(until), Delivery(UNNUMBERED, self.ledger.floor))
+
+    def merged(self, other: "LiveState") -> "LiveState":
+        """The state of both sets of events. It is the one that has forgotten more, with the other's added."""
+        if other.ledger.floor > self.ledger.floor:
+            return other.merged(self)
+        with other._changing:
+            events, waiting = other.ledger.events(), other._waiting.outcomes()
+        delivery = Delivery(UNNUMBERED, self.ledger.floor)
+        for start in range(0, len(events.times), _MERGED_EVENTS):
+            self.observe(events.select(slice(start, start + _MERGED_EVENTS)), delivery)
+        if waiting:
+            self.hold(waiting)
+        return self
 
     def read(self, values: Values) -> Readings:
         """What rows see now. A row without a time is taken to follow the newest event."""
         seconds = np.nan_to_num(values[self.spec.time], nan=max(self.newest, 0) + self.spec.delay)
+        self._release(seconds.max(initial=-np.inf))
         return self.walk(Records.of(self.spec, values | {self.spec.time: seconds}), np.arange(len(seconds)))
 
-    def walk(self, records: Records, order: np.ndarray) -> Readings:
-        """Visit the records in this order. Returns what the readings among them saw, in their own order."""
-        with self._lock:
-            return Readings(*self._walk_outcomes(records, order), self._walk_showings(records, order))
+    def walk(self, records: Records, order: np.ndarray, delivery: Delivery | None = None) -> Readings:
+        """Visit the records in this order. Returns what the readings among them saw, in their own order.
+
+        Without a delivery, all must be readings.
+        """
+        with self._changing if delivery else nullcontext():
+            weights = records.clicks
+            if delivery:
+                records, weights = self.ledger.admit(records, order, *delivery)
+                self.events += int(np.count_nonzero(records.kinds & (SHOWING | OUTCOME)))
+            with self._lock:
+                outcomes = self._walk_outcomes(records, weights, order)
+                return Readings(*outcomes, self._walk_showings(records, order))
 
     def _walk_outcomes(
-        self, records: Records, order: np.ndarray
+        self, records: Records, weights: np.ndarray, order: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         spec, visit = self.spec, _Visit.of(records, order, OUTCOME, READS_OUTCOMES, self.newest, self.spec)
-        self.newest, self.events = visit.newest, self.events + len(visit.order) - visit.readings
+        self.newest = visit.newest
         statistics = np.empty((visit.readings, len(spec.keys), self._statistics), np.float32)
         histories = np.empty((visit.readings, spec.history), np.int64)
         keys, clicks = np.ascontiguousarray(records.keys), np.ascontiguousarray(records.clicks)
-        arguments = *visit[:3], keys, clicks, self._rates, self._priors, statistics
+        arguments = *visit[:3], keys, clicks, weights, self._rates, self._priors, statistics
         self._tables["counts"].walk(live.walk_counts, self._faded_count, *arguments)
         if spec.history:  # The user's own key is the first.
             clicked = *visit[:3], keys[:, 0].copy(), records.items * (clicks[:, 0] > 0.5), histories
@@ -200,7 +253,7 @@ class LiveState:
         self._newest_showing = visit.newest
         statistics = np.empty((visit.readings, self._shown_keys, 2 * spans + 3), np.float32)
         keys, never = records.keys[:, : self._shown_keys].copy(), np.zeros((len(records.keys), 1), np.float32)
-        arguments = *visit[:3], keys, never, self._showing_rates, self._priors[:1], statistics
+        arguments = *visit[:3], keys, never, never + 1, self._showing_rates, self._priors[:1], statistics
         self._tables["showings"].walk(live.walk_counts, _last_time, *arguments)
         return statistics.take([*range(spans), -3, -2], axis=2)
 

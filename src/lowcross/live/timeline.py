@@ -16,7 +16,8 @@ import numpy as np
 
 from lowcross.arrays import Arrays
 from lowcross.live.spec import LiveSpec, Readings, Values
-from lowcross.live.state import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, LiveState, Records
+from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, Records
+from lowcross.live.state import LiveState
 from lowcross.progress import Progress
 from lowcross.threads import prefetched
 
@@ -101,7 +102,7 @@ class Timeline:
         self._moments: list[np.ndarray] = []  # a sample, by which the stretches are chosen
         self._records = SpooledTemporaryFile(_IN_MEMORY, dir=str(scratch) if scratch else None)  # noqa: SIM115
         keys, labels = len(spec.keys), len(spec.base_rates)
-        types: list[Any] = ["i1", "f8", ("i8", (keys,)), ("f4", (labels,)), "i8"]
+        types: list[Any] = ["i1", "f8", ("i8", (keys,)), ("f4", (labels,)), "i8", ("i8", (2,))]
         self._record = np.dtype([("moment", "f8"), ("row", "i8"), *zip(Records._fields, types, strict=True)])
         outcomes = {"statistics": ("f4", (keys, len(spec.statistics))), "overdue": ("f4", (1,))}
         self._results = [_Results(READS_OUTCOMES, outcomes | {"histories": ("i8", (spec.history,))}, scratch)]
@@ -188,7 +189,7 @@ class Timeline:
         if self.rows > self._written_rows():
             self._write_run()
         progress.start("Replaying events", self.rows)
-        copies = {}
+        copies, delivery = {}, state.new_delivery()
 
         def walked() -> Iterator[tuple[_Window, Readings]]:
             for window in prefetched(self._windows(pauses)):
@@ -196,7 +197,7 @@ class Timeline:
                     copies[window] = state.arrays()
                 else:
                     records = Records(*(window.records[name] for name in Records._fields))
-                    yield window, state.walk(records, window.order)
+                    yield window, state.walk(records, window.order, delivery)
 
         for window, seen in prefetched(walked()):  # Reading, walking and writing run side by side.
             for results in self._results:

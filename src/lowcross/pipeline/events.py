@@ -1,18 +1,20 @@
 """Reads a labelled log as events: to replay it, or to move a model's live state on."""
 
 import time
-import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowcross.errors import InputError, listing
 from lowcross.features.label import Labels, is_labelled
-from lowcross.live.coverage import MOST_LATE, Extent, covered
+from lowcross.features.sampling import kept_share
+from lowcross.live.coverage import Extent
 from lowcross.live.memory import LiveMemory
+from lowcross.live.records import Records
 from lowcross.live.spec import Values
-from lowcross.live.state import LiveState, Records
+from lowcross.live.state import LiveState
 from lowcross.live.timeline import Timeline
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.resends import Timing, find_resends
@@ -22,6 +24,8 @@ from lowcross.schema.findings import announce
 from lowcross.tables.source import Source
 from lowcross.tables.spool import SpooledSource
 from lowcross.threads import prefetched
+
+_FEWEST_CLICKS = 20  # from which a log can be seen to lack its non-clicks
 
 
 class Replay(NamedTuple):
@@ -34,8 +38,10 @@ class Replay(NamedTuple):
 def event_columns(pipeline: Pipeline, labels: Labels, source: Source) -> list[str]:
     """The columns that a source's events are read from."""
     assert pipeline.live
-    source.find(labels.columns[0], ", the label that live features count")
-    return [*pipeline.live.needs, *filter(source.has, labels.columns), *source.readable(pipeline.event)]
+    if not any(map(source.has, labels.columns)):
+        source.find(labels.columns[0], ", the label that live features count")
+    ids = source.readable(dict.fromkeys([pipeline.live.event, *pipeline.event]))
+    return [*pipeline.live.needs, *filter(source.has, labels.columns), *ids]
 
 
 def event_timing(pipeline: Pipeline) -> Timing | None:
@@ -54,6 +60,7 @@ def replay(
 ) -> Replay:
     """Walk a log in time order, from the fullest of the model's states that is older than the log."""
     spec, names = memory.spec, event_columns(pipeline, labels, source)
+    source.find(labels.columns[0], ", the label that live features count")
     if lacking := [name for name in labels.columns if name not in names]:
         logger.warning(f"{source.name} lacks {listing(lacking)}, so their live features get no events.")
 
@@ -75,45 +82,77 @@ def replay(
     return Replay(timeline, start is None)
 
 
+@dataclass
+class _Survey:
+    """Counts the rows of a log that is to be observed."""
+
+    blank: int = 0
+    too_old: int = 0  # unknown, and no newer than the events that the ledger has forgotten
+    clicks: float = 0  # among the events that are new
+    non_clicks: float = 0
+
+    def add(self, events: Records, memory: LiveMemory) -> None:
+        ledger = memory.state.ledger
+        is_new, is_old = ~ledger.holds(events.names), events.times <= ledger.floor
+        clicks = events.clicks[is_new & ~is_old, 0]
+        self.blank += int((~is_labelled(events.clicks)).sum())
+        self.too_old += int((is_new & is_old).sum())
+        self.clicks += float(np.nansum(clicks))
+        self.non_clicks += float(np.nansum(1 - clicks))
+
+    def negative_rate(self, memory: LiveMemory, name: str, given: float | None) -> float:
+        """The share of non-clicks that the log kept. One that kept none would raise every score."""
+        rate, training_rate = memory.spec.base_rates[0], memory.spec.negative_rate
+        odds = rate / (1 - rate) * training_rate
+        kept = given or kept_share(self.clicks, self.non_clicks, odds, [training_rate])
+        expected = self.clicks * kept / odds
+        if self.clicks >= _FEWEST_CLICKS and expected > 10 and self.non_clicks < expected / 50:
+            raise InputError(
+                f"{name} has {self.clicks:,.0f} new clicks and {self.non_clicks:,.0f} non-clicks, where"
+                f" training's log had {expected:,.0f} to as many clicks. Every score would rise. Give the rows"
+                " that were shown and not clicked too or, if those were sampled, --negative-rate."
+            )
+        return kept
+
+
 def observe(
     pipeline: Pipeline,
     labels: Labels,
     memory: LiveMemory,
     source: Source,
     progress: Progress,
-    negative_rate: float = 1.0,
+    negative_rate: float | None = None,
 ) -> dict[str, Any]:
     """Take in a labelled log, all or nothing."""
     names = event_columns(pipeline, labels, source)
     spooled = SpooledSource(source, source.chunks(pipeline.raw_columns(names, source.has)))
-    tally, extent = Tally(pipeline), Extent()
-    blank = checksum = known = 0
+    tally, extent, survey = Tally(pipeline), Extent(), _Survey()
     for batch in progress.track("Checking events", pipeline.read(spooled, names)):
-        events = memory.events(batch.chunk, labels, time.time())
+        events = memory.events(batch.chunk, labels)
+        memory.refuse_future(batch.chunk, events.times, time.time())
         tally.add(batch)
         extent.add(events.times)
-        checksum += _checksum(events)
-        blank += int((~is_labelled(labels.read(batch.chunk))).sum())
-        known += int(covered(memory.periods, events.times).sum())
-    source.report_omissions(blank)
-    digest = zlib.crc32(str(checksum % 2**64).encode())
-    if digest in memory.observed and tally.rows > blank:
-        raise InputError(f"the model has observed the rows of {source.name} before. Give only new rows.")
-    if known > MOST_LATE * tally.rows:
+        survey.add(events, memory)
+    source.report_omissions(0)
+    rate = 1.0 if labels[0].numeric else survey.negative_rate(memory, source.name, negative_rate)
+    first_stray, strays = extent.first_stray(memory.state.newest, memory.spec.span), list[str]()
+
+    def log() -> Iterator[Records]:
+        for batch in progress.track("Observing events", pipeline.read(spooled, names)):
+            events = memory.events(batch.chunk, labels, rate)
+            strays.extend(map(batch.chunk.place, np.flatnonzero(events.times >= first_stray)))
+            yield events.select(events.times < first_stray)
+
+    new = memory.observe(log())
+    if strays:
+        logger.warning(f"{len(strays):,} rows lie far after all others, and are left out. One is {strays[0]}.")
+    if survey.too_old:
         logger.warning(
-            f"{known:,} rows are from times whose events the model holds."
-            " If they were among those, they now count twice."
+            f"{survey.too_old:,} rows are older than the events that the model can still tell apart,"
+            " and are taken to have been counted."
         )
-    batches = progress.track("Observing events", pipeline.read(spooled, names))
-    memory.observe(
-        (memory.events(batch.chunk, labels, None, negative_rate) for batch in batches),
-        digest,
-        extent.period(),
-    )
-    sizes = {"rows": tally.rows - blank, "keys": len(memory.state), "state_bytes": memory.state.nbytes}
-    return sizes | {"findings": announce(tally.findings())} | tally.summary()
-
-
-def _checksum(events: Records) -> int:
-    """A sum over the events, so neither their order nor their split into chunks changes it modulo 2^64."""
-    return int((events.keys.sum(axis=1) * (events.times.view(np.int64) | 1)).view(np.uint64).sum())
+    if repeated := tally.rows - len(strays) - survey.too_old - new:
+        logger.info(f"{repeated:,} rows had been counted before, and count once.")
+    sizes = {"keys": len(memory.state), "state_bytes": memory.state.nbytes}
+    counts = {"rows": tally.rows - survey.blank - len(strays), "new": new}
+    return counts | sizes | {"findings": announce(tally.findings())} | tally.summary()

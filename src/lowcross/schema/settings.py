@@ -139,7 +139,7 @@ class BaseSettings(Generic[Open]):
         ENCODING, "quantile", Choice("quantile", "minmax"), "scale numbers to a normal curve, or to [0, 1]")
     pairs: int | Auto = _option(ENCODING, AUTO, count(0, 1000), "the most pairs of fields that get counters")
     live_memory: float = _option(
-        ENCODING, 256e6, parsers.size, "the most memory that live features may take", "SIZE")
+        ENCODING, 400e6, parsers.size, "the most memory that live features may take", "SIZE")
     period: float | None = _option(
         ENCODING, None, parsers.duration,
         "in a log with times, counters see only earlier periods of this length (usually 1d)", "TIME")

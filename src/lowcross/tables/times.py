@@ -1,7 +1,6 @@
 """Recognises dates and timestamps, and reads them as seconds since 1970 in UTC."""
 
 import re
-import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -172,14 +171,6 @@ def zoning(values: pa.Array, form: str, zone: str = "UTC") -> str:
     """Whether any of the times tells its instant, which is "utc", or none has a zone, which is "naive"."""
     given = read(values, form, zone)
     return "naive" if given.naive[np.isfinite(given.seconds)].all() else "utc"
-
-
-def clock(now: float, naive: bool) -> float:
-    """An epoch time as a log would hold it.
-
-    Times without a zone are taken to be this machine's local ones.
-    """
-    return now + time.localtime(now).tm_gmtoff if naive else now
 
 
 def span_name(seconds: float) -> str:
