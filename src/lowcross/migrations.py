@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from safetensors import numpy as safetensors
 
 from lowcross.arrays import Arrays
 from lowcross.features.counters import OWNER_BITS, new_salts
@@ -64,6 +65,12 @@ def upgrade_invocation(invocation: Any) -> None:
 def upgrade_batch(batch: bytes) -> tuple[float, list[dict[str, Any]]]:
     """The time and the rows of an event log's entry. Format 2 stored that time, and then the request's body."""
     return struct.unpack_from("<d", batch)[0], list(json.loads(batch[8:])["rows"])
+
+
+def upgrade_snapshot(content: bytes) -> Arrays:
+    """The live state in a snapshot of format 2, which does not know its events' names."""
+    arrays = safetensors.load(content)
+    return arrays | {"ledger.floor": arrays["newest"]}
 
 
 def sqlite_bookmark(sql: sqlite3.Connection, model: str) -> tuple[int, int, bytes] | None:

@@ -67,3 +67,8 @@ class Entry:
             return cls(**json.loads(content[:length]), names=events["names"], times=events["time"])
         except (ValueError, KeyError, TypeError, struct.error):
             raise Damaged from None
+
+
+def spelled(cell: Any) -> str:
+    """An id of a row in one spelling, so that 7, 7.0 and "7" are equal."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()

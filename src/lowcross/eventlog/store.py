@@ -4,6 +4,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+KEPT_SECONDS = 7 * 86400  # An entry stays this long, for late outcomes, for retries and for training.
 READ_BYTES, READ_ENTRIES = 4 << 20, 5000  # at a time, at the most
 TRIMMED = "trimmed"  # the note that holds the position of the last entry that was dropped
 
@@ -23,6 +24,11 @@ class Unsafe(Unavailable):
 def position_at(seconds: float) -> int:
     """The first position of a moment. Positions follow the clock, so a restored log never reuses one."""
     return int(1000 * seconds) << 20
+
+
+def time_of(position: int) -> float:
+    """The moment of a position."""
+    return (position >> 20) / 1000
 
 
 class EventLog(ABC):

@@ -24,6 +24,7 @@ class Provenance:
     parent: str | None = None  # the `identity` of the model that this one went on from
     joins: list[str] = field(default_factory=list)  # the side tables that were given as files
     rows: int = 0  # that it and its ancestors have trained on
+    logs: dict[str, int] = field(default_factory=dict)  # of each event log, the last position they learned
 
 
 def identity(history: list[Any]) -> str:

@@ -2,12 +2,14 @@
 
 import json
 import math
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError, Refusal, listing
+from lowcross.eventlog.entries import Record
 from lowcross.features.outputs import PROBABILITY, SCORE
 from lowcross.live.memory import LiveMemory
 from lowcross.model.reasons import MOST_REASONS
@@ -16,7 +18,7 @@ from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.scoring.passes import score
 from lowcross.serving.monitor import Monitor
-from lowcross.serving.records import read_candidates, read_rows
+from lowcross.serving.records import read_candidates, read_rows, shown_rows
 
 BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 MAX_ROWS = 10_000
@@ -33,11 +35,21 @@ class Served(NamedTuple):
     monitor: Monitor
 
 
+class Shown(NamedTuple):
+    """What a user is shown, in its order. The server records it before it answers."""
+
+    served: Served
+    time: float  # of day
+    rows: list[Record]  # each with its context
+    chances: list[float]  # that each row had of being shown
+
+
 class Answer(NamedTuple):
     """What a route makes of a request."""
 
     content: dict[str, Any]
     rows: int  # that were scored, or taken as events
+    shown: Shown | None = None
 
 
 def parse(body: bytes, key: str) -> dict[str, Any]:
@@ -66,6 +78,13 @@ def _count(content: dict[str, Any], key: str, most: float = math.inf) -> int | N
         limit = f" and at most {most}" if most < math.inf else ""
         raise InputError(f'"{key}" must be a whole number of at least 1{limit}.')
     return value
+
+
+def _records(content: dict[str, Any]) -> bool:
+    """Whether the request is to be recorded."""
+    if not isinstance(content.get("record"), bool | None):
+        raise InputError('"record" must be true or false.')
+    return bool(content.get("record"))
 
 
 def _explained(scorer: Scorer, label: Any) -> str:
@@ -127,8 +146,8 @@ def predict(served: Served, body: bytes) -> Answer:
 def rank(served: Served, body: bytes) -> Answer:
     """{"context": {...}, "candidates": [...]} -> {"ranking": [{"index", "probability"}, ...]}, best first."""
     content = parse(body, "candidates")
-    most = _count(content, "top_k")
-    rows = read_candidates(content.get("context", {}), content["candidates"], served.model)
+    most, context, now = _count(content, "top_k"), content.get("context", {}), time.time()
+    rows = read_candidates(context, content["candidates"], served.model, now)
     scores = _Scores(served, rows, content, min(len(rows), most or MAX_ROWS))
     outputs = scores.outputs
     order = np.argsort(-outputs[SCORE if SCORE in outputs else next(iter(outputs))], kind="stable")[:most]
@@ -137,7 +156,11 @@ def rank(served: Served, body: bytes) -> Answer:
         columns["reasons"] = scores.reasons(order)
     ranking = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     about = {"reasons_for": scores.explained} if scores.reason_count else {}
-    return Answer({"ranking": ranking} | about, len(rows))
+    shown = None
+    if _records(content):
+        best = shown_rows(context, [content["candidates"][index] for index in order], served.model, now)
+        shown = Shown(served, now, best, [1.0] * len(best))
+    return Answer({"ranking": ranking} | about, len(rows), shown)
 
 
 def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
@@ -150,10 +173,13 @@ def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
     event = {
         name: cells[name] for name in (pipeline.sources_of(pipeline.live.needs) if pipeline.live else ())
     }
-    event |= dict.fromkeys(model.labels.columns, any_value)
+    event |= dict.fromkeys(model.labels.columns, any_value) | {"request": {"type": "string"}}
     rows = {"type": "array", "maxItems": MAX_ROWS}
     why = {"reasons": {"type": "integer", "minimum": 1, "maximum": MOST_REASONS}, "label": {"type": "string"}}
+    table_rows = {"type": "object", "required": ["rows"], "properties": {"rows": rows | {"items": row}}}
     return {
+        "/items": table_rows,
+        "/users": table_rows,
         "/predict": {
             "type": "object",
             "required": ["rows"],
@@ -166,6 +192,7 @@ def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
                 "context": row,
                 "candidates": rows | {"items": row},
                 "top_k": {"type": "integer", "minimum": 1},
+                "record": {"type": "boolean"},
                 **why,
             },
         },

@@ -6,6 +6,7 @@ from typing import Any
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 CLIENT_SECONDS = 10.0  # for a client to send its headers, to go on with its body, or to read an answer
+IDLE_SECONDS = 75  # between two requests. Load balancers reuse a connection for 60.
 GRACE_SECONDS = 5.0  # for the requests in hand to finish when the server is stopped
 MAX_CONNECTIONS = 1000
 MAX_AHEAD_BYTES = 1 << 20  # of further requests, sent before the present one is answered
@@ -16,6 +17,7 @@ class Connection(H11Protocol):
 
     _timer: asyncio.TimerHandle | None = None
     _since = 0.0  # when the timer was set
+    _is_idle = False  # whether nothing has come since the last answer
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -34,12 +36,16 @@ class Connection(H11Protocol):
             self._timer.cancel()
 
     def data_received(self, data: bytes) -> None:
+        if self._is_idle and not self.transport.get_write_buffer_size():
+            self._set_timer()
+        self._is_idle = False
         super().data_received(data)
         if len(self.conn.trailing_data[0]) > MAX_AHEAD_BYTES:
             self.transport.abort()
 
     def on_response_complete(self) -> None:
         self._set_timer()
+        self._is_idle = not self.conn.trailing_data[0]
         super().on_response_complete()
 
     def shutdown(self) -> None:
@@ -62,5 +68,5 @@ class Connection(H11Protocol):
     def _expire(self) -> None:
         if self._in_application():
             self._set_timer()
-        else:
+        elif not self._is_idle or self.transport.get_write_buffer_size():  # uvicorn closes an idle one.
             self.transport.abort()  # Closing would wait until the client has read everything.

@@ -1,159 +1,180 @@
-"""Keeps the served model's live state up with the event log. An event is stored first, and then applied."""
+"""A server's use of its event log. Whatever it is told is stored first, and then applied."""
 
 import hashlib
 import json
-import struct
+import secrets
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from copy import copy
+from io import BytesIO
 from typing import Any
 
-from safetensors import numpy as safetensors
-
 from lowcross.errors import InputError, Refusal
-from lowcross.live.coverage import covered
-from lowcross.live.state import LiveState, Records
+from lowcross.eventlog import snapshots, store
+from lowcross.eventlog.store import EventLog, Full, Unavailable
 from lowcross.progress import logger
-from lowcross.serving.answers import Answer, Served, parse
-from lowcross.serving.event_log import Bookmark, EventLog, Unavailable
-from lowcross.serving.records import missing_columns, read_outcomes
+from lowcross.serving import follower as following
+from lowcross.serving.answers import Answer, Shown, parse
+from lowcross.serving.follower import Follower
+from lowcross.serving.intake import Intake, take_events, take_request, take_table_rows
+from lowcross.serving.records import missing_columns
 
-SNAPSHOT_ROWS = 500_000  # A snapshot is due after this many rows,
-SNAPSHOT_SECONDS = 3600  # or this long after the last one.
-_RECEIVED = struct.Struct("<d")  # A batch is the time at which it came, and then the request's body.
-
-
-class Follower:
-    """One model's place in the log."""
-
-    def __init__(self, served: Served) -> None:
-        assert served.live
-        self.model, self.live, self.id = served.model, served.live, served.id
-        self.start: int | None = None  # the bookmark's start, once that has been read
-        self.position = 0  # of the last batch that was applied
-        self.unsaved_rows = 0
-        self.saved_at = time.monotonic()
-
-    def events(self, rows: list[Any], received: float, check_clock: bool) -> Records:
-        """The events of a batch. A row without a time happened when the batch came."""
-        chunk = read_outcomes(rows, self.model, received)
-        return self.live.events(chunk, self.model.labels, received if check_clock else None)
-
-    def catch_up(self, log: EventLog, ready: dict[int | None, Records] | None = None) -> None:
-        """Apply every batch that is new to this model. `ready` holds any that have been read already."""
-        if self.start is None:
-            start, self.position, snapshot = log.bookmark(self.id)
-            if snapshot:
-                self.live.state = LiveState(self.live.spec, safetensors.load(snapshot))
-            self.start = start
-        while batches := log.read(self.position):
-            for position, batch in batches:
-                try:
-                    events = (ready or {}).get(position) or self._read(batch)
-                except InputError as error:  # It was sent for a model with other columns.
-                    logger.warning(f"model {self.id} skips a batch of events: {error.message}")
-                else:
-                    if position <= self.start:  # The model may have been trained on these very rows.
-                        events = events.select(~covered(self.live.periods, events.times))
-                    self.live.state.observe(events)
-                    self.unsaved_rows += len(events.times)
-                self.position = position
-
-    def _read(self, batch: bytes) -> Records:
-        rows = json.loads(batch[_RECEIVED.size :])["rows"]
-        return self.events(rows, _RECEIVED.unpack_from(batch)[0], check_clock=False)
-
-    def succeed(self, other: "Follower", log: EventLog) -> None:
-        """Catch up, and take over the other's state if that holds events which the log has dropped."""
-        while True:
-            other.catch_up(log)
-            self.catch_up(log)
-            # A replica may have appended between the two. If this model is ahead only by its snapshot,
-            # the other has nothing left to read, and would never draw level.
-            if self.position <= other.position or not log.read(other.position):
-                break
-        if self.model.shares_events_with(other.model) and other.live.state.events > self.live.state.events:
-            self.live.state = copy(other.live.state)
-            self.position = other.position
-            self.unsaved_rows = SNAPSHOT_ROWS  # The log cannot rebuild this state, so a snapshot is due.
-
-    def save_if_due(self, log: EventLog) -> None:
-        """Store a snapshot, from which a restart or a new replica goes on."""
-        late = self.unsaved_rows and time.monotonic() - self.saved_at > SNAPSHOT_SECONDS
-        if self.start is not None and (late or self.unsaved_rows >= SNAPSHOT_ROWS):
-            snapshot = safetensors.save(self.live.state.arrays())
-            log.save(self.id, Bookmark(self.start, self.position, snapshot))
-            self.unsaved_rows = 0
-            self.saved_at = time.monotonic()
+SNAPSHOT_SECONDS = 3600  # A snapshot is due this long after the last one, if anything has come.
+_RESTS = 10  # After a snapshot, the next waits this many times as long as that one took.
+_LONGEST_BACKOFF = 600  # seconds
+_MOST_UNSURE = 10_000
 
 
 class Feed:
-    """Takes events for the current model. `problem` says why the log cannot be reached, if it cannot."""
+    """Takes events for the `follower`'s model."""
 
-    def __init__(self, log: EventLog) -> None:
-        self.log, self.problem = log, ""
-        self._follower: Follower | None = None
-        self._lock = threading.Lock()
+    def __init__(self, log: EventLog, follower: Follower) -> None:
+        self.log, self.follower = log, follower
+        self._lock = threading.Lock()  # around every use of the follower that is more than a look at it
+        self._problems: dict[str, str] = {}  # by what was being done
+        self._unsure: dict[bytes, str] = {}  # the keys of batches without an id that got a 503, by their digests
+        self._saved_at, self._rest_until, self._failures = time.monotonic(), 0.0, 0
+        self._is_full = False
+
+    @property
+    def problem(self) -> str:
+        """What is wrong with the log, if anything is."""
+        damaged = [f"{count:,} damaged batches were left out"] if (count := self.follower.damaged) else []
+        return "; ".join(dict.fromkeys([*self._problems.copy().values(), *damaged]))
 
     @contextmanager
-    def _using_log(self) -> Iterator[None]:
+    def _using_log(self, activity: str) -> Iterator[None]:
         try:
             yield
         except Unavailable as error:
-            if not self.problem:
-                logger.warning(
-                    f"the event log cannot be reached ({error}). Scoring goes on without new events."
-                )
-            self.problem = str(error)
+            if not self._problems.keys() - {"loss"}:
+                logger.warning(f"the event log cannot be used for {activity} ({error}). Scoring goes on.")
+            self._problems[activity] = str(error)
+            self._is_full |= isinstance(error, Full)
             raise
-        self.problem = ""
+        if self._problems.pop(activity, None) and activity != "snapshots":
+            self._problems.pop("writing", None)  # Its cause is likely gone too.
 
-    @contextmanager
-    def switching(self, served: Served) -> Iterator[None]:
-        """Bring a new model up to date. New events wait only during the final catch-up and the block."""
-        follower = Follower(served) if served.live else None
-        if follower:
-            with suppress(Unavailable), self._using_log():
+    def switch(self, follower: Follower, afresh: bool = False) -> None:
+        """Go on with another model. New events wait only at the very end."""
+        if afresh or follower.definition != self.follower.definition:
+            with suppress(Unavailable), self._using_log("reading"):
                 follower.catch_up(self.log)
         with self._lock:
-            if follower and self._follower:
-                with suppress(Unavailable), self._using_log():
-                    follower.succeed(self._follower, self.log)
-            self._follower = follower
-            yield
+            if not afresh and follower.definition == self.follower.definition:
+                follower.take_over(self.follower)
+            self._catch_up(follower)
+            self.follower = follower
+
+    def _catch_up(self, follower: Follower, ready: dict[int | None, Intake] | None = None) -> None:
+        with suppress(Unavailable), self._using_log("reading"):
+            follower.catch_up(self.log, ready or {})
 
     def poll(self) -> None:
         """Apply what other replicas have stored."""
-        with self._lock, suppress(Unavailable), self._using_log():
-            if self._follower:
-                self._follower.catch_up(self.log)
-                self._follower.save_if_due(self.log)
+        with self._lock:
+            self._catch_up(self.follower)
 
-    def post(self, body: bytes) -> Answer:
-        """Answer `/events` with how many `rows` were taken, and whether the id is a `duplicate`."""
-        content = parse(body, "rows")
-        received = time.time()
-        key = _batch_key(content.get("id"))
+    def must_rebuild(self) -> bool:
+        """Check the log. If it has lost events, every replica starts again from what is left, and so agrees."""
+        with suppress(Unavailable), self._using_log("events"):
+            if self.follower.served.live or self.log.exists():
+                self.log.check_writable()
+            if loss := self.follower.loss(self.log):
+                when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime())
+                self._problems["loss"] = f"{self.log.place} {loss} at about {when}, and has lost events"
+                logger.warning(f"{self._problems['loss']}. Send them again.")
+            return bool(loss) or self.follower.is_behind(self.log)
+        return False
+
+    def save_if_due(self, stopping: bool = False) -> None:
+        """Store a snapshot, and trim the log. After a failure, each try waits twice as long as the last."""
+        started, unsaved = time.monotonic(), self.follower.unsaved_rows
+        is_late = unsaved and (stopping or started - self._saved_at > SNAPSHOT_SECONDS)
+        is_due = is_late or unsaved >= following.SNAPSHOT_ROWS or self._is_full
+        if not is_due or (started < self._rest_until and (self._failures or not (stopping or self._is_full))):
+            return
+        self._failures += 1
         try:
-            with self._lock, self._using_log():
-                if self._follower is None:
-                    raise InputError("this model has no live features. Train it with --user or --item.")
-                events = self._follower.events(content["rows"], received, check_clock=True)
-                missing = missing_columns(content["rows"], self._follower.model)
-                self._follower.catch_up(self.log)  # The model's bookmark must come before the batch.
-                position = self.log.append(key, _RECEIVED.pack(received) + body)
-                self._follower.catch_up(self.log, {position: events})
-        except Unavailable as error:
-            raise Refusal(
-                503, f"the event log cannot be reached ({error}). Send the batch again, with its id."
-            ) from None
-        rows = 0 if position is None else len(content["rows"])
-        answer: dict[str, Any] = {"rows": rows, "duplicate": position is None}
-        if missing:
-            answer["missing"] = missing
-        return Answer(answer, rows)
+            with suppress(Unavailable), self._using_log("snapshots"):
+                try:
+                    self._save()
+                finally:
+                    self._trim()
+                self._saved_at, self._failures = time.monotonic(), 0
+        finally:
+            backoff = min(5 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF) if self._failures else 0
+            self._rest_until = time.monotonic() + max(_RESTS * (time.monotonic() - started), backoff)
+
+    def _save(self) -> None:
+        with self._lock:
+            follower = self.follower
+            unsaved, snapshot = follower.unsaved_rows, follower.snapshot()
+        if snapshot and not follower.loss(self.log):
+            for name, write in snapshot.writers.items():
+                write(file := BytesIO())
+                snapshots.save(self.log, name, snapshot.position, file)
+            with self._lock:
+                follower.unsaved_rows -= unsaved
+
+    def _trim(self) -> None:
+        """Drop the old entries that a snapshot holds. A full log also gives up the older half of its time."""
+        before = time.time() - store.KEPT_SECONDS
+        if self._is_full and (oldest := self.log.read(0)):
+            before = max(before, (store.time_of(oldest[0][0]) + store.time_of(self.follower.position)) / 2 + 1e-3)
+            logger.warning(f"{self.log.place} is full, so its oldest events are trimmed. Give it more memory.")
+            self._problems.pop("writing", None)
+        self._is_full = False
+        self.log.trim(snapshots.saved_position(self.log, self.follower.definition), before)
+
+    def _store(self, key: str | None, intake: Intake, follower: Follower) -> bool:
+        """Returns whether the key was new. `follower` is the one whose model has read the intake."""
+        with self._using_log("writing"):
+            position = self.log.append(key, intake.entry.encode())
+        with self._lock:
+            self._catch_up(self.follower, {position: intake} if follower is self.follower else {})
+        return position is not None
+
+    def post_events(self, body: bytes) -> Answer:
+        """Answer `/events` with how many `rows` were taken, and whether the id is a `duplicate`."""
+        content, follower, digest = parse(body, "rows"), self.follower, hashlib.sha256(body).digest()
+        key = _batch_key(content.get("id")) or self._unsure.get(digest) or secrets.token_hex(12)
+        served = follower.served
+        with _refusing("Send the batch again."):
+            intake = take_events(content["rows"], served, self.log, time.time())
+            self._unsure[digest] = key  # Without an answer, nobody knows whether it was stored.
+            if len(self._unsure) > _MOST_UNSURE:
+                del self._unsure[next(iter(self._unsure))]
+            too_old = int((intake.entry.events()[1] <= served.live.state.ledger.floor).sum()) if served.live else 0
+            is_new = self._store(key, intake, follower)
+            self._unsure.pop(digest, None)
+        answer: dict[str, Any] = {"rows": len(content["rows"]) * is_new, "duplicate": not is_new}
+        notes = {"missing": served.live and missing_columns(intake.entry.rows, served.model), "too_old": too_old}
+        return Answer(answer | {name: note for name, note in notes.items() if note}, answer["rows"])
+
+    def post_table_rows(self, role: str, body: bytes) -> Answer:
+        """Answer `/items` or `/users`. The `role` is "item" or "user"."""
+        rows, follower = parse(body, "rows")["rows"], self.follower
+        with _refusing("Send the rows again."):
+            self._store(None, take_table_rows(rows, follower.served.model, role, time.time()), follower)
+        return Answer({"rows": len(rows)}, 0)
+
+    def record(self, shown: Shown) -> str:
+        """Store what a request shows, and return its id."""
+        request, intake = take_request(shown)
+        follower = self.follower
+        with _refusing('Send the request again, or without "record".'):
+            self._store(request, intake if follower.served.id == shown.served.id else Intake(intake.entry), follower)
+        return request
+
+
+@contextmanager
+def _refusing(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        raise Refusal(503, f"the event log cannot be used ({error}). {remedy}") from None
 
 
 def _batch_key(name: Any) -> str | None:

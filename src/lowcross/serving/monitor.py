@@ -96,8 +96,11 @@ class Monitor:
                 drift.add_metric([name], name in drifted)
         yield from (ids, keys, drift)
         if live := self._live:
-            newest, clock = live.state.newest, live.spec.clock(time.time())
+            newest = live.state.newest
             yield GaugeMetricFamily("lowcross_newest_event_seconds", "The newest event's time", newest)
-            if clock is not None:
-                yield GaugeMetricFamily("lowcross_newest_event_age_seconds", "Its age", clock - newest)
+            if live.spec.time_form != "number":
+                yield GaugeMetricFamily("lowcross_newest_event_age_seconds", "Its age", time.time() - newest)
             yield GaugeMetricFamily("lowcross_live_state_bytes", "The live state's memory", live.state.nbytes)
+            yield CounterMetricFamily(
+                "lowcross_forgotten_keys", "Keys forgotten for lack of memory", live.state.forgotten
+            )

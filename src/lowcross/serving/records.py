@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from lowcross.errors import InputError, Refusal, listing, suggestion
+from lowcross.eventlog.entries import Record
 from lowcross.features.kinds.time import TimeFeature
-from lowcross.features.label import is_labelled
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
-from lowcross.tables import times
+from lowcross.pipeline.side_tables import SideTable
 from lowcross.tables.chunk import Chunk, folded, join_arrays
 from lowcross.tables.records import RecordChunk
 
@@ -22,7 +22,6 @@ MAX_SHARED_CHARACTERS = 64 << 20  # of a context, times the number of candidates
 _ONE_REQUEST = 1  # the key that the candidates of a /rank share
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 
-Record = dict[str, Any]
 Columns = Mapping[str, bool]  # the columns that a request may have, and whether each may hold lists
 
 
@@ -47,19 +46,13 @@ def _columns(model: TrainedModel, names: Iterable[str]) -> Columns:
     return {name: name in lists for name in names}
 
 
-def _now(model: TrainedModel, now: float) -> Record:
-    """The cell that stands in for a row's missing time."""
+def now_cell(model: TrainedModel, now: float) -> Record:
+    """The cell that stands in for a row's missing time. A time that is a plain number has none."""
+    stamp, spec = f"{np.datetime64(int(1000 * now), 'ms')}Z", model.pipeline.live
+    if spec:
+        return {spec.time: None if spec.time_form == "number" else stamp}
     feature = model.pipeline.encoder.features.get(model.settings.time or "")
-    if spec := model.pipeline.live:
-        name, naive = spec.time, spec.naive
-        seconds = spec.clock(now)
-    elif isinstance(feature, TimeFeature):
-        name, naive = feature.name, feature.zoning == "naive"
-        seconds = times.clock(now, naive)
-    else:
-        return {}
-    zone = "" if naive else "Z"
-    return {name: None if seconds is None else f"{np.datetime64(int(1000 * seconds), 'ms')}{zone}"}
+    return {feature.name: stamp} if isinstance(feature, TimeFeature) else {}
 
 
 def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]:
@@ -76,20 +69,20 @@ def read_rows(records: list[Any], model: TrainedModel) -> Batch:
     pipeline = model.pipeline
     columns = _columns(model, [*pipeline.needs, *pipeline.request])
     named = _timed(
-        _with_model_names(records, columns, "rows"), _now(model, time.time()), blanks_too=bool(pipeline.live)
+        _with_model_names(records, columns, "rows"), now_cell(model, time.time()), blanks_too=bool(pipeline.live)
     )
     _require(named, set(pipeline.columns), columns, "rows")
     return next(pipeline.batches([_chunk(named, _sent(columns, named, pipeline.columns), "rows")]))
 
 
-def read_candidates(context: Any, records: list[Any], model: TrainedModel) -> Batch:
+def read_candidates(context: Any, records: list[Any], model: TrainedModel, now: float) -> Batch:
     """The rows of one request. Each takes the columns that it lacks from the context."""
     pipeline = model.pipeline
     columns = _columns(model, pipeline.needs)
     if not isinstance(context, dict):
         raise InputError('"context" must be an object of the columns that all candidates share.')
     shared = _renamed(context, _model_names(context, columns, CONTEXT))
-    (shared,) = _timed([shared], _now(model, time.time()), blanks_too=bool(pipeline.live))
+    (shared,) = _timed([shared], now_cell(model, now), blanks_too=bool(pipeline.live))
     named = _with_model_names(records, columns, "candidates")
     for index, (record, row) in enumerate(zip(records, named, strict=True)):
         if record and not row:
@@ -111,21 +104,49 @@ def read_candidates(context: Any, records: list[Any], model: TrainedModel) -> Ba
     return Batch.of(replace(chunk, columns=merged, context=common, inherited=inherited), _ONE_REQUEST)
 
 
-def read_outcomes(records: list[Any], model: TrainedModel, received: float) -> Chunk:
-    """Labelled rows, joined. Of the columns that live features read, each must have the user and the item."""
-    pipeline, labels, spec = model.pipeline, model.labels, model.pipeline.live
+def shown_rows(context: Record, candidates: list[Record], model: TrainedModel, now: float) -> list[Record]:
+    """Candidates that `read_candidates` has taken, each with the context and the time."""
+    shared = _timed(named_rows([context], model), now_cell(model, now), blanks_too=True)[0]
+    return [shared | row for row in named_rows(candidates, model)]
+
+
+def named_rows(records: list[Any], model: TrainedModel) -> list[Record]:
+    """Rows to store, under the model's column names. They keep their other columns, for later models."""
+    pipeline = model.pipeline
+    names = [*pipeline.needs, *model.labels.columns, *pipeline.request, *pipeline.event]
+    rows, known = _with_model_names(records, _columns(model, names), "rows"), set(map(folded, names))
+    return [
+        row if row is record else {key: record[key] for key in record if folded(key) not in known} | row
+        for record, row in zip(records, rows, strict=True)
+    ]
+
+
+def chunk_of(records: list[Record], names: Iterable[str]) -> Chunk:
+    """Some columns of single values."""
+    return _chunk(records, dict.fromkeys(names, False), "rows")
+
+
+def read_events(records: list[Record], model: TrainedModel) -> Chunk:
+    """Events, joined. Of the columns that live features read, each must have the user and the item."""
+    pipeline, spec = model.pipeline, model.pipeline.live
     assert spec
-    columns = _columns(model, [*pipeline.sources_of(spec.needs), *labels.columns])
-    named = _timed(_with_model_names(records, columns, "rows"), _now(model, received), blanks_too=True)
+    columns = _columns(model, [*pipeline.sources_of(spec.needs), *model.labels.columns, spec.event])
+    named = _with_model_names(records, columns, "rows")
     _require(named, set(filter(None, [spec.user, spec.item])) - set(pipeline.joined), columns, "rows")
-    raw = _chunk(named, _sent(columns, named, columns.keys() - pipeline.joined), "rows")
-    chunk = pipeline.complete(Batch.of(raw), columns).chunk
-    if len(blank := np.flatnonzero(~is_labelled(labels.read(chunk)))):
-        raise InputError(
-            f"{chunk.place(blank[0])} has no label. Send an event once its outcome is known,"
-            f" with a value for {' or '.join(map(repr, labels.columns))}."
-        )
-    return chunk
+    raw = _chunk(named, _sent(columns, named, columns.keys() - {*pipeline.joined, spec.event}), "rows")
+    return pipeline.complete(Batch.of(raw), columns).chunk
+
+
+def read_table_rows(records: list[Any], model: TrainedModel, table: SideTable) -> tuple[list[Record], Chunk]:
+    """Rows for a side table, under its column names and as a chunk."""
+    starts = [table.versions.column] if table.versions else []
+    columns = _columns(model, [*table.keys, *table.columns, *starts])
+    named = _with_model_names(records, columns, "rows")
+    _require(named, set(table.keys), columns, "rows")
+    for index, row in enumerate(named):
+        if table.columns.keys().isdisjoint(row):
+            raise InputError(f"rows[{index}] has none of the columns that the model reads, {listing(table.columns)}.")
+    return named, _chunk(named, _sent(columns, named, table.keys), "rows")
 
 
 def missing_columns(records: list[Record], model: TrainedModel) -> list[str]:

@@ -1,11 +1,9 @@
 """`serve`: the HTTP routes."""
 
 import asyncio
-import ipaddress
 import json
 import math
 import os
-import secrets
 import socket
 import time
 import traceback
@@ -29,10 +27,10 @@ from lowcross.progress import logger
 from lowcross.serving import answers, connections
 from lowcross.serving.bodies import Bodies
 from lowcross.serving.docs_page import docs_page
-from lowcross.serving.watch import Watcher
+from lowcross.serving.token import check_token, kept_token
+from lowcross.serving.watch import Watcher, beside
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
-_RELAY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
 _REFUSAL_HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     408: {"Connection": "close"},
@@ -61,25 +59,7 @@ class _ModelMetrics(Collector):
         return self.watcher.current.monitor.metrics()
 
 
-def _check_sender(request: Request, token: str | None) -> None:
-    """Events change what everyone is shown, so they need the token or else a program on this machine."""
-    if token:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), token.encode()):
-            raise Refusal(
-                401, "events need the header `Authorization: Bearer TOKEN`, with the server's token."
-            )
-        return
-    with suppress(ValueError):
-        address = ipaddress.ip_address(request.client.host if request.client else "")
-        # A proxy or a web page in a browser may be on this machine, and speak for someone who is not.
-        relayed = any(name in request.headers for name in _RELAY_HEADERS)
-        if (getattr(address, "ipv4_mapped", None) or address).is_loopback and not relayed:
-            return
-    raise Refusal(403, "without a token, only this machine may send events. Start the server with --token.")
-
-
-def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
+def create_app(watcher: Watcher, token: str) -> FastAPI:
     """The application. Events have a lane of their own, so a slow event log holds up no score."""
     registry = prometheus.CollectorRegistry()
     registry.register(_ModelMetrics(watcher))
@@ -102,16 +82,20 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
 
     async def answer(request: Request, route: str, lane: _Lane, handle: Handler) -> Response:
         started, served = time.perf_counter(), watcher.current
+        authorization = request.headers.get("authorization", "")
         try:
             if lane is taking:
-                _check_sender(request, token)
+                check_token(authorization, token)
             async with bodies.receive(request) as body:
                 waits = lane.turn.locked()
                 async with lane.turn:
                     if waits and await request.is_disconnected():
                         raise Refusal(400, "the connection closed before the request's turn came.")
                     work = lane.worker.submit(lambda: handle(served, body.read()))
-                    content, rows = await asyncio.wrap_future(work)
+                    content, rows, shown = await asyncio.wrap_future(work)
+                if shown:
+                    check_token(authorization, token)
+                    content["request"] = await asyncio.wrap_future(taking.worker.submit(watcher.feed.record, shown))
             lane.rows.inc(rows)
             status = 200
         except InputError as error:
@@ -139,24 +123,36 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
     @app.post(
         "/rank",
         description="Returns the candidates' `ranking`: `index` and every output, best first."
-        " `top_k` keeps the best few, and `reasons` adds the columns or crosses that moved each most.",
+        " `top_k` keeps the best few, and `reasons` adds the columns or crosses that moved each most."
+        " With `record`, the ranking is stored as shown, and the answer has its `request` id.",
     )
     async def rank(request: Request) -> Response:
         return await answer(request, "/rank", scoring, answers.rank)
 
     @app.post(
-        "/events", description="Moves the live features with labelled `rows`. An `id` counts only once."
+        "/events",
+        description="Takes `rows` that were shown, with their labels, or outcomes of a recorded `request`."
+        " Each event, and each batch's `id`, counts only once.",
     )
     async def events(request: Request) -> Response:
-        return await answer(request, "/events", taking, lambda _, body: watcher.feed.post(body))
+        return await answer(request, "/events", taking, lambda _, body: watcher.feed.post_events(body))
 
-    @app.get("/health", description="The model being served and, if a newer one was refused, why.")
+    def table_route(role: str) -> None:
+        @app.post(f"/{role}s", description=f"Adds or replaces `rows` of the side table of {role}s.", name=f"{role}s")
+        async def table_rows(request: Request) -> Response:
+            return await answer(request, f"/{role}s", taking, lambda _, body: watcher.feed.post_table_rows(role, body))
+
+    table_route("item")
+    table_route("user")
+
+    @app.get("/health", description="The model being served, why a newer one was refused, and the log's state.")
     async def health() -> dict[str, Any]:
-        served = watcher.current
-        report: dict[str, Any] = {"status": "ok", "model": served.id, "refused": watcher.refused or None}
+        served, problem = watcher.current, watcher.feed.problem
+        report = {"status": "degraded" if problem else "ok", "model": served.id, "refused": watcher.refused or None}
         if served.live:
-            report |= {"stale": served.monitor.stale, "event_log": watcher.feed.problem or "ok"}
-        return report
+            memory = "full" if served.live.state.forgotten else "ok"
+            return report | {"stale": served.monitor.stale, "event_log": problem or "ok", "live_memory": memory}
+        return report | ({"event_log": problem} if problem else {})
 
     @app.get("/metrics", description="Prometheus metrics.")
     def metrics() -> Response:
@@ -184,6 +180,7 @@ def http_server(app: FastAPI) -> uvicorn.Server:
         app,
         http=connections.Connection,
         ws="none",
+        timeout_keep_alive=connections.IDLE_SECONDS,
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=math.ceil(2 * connections.GRACE_SECONDS),  # for a request being scored
@@ -204,9 +201,12 @@ def serve(
             f"cannot listen on {host}:{port}: {error.strerror}. Give another --port or --host."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not (token := token or os.environ.get("LOWCROSS_TOKEN")):
+        token, path = kept_token(beside(folder, ".token"))
+        logger.info(f"Calls that write need the token in {path.absolute()}")
     logger.info(
         f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."
     )
     logger.info(f"A row to score needs {listing(watcher.current.model.pipeline.columns)}.")
     with listener, suppress(KeyboardInterrupt):
-        http_server(create_app(watcher, token or os.environ.get("LOWCROSS_TOKEN"))).run([listener])
+        http_server(create_app(watcher, token)).run([listener])

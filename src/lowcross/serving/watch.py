@@ -1,19 +1,24 @@
 """The model that a server answers with, replaced whenever its folder holds a new, whole one."""
 
+import os
+import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lowcross.errors import InputError
-from lowcross.model.folder import load_model, model_id
+from lowcross.eventlog.places import open_log
+from lowcross.eventlog.store import Unavailable, Unsafe
+from lowcross.model.folder import load_model, model_id, previous_of
 from lowcross.model.scorer import Backend
+from lowcross.model.zones import in_zone
 from lowcross.network.cpu import CpuBackend
 from lowcross.progress import logger
 from lowcross.serving.answers import Served
-from lowcross.serving.event_log import open_log
 from lowcross.serving.feed import Feed
+from lowcross.serving.follower import Follower
 from lowcross.serving.monitor import Monitor
 
 POLL_SECONDS = 1.0  # between looks at the folder
@@ -21,13 +26,29 @@ EVENT_SECONDS = 0.1  # between looks at the event log
 _MODEL_SUFFIXES = (".json", ".safetensors", ".arrow")
 
 
+def beside(folder: Path, suffix: str) -> Path:
+    """A file of the server's. A symbolic link is not resolved, so it keeps those when it points to a newer model."""
+    return Path(f"{folder if folder.name.strip('.') else folder.resolve()}{suffix}")
+
+
+def is_mounted(folder: Path) -> bool:
+    """Whether this folder itself is mounted, as into a container."""
+    with suppress(OSError):  # Only Linux's own list shows a mount within one file system.
+        points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+        unescaped = (re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1], 8)]), point) for point in points)
+        return os.fsencode(folder.resolve()) in unescaped
+    return os.path.ismount(folder.resolve())
+
+
 class Watcher:
     """Holds the `current` model. `refused` says why the folder's present content is not served, if so.
 
     Args:
         events: Where the event log is. By default it is a file beside the folder.
+        lossy_events: Accept a Redis that can lose events.
         join: Side tables that replace each model's own.
         blend: Weights that replace each model's own --blend.
+        timezone: The zone of a model that stored none.
     """
 
     def __init__(
@@ -35,17 +56,37 @@ class Watcher:
         folder: Path,
         backend: Backend | None = None,
         events: str | None = None,
+        lossy_events: bool = False,
         join: Any = None,
         blend: Any = None,
+        timezone: str | None = None,
     ) -> None:
-        self.folder, self.join, self.blend = folder, join, blend
+        self.folder, self.join, self.blend, self.timezone = folder, join, blend, timezone
         self.backend = backend or CpuBackend()
         self.refused = ""
-        # A symbolic link is not resolved, so it keeps its log when it is pointed at a newer model.
-        named = folder if folder.name.strip(".") else folder.resolve()
-        self.feed = Feed(open_log(events or f"{named}.events.sqlite"))
         self._seen = self._stamps()
-        self._load()
+        follower, log = self._load(), open_log(events or beside(folder, ".events.sqlite"), lossy_events)
+        if is_mounted(folder):
+            remedy = "Mount the folder that holds the model instead"
+            if not events:
+                raise InputError(
+                    f"{folder} is itself mounted, so its event log would lie outside the mount and be lost with"
+                    f" the container, and no swap would reach it. {remedy}, or give --events a lasting place."
+                )
+            logger.warning(f"{folder} is itself mounted, so no swap will reach this server. {remedy}.")
+        try:
+            if events or follower.served.live:
+                log.check_writable()
+        except Unsafe as error:
+            raise InputError(f"{error}.") from None
+        except Unavailable:
+            pass  # Scoring needs no log, and the feed tells of this.
+        self.feed = Feed(log, follower)
+        self.feed.poll()
+
+    @property
+    def current(self) -> Served:
+        return self.feed.follower.served
 
     def _stamps(self) -> list[tuple[int, ...]]:
         try:
@@ -54,24 +95,30 @@ class Watcher:
         except OSError:
             return []
 
-    def _load(self) -> None:
-        model, live = load_model(self.folder, self.backend)
-        name = model_id(self.folder)
+    def _load(self, running: str | None = None) -> Follower:
+        """The folder's model. It gets the events of the one that it replaced, unless that is `running`."""
+        stored, name = load_model(self.folder, self.backend), model_id(self.folder)
         if self._stamps() != self._seen:
             raise InputError(f"{self.folder} changed while it was read. Try again.")
-        served = Served(
-            model := model.blending(self.blend).joining(self.join), live, name, Monitor(model.pipeline, live)
-        )
-        with self.feed.switching(served):
-            self.current = served
+        model, live = in_zone(*stored, self.timezone)
+        specs = {name: stored[1].spec} if stored[1] else {}
+        with suppress(InputError, OSError):  # There may be none, or it may have been replaced for its damage.
+            if live and (former_name := model_id(previous_of(self.folder))) != running:
+                former, former_live = load_model(previous_of(self.folder), CpuBackend())
+                zoned, zoned_live = in_zone(former, former_live, self.timezone)
+                if former_live and zoned_live and model.shares_events_with(zoned):
+                    live.state, specs[former_name] = live.state.merged(zoned_live.state), former_live.spec
+        model = model.blending(self.blend).joining(self.join)
+        return Follower(Served(model, live, name, Monitor(model.pipeline, live)), specs)
 
     def check(self) -> None:
-        """Swap the folder's model in, if it has changed and is whole."""
-        if (stamps := self._stamps()) == self._seen:
+        """Swap the folder's model in if it has changed and is whole, and start again if the log has."""
+        stamps, afresh = self._stamps(), self.feed.must_rebuild()
+        if stamps == self._seen and (self.refused or not afresh):
             return
         self._seen = stamps
         try:
-            self._load()
+            self.feed.switch(self._load(None if afresh else self.current.id), afresh)
             self.refused = ""
             logger.info(f"Now serving model {self.current.id}.")
         except (InputError, OSError) as error:
@@ -80,11 +127,12 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Keep checking the folder and the event log, each on a thread of its own."""
-        stop = threading.Event()
+        """Keep checking the folder, reading the event log and storing snapshots, each on a thread of its own."""
+        stop, feed = threading.Event(), self.feed
+        works = (self.check, POLL_SECONDS), (feed.poll, EVENT_SECONDS), (feed.save_if_due, POLL_SECONDS)
         threads = [
             threading.Thread(target=_repeat, args=(work, seconds, stop), name="lowcross-watcher", daemon=True)
-            for work, seconds in ((self.check, POLL_SECONDS), (self.feed.poll, EVENT_SECONDS))
+            for work, seconds in works
         ]
         for thread in threads:
             thread.start()
@@ -94,6 +142,7 @@ class Watcher:
             stop.set()
             for thread in threads:
                 thread.join()
+            feed.save_if_due(stopping=True)
 
 
 def _repeat(work: Callable[[], None], seconds: float, stop: threading.Event) -> None:

@@ -1,0 +1,120 @@
+"""Reads an event log as a table, with one row for each event and all that happened to it."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowcross.eventlog import snapshots, upserts
+from lowcross.eventlog.entries import SHOWN, TABLE, Damaged, Entry, Record
+from lowcross.eventlog.store import EventLog
+from lowcross.eventlog.upserts import Upsert, Upserts
+from lowcross.live.identities import FROM_SERVER, Identities
+from lowcross.live.ledger import Ledger
+from lowcross.progress import logger
+
+
+@dataclass
+class EventTable:
+    """The events of a log after some position. It holds about 50 bytes for each, and its later outcomes.
+
+    Args:
+        learned: Events to leave out.
+        only_settled: End before the first request whose delay has not passed. Otherwise such a request's
+            rows have blank labels, unless something happened to them.
+    """
+
+    log: EventLog
+    after: int = 0
+    learned: Ledger | None = None
+    only_settled: bool = False
+    rows: int = field(default=0, init=False)
+    through: int = field(default=0, init=False)  # the last position whose rows are in the table
+    columns: dict[str, None] = field(default_factory=dict, init=False)
+    added: set[str] = field(default_factory=set, init=False)  # the columns that no sender gave
+
+    def __post_init__(self) -> None:
+        self._now, self.through = time.time(), self.after
+        self._kept: dict[int, np.ndarray] = {}  # for each position, its rows that are an event's first
+        self._outcomes: dict[int, Record] = {}  # that came later, by the event's row
+        self._upserts, identities, has_ended = Upserts(), Identities(), False
+        if snapshots.load(self.log, upserts.SNAPSHOT, file := BytesIO()) is not None:
+            self._upserts.add(upserts.read(file))
+        sent_after = snapshots.saved_position(self.log, upserts.SNAPSHOT)
+        for position, entry in self._entries(min(self.after, sent_after), warn=True):
+            if entry.kind == TABLE:
+                self._upserts.add(upserts.of_entry(entry))
+            elif position > self.after:
+                has_ended |= self.only_settled and entry.due > self._now
+                self._survey(position, entry, identities, may_add=not has_ended)
+            if not has_ended:
+                self.through = max(self.through, position)
+        self.rows = identities.used
+
+    @property
+    def upserts(self) -> list[Upsert]:
+        """The rows that were sent for side tables."""
+        return self._upserts.all()
+
+    def _entries(self, after: int, warn: bool = False) -> Iterator[tuple[int, Entry]]:
+        for position, stored in self.log.entries(after):
+            try:
+                yield position, Entry.decode(stored)
+            except Damaged:
+                if warn:
+                    logger.warning(f"a batch in {self.log.place} is damaged, and is left out.")
+
+    def _survey(self, position: int, entry: Entry, identities: Identities, may_add: bool) -> None:
+        names, times = entry.events()
+        addable = np.full(len(names), may_add)
+        addable[entry.outcomes] = False  # Without the rest of their request, they would be clicks alone.
+        if self.learned:
+            addable &= ~(self.learned.holds(names) | (times <= self.learned.floor))
+        first = identities.used
+        rows = identities.place(names, addable, FROM_SERVER)
+        is_first = rows > np.maximum.accumulate(np.append(first - 1, rows))[:-1]
+        for index in np.flatnonzero(~is_first & (rows >= 0)).tolist():
+            _complete(self._outcomes.setdefault(int(rows[index]), {}), entry.rows[index], entry.negatives)
+        if is_first.any():
+            self._kept[position] = np.packbits(is_first)
+            self.columns |= dict.fromkeys(name for row in entry.rows for name in row)
+            self.columns |= dict.fromkeys(entry.negatives)
+            self.added.update(entry.added)
+
+    def write(self, path: Path, columns: list[str]) -> None:
+        """Write these columns as JSON Lines."""
+        number = 0
+        with path.open("w", encoding="utf-8") as file:
+            for position, entry in self._entries(self.after):
+                if number == self.rows:
+                    break
+                if position not in self._kept:
+                    continue
+                settled = entry.negatives if entry.kind == SHOWN and entry.due <= self._now else {}
+                for index in np.flatnonzero(np.unpackbits(self._kept[position])).tolist():
+                    row = entry.rows[index] | settled
+                    if later := self._outcomes.get(number):
+                        _complete(row, later, dict.fromkeys(later) | entry.negatives)
+                    file.write(json.dumps({name: row.get(name) for name in columns}) + "\n")
+                    number += 1
+
+
+def _complete(row: Record, later: Record, negatives: Record) -> None:
+    """Give a row the labels of a later one, where they say that more happened."""
+    for name, negative in negatives.items():
+        if (cell := later.get(name)) is not None and _is_more(cell, row.get(name), negative):
+            row[name] = cell
+
+
+def _is_more(cell: Any, former: Any, negative: Any) -> bool:
+    if former is None or former == negative:
+        return True
+    with suppress(TypeError):
+        return cell != negative and bool(cell > former)
+    return False

@@ -1,0 +1,88 @@
+"""The rows that `/items` and `/users` have sent. The latest of each key is kept, however old it is."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from lowcross.errors import InputError
+from lowcross.eventlog.entries import Entry, Record, spelled
+from lowcross.pipeline.joins import check_cells
+from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.side_tables import SideTable
+from lowcross.progress import logger
+from lowcross.tables.chunk import Chunk
+from lowcross.tables.records import RecordChunk
+
+SNAPSHOT = "tables"
+
+
+class Upsert(NamedTuple):
+    """One row of a side table."""
+
+    key: list[str]  # the columns by which the table is joined
+    received: float
+    row: Record
+
+
+class Upserts:
+    """In the order in which they came."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str, ...], Upsert] = {}
+
+    def all(self) -> list[Upsert]:
+        return list(self._latest.values())
+
+    def add(self, upserts: Sequence[Upsert]) -> None:
+        """Take later rows."""
+        for upsert in upserts:
+            name = (*upsert.key, *(spelled(upsert.row[column]) for column in upsert.key))
+            self._latest.pop(name, None)
+            self._latest[name] = upsert
+
+
+def of_entry(entry: Entry) -> list[Upsert]:
+    """The rows of an entry of the kind TABLE."""
+    return [Upsert(entry.key, entry.received, row) for row in entry.rows]
+
+
+def write(upserts: Sequence[Upsert], file: IO[bytes]) -> None:
+    """Write a snapshot."""
+    for upsert in upserts:
+        file.write(json.dumps(upsert).encode() + b"\n")
+
+
+def read(file: IO[bytes]) -> list[Upsert]:
+    """Read a snapshot."""
+    return [Upsert(*json.loads(line)) for line in file]
+
+
+def upserted(pipeline: Pipeline, table: SideTable, rows: Chunk, now: float) -> Pipeline:
+    """The pipeline with rows put into one of its tables, unless it cannot read them."""
+    check_cells(pipeline, replace(rows, columns={n: c for n, c in rows.columns.items() if n in table.columns}))
+    tables = (other.upserted(rows, now) if other is table else other for other in pipeline.tables)
+    return replace(pipeline, tables=tuple(tables))
+
+
+def applied(pipeline: Pipeline, upserts: Sequence[Upsert]) -> Pipeline:
+    """The pipeline with the rows in each table that has their key and any of their columns."""
+    for number, table in enumerate(pipeline.tables):
+        fitting = [
+            upsert
+            for upsert in upserts
+            if tuple(upsert.key) == table.keys and not table.columns.keys().isdisjoint(upsert.row)
+        ]
+        # Only a table of versions cares when each row came.
+        for now, group in groupby(fitting, (lambda upsert: upsert.received) if table.versions else lambda _: 0.0):
+            rows = [upsert.row for upsert in group]
+            cells = {name: [row.get(name) for row in rows] for name in set[str]().union(*rows)}
+            chunk = RecordChunk(cells, f"the rows sent for {table.name}", np.arange(1, len(rows) + 1))
+            try:
+                pipeline = upserted(pipeline, pipeline.tables[number], chunk, now)
+            except InputError as error:  # They were sent for another model.
+                logger.warning(f"{len(rows):,} rows are left out of a side table: {error.message}")
+    return pipeline
