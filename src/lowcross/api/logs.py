@@ -1,6 +1,7 @@
 """Lets an event log stand wherever a table does."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -8,25 +9,30 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from lowcross.errors import InputError
-from lowcross.eventlog import upserts
 from lowcross.eventlog.places import names_log, open_log
-from lowcross.eventlog.store import Unavailable
+from lowcross.eventlog.store import KEPT_SECONDS, Unavailable
 from lowcross.eventlog.table import EventTable
+from lowcross.eventlog.upserts import Upsert, applied
 from lowcross.files import AnyPath, as_path, new_file
 from lowcross.live.memory import LiveMemory
 from lowcross.model.folder import check_output
 from lowcross.model.trained import TrainedModel
 from lowcross.progress import logger
 from lowcross.tables.source import Source
+from lowcross.tables.times import DAY
 from lowcross.tables.writer import TableWriter
 
 
 class Table(NamedTuple):
-    """Some data, and the model that is to read it."""
+    """Some data, and what an event log tells besides."""
 
     data: Any
-    model: TrainedModel | None  # with the rows that were sent for its side tables
-    positions: dict[str, int]  # for an event log, its identity and the last position that the data holds
+    upserts: Sequence[Upsert] = ()
+    positions: Mapping[str, int] = {}  # the log's identity, and the last position that the data holds
+
+    def updated(self, model: TrainedModel) -> TrainedModel:
+        """A model with the rows that were sent for its side tables."""
+        return replace(model, pipeline=applied(model.pipeline, self.upserts)) if self.upserts else model
 
 
 @contextmanager
@@ -44,38 +50,36 @@ def as_table(
     data: Any,
     model: TrainedModel | None = None,
     live: LiveMemory | None = None,
-    named: Collection[Any] | None = None,
+    named: Sequence[str] | None = None,
 ) -> Iterator[Table]:
     """The data as it is or, for an event log, a file of the rows that the model has not learned.
 
     Args:
-        named: For training, the values of the options. What the server noted about a request, such as the
+        named: For training, the columns that options name. What the server noted about a request, such as the
             model that ranked it, is unknown to the next request. So it is left out, unless it is named.
     """
-    places = data if isinstance(data, list | tuple) else [data]
-    if not any(map(names_log, places[:100])):
-        yield Table(data, model, {})
+    if not any(map(names_log, places := data if isinstance(data, list | tuple) else [data])):
+        yield Table(data)
         return
     if len(places) > 1:
         raise InputError("an event log is read alone. To add other files, write it out with `lowcross events`.")
     with _reading() as folder:
         log = open_log(places[0])
-        after = model.provenance.logs.get(log.identity(), 0) if model else 0
-        if log.trimmed() > after:
+        identity = log.identity()
+        after = model.provenance.logs.get(identity, 0) if model else 0
+        if model and log.trimmed() > after:
             logger.warning(
-                f"the oldest events in {log.place} have been trimmed, so "
-                + ("some that the model has not learned are lost. Train more often." if model else "it has only the rest.")
+                f"{log.place} keeps {KEPT_SECONDS // DAY} days at the most. It has trimmed events that came"
+                " after the last one that the model learned from it, and those are lost."
             )
         table = EventTable(log, after, live and live.learned(), only_settled=True)
         if not table.rows:
             new = " that the model has not learned, and" if model else ""
             raise InputError(f"{log.place} has no rows{new} whose --delay has passed. Wait for more events.")
-        known = {*(named or []), *(model.pipeline.encoder.columns if model else [])} if named is not None else table.added
-        path = folder / (Path(log.place).name.partition(":")[0] + ".jsonl")
+        known = [*named, *(model.pipeline.encoder.columns if model else ())] if named is not None else table.added
+        path = folder / (re.sub(r"[^\w.]+", "-", Path(log.place).name) + ".jsonl")
         table.write(path, [name for name in table.columns if name not in table.added or name in known])
-        if model:
-            model = replace(model, pipeline=upserts.applied(model.pipeline, table.upserts))
-        yield Table(path, model, {log.identity(): table.through})
+        yield Table(path, table.upserts, {identity: table.through})
 
 
 def write_events(place: AnyPath, out: AnyPath) -> dict[str, Any]:

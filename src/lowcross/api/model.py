@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowcross.analysis.explain import explain, sample_source
+from lowcross.api.logs import as_table
 from lowcross.api.results import Result
 from lowcross.errors import InputError, needs_extra
 from lowcross.files import AnyPath, as_path
@@ -18,6 +19,7 @@ from lowcross.model import folder
 from lowcross.model.reasons import MOST_REASONS
 from lowcross.model.scorer import Backend
 from lowcross.model.trained import TrainedModel
+from lowcross.model.zones import in_zone
 from lowcross.network.cpu import CpuBackend
 from lowcross.pipeline import events
 from lowcross.progress import Progress, showing
@@ -231,8 +233,8 @@ class Model:
             report: Write an HTML report to this file.
             label: Of several labels, the one that gets the headline, the slices and the baseline.
         """
-        with self._working() as progress:
-            source = self._source(data, encoding, skip_bad_rows)
+        with self._working() as progress, as_table(data, self._trained, self._live) as table:
+            source = self._source(table.data, encoding, skip_bad_rows)
             check_output(report, source)
             if (
                 isinstance(baseline, str | Path)
@@ -241,13 +243,13 @@ class Model:
             ):
                 baseline = load(baseline)
             metrics = evaluate(
-                self._trained,
+                table.updated(self._trained),
                 self._live,
                 source,
                 progress,
                 group=group,
                 by=by,
-                baseline=(baseline._trained, baseline._live)
+                baseline=(table.updated(baseline._trained), baseline._live)
                 if isinstance(baseline, Model)
                 else str(baseline or ""),
                 weight=weight,
@@ -310,6 +312,7 @@ def load(
     join: Any = None,
     encoding: str = "utf-8",
     blend: Any = None,
+    timezone: str | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Open a model folder. Every file is checked first, and nothing in it can run code.
@@ -320,13 +323,14 @@ def load(
         join: Side tables that replace the stored ones with the same keys. The folder does not change.
         encoding: The encoding of those tables, if they are text files.
         blend: The labels' weights in the output `score`, in place of training's.
+        timezone: For a model that stored none, the zone of times that have none.
         progress: Is told how the model's calls are getting on. By default, a notebook shows a bar.
     """
     if not isinstance(path, str | Path) and not hasattr(path, "__fspath__"):
         raise InputError(f"expected the path of a model folder, not a {type(path).__name__}.")
     threads = parse_options({"threads": threads}).get("threads")
     with limited(threads):
-        trained, live = folder.load_model(as_path(path), backend_on(device))
+        trained, live = in_zone(*folder.load_model(as_path(path), backend_on(device)), timezone)
         trained = trained.blending(blend).joining(join, encoding)
         return Model(trained, live, threads, progress, saved_as=folder.model_id(as_path(path)))
 

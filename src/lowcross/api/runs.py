@@ -11,6 +11,7 @@ from tempfile import gettempdir
 from typing import Any, TypeVar, Unpack
 
 from lowcross import migrations
+from lowcross.api.logs import as_table
 from lowcross.api.model import Model, check_output, load
 from lowcross.api.results import Result
 from lowcross.dataset.click_log import read_log
@@ -24,6 +25,7 @@ from lowcross.live.memory import LiveMemory
 from lowcross.model import folder
 from lowcross.model.provenance import Invocation
 from lowcross.model.trained import TrainedModel
+from lowcross.model.zones import in_zone
 from lowcross.network.cpu import CpuBackend
 from lowcross.progress import Progress, logger, showing
 from lowcross.schema import parsers
@@ -90,7 +92,7 @@ def train(
     """Train a model, as in `train("clicks.csv", label="click", rank=32)`.
 
     Args:
-        data: Paths, globs, folders or a table. Without `valid` it is split 8:1:1.
+        data: Paths, globs, folders, a table or an event log. Without `valid` it is split 8:1:1.
         valid: The rows that decide when to stop.
         test: Rows that are only measured.
         out: Save the model in this folder, keep checkpoints beside it, and under `torchrun` train as a group.
@@ -108,6 +110,8 @@ def train(
     earlier, live = (init._trained, init._live) if init else (None, None)
     chosen = chosen_options(options, config)
     join = chosen.pop("join", None)
+    if earlier:
+        earlier, live = in_zone(earlier, live, chosen.get("timezone"))
     settings = inherit(earlier.settings, earlier.provenance.given, chosen) if earlier else with_preset(chosen)
     place = None if out is None else as_path(out)
     if resume and not place:
@@ -119,7 +123,10 @@ def train(
             group.lead(lambda: held.enter_context(workspace.claimed(place)))
         else:
             group, scratch = ProcessGroup(), held.enter_context(_temporary_folder())
-        files = _open(data, valid, test, settings, join, earlier)
+        table = held.enter_context(as_table(data, earlier, live, _named_columns(settings)))
+        if table.positions:  # A log's rows come only once, so all are learned.
+            settings, earlier = replace(settings, refit=chosen.get("refit", True)), earlier and table.updated(earlier)
+        files = _open(table.data, valid, test, settings, join, earlier)
         asked = workspace.invocation_of(files, earlier, live) if place or cache else None
         job = Job(
             files, scratch, shown, group, asked, earlier, live, as_path(cache) if cache else None, bool(place)
@@ -129,10 +136,16 @@ def train(
             return load(place, threads=settings.threads, progress=progress)
         with closing(job), compiling_ahead(suits_kernel(files.settings)):
             trained = train_model(job)
-        model = trained and Model(*trained, trained[0].settings.threads, progress)
+        logs = {**(earlier.provenance.logs if earlier else {}), **table.positions}
+        model = trained and Model(trained[0].with_logs(logs), trained[1], trained[0].settings.threads, progress)
         if place:
             group.lead(lambda: model.save(place, overwrite=overwrite) if model else None)
         return model or load(as_path(out or ""), threads=settings.threads)
+
+
+def _named_columns(settings: Settings) -> list[str]:
+    """Those that a job needs of the columns which a server notes."""
+    return [*filter(None, [settings.position, settings.request, settings.group]), *settings.features]
 
 
 def _check_destination(place: Path, overwrite: bool, warm: bool) -> None:
@@ -172,8 +185,8 @@ def plan(
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
     chosen = chosen_options(options, config)
     join, settings = chosen.pop("join", None), with_preset(chosen)
-    with limited(settings.threads), showing(progress) as shown:
-        log = read_log(_open(data, valid, test, settings, join), shown)
+    with limited(settings.threads), showing(progress) as shown, as_table(data, named=_named_columns(settings)) as table:
+        log = read_log(_open(table.data, valid, test, settings, join), shown)
         fitted = fit_pipeline(log)
         resolved, planned = make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
     result = asdict(planned) | {"settings": asdict(resolved), "findings": announce(fitted.findings)}

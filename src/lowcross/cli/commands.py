@@ -8,6 +8,7 @@ import lowcross
 from lowcross.analysis import wording
 from lowcross.api.folders import observe_in_place
 from lowcross.api.folders import swap as swap_folders
+from lowcross.api.logs import write_events
 from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
 from lowcross.errors import InputError, megabytes, needs_extra
@@ -25,7 +26,7 @@ def run(name: str, arguments: dict[str, Any], progress: Progress) -> Outcome:
     threads = parse_options({"threads": arguments.get("threads")}).get("threads")
     if name not in ("train", "plan", "compare", "tune"):  # which take it as a setting
         arguments.pop("threads", None)
-    if name not in ("export", "serve", "swap"):
+    if name not in ("events", "export", "serve", "swap"):
         arguments["progress"] = progress
     with limited(threads):
         outcome: Outcome = globals()[name](**arguments)
@@ -110,6 +111,12 @@ def observe(folder: str, **arguments: Any) -> Outcome:
 
 def _report_line(arguments: dict[str, Any]) -> Lines:
     return [f"The report is in {arguments['report']}"] if "report" in arguments else []
+
+
+def events(log: str, out: str) -> Outcome:
+    result = write_events(log, out)
+    trimmed = ["Older events have been trimmed from the log."] if result["trimmed"] else []
+    return result, [f"Wrote {result['rows']:,} rows to {out}", *trimmed]
 
 
 def swap(new: str, folder: str) -> Outcome:

@@ -24,7 +24,9 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "replay": (None, "score a labelled log as it would have gone: each row sees the rows before it"),
     "reasons": ("K", "also write the K columns or crosses that moved each row most"),
     "events": ("PATH_OR_URL", "the log of events: a SQLite file (default: DIR.events.sqlite) or redis://..."),
-    "token": ("TEXT", "the bearer token that /events requires (default: $LOWCROSS_TOKEN)"),
+    "token": ("TEXT", "the bearer token of calls that write (default: $LOWCROSS_TOKEN, or one in DIR.token)"),
+    "lossy_events": (None, "accept a Redis that is set so that it can lose events"),
+    "timezone": ("NAME", "for a model that stored none, the zone of times that have none"),
     "config": ("FILE", "a TOML file of settings, which flags override"),
     "init": ("DIR", "go on training this model, on new rows"),
     "cache": ("DIR", "keep the encoded rows here, and use them again in later runs"),
@@ -85,6 +87,8 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         )
         if words[:1] == ["NEW"]:
             parser.add_argument("new", metavar="NEW", help="the model folder to copy")
+        if words[:1] == ["LOG"]:
+            parser.add_argument("log", metavar="LOG", help="a SQLite file such as DIR.events.sqlite, or redis://...")
         if words[:1] in (["DIR"], ["NEW"]):
             parser.add_argument("folder", metavar="DIR", help="a model folder")
         if "DATA" in usage:
@@ -152,7 +156,13 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "serve DIR",
         "score and rank over HTTP, with whichever model is in DIR",
-        "host port blend events token join device",
+        "host port blend events lossy_events token join timezone device",
+    )
+    command(
+        "events LOG --out FILE",
+        "write a server's event log as a table, with one row for each item shown",
+        "",
+        out="a .csv, .tsv, .jsonl or .parquet file",
     )
     command("swap NEW DIR", "put a model in DIR, and keep the one that was there as DIR.previous", "")
     demo = command("demo", "make a click log with planted crosses, then train, evaluate and explain", "")

@@ -54,6 +54,10 @@ class TrainedModel:
         tables = replace_tables(self.pipeline.tables, join, encoding)
         return replace(self, pipeline=replace(self.pipeline, tables=tables))
 
+    def with_logs(self, logs: dict[str, int]) -> "TrainedModel":
+        """The same model, which has learned event logs up to these positions."""
+        return replace(self, provenance=replace(self.provenance, logs=logs))
+
     def shares_events_with(self, other: "TrainedModel") -> bool:
         """Whether either's live state could serve the other, as with a model and its successor."""
         spec = self.pipeline.live

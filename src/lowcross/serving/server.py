@@ -28,7 +28,7 @@ from lowcross.serving import answers, connections
 from lowcross.serving.bodies import Bodies
 from lowcross.serving.docs_page import docs_page
 from lowcross.serving.token import check_token, kept_token
-from lowcross.serving.watch import Watcher, beside
+from lowcross.serving.watch import Watcher, server_file
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _REFUSAL_HEADERS = {
@@ -202,7 +202,7 @@ def serve(
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if not (token := token or os.environ.get("LOWCROSS_TOKEN")):
-        token, path = kept_token(beside(folder, ".token"))
+        token, path = kept_token(server_file(folder, "token"))
         logger.info(f"Calls that write need the token in {path.absolute()}")
     logger.info(
         f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."

@@ -26,12 +26,15 @@ EVENT_SECONDS = 0.1  # between looks at the event log
 _MODEL_SUFFIXES = (".json", ".safetensors", ".arrow")
 
 
-def beside(folder: Path, suffix: str) -> Path:
-    """A file of the server's. A symbolic link is not resolved, so it keeps those when it points to a newer model."""
-    return Path(f"{folder if folder.name.strip('.') else folder.resolve()}{suffix}")
+def server_file(folder: Path, name: str) -> Path:
+    """Where a server keeps a file: beside the model's folder, or in it if nothing else is mounted."""
+    if _is_mounted(folder):
+        return folder / name
+    # A symbolic link is not resolved, so it keeps its files when it is pointed at a newer model.
+    return Path(f"{folder if folder.name.strip('.') else folder.resolve()}.{name}")
 
 
-def is_mounted(folder: Path) -> bool:
+def _is_mounted(folder: Path) -> bool:
     """Whether this folder itself is mounted, as into a container."""
     with suppress(OSError):  # Only Linux's own list shows a mount within one file system.
         points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
@@ -65,15 +68,12 @@ class Watcher:
         self.backend = backend or CpuBackend()
         self.refused = ""
         self._seen = self._stamps()
-        follower, log = self._load(), open_log(events or beside(folder, ".events.sqlite"), lossy_events)
-        if is_mounted(folder):
-            remedy = "Mount the folder that holds the model instead"
-            if not events:
-                raise InputError(
-                    f"{folder} is itself mounted, so its event log would lie outside the mount and be lost with"
-                    f" the container, and no swap would reach it. {remedy}, or give --events a lasting place."
-                )
-            logger.warning(f"{folder} is itself mounted, so no swap will reach this server. {remedy}.")
+        follower, log = self._load(), open_log(events or server_file(folder, "events.sqlite"), lossy_events)
+        if _is_mounted(folder):
+            logger.warning(
+                f"{folder} is itself mounted, so a swap reaches this server only when it is started again."
+                " Mount the folder that holds the model instead."
+            )
         try:
             if events or follower.served.live:
                 log.check_writable()
