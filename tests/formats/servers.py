@@ -1,13 +1,10 @@
 """The servers that the samples are written with and tested against."""
 
 import base64
-import os
 import socket
 import subprocess
-import time
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import redis
 from fastapi.testclient import TestClient
@@ -15,20 +12,16 @@ from fastapi.testclient import TestClient
 from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
 
-ZONE = "CST-8"  # eight hours ahead of UTC, in a form that needs no database of zones
+ZONE = "+08:00"  # in which the samples' servers ran
+DURABLE = "--appendonly yes --appendfsync always"
 
 
 @contextmanager
-def serving(folder, events=None):
-    """A client of `lowcross serve FOLDER --events EVENTS`, which runs in this process and in `ZONE`."""
-    try:
-        with patch.dict(os.environ, TZ=ZONE):
-            time.tzset()
-            app = create_app(Watcher(folder, events=events and str(events)), "token")
-            with TestClient(app, headers={"Authorization": "Bearer token"}) as client:
-                yield client
-    finally:
-        time.tzset()
+def serving(folder, events=None, timezone=None):
+    """A client of `lowcross serve FOLDER --events EVENTS`, which runs in this process."""
+    app = create_app(Watcher(folder, events=events and str(events), timezone=timezone), "token")
+    with TestClient(app, headers={"Authorization": "Bearer token"}) as client:
+        yield client
 
 
 def post(client, route, body):
@@ -51,6 +44,7 @@ def redis_server(commands=()):
         port = free.getsockname()[1]
     with TemporaryDirectory() as folder:
         command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--dir", folder]
+        command += DURABLE.split()
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
                 assert any("Ready to accept" in line for line in server.stdout)

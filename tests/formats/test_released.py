@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pytest
-from formats.servers import post, redis_server, served_outputs, serving
+from formats.servers import ZONE, post, redis_server, served_outputs, serving
 from support import records, rich_clicks
 
 import lowcross
@@ -153,13 +153,13 @@ def test_a_server_goes_on_from_an_event_log_and_adds_to_it(stored):
     folder = stored.with_name("model")
     with event_log(stored) as (events, rows, expected):
         batch = {"id": "new", "rows": [row | {"click": 1} for row in rows]}
-        with serving(folder, events) as client:
+        with serving(folder, events, ZONE) as client:
             assert_close(served_outputs(client, rows), expected)
             assert post(client, "/events", batch | {"id": "first"})["duplicate"]
             assert_close(served_outputs(client, rows), expected)
             assert post(client, "/events", batch)["rows"] == len(rows)
             moved = served_outputs(client, rows)
-        with serving(folder, events) as restarted:
+        with serving(folder, events, ZONE) as restarted:
             assert_close(served_outputs(restarted, rows), moved)
     assert np.abs(np.subtract(moved["probability"], expected["probability"])).max() > 1e-4
 

@@ -13,8 +13,9 @@ from support import LIVE, QUICK, news, quick
 import lowcross
 from lowcross import InputError
 from lowcross.features.index import text_keys
-from lowcross.live import coverage, timeline
-from lowcross.live.state import LiveState, Records
+from lowcross.live import timeline
+from lowcross.live.records import Records
+from lowcross.live.state import LiveState
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import Progress
 from lowcross.tables import source
@@ -148,7 +149,7 @@ def test_the_command_observes_once_and_a_bad_log_changes_nothing(run, live_folde
     LATER[:500].assign(time=[*LATER["time"][:499], pd.Timestamp("2200-01-01", tz="UTC")]).to_csv("bad.csv")
     assert "row 500" in run("observe", "model", "bad.csv").err
     assert run("observe", "model", "first.csv", "--json").json["rows"] == 500
-    assert "before" in run("observe", "model", "first.csv").err
+    assert run("observe", "model", "first.csv", "--json").json["new"] == 0
     live.observe(LATER[:500])
     LATER[500:].to_csv("rest.csv", index=False)
     assert run("predict", "model", "rest.csv", "--replay", "--out", "scores.csv").status == 0
@@ -248,11 +249,3 @@ def test_attention_finds_the_candidate_in_a_list_where_the_mean_cannot():
         for options in ({"attend": "history=item_id"}, {"share": "history=item_id"})
     ]
     assert aucs[0] > 0.8 > aucs[1] + 0.1
-
-
-def test_periods_are_joined_if_they_overlap_or_are_too_many(monkeypatch):
-    monkeypatch.setattr(coverage, "_MOST_PERIODS", 3)
-    periods = [[0, 1], [2, 3], [6, 7]]
-    assert coverage.with_period(periods, [-np.inf, -np.inf]) == periods
-    assert coverage.with_period(periods, [5, 8]) == [[0, 1], [2, 3], [5, 8]]
-    assert coverage.with_period(periods, [4, 5]) == [[0, 3], [4, 5], [6, 7]]

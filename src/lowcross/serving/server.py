@@ -59,8 +59,11 @@ class _ModelMetrics(Collector):
         return self.watcher.current.monitor.metrics()
 
 
-def create_app(watcher: Watcher, token: str) -> FastAPI:
-    """The application. Events have a lane of their own, so a slow event log holds up no score."""
+def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
+    """The application. Events have a lane of their own, so a slow event log holds up no score.
+
+    Without a token it refuses every call that writes.
+    """
     registry = prometheus.CollectorRegistry()
     registry.register(_ModelMetrics(watcher))
     prometheus.ProcessCollector(registry=registry)

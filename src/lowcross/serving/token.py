@@ -28,8 +28,9 @@ def _make(path: Path) -> None:
         file.write(secrets.token_urlsafe(32))
 
 
-def check_token(authorization: str, token: str) -> None:
+def check_token(authorization: str, token: str | None) -> None:
     """Refuse a call unless this header of its has the token. A proxy hides who calls, so none is exempt."""
     scheme, _, given = authorization.partition(" ")
-    if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), token.encode()):
+    is_right = token and secrets.compare_digest(given.encode("latin-1"), token.encode())
+    if scheme.lower() != "bearer" or not is_right:
         raise Refusal(401, "a call that writes needs the header `Authorization: Bearer TOKEN`, with the server's token.")
