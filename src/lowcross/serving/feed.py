@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
+from time import monotonic
 from typing import Any
 
 from lowcross.errors import InputError, Refusal
@@ -34,7 +35,7 @@ class Feed:
         self._lock = threading.Lock()  # around every use of the follower that is more than a look at it
         self._problems: dict[str, str] = {}  # by what was being done
         self._unsure: dict[bytes, str] = {}  # the keys of batches without an id that got a 503, by their digests
-        self._saved_at, self._rest_until, self._failures = time.monotonic(), 0.0, 0
+        self._saved_at, self._rest_until, self._failures = monotonic(), 0.0, 0
         self._is_full = False
 
     @property
@@ -90,7 +91,7 @@ class Feed:
 
     def save_if_due(self, stopping: bool = False) -> None:
         """Store a snapshot, and trim the log. After a failure, each try waits twice as long as the last."""
-        started, unsaved = time.monotonic(), self.follower.unsaved_rows
+        started, unsaved = monotonic(), self.follower.unsaved_rows
         is_late = unsaved and (stopping or started - self._saved_at > SNAPSHOT_SECONDS)
         is_due = is_late or unsaved >= following.SNAPSHOT_ROWS or self._is_full
         if not is_due or (started < self._rest_until and (self._failures or not (stopping or self._is_full))):
@@ -102,10 +103,10 @@ class Feed:
                     self._save()
                 finally:
                     self._trim()
-                self._saved_at, self._failures = time.monotonic(), 0
+                self._saved_at, self._failures = monotonic(), 0
         finally:
             backoff = min(5 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF) if self._failures else 0
-            self._rest_until = time.monotonic() + max(_RESTS * (time.monotonic() - started), backoff)
+            self._rest_until = monotonic() + max(_RESTS * (monotonic() - started), backoff)
 
     def _save(self) -> None:
         with self._lock:

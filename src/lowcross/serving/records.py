@@ -52,7 +52,20 @@ def now_cell(model: TrainedModel, now: float) -> Record:
     if spec:
         return {spec.time: None if spec.time_form == "number" else stamp}
     feature = model.pipeline.encoder.features.get(model.settings.time or "")
+<<<<<<< HEAD
     return {feature.name: stamp} if isinstance(feature, TimeFeature) else {}
+=======
+    if spec := model.pipeline.live:
+        name, naive = spec.time, spec.naive
+        seconds = spec.clock(now)
+    elif isinstance(feature, TimeFeature):
+        name, naive = feature.name, feature.zoning == "naive"
+        seconds = times.clock(now, naive)
+    else:  # A table of versions takes a blank for the present.
+        return {table.versions.clock.column: None for table in model.pipeline.tables if table.versions}
+    zone = "" if naive else "Z"
+    return {name: None if seconds is None else f"{np.datetime64(int(1000 * seconds), 'ms')}{zone}"}
+>>>>>>> trunk
 
 
 def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]:
