@@ -57,7 +57,9 @@ def test_an_event_is_known_by_its_id_at_another_time_and_by_its_name_without_one
 
 @pytest.mark.parametrize("options", [{"item": "item_id"}, {"user": "user_id", "item": "item_id"}])
 def test_events_that_only_coarse_times_make_equal_all_count_but_not_twice(options, tmp_path):
-    log = EVENTS.assign(time=EVENTS["time"].dt.floor("h"), item_id=EVENTS["item_id"] % 4).drop(columns="request_id")
+    log = EVENTS.assign(time=EVENTS["time"].dt.floor("h"), item_id=EVENTS["item_id"] % 4).drop(
+        columns="request_id"
+    )
     model, probe = quick(log[:5000], time="time", epochs=1, out=tmp_path / "model", **options), log[-20:]
     first = int((log["time"] <= log["time"][4999]).sum())
     expected = pd.concat([log[:5000], log[first:]])["item_id"].value_counts()[probe["item_id"]].tolist()
@@ -68,11 +70,20 @@ def test_events_that_only_coarse_times_make_equal_all_count_but_not_twice(option
         model.observe(log[first:])
     served = server.watcher.current.live
     served.state = served.state.merged(model._live.state)
-    assert counts(model, probe).tolist() == counts(lowcross.Model(model._trained, served), probe).tolist() == expected
+    assert (
+        counts(model, probe).tolist()
+        == counts(lowcross.Model(model._trained, served), probe).tolist()
+        == expected
+    )
 
 
 def test_a_full_ledger_stays_bounded_and_still_counts_nothing_twice(live_folder):
-    spec = replace(lowcross.load(live_folder)._live.spec, keys=[["user_id"], ["item_id"]], showing_half_lives=[], memory=2e6)
+    spec = replace(
+        lowcross.load(live_folder)._live.spec,
+        keys=[["user_id"], ["item_id"]],
+        showing_half_lives=[],
+        memory=2e6,
+    )
     numbers = np.random.default_rng(0).permutation(50_000)
     values = {"time": numbers * 1.0, "user_id": 1 + numbers % 7, "item_id": 1 + numbers % 11}
     state, events = LiveState(spec), Records.of(spec, values, np.ones((50_000, 1)))
@@ -104,7 +115,11 @@ def test_observe_takes_late_outcomes_without_the_first_label():
     parts = lowcross.Model(whole._trained, whole._live.in_zone("UTC"))
     whole.observe(log[1500:])
     parts.observe(log[1500:].assign(like=0))
-    assert parts.observe(log[1500:].query("like == 1").drop(columns="click"))["new"] == log["like"][1500:].sum() > 0
+    assert (
+        parts.observe(log[1500:].query("like == 1").drop(columns="click"))["new"]
+        == log["like"][1500:].sum()
+        > 0
+    )
     probe = log[-50:].assign(time=log["time"].max() + pd.Timedelta(minutes=2))
     for name, expected in whole.onnx_inputs(probe).items():
         if name.startswith("live("):
@@ -148,14 +163,18 @@ def test_the_same_events_give_the_same_scores_in_any_zone_and_spelling(tmp_path,
         log["time"].dt.tz_convert("Asia/Shanghai").map(pd.Timestamp.isoformat),
         (log["time"] - pd.Timestamp(0, tz="UTC")) // pd.Timedelta(milliseconds=1),
     ]
-    model = quick(log.assign(time=spellings[0])[:5000], timezone="Europe/Paris", out=tmp_path / "model", **LIVE)
+    model = quick(
+        log.assign(time=spellings[0])[:5000], timezone="Europe/Paris", out=tmp_path / "model", **LIVE
+    )
     model.observe(log[5000:5900])
     for zone, written in zip(["PST8PDT", "CST-8", "UTC0", "CET-1CEST"], spellings, strict=True):
         machine_zone(zone)
         server = Server(tmp_path / "model", str(tmp_path / zone))
         server.send(log.assign(time=written)[4900:5900])
         server.send(log.assign(time=spellings[1])[5400:5600])
-        np.testing.assert_allclose(server.scores(log.assign(time=written)[5950:5955]), model.predict(log[5950:5955]), atol=1e-6)
+        np.testing.assert_allclose(
+            server.scores(log.assign(time=written)[5950:5955]), model.predict(log[5950:5955]), atol=1e-6
+        )
         server.post("/events", rows=[{"user_id": 1, "item_id": 1, "click": 1}])
         assert server.watcher.current.live.state.newest == pytest.approx(time.time(), abs=600)
 
@@ -164,9 +183,13 @@ def test_an_older_model_takes_a_zone_keeps_its_scores_and_then_honours_offsets(r
     sample = shutil.copytree(Path(__file__).parents[1] / "formats/2/snapshots", "sample")
     rows, older = pd.read_csv(f"{sample}/later.csv"), lowcross.load(f"{sample}/model")
     older.observe(rows[:50])
-    zoned = rows.assign(time=pd.to_datetime(rows["time"]).dt.tz_localize("Asia/Shanghai").dt.tz_convert("UTC"))
+    zoned = rows.assign(
+        time=pd.to_datetime(rows["time"]).dt.tz_localize("Asia/Shanghai").dt.tz_convert("UTC")
+    )
     zoned[:50].to_csv("first.csv", index=False)
     assert run("observe", f"{sample}/model", "first.csv", "--timezone", "Asia/Shanghai").status == 0
     for spelled in (rows, zoned):
-        np.testing.assert_allclose(lowcross.load(f"{sample}/model").predict(spelled[50:]), older.predict(rows[50:]), atol=1e-5)
+        np.testing.assert_allclose(
+            lowcross.load(f"{sample}/model").predict(spelled[50:]), older.predict(rows[50:]), atol=1e-5
+        )
     assert "has stored its zone" in run("observe", live_folder, "first.csv", "--timezone", "+01:00").err

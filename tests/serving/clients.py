@@ -47,7 +47,9 @@ class Server:
     def click(self, request, rows):
         """Send only the clicks among a recorded request's rows."""
         items = rows.loc[rows["click"] == 1, "item_id"].tolist()
-        return self.post("/events", rows=[{"request": request, "item_id": item, "click": 1} for item in items])
+        return self.post(
+            "/events", rows=[{"request": request, "item_id": item, "click": 1} for item in items]
+        )
 
     def tick(self):
         """What its threads would do within a second."""

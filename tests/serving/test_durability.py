@@ -13,7 +13,16 @@ import httpx
 import numpy as np
 import pytest
 from formats.servers import DURABLE
-from serving.clients import LATER, Redis, Server, assert_scores, eventually, free_port, needs_redis, scores_after
+from serving.clients import (
+    LATER,
+    Redis,
+    Server,
+    assert_scores,
+    eventually,
+    free_port,
+    needs_redis,
+    scores_after,
+)
 from support import records
 
 from lowcross import InputError
@@ -127,11 +136,17 @@ def test_a_snapshot_that_fails_is_tried_ever_less_often_and_blocks_nothing(place
     assert_scores(Server(place), scores_after(place, LATER))
 
 
-def test_stored_batches_are_read_together_and_not_at_all_after_a_snapshot_or_for_a_swap(place, events, monkeypatch):
+def test_stored_batches_are_read_together_and_not_at_all_after_a_snapshot_or_for_a_swap(
+    place, events, monkeypatch
+):
     server, readings = Server(place, events), []
     for start in range(30):
         server.send(LATER[start : start + 1])
-    monkeypatch.setattr(follower, "events_of", lambda entries, *rest: readings.append(len(entries)) or intake.events_of(entries, *rest))
+    monkeypatch.setattr(
+        follower,
+        "events_of",
+        lambda entries, *rest: readings.append(len(entries)) or intake.events_of(entries, *rest),
+    )
     Server(place, events)
     assert readings == [30]
     observe_in_place(place, LATER[30:60])
@@ -218,7 +233,11 @@ def test_a_cluster_is_followed_to_the_node_that_has_the_log(place, tmp_path):
     with Redis(tmp_path / "one", flags[0]) as one, Redis(tmp_path / "other", flags[1]) as other:
         other.client.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
         one.client.execute_command("CLUSTER", "MEET", "127.0.0.1", other.port, buses[1])
-        eventually(lambda: all("state:ok" in str(node.client.execute_command("CLUSTER", "INFO")) for node in (one, other)))
+        eventually(
+            lambda: all(
+                "state:ok" in str(node.client.execute_command("CLUSTER", "INFO")) for node in (one, other)
+            )
+        )
         server = Server(place, one.url)
         assert not server.send(LATER, id="first")["duplicate"] and server.send(LATER, id="first")["duplicate"]
         server.feed.save_if_due(stopping=True)
@@ -243,7 +262,9 @@ def test_a_token_is_kept_unless_others_could_have_read_it(tmp_path, monkeypatch)
     assert kept_token(path) == (token, path) and stat.S_IMODE(path.stat().st_mode) == 0o600
     path.chmod(0o644)
     other, elsewhere = kept_token(path)
-    assert other != token and elsewhere.read_text() == other and stat.S_IMODE(elsewhere.stat().st_mode) == 0o600
+    assert (
+        other != token and elsewhere.read_text() == other and stat.S_IMODE(elsewhere.stat().st_mode) == 0o600
+    )
 
 
 NGINX = """

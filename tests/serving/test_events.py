@@ -26,7 +26,9 @@ def test_events_and_then_rank_agree_with_a_replay(place):
         ranking = server.post("/rank", context=context, candidates=candidates, top_k=3)["ranking"]
         best = np.argsort(-replayed[start : start + 5])[:3]
         assert [item["index"] for item in ranking] == best.tolist()
-        np.testing.assert_allclose([item["probability"] for item in ranking], replayed[start + best], atol=1e-5)
+        np.testing.assert_allclose(
+            [item["probability"] for item in ranking], replayed[start + best], atol=1e-5
+        )
 
 
 def test_the_servers_events_and_observed_ones_of_the_same_hours_both_count(place, live_folder):
@@ -39,7 +41,9 @@ def test_the_servers_events_and_observed_ones_of_the_same_hours_both_count(place
     assert_scores(Server(place), expected)
 
 
-def test_a_change_of_model_while_stopped_keeps_the_snapshots_events_and_late_ones(place, live_folder, monkeypatch):
+def test_a_change_of_model_while_stopped_keeps_the_snapshots_events_and_late_ones(
+    place, live_folder, monkeypatch
+):
     server, late = Server(place), LATER[100:200:3]
     server.send(LATER[:50])
     with monkeypatch.context() as patched:
@@ -130,7 +134,9 @@ def test_an_unexpected_error_does_not_stop_the_server_from_following_the_log(pla
 def test_rows_without_a_time_happen_now_and_the_metrics_tell_of_age_and_unknown_ids(place):
     server, items = Server(place), ("liked", "ignored")
     body = {"context": {"user_id": 1}, "candidates": [{"item_id": item} for item in items]}
-    rows = [{"user_id": u, "item_id": item, "click": int(item == "liked")} for u in range(40) for item in items]
+    rows = [
+        {"user_id": u, "item_id": item, "click": int(item == "liked")} for u in range(40) for item in items
+    ]
 
     def metric(name):
         return float(server.client.get("/metrics").text.split(f"\nlowcross_{name} ")[1].split()[0])
@@ -141,7 +147,9 @@ def test_rows_without_a_time_happen_now_and_the_metrics_tell_of_age_and_unknown_
     liked, ignored = server.post("/rank", **body)["ranking"]
     assert liked["index"] == 0 and liked["probability"] > 1.2 * ignored["probability"]
     assert not server.health()["stale"] and metric("newest_event_age_seconds") < 100
-    assert metric('unknown_keys_total{column="item_id"}') == metric('unknown_ids_total{column="item_id"}') == 4
+    assert (
+        metric('unknown_keys_total{column="item_id"}') == metric('unknown_ids_total{column="item_id"}') == 4
+    )
 
 
 def test_a_model_without_live_features_takes_no_events_and_makes_no_log(folder):
@@ -169,7 +177,9 @@ def test_rows_for_side_tables_reach_every_replica_and_outlive_trimming_and_swaps
     one.tick()
     other.tick()
     assert not one.feed.log.read(0)
-    shutil.copy(place / "settings.json", place / "mine.json")  # The folder has changed, so it is loaded again.
+    shutil.copy(
+        place / "settings.json", place / "mine.json"
+    )  # The folder has changed, so it is loaded again.
     one.tick()
     for server in (one, other, Server(place, events)):
         np.testing.assert_allclose(server.scores(rows), expected, atol=1e-5)

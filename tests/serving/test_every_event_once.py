@@ -95,7 +95,11 @@ class World:
 
     def oracle(self):
         """The served weights, and a replay of each event once on top of the first model's state."""
-        rows = pd.concat(self.known).sort_values("click").drop_duplicates(["time", "user_id", "item_id"], keep="last")
+        rows = (
+            pd.concat(self.known)
+            .sort_values("click")
+            .drop_duplicates(["time", "user_id", "item_id"], keep="last")
+        )
         model = lowcross.Model(lowcross.load(self.place)._trained, self.start)
         return model.predict(pd.concat([rows, PROBE]), replay=True)[len(rows) :]
 
@@ -109,4 +113,6 @@ def test_the_scores_are_those_of_the_set_of_events_after_every_step(place, event
         getattr(world, step)()
         world.server.watcher.check()
         assert world.server.health()["status"] == "ok"
-        np.testing.assert_allclose(world.server.scores(), world.oracle(), atol=1e-4, err_msg=f"{number} {step}")
+        np.testing.assert_allclose(
+            world.server.scores(), world.oracle(), atol=1e-4, err_msg=f"{number} {step}"
+        )

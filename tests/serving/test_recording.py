@@ -59,8 +59,13 @@ def test_only_what_is_returned_is_recorded_and_it_has_no_label_before_the_delay(
     answer = server.post("/rank", context={"user_id": 1}, candidates=candidates, top_k=3, record=True)
     best, request = [item["index"] for item in answer["ranking"]], answer["request"]
     hidden = min(set(range(6)) - set(best))
-    assert "did not show" in server.post("/events", 422, rows=[{"request": request, "item_id": hidden, "click": 1}])["detail"]
-    assert "no label" in server.post("/events", 422, rows=[{"request": request, "item_id": best[0]}])["detail"]
+    assert (
+        "did not show"
+        in server.post("/events", 422, rows=[{"request": request, "item_id": hidden, "click": 1}])["detail"]
+    )
+    assert (
+        "no label" in server.post("/events", 422, rows=[{"request": request, "item_id": best[0]}])["detail"]
+    )
     server.post("/events", rows=[{"request": request, "item_id": str(best[1]), "click": True}])
     table = table_of(place.with_name("model.events.sqlite"), tmp_path)
     assert table["item_id"].tolist() == best and table["click"].fillna(-1).tolist() == [-1, 1, -1]
@@ -71,7 +76,11 @@ def test_only_what_is_returned_is_recorded_and_it_has_no_label_before_the_delay(
 def test_a_purchase_implies_its_click_and_positions_count_as_in_training(tmp_path):
     log = news(400, outcomes=True)[0]
     options = {"label": "click,like,seconds", "given": "like=click", "position": "position", "epochs": 1}
-    quick(log[:1900].assign(position=log["position"] - log["position"].min()), out=tmp_path / "model", **LIVE | options)
+    quick(
+        log[:1900].assign(position=log["position"] - log["position"].min()),
+        out=tmp_path / "model",
+        **LIVE | options,
+    )
     server = Server(tmp_path / "model")
     request, rows = server.record(log[1900:1905])
     first, second = ({"request": request, "item_id": item} for item in rows["item_id"][:2].tolist())
@@ -116,9 +125,13 @@ def test_a_model_without_live_features_records_and_a_new_one_trains_from_its_log
     for start in range(0, 300, 10):
         rows = frame[start : start + 10].assign(slot=range(10))
         request = server.post("/rank", candidates=records(rows.drop(columns="click")), record=True)["request"]
-        server.post("/events", rows=records(rows.query("click == 1")[["slot", "click"]].assign(request=request)))
+        server.post(
+            "/events", rows=records(rows.query("click == 1")[["slot", "click"]].assign(request=request))
+        )
     table = table_of(log, tmp_path)
-    assert sorted(zip(table["item"], table["click"], strict=True)) == sorted(zip(frame["item"], frame["click"], strict=True))
+    assert sorted(zip(table["item"], table["click"], strict=True)) == sorted(
+        zip(frame["item"], frame["click"], strict=True)
+    )
     assert set(quick(log, epochs=1, drop="slot").columns) == {"user_id", "item", "price"}
     lowcross.train(log, init=tmp_path / "model", epochs=1, out=tmp_path / "next")
     with pytest.raises(InputError, match="has not learned"):

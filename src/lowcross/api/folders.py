@@ -17,18 +17,19 @@ def observe_in_place(
     *,
     join: Any = None,
     encoding: str = "utf-8",
+    timezone: str | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Give the model in a folder more events or newer side tables, and replace the folder in one move."""
-    if data is None and join is None:
+    if data is None and join is None and timezone is None:
         raise InputError("give the events to observe as DATA, or a newer side table with --join.")
     place = as_path(path).resolve()
     identity, lock = folder.model_id(place), place.with_name(f".{place.name}.observing")
     lock.mkdir(exist_ok=True)
     try:
         with locked(lock):
-            model, report = load(place, progress=progress), place / folder.REPORT
+            model, report = load(place, timezone=timezone, progress=progress), place / folder.REPORT
             stored, model._trained = model._trained.pipeline.tables, model._trained.joining(join, encoding)
             if data is None:
                 result: dict[str, Any] = {"rows": 0, "findings": []}
@@ -63,6 +64,6 @@ def swap(new: AnyPath, path: AnyPath) -> dict[str, Any]:
     if before and (lacking := [name for name in after.columns if name not in before.columns]):
         logger.warning(f"the new model needs {listing(lacking)}, which requests for the old one may lack.")
     if before and before.live and not after.live:
-        logger.warning("the new model has no live features, so its server will refuse events.")
+        logger.warning("the new model has no live features, so its server will take only recorded outcomes.")
     folder.swap_in(as_path(new), place)
     return {"model": folder.model_id(place), "previous": str(folder.previous_of(place))}

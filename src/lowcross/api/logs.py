@@ -62,7 +62,9 @@ def as_table(
         yield Table(data)
         return
     if len(places) > 1:
-        raise InputError("an event log is read alone. To add other files, write it out with `lowcross events`.")
+        raise InputError(
+            "an event log is read alone. To add other files, write it out with `lowcross events`."
+        )
     with _reading() as folder:
         log = open_log(places[0])
         identity = log.identity()
@@ -76,7 +78,9 @@ def as_table(
         if not table.rows:
             new = " that the model has not learned, and" if model else ""
             raise InputError(f"{log.place} has no rows{new} whose --delay has passed. Wait for more events.")
-        known = [*named, *(model.pipeline.encoder.columns if model else ())] if named is not None else table.added
+        known = (
+            [*named, *(model.pipeline.encoder.columns if model else ())] if named is not None else table.added
+        )
         path = folder / (re.sub(r"[^\w.]+", "-", Path(log.place).name) + ".jsonl")
         table.write(path, [name for name in table.columns if name not in table.added or name in known])
         yield Table(path, table.upserts, {identity: table.through})
@@ -99,4 +103,9 @@ def write_events(place: AnyPath, out: AnyPath) -> dict[str, Any]:
         for chunk in source.chunks(source.columns):
             writer.write([chunk[name] for name in source.columns], [])
         writer.close()
-        return {"rows": table.rows, "out": str(out), "columns": source.columns, "trimmed": bool(table.log.trimmed())}
+        return {
+            "rows": table.rows,
+            "out": str(out),
+            "columns": source.columns,
+            "trimmed": bool(table.log.trimmed()),
+        }

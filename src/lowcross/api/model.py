@@ -179,7 +179,9 @@ class Model:
             effects = predict.contributions(ScoringPass(self._trained, *rows), label, progress)
         return Result(effects, title="Why these rows got their scores", contributions=effects)
 
-    def observe(self, data: Any, *, encoding: str = "utf-8", negative_rate: float | None = None) -> dict[str, Any]:
+    def observe(
+        self, data: Any, *, encoding: str = "utf-8", negative_rate: float | None = None
+    ) -> dict[str, Any]:
         """Take in labelled rows without training. The live features move, and `save` keeps that.
 
         Args:

@@ -125,7 +125,10 @@ def train(
             group, scratch = ProcessGroup(), held.enter_context(_temporary_folder())
         table = held.enter_context(as_table(data, earlier, live, _named_columns(settings)))
         if table.positions:  # A log's rows come only once, so all are learned.
-            settings, earlier = replace(settings, refit=chosen.get("refit", True)), earlier and table.updated(earlier)
+            settings, earlier = (
+                replace(settings, refit=chosen.get("refit", True)),
+                earlier and table.updated(earlier),
+            )
         files = _open(table.data, valid, test, settings, join, earlier)
         asked = workspace.invocation_of(files, earlier, live) if place or cache else None
         job = Job(
@@ -137,7 +140,9 @@ def train(
         with closing(job), compiling_ahead(suits_kernel(files.settings)):
             trained = train_model(job)
         logs = {**(earlier.provenance.logs if earlier else {}), **table.positions}
-        model = trained and Model(trained[0].with_logs(logs), trained[1], trained[0].settings.threads, progress)
+        model = trained and Model(
+            trained[0].with_logs(logs), trained[1], trained[0].settings.threads, progress
+        )
         if place:
             group.lead(lambda: model.save(place, overwrite=overwrite) if model else None)
         return model or load(as_path(out or ""), threads=settings.threads)
@@ -185,7 +190,11 @@ def plan(
     """What `train` would take each column for and why, and the width, rank, parameters and peak memory."""
     chosen = chosen_options(options, config)
     join, settings = chosen.pop("join", None), with_preset(chosen)
-    with limited(settings.threads), showing(progress) as shown, as_table(data, named=_named_columns(settings)) as table:
+    with (
+        limited(settings.threads),
+        showing(progress) as shown,
+        as_table(data, named=_named_columns(settings)) as table,
+    ):
         log = read_log(_open(table.data, valid, test, settings, join), shown)
         fitted = fit_pipeline(log)
         resolved, planned = make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)

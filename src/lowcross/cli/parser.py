@@ -88,7 +88,9 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         if words[:1] == ["NEW"]:
             parser.add_argument("new", metavar="NEW", help="the model folder to copy")
         if words[:1] == ["LOG"]:
-            parser.add_argument("log", metavar="LOG", help="a SQLite file such as DIR.events.sqlite, or redis://...")
+            parser.add_argument(
+                "log", metavar="LOG", help="a SQLite file such as DIR.events.sqlite, or redis://..."
+            )
         if words[:1] in (["DIR"], ["NEW"]):
             parser.add_argument("folder", metavar="DIR", help="a model folder")
         if "DATA" in usage:
@@ -131,7 +133,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "observe DIR [DATA]",
         "move the live features with labelled rows, or save newer side tables, without training",
-        "join negative_rate encoding",
+        "join negative_rate timezone encoding",
     )
     command("plan DATA --label COL", "show each column's role, the model's size and the peak memory", log)
     command("explain DIR [DATA]", "rank the columns and their crosses", "label encoding report join")

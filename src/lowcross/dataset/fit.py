@@ -59,7 +59,9 @@ def fit_pipeline(log: ClickLog) -> Fitted:
         columns |= {feature.name: feature for feature in live_features(spec)}
     encoder = _fit_encoder(log, columns, shared, rows.chunk, walk)
     encoded = encoder.encode(rows.chunk)
-    findings = find_leaks(log, encoder, encoded, clicks) + log.keys.findings() + (walk.findings() if walk else [])
+    findings = (
+        find_leaks(log, encoder, encoded, clicks) + log.keys.findings() + (walk.findings() if walk else [])
+    )
     labels = _with_position_terms(log.labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
         counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, settings.pairs)

@@ -11,9 +11,9 @@ from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.live import HistoryFeature, LiveFeature
 from lowcross.live.coverage import Extent
 from lowcross.live.memory import LiveMemory
+from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.spec import CLOCK, HISTORY, LiveSpec, uniform
 from lowcross.live.state import LiveState
-from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.timeline import Timeline
 from lowcross.progress import logger
 from lowcross.schema.findings import Finding, finding

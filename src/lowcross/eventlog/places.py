@@ -18,7 +18,9 @@ def open_log(place: AnyPath, lossy: bool = False) -> EventLog:
     if str(place).startswith(_REDIS):
         return RedisLog(str(place), lossy)
     if "://" in str(place):
-        raise InputError("an event log is the path of a SQLite file, or a URL such as redis://127.0.0.1:6379/0.")
+        raise InputError(
+            "an event log is the path of a SQLite file, or a URL such as redis://127.0.0.1:6379/0."
+        )
     return SqliteLog(as_path(place))
 
 

@@ -63,7 +63,9 @@ def read(file: IO[bytes]) -> list[Upsert]:
 
 def upserted(pipeline: Pipeline, table: SideTable, rows: Chunk, now: float) -> Pipeline:
     """The pipeline with rows put into one of its tables, unless it cannot read them."""
-    check_cells(pipeline, replace(rows, columns={n: c for n, c in rows.columns.items() if n in table.columns}))
+    check_cells(
+        pipeline, replace(rows, columns={n: c for n, c in rows.columns.items() if n in table.columns})
+    )
     tables = (other.upserted(rows, now) if other is table else other for other in pipeline.tables)
     return replace(pipeline, tables=tuple(tables))
 
@@ -77,7 +79,9 @@ def applied(pipeline: Pipeline, upserts: Sequence[Upsert]) -> Pipeline:
             if tuple(upsert.key) == table.keys and not table.columns.keys().isdisjoint(upsert.row)
         ]
         # Only a table of versions cares when each row came.
-        for now, group in groupby(fitting, (lambda upsert: upsert.received) if table.versions else lambda _: 0.0):
+        for now, group in groupby(
+            fitting, (lambda upsert: upsert.received) if table.versions else lambda _: 0.0
+        ):
             rows = [upsert.row for upsert in group]
             cells = {name: [row.get(name) for row in rows] for name in set[str]().union(*rows)}
             chunk = RecordChunk(cells, f"the rows sent for {table.name}", np.arange(1, len(rows) + 1))

@@ -15,7 +15,9 @@ UNNUMBERED, FROM_SERVER = 0, 1  # deliveries: of events that were told apart bef
 class Identities:
     """Gives each event a row, counting from 0."""
 
-    def __init__(self, names: np.ndarray | None = None, repeats: np.ndarray | None = None, room: int = 1) -> None:
+    def __init__(
+        self, names: np.ndarray | None = None, repeats: np.ndarray | None = None, room: int = 1
+    ) -> None:
         self._names = np.empty((0, 2), np.int64) if names is None else names
         self._repeats = np.empty((0, 2), np.int32) if repeats is None else repeats
         self.used = len(self._names)

@@ -30,7 +30,10 @@ class Ledger:
         }
         arrays = {name: stored.get(f"ledger.{name}", array) for name, array in empty.items()}
         for name, array in arrays.items():
-            if (array.dtype, array.shape) != (empty[name].dtype, (len(arrays["times"]), *empty[name].shape[1:])):
+            if (array.dtype, array.shape) != (
+                empty[name].dtype,
+                (len(arrays["times"]), *empty[name].shape[1:]),
+            ):
                 raise ValueError(f"the ledger's {name} do not fit their description")
         self.floor = float(stored.get("ledger.floor", -np.inf))
         self._fill(arrays, len(arrays["times"]) + 1)
@@ -66,7 +69,9 @@ class Ledger:
         """Whether it remembers each of these events."""
         return self._identities.place(names, np.zeros(len(names), bool), UNNUMBERED) >= 0
 
-    def admit(self, records: Records, order: np.ndarray, delivery: int, floor: float) -> tuple[Records, np.ndarray]:
+    def admit(
+        self, records: Records, order: np.ndarray, delivery: int, floor: float
+    ) -> tuple[Records, np.ndarray]:
         """The records with only what is new in each event, and the weights of their labels.
 
         A weight is 0 where a label corrects a lower one, as a late click does a non-click.
@@ -78,7 +83,9 @@ class Ledger:
             self._admit(fresh, weights, events[start : start + size], delivery, floor)
         return fresh, weights
 
-    def _admit(self, fresh: Records, weights: np.ndarray, at: np.ndarray, delivery: int, floor: float) -> None:
+    def _admit(
+        self, fresh: Records, weights: np.ndarray, at: np.ndarray, delivery: int, floor: float
+    ) -> None:
         self._make_room(len(at))
         stored, first = self._events, self._identities.used
         rows = self._identities.place(fresh.names[at], fresh.times[at] > floor, delivery)

@@ -11,9 +11,9 @@ from lowcross.arrays import Arrays, save_arrays
 from lowcross.features.label import Labels
 from lowcross.live.coverage import MOST_LATE
 from lowcross.live.ledger import Ledger
+from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.spec import LiveSpec
 from lowcross.live.state import LiveState
-from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.stored import METADATA, Files
 from lowcross.tables.chunk import Chunk
 

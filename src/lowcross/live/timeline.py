@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.live.spec import LiveSpec, Readings, Values
 from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, Records
+from lowcross.live.spec import LiveSpec, Readings, Values
 from lowcross.live.state import LiveState
 from lowcross.progress import Progress
 from lowcross.threads import prefetched

@@ -58,11 +58,10 @@ class TrainedModel:
             check_cells(self.pipeline, table.cells)
         return replace(self, pipeline=replace(self.pipeline, tables=tables))
 
-<<<<<<< HEAD
     def with_logs(self, logs: dict[str, int]) -> "TrainedModel":
         """The same model, which has learned event logs up to these positions."""
         return replace(self, provenance=replace(self.provenance, logs=logs))
-=======
+
     def _row_time(self) -> RowTime | None:
         """The column by which the model would join a table of versions."""
         pipeline, name = self.pipeline, self.settings.time
@@ -75,7 +74,6 @@ class TrainedModel:
             else getattr(pipeline.encoder.features.get(name), "form", "number")
         )
         return RowTime(name, form, self.settings.timezone)
->>>>>>> trunk
 
     def shares_events_with(self, other: "TrainedModel") -> bool:
         """Whether either's live state could serve the other, as with a model and its successor."""

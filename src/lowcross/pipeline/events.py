@@ -145,7 +145,9 @@ def observe(
 
     new = memory.observe(log())
     if strays:
-        logger.warning(f"{len(strays):,} rows lie far after all others, and are left out. One is {strays[0]}.")
+        logger.warning(
+            f"{len(strays):,} rows lie far after all others, and are left out. One is {strays[0]}."
+        )
     if survey.too_old:
         logger.warning(
             f"{survey.too_old:,} rows are older than the events that the model can still tell apart,"

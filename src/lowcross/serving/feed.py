@@ -34,7 +34,9 @@ class Feed:
         self.log, self.follower = log, follower
         self._lock = threading.Lock()  # around every use of the follower that is more than a look at it
         self._problems: dict[str, str] = {}  # by what was being done
-        self._unsure: dict[bytes, str] = {}  # the keys of batches without an id that got a 503, by their digests
+        self._unsure: dict[
+            bytes, str
+        ] = {}  # the keys of batches without an id that got a 503, by their digests
         self._saved_at, self._rest_until, self._failures = monotonic(), 0.0, 0
         self._is_full = False
 
@@ -123,8 +125,12 @@ class Feed:
         """Drop the old entries that a snapshot holds. A full log also gives up the older half of its time."""
         before = time.time() - store.KEPT_SECONDS
         if self._is_full and (oldest := self.log.read(0)):
-            before = max(before, (store.time_of(oldest[0][0]) + store.time_of(self.follower.position)) / 2 + 1e-3)
-            logger.warning(f"{self.log.place} is full, so its oldest events are trimmed. Give it more memory.")
+            before = max(
+                before, (store.time_of(oldest[0][0]) + store.time_of(self.follower.position)) / 2 + 1e-3
+            )
+            logger.warning(
+                f"{self.log.place} is full, so its oldest events are trimmed. Give it more memory."
+            )
             self._problems.pop("writing", None)
         self._is_full = False
         self.log.trim(snapshots.saved_position(self.log, self.follower.definition), before)
@@ -147,11 +153,16 @@ class Feed:
             self._unsure[digest] = key  # Without an answer, nobody knows whether it was stored.
             if len(self._unsure) > _MOST_UNSURE:
                 del self._unsure[next(iter(self._unsure))]
-            too_old = int((intake.entry.events()[1] <= served.live.state.ledger.floor).sum()) if served.live else 0
+            too_old = (
+                int((intake.entry.events()[1] <= served.live.state.ledger.floor).sum()) if served.live else 0
+            )
             is_new = self._store(key, intake, follower)
             self._unsure.pop(digest, None)
         answer: dict[str, Any] = {"rows": len(content["rows"]) * is_new, "duplicate": not is_new}
-        notes = {"missing": served.live and missing_columns(intake.entry.rows, served.model), "too_old": too_old}
+        notes = {
+            "missing": served.live and missing_columns(intake.entry.rows, served.model),
+            "too_old": too_old,
+        }
         return Answer(answer | {name: note for name, note in notes.items() if note}, answer["rows"])
 
     def post_table_rows(self, role: str, body: bytes) -> Answer:
@@ -166,7 +177,9 @@ class Feed:
         request, intake = take_request(shown)
         follower = self.follower
         with _refusing('Send the request again, or without "record".'):
-            self._store(request, intake if follower.served.id == shown.served.id else Intake(intake.entry), follower)
+            self._store(
+                request, intake if follower.served.id == shown.served.id else Intake(intake.entry), follower
+            )
         return request
 
 

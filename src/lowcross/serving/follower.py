@@ -134,7 +134,10 @@ class Follower:
         """Successive entries with the same treatment are read together, which spares each the fixed cost."""
         position, (entry, events) = placed
         always_counts = entry.names is None and position > self._former_start
-        return TABLE if entry.kind == TABLE else "read" if events else "unread", -np.inf if always_counts else None
+        return (
+            TABLE if entry.kind == TABLE else "read" if events else "unread",
+            -np.inf if always_counts else None,
+        )
 
     def _apply(self, kind: str, intakes: Sequence[Intake], floor: float | None) -> None:
         entries = [intake.entry for intake in intakes]
@@ -158,13 +161,17 @@ class Follower:
         if rows:
             self._upserts.add(rows)
             model = self.served.model
-            self.served = self.served._replace(model=replace(model, pipeline=upserts.applied(model.pipeline, rows)))
+            self.served = self.served._replace(
+                model=replace(model, pipeline=upserts.applied(model.pipeline, rows))
+            )
 
     def snapshot(self) -> Snapshot | None:
         """From this, a restart or a new replica goes on."""
         if self._identity is None:
             return None
-        writers: dict[str, Callable[[IO[bytes]], None]] = {upserts.SNAPSHOT: partial(upserts.write, self._upserts.all())}
+        writers: dict[str, Callable[[IO[bytes]], None]] = {
+            upserts.SNAPSHOT: partial(upserts.write, self._upserts.all())
+        }
         if self.served.live:
             writers[self.definition] = partial(np.savez, **self.served.live.state.arrays())
         return Snapshot(self.position, writers)
@@ -175,6 +182,7 @@ def _definition(served: Served) -> str:
     if not served.live:
         return upserts.SNAPSHOT
     labels = [
-        [label.column, label.positive, label.given, label.low, label.scale] for label in served.model.labels.items
+        [label.column, label.positive, label.given, label.low, label.scale]
+        for label in served.model.labels.items
     ]
     return hashlib.sha256(json.dumps([asdict(served.live.spec), labels]).encode()).hexdigest()[:16]

@@ -35,12 +35,16 @@ class Events(NamedTuple):
     """The events of some entries."""
 
     records: Records
-    recorded: np.ndarray  # whether each belongs to a recorded request, so that its outcome waits for the delay
+    recorded: (
+        np.ndarray
+    )  # whether each belongs to a recorded request, so that its outcome waits for the delay
 
     def apply(self, live: LiveMemory, floor: float) -> None:
         """Move a live state. `floor` is that of the delivery."""
         kinds = self.records.kinds
-        live.state.observe(self.records.as_kind(np.where(self.recorded, SHOWING, kinds)), Delivery(FROM_SERVER, floor))
+        live.state.observe(
+            self.records.as_kind(np.where(self.recorded, SHOWING, kinds)), Delivery(FROM_SERVER, floor)
+        )
         live.state.hold(self.records.as_kind(OUTCOME).select(self.recorded & (kinds & OUTCOME > 0)))
 
 
@@ -60,7 +64,11 @@ def events_of(entries: Sequence[Entry], model: TrainedModel, live: LiveMemory) -
         recorded[-1][entry.outcomes] = True
         sent = [row | entry.negatives for row in entry.rows] if is_shown else entry.rows
         # An entry without names holds its rows as they were sent.
-        rows += sent if entry.names is not None else _timed(records.named_rows(sent, model), model, entry.received)
+        rows += (
+            sent
+            if entry.names is not None
+            else _timed(records.named_rows(sent, model), model, entry.received)
+        )
     return Events(live.events(records.read_events(rows, model), model.labels), np.concatenate(recorded))
 
 
@@ -70,7 +78,9 @@ def take_events(sent: list[Any], served: Served, log: EventLog, received: float)
     rows, outcomes, requests = records.named_rows(sent, model), [], dict[str, Entry]()
     for index, row in enumerate(rows):
         if REQUEST in row and _is_outcome(row, model):
-            rows[index] = _shown_row(row, index, model, log, requests) | {name: row.get(name) for name in labels.columns}
+            rows[index] = _shown_row(row, index, model, log, requests) | {
+                name: row.get(name) for name in labels.columns
+            }
             outcomes.append(index)
         elif not served.live:
             raise InputError(
@@ -78,7 +88,9 @@ def take_events(sent: list[Any], served: Served, log: EventLog, received: float)
                 " Train it with --user or --item."
             )
     _spell_labels(rows, outcomes, labels)
-    entry = Entry(EVENTS, received, _timed(rows, model, received), negatives=_negatives(labels), outcomes=outcomes)
+    entry = Entry(
+        EVENTS, received, _timed(rows, model, received), negatives=_negatives(labels), outcomes=outcomes
+    )
     return _with_events(entry, entry.rows, served)
 
 
@@ -108,7 +120,10 @@ def take_request(shown: Shown) -> tuple[str, Intake]:
 
 def take_table_rows(sent: list[Any], model: TrainedModel, role: str, received: float) -> Intake:
     """The rows of `/items` or `/users`. The `role` is "item" or "user"."""
-    given, key = {folded(name) for row in sent if isinstance(row, dict) for name in row}, getattr(model.settings, role)
+    given, key = (
+        {folded(name) for row in sent if isinstance(row, dict) for name in row},
+        getattr(model.settings, role),
+    )
     tables = [table for table in model.pipeline.tables if key in table.keys or not key]
     if not tables:
         raise InputError(f"this model has no side table of {role}s. Train it with --join.")
@@ -148,7 +163,11 @@ def _with_events(entry: Entry, rows: list[Record], served: Served) -> Intake:
         feature = model.pipeline.encoder.features.get(model.settings.time or "")
         chunk = records.chunk_of(rows, [_id_column(model), *([feature.name] if feature else [])])
         ids = hashes(chunk, _id_column(model))
-        seconds = times.seconds(chunk[feature.name], feature.form, feature.zone)[0] if isinstance(feature, TimeFeature) else None
+        seconds = (
+            times.seconds(chunk[feature.name], feature.form, feature.zone)[0]
+            if isinstance(feature, TimeFeature)
+            else None
+        )
         return Intake(replace(entry, names=np.stack([np.zeros_like(ids), ids], axis=1), times=seconds))
     chunk = records.read_events(rows, model)
     events = live.events(chunk, model.labels)
@@ -174,7 +193,9 @@ def _is_outcome(row: Record, model: TrainedModel) -> bool:
     return bool(_REQUEST_ID.fullmatch(str(row[REQUEST]))) or not is_column
 
 
-def _shown_row(outcome: Record, index: int, model: TrainedModel, log: EventLog, requests: dict[str, Entry]) -> Record:
+def _shown_row(
+    outcome: Record, index: int, model: TrainedModel, log: EventLog, requests: dict[str, Entry]
+) -> Record:
     """The row of a recorded request that an outcome belongs to. `requests` keeps those that were read."""
     request, item = str(outcome[REQUEST]), model.settings.item
     if request not in requests:
@@ -191,7 +212,9 @@ def _shown_row(outcome: Record, index: int, model: TrainedModel, log: EventLog, 
     shared = [name for name in outcome if name not in ignored and any(name in row for row in shown)]
     names = [str(item)] if item in outcome else shared
     if not names:
-        raise InputError(f"rows[{index}]: send the item that this happened to{f', as {item!r}' if item else ''}.")
+        raise InputError(
+            f"rows[{index}]: send the item that this happened to{f', as {item!r}' if item else ''}."
+        )
     for row in shown:
         if all(spelled(row.get(name)) == spelled(outcome[name]) for name in names):
             return row
@@ -217,7 +240,9 @@ def _spell_labels(rows: list[Record], outcomes: list[int], labels: Labels) -> No
     values = np.stack([label.read(chunk) for label in labels.items], axis=1)
     if len(blank := np.flatnonzero(~is_labelled(values[outcomes]))):
         wanted = " or ".join(map(repr, labels.columns))
-        raise InputError(f"rows[{outcomes[blank[0]]}] has no label. Send what happened, as a value for {wanted}.")
+        raise InputError(
+            f"rows[{outcomes[blank[0]]}] has no label. Send what happened, as a value for {wanted}."
+        )
     happened = np.nan_to_num(values[outcomes])
     for index, conditions in enumerate(labels.conditions):
         happened[np.ix_(happened[:, index] != 0, conditions)] = 1

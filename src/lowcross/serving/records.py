@@ -52,20 +52,10 @@ def now_cell(model: TrainedModel, now: float) -> Record:
     if spec:
         return {spec.time: None if spec.time_form == "number" else stamp}
     feature = model.pipeline.encoder.features.get(model.settings.time or "")
-<<<<<<< HEAD
-    return {feature.name: stamp} if isinstance(feature, TimeFeature) else {}
-=======
-    if spec := model.pipeline.live:
-        name, naive = spec.time, spec.naive
-        seconds = spec.clock(now)
-    elif isinstance(feature, TimeFeature):
-        name, naive = feature.name, feature.zoning == "naive"
-        seconds = times.clock(now, naive)
-    else:  # A table of versions takes a blank for the present.
-        return {table.versions.clock.column: None for table in model.pipeline.tables if table.versions}
-    zone = "" if naive else "Z"
-    return {name: None if seconds is None else f"{np.datetime64(int(1000 * seconds), 'ms')}{zone}"}
->>>>>>> trunk
+    if isinstance(feature, TimeFeature):
+        return {feature.name: stamp}
+    # A table of versions takes a blank for the present.
+    return {table.versions.clock.column: None for table in model.pipeline.tables if table.versions}
 
 
 def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]:
@@ -82,7 +72,9 @@ def read_rows(records: list[Any], model: TrainedModel) -> Batch:
     pipeline = model.pipeline
     columns = _columns(model, [*pipeline.needs, *pipeline.request])
     named = _timed(
-        _with_model_names(records, columns, "rows"), now_cell(model, time.time()), blanks_too=bool(pipeline.live)
+        _with_model_names(records, columns, "rows"),
+        now_cell(model, time.time()),
+        blanks_too=bool(pipeline.live),
     )
     _require(named, set(pipeline.columns), columns, "rows")
     return next(pipeline.batches([_chunk(named, _sent(columns, named, pipeline.columns), "rows")]))
@@ -158,7 +150,9 @@ def read_table_rows(records: list[Any], model: TrainedModel, table: SideTable) -
     _require(named, set(table.keys), columns, "rows")
     for index, row in enumerate(named):
         if table.columns.keys().isdisjoint(row):
-            raise InputError(f"rows[{index}] has none of the columns that the model reads, {listing(table.columns)}.")
+            raise InputError(
+                f"rows[{index}] has none of the columns that the model reads, {listing(table.columns)}."
+            )
     return named, _chunk(named, _sent(columns, named, table.keys), "rows")
 
 

@@ -98,7 +98,9 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
                     content, rows, shown = await asyncio.wrap_future(work)
                 if shown:
                     check_token(authorization, token)
-                    content["request"] = await asyncio.wrap_future(taking.worker.submit(watcher.feed.record, shown))
+                    content["request"] = await asyncio.wrap_future(
+                        taking.worker.submit(watcher.feed.record, shown)
+                    )
             lane.rows.inc(rows)
             status = 200
         except InputError as error:
@@ -141,20 +143,34 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
         return await answer(request, "/events", taking, lambda _, body: watcher.feed.post_events(body))
 
     def table_route(role: str) -> None:
-        @app.post(f"/{role}s", description=f"Adds or replaces `rows` of the side table of {role}s.", name=f"{role}s")
+        @app.post(
+            f"/{role}s", description=f"Adds or replaces `rows` of the side table of {role}s.", name=f"{role}s"
+        )
         async def table_rows(request: Request) -> Response:
-            return await answer(request, f"/{role}s", taking, lambda _, body: watcher.feed.post_table_rows(role, body))
+            return await answer(
+                request, f"/{role}s", taking, lambda _, body: watcher.feed.post_table_rows(role, body)
+            )
 
     table_route("item")
     table_route("user")
 
-    @app.get("/health", description="The model being served, why a newer one was refused, and the log's state.")
+    @app.get(
+        "/health", description="The model being served, why a newer one was refused, and the log's state."
+    )
     async def health() -> dict[str, Any]:
         served, problem = watcher.current, watcher.feed.problem
-        report = {"status": "degraded" if problem else "ok", "model": served.id, "refused": watcher.refused or None}
+        report = {
+            "status": "degraded" if problem else "ok",
+            "model": served.id,
+            "refused": watcher.refused or None,
+        }
         if served.live:
             memory = "full" if served.live.state.forgotten else "ok"
-            return report | {"stale": served.monitor.stale, "event_log": problem or "ok", "live_memory": memory}
+            return report | {
+                "stale": served.monitor.stale,
+                "event_log": problem or "ok",
+                "live_memory": memory,
+            }
         return report | ({"event_log": problem} if problem else {})
 
     @app.get("/metrics", description="Prometheus metrics.")

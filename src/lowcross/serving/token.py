@@ -33,4 +33,6 @@ def check_token(authorization: str, token: str | None) -> None:
     scheme, _, given = authorization.partition(" ")
     is_right = token and secrets.compare_digest(given.encode("latin-1"), token.encode())
     if scheme.lower() != "bearer" or not is_right:
-        raise Refusal(401, "a call that writes needs the header `Authorization: Bearer TOKEN`, with the server's token.")
+        raise Refusal(
+            401, "a call that writes needs the header `Authorization: Bearer TOKEN`, with the server's token."
+        )
