@@ -63,7 +63,7 @@ def upgrade_invocation(invocation: Any) -> None:
 
 
 def upgrade_batch(batch: bytes) -> tuple[float, list[dict[str, Any]]]:
-    """The time and the rows of an event log's entry. Format 2 stored that time, and then the request's body."""
+    """An event log's entry. Format 2 stored the time at which it came, and then the request's body."""
     return struct.unpack_from("<d", batch)[0], list(json.loads(batch[8:])["rows"])
 
 
@@ -159,6 +159,7 @@ def _pipeline_to_format_3(files: Files) -> None:
         spec = description.pop("spec")
         spec["usual_wait"] = spec.pop("patience")
         spec["zone"] = None if spec.pop("naive") else "UTC"
+        spec["repeatable"] = True  # It counted every row.
         roles = {column["name"].casefold(): column["role"] for column in files["encoder.json"]["columns"]}
         if roles.get("event_id", "dropped") != "dropped":
             spec["event"] = "lowcross_event_id"

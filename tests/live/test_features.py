@@ -6,7 +6,7 @@ import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
-from live_twin import live_features, showing_features
+from live_twin import live_features, once, showing_features
 from sklearn.metrics import ndcg_score, roc_auc_score
 from support import LIVE, QUICK, news, quick
 
@@ -40,10 +40,10 @@ def test_a_replay_gives_the_features_of_the_plain_twin(live):
         spec.keys[:3] == [["user_id"], ["item_id"], ["user_id", "item_id"]]
         and ["user_id", "topic"] in spec.keys
     )
-    for name, expected in live_features(spec, with_tables(EVENTS), with_tables(LATER)[::7]).items():
+    for name, expected in live_features(spec, with_tables(once(EVENTS)), with_tables(LATER)[::7]).items():
         np.testing.assert_allclose(inputs[name][::7], expected, rtol=1e-5, atol=1e-6)
     last = LATER.iloc[-1]
-    known = EVENTS[EVENTS["time"] <= last["time"] - MINUTE]
+    known = once(EVENTS[EVENTS["time"] <= last["time"] - MINUTE])
     clicked = known[(known["user_id"] == last["user_id"]) & (known["click"] == 1)]
     newest = pd.DataFrame({"time": clicked["time"], "key": text_keys(pa.array(map(str, clicked["item_id"])))})
     assert (
@@ -53,7 +53,7 @@ def test_a_replay_gives_the_features_of_the_plain_twin(live):
 
 def test_showings_count_at_once_whether_or_not_they_have_a_label(live):
     spec = replace(live._live.spec, showing_half_lives=[60.0, 300.0, 1800.0])
-    (batch,) = Pipeline().read(source.Source(with_tables(EVENTS)), spec.needs)
+    (batch,) = Pipeline().read(source.Source(with_tables(once(EVENTS))), spec.needs)
     walk, clicks = timeline.Timeline(spec), EVENTS[["click"]].to_numpy(float)
     walk.add(spec.values(batch.chunk), clicks, np.arange(len(EVENTS)) % 2 == 0)
     walk.walk(LiveState(spec), Progress())
@@ -75,7 +75,7 @@ def test_a_row_sees_an_event_exactly_the_delay_later_and_never_one_of_its_own_mo
     model = quick(PAST, delay="0s", **LIVE)
     start = LATER["time"][0]
     rows = pd.DataFrame(
-        {"time": [start, start, start + MINUTE / 60], "user_id": 1, "item_id": 999, "click": 1}
+        {"time": [start, start, start + MINUTE / 60], "user_id": [1, 2, 3], "item_id": 999, "click": 1}
     )
     assert model.onnx_inputs(rows, replay=True)["live(item_id)"][:, 4].round().tolist() == [0, 0, 2]
     rows["time"] = [start, start + MINUTE * 59 / 60, start + MINUTE]
@@ -172,7 +172,7 @@ def counts(model, rows):
 
 def test_init_and_refit_count_every_row_once(live):
     probe = pd.DataFrame({"time": EVENTS["time"].max() + MINUTE, "user_id": range(48), "item_id": 0})
-    expected = EVENTS["user_id"].value_counts().sort_index()
+    expected = once(EVENTS)["user_id"].value_counts().sort_index()
     for model in (
         lowcross.train(LATER, init=live),
         lowcross.train(EVENTS, init=live, epochs=1),

@@ -17,7 +17,10 @@ from lowcross import InputError
 from lowcross.live.records import Records
 from lowcross.live.state import LiveState
 
-EVENTS = news()[0]
+EVENTS = news()[0].copy()
+EVENTS["item_id"] += (
+    1000 * EVENTS.groupby(["request_id", "item_id"]).cumcount()
+)  # No request repeats an item.
 PAST, LATER = EVENTS[:5000], EVENTS[5000:].reset_index(drop=True)
 PROBE = LATER[::20].assign(time=LATER["time"].max() + pd.Timedelta(minutes=2))
 
@@ -37,7 +40,7 @@ def scores_after(folder, *logs):
 def test_neither_overlaps_nor_late_clicks_count_an_event_again(live_folder):
     expected, clicks = scores_after(live_folder, LATER), LATER[LATER["click"] == 1]
     for logs in (
-        [LATER[400:], EVENTS[4000:5600], pd.concat([LATER, LATER])],
+        [LATER[400:], news()[0][4000:5000], LATER[:600], pd.concat([LATER, LATER])],
         [LATER.assign(click=0), clicks, clicks],
         [LATER.assign(click=None), LATER, LATER.assign(click=0)],
     ):

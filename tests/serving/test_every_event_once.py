@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from live_twin import once
 from serving.clients import LATER, PROBE, Server
 
 import lowcross
@@ -95,11 +96,7 @@ class World:
 
     def oracle(self):
         """The served weights, and a replay of each event once on top of the first model's state."""
-        rows = (
-            pd.concat(self.known)
-            .sort_values("click")
-            .drop_duplicates(["time", "user_id", "item_id"], keep="last")
-        )
+        rows = once(pd.concat(self.known))
         model = lowcross.Model(lowcross.load(self.place)._trained, self.start)
         return model.predict(pd.concat([rows, PROBE]), replay=True)[len(rows) :]
 

@@ -74,7 +74,7 @@ def as_table(
                 f"{log.place} keeps {KEPT_SECONDS // DAY} days at the most. It has trimmed events that came"
                 " after the last one that the model learned from it, and those are lost."
             )
-        table = EventTable(log, after, live and live.learned(), only_settled=True)
+        table = EventTable(log, after, live.learned() if live else None, only_settled=True)
         if not table.rows:
             new = " that the model has not learned, and" if model else ""
             raise InputError(f"{log.place} has no rows{new} whose --delay has passed. Wait for more events.")

@@ -82,6 +82,6 @@ def _tidy(log: EventLog, spent: tuple[str, ...]) -> None:
     named = tuple(head.prefix for head in heads.values())
     abandoned = f"{_PIECE}{time.time() - _WRITING_SECONDS:.0f}"
     for note in notes:
-        if note.startswith(_PIECE) and not note.startswith(named):
-            if note.startswith(spent) or note < abandoned:
-                log.delete_note(note)
+        is_loose = note.startswith(_PIECE) and not note.startswith(named)
+        if is_loose and (note.startswith(spent) or note < abandoned):
+            log.delete_note(note)

@@ -15,7 +15,7 @@ from lowcross.eventlog import snapshots, upserts
 from lowcross.eventlog.entries import SHOWN, TABLE, Damaged, Entry, Record
 from lowcross.eventlog.store import EventLog
 from lowcross.eventlog.upserts import Upsert, Upserts
-from lowcross.live.identities import FROM_SERVER, Identities
+from lowcross.live.identities import Identities, server_deliveries
 from lowcross.live.ledger import Ledger
 from lowcross.progress import logger
 
@@ -77,7 +77,7 @@ class EventTable:
         if self.learned:
             addable &= ~(self.learned.holds(names) | (times <= self.learned.floor))
         first = identities.used
-        rows = identities.place(names, addable, FROM_SERVER)
+        rows = identities.place(names, addable, server_deliveries(names, entry.received))
         is_first = rows > np.maximum.accumulate(np.append(first - 1, rows))[:-1]
         for index in np.flatnonzero(~is_first & (rows >= 0)).tolist():
             _complete(self._outcomes.setdefault(int(rows[index]), {}), entry.rows[index], entry.negatives)

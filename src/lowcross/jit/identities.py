@@ -10,7 +10,8 @@ from numpy import ndarray, uint64
 from lowcross.jit.compiler import serial
 
 NAME, ID = 0, 1  # a hash of the user, the item and the time; and one of the event's own id, or 0
-VAGUE = 1  # the bit of a name which several events may share
+# The lowest bits of a name tell whether several events may have it: anywhere, or within one batch or file.
+VAGUE, REPEATABLE = 1, 2
 _ODD = 0x5851F42D4C957F2D
 
 
@@ -20,7 +21,7 @@ def _slot(index: ndarray, names: ndarray, column: int, value: int) -> np.int64:
     size = index.shape[1]
     at = np.int64((uint64(value * _ODD) >> uint64(32)) * uint64(size) >> uint64(32))
     while index[column, at] != 0 and names[index[column, at] - 1, column] != value:
-        at = at + 1 if at + 1 < size else 0
+        at = np.int64(at + 1 if at + 1 < size else 0)
     return at
 
 
@@ -51,25 +52,25 @@ def place_events(
     used: int,
     arrivals: ndarray,
     may_add: ndarray,
-    delivery: int,
+    deliveries: ndarray,
     rows: ndarray,
 ) -> int:
     """Write each arrival's row, or -1 if it is unknown and may not be added. Returns the rows in use.
 
-    `repeats` holds the last delivery that brought a vague name, and how often it has brought it again.
+    `repeats` holds the last delivery that brought a name, and how often it has brought it again.
     """
     for i in range(len(arrivals)):
-        name, event_id = arrivals[i, NAME], arrivals[i, ID]
+        name, event_id, delivery = arrivals[i, NAME], arrivals[i, ID], deliveries[i]
         row = _row(index, names, ID, event_id)
         if row < 0:
             row, twin = _row(index, names, NAME, name), 0
             if row >= 0 and event_id != 0:
                 twin = event_id if names[row, ID] != 0 else 0
-            elif row >= 0 and name & VAGUE and delivery != 0:
+            elif row >= 0 and name & (VAGUE | REPEATABLE) and delivery != 0:
                 twin = repeats[row, 1] + 1 if repeats[row, 0] == delivery else 0
                 repeats[row, 0], repeats[row, 1] = delivery, twin
             if twin != 0:  # Another event has this name, so this one gets a name of its own.
-                name = ((name ^ (name >> 29)) + twin * _ODD) * 2
+                name = ((name ^ (name >> 29)) + twin * _ODD) * 4
                 row = _row(index, names, NAME, name)
         if row < 0 and may_add[i]:
             row, used = used, used + 1

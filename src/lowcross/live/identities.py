@@ -12,6 +12,12 @@ from lowcross.jit import identities
 UNNUMBERED, FROM_SERVER = 0, 1  # deliveries: of events that were told apart before, and of a whole event log
 
 
+def server_deliveries(names: np.ndarray, received: float) -> np.ndarray:
+    """For the events of one batch. All that a server takes is one delivery, unless the names are repeatable."""
+    batch = -1 - int(received * 1e6) % 2**30
+    return np.where(names[:, identities.NAME] & identities.REPEATABLE, batch, FROM_SERVER)
+
+
 class Identities:
     """Gives each event a row, counting from 0."""
 
@@ -41,13 +47,14 @@ class Identities:
         self._index = np.zeros((2, 2 * room), np.int32)
         identities.fill_index(self._index, self.names)
 
-    def place(self, names: np.ndarray, may_add: np.ndarray, delivery: int) -> np.ndarray:
+    def place(self, names: np.ndarray, may_add: np.ndarray, delivery: np.ndarray | int) -> np.ndarray:
         """Each event's row, or -1 for an unknown one that may not be added. New rows follow in order."""
         if (needed := self.used + int(may_add.sum())) > self.room:
             self._resize(2 * needed)
         rows, arrivals = np.empty(len(names), np.int64), np.array(names, np.int64, order="C")
+        deliveries = np.full(len(names), delivery, np.int32)
         self.used = identities.place_events(
-            self._index, self._names, self._repeats, self.used, arrivals, may_add, delivery, rows
+            self._index, self._names, self._repeats, self.used, arrivals, may_add, deliveries, rows
         )
         return rows
 

@@ -20,7 +20,7 @@ class Ledger:
     """
 
     def __init__(self, spec: LiveSpec, most_bytes: float, stored: Arrays) -> None:
-        empty = {
+        empty: Arrays = {
             "times": np.empty(0),
             "keys": np.empty((0, len(spec.keys)), np.int64),
             "items": np.empty(0, np.int64),
@@ -70,21 +70,22 @@ class Ledger:
         return self._identities.place(names, np.zeros(len(names), bool), UNNUMBERED) >= 0
 
     def admit(
-        self, records: Records, order: np.ndarray, delivery: int, floor: float
+        self, records: Records, order: np.ndarray, delivery: np.ndarray | int, floor: float
     ) -> tuple[Records, np.ndarray]:
         """The records with only what is new in each event, and the weights of their labels.
 
         A weight is 0 where a label corrects a lower one, as a late click does a non-click.
         """
-        fresh = Records(*(array.copy() for array in records[:4]), *records[4:])
+        fresh = Records(*(array.copy() for array in records))
         weights = np.ones(records.clicks.shape, np.float32)
         events, size = order[records.kinds[order] & (SHOWING | OUTCOME) > 0], self.most_events // 4
         for start in range(0, len(events), size):
-            self._admit(fresh, weights, events[start : start + size], delivery, floor)
+            at = events[start : start + size]
+            self._admit(fresh, weights, at, np.broadcast_to(delivery, len(weights))[at], floor)
         return fresh, weights
 
     def _admit(
-        self, fresh: Records, weights: np.ndarray, at: np.ndarray, delivery: int, floor: float
+        self, fresh: Records, weights: np.ndarray, at: np.ndarray, delivery: np.ndarray | int, floor: float
     ) -> None:
         self._make_room(len(at))
         stored, first = self._events, self._identities.used

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.features.index import id_keys, number_keys, text_keys
-from lowcross.jit.identities import VAGUE
+from lowcross.jit.identities import REPEATABLE, VAGUE
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
@@ -51,6 +51,7 @@ class LiveSpec:
     numbers: list[str] = field(default_factory=list)  # the key columns that hold numbers, in any spelling
     event: str = EVENT_ID  # the column of an event's own id, which a row may lack
     coarse: bool = False  # whether a user can meet an item twice within what the times can tell apart
+    repeatable: bool = False  # whether equal rows within one batch or file are several events
 
     @property
     def needs(self) -> list[str]:
@@ -131,7 +132,7 @@ class LiveSpec:
         pair, is_vague = mixed(user, item), (user == 0) | (item == 0) | self.coarse
         # Events that share a vague name are matched by their order, so they must agree in all that counts.
         alike = mixed(keys.sum(axis=1), number_keys(clicks[:, 0].astype(np.float32))) * is_vague
-        name = mixed(pair, milliseconds, alike) & ~VAGUE | is_vague * VAGUE
+        name = mixed(pair, milliseconds, alike) << 2 | np.where(is_vague, VAGUE, REPEATABLE * self.repeatable)
         return np.stack([name, mixed(pair, event_id) * (event_id != 0)], axis=1)
 
     def as_columns(self, seen: Readings) -> dict[str, pa.Array]:

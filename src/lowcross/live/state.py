@@ -28,7 +28,7 @@ _MERGED_EVENTS = 10_000  # at a time, so that no reading waits for long
 class Delivery(NamedTuple):
     """One file of events, or one event log."""
 
-    number: int  # as `Identities` takes it
+    number: np.ndarray | int  # as `Identities` takes it, for all records or for each
     floor: float  # the ledger's, before the first of its rows
 
 

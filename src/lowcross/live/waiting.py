@@ -10,7 +10,7 @@ from lowcross.live.records import Records
 
 
 class Waiting:
-    """A click comes within seconds, and a non-click is known only after the delay. Both must count at once."""
+    """A click comes within seconds, and a non-click only after the delay. They must count together."""
 
     def __init__(self, stored: Arrays) -> None:
         self._heap: list[tuple[float, int, Records]] = []  # by the time of each part's oldest row

@@ -13,7 +13,7 @@ from lowcross.schema.config import parse_options
 def in_zone(
     model: TrainedModel, live: LiveMemory | None, timezone: str | None
 ) -> tuple[TrainedModel, LiveMemory | None]:
-    """The model with this --timezone, unless that is None. Rows that are spelled as in training keep their scores."""
+    """The model with this --timezone, if one is given. Rows spelled as in training keep their scores."""
     if timezone is None:
         return model, live
     zone, given = parse_options({"timezone": timezone})["timezone"], model.provenance.given
@@ -29,7 +29,7 @@ def in_zone(
     encoder = Encoder(columns, encoder.vocabularies, encoder.counters)
     return replace(
         model,
-        pipeline=replace(model.pipeline, live=live and live.spec, encoder=encoder),
+        pipeline=replace(model.pipeline, live=live.spec if live else None, encoder=encoder),
         scorer=replace(model.scorer, settings=replace(model.settings, timezone=zone), encoder=encoder),
         provenance=replace(model.provenance, given=given | {"timezone": zone}),
     ), live

@@ -109,8 +109,8 @@ class _Survey:
         if self.clicks >= _FEWEST_CLICKS and expected > 10 and self.non_clicks < expected / 50:
             raise InputError(
                 f"{name} has {self.clicks:,.0f} new clicks and {self.non_clicks:,.0f} non-clicks, where"
-                f" training's log had {expected:,.0f} to as many clicks. Every score would rise. Give the rows"
-                " that were shown and not clicked too or, if those were sampled, --negative-rate."
+                f" training's log had {expected:,.0f} to as many clicks. Every score would rise. Give the"
+                " rows that were shown and not clicked too or, if those were sampled, --negative-rate."
             )
         return kept
 
@@ -140,7 +140,7 @@ def observe(
     def log() -> Iterator[Records]:
         for batch in progress.track("Observing events", pipeline.read(spooled, names)):
             events = memory.events(batch.chunk, labels, rate)
-            strays.extend(map(batch.chunk.place, np.flatnonzero(events.times >= first_stray)))
+            strays.extend(map(batch.chunk.place, np.flatnonzero(events.times >= first_stray).tolist()))
             yield events.select(events.times < first_stray)
 
     new = memory.observe(log())

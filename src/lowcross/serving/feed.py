@@ -80,7 +80,7 @@ class Feed:
             self._catch_up(self.follower)
 
     def must_rebuild(self) -> bool:
-        """Check the log. If it has lost events, every replica starts again from what is left, and so agrees."""
+        """Check the log. If it has lost events, all replicas start again from what is left, and so agree."""
         with suppress(Unavailable), self._using_log("events"):
             if self.follower.served.live or self.log.exists():
                 self.log.check_writable()

@@ -7,11 +7,12 @@ from dataclasses import asdict, replace
 from functools import partial
 from io import BytesIO
 from itertools import groupby
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
 from lowcross import migrations
+from lowcross.arrays import Arrays
 from lowcross.errors import InputError
 from lowcross.eventlog import snapshots, upserts
 from lowcross.eventlog.entries import TABLE, Damaged, Entry
@@ -173,8 +174,13 @@ class Follower:
             upserts.SNAPSHOT: partial(upserts.write, self._upserts.all())
         }
         if self.served.live:
-            writers[self.definition] = partial(np.savez, **self.served.live.state.arrays())
+            writers[self.definition] = partial(_write_arrays, self.served.live.state.arrays())
         return Snapshot(self.position, writers)
+
+
+def _write_arrays(arrays: Arrays, file: IO[bytes]) -> None:
+    """NumPy writes piece by piece, so that requests are scored meanwhile."""
+    np.savez(file, **cast(Any, arrays))
 
 
 def _definition(served: Served) -> str:

@@ -15,7 +15,7 @@ from lowcross.eventlog.upserts import upserted
 from lowcross.features.kinds.time import TimeFeature
 from lowcross.features.label import Label, Labels, is_labelled
 from lowcross.live.coverage import Extent
-from lowcross.live.identities import FROM_SERVER
+from lowcross.live.identities import FROM_SERVER, server_deliveries
 from lowcross.live.memory import LiveMemory
 from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.spec import EVENT_ID, SPARE_EVENT_ID, hashes
@@ -38,13 +38,25 @@ class Events(NamedTuple):
     recorded: (
         np.ndarray
     )  # whether each belongs to a recorded request, so that its outcome waits for the delay
+    deliveries: np.ndarray
+
+    @classmethod
+    def of(cls, records: Records, entries: Sequence[Entry]) -> "Events":
+        """`records` has one for each row of the entries."""
+        recorded, deliveries = np.zeros(len(records.times), bool), np.full(len(records.times), FROM_SERVER)
+        start = 0
+        for entry in entries:
+            rows = slice(start, start := start + len(entry.rows))
+            if entry.names is not None:
+                recorded[rows][slice(None) if entry.kind == SHOWN else entry.outcomes] = True
+                deliveries[rows] = server_deliveries(records.names[rows], entry.received)
+        return cls(records, recorded, deliveries)
 
     def apply(self, live: LiveMemory, floor: float) -> None:
         """Move a live state. `floor` is that of the delivery."""
         kinds = self.records.kinds
-        live.state.observe(
-            self.records.as_kind(np.where(self.recorded, SHOWING, kinds)), Delivery(FROM_SERVER, floor)
-        )
+        at_once = self.records.as_kind(np.where(self.recorded, SHOWING, kinds))
+        live.state.observe(at_once, Delivery(self.deliveries, floor))
         live.state.hold(self.records.as_kind(OUTCOME).select(self.recorded & (kinds & OUTCOME > 0)))
 
 
@@ -57,19 +69,13 @@ class Intake(NamedTuple):
 
 def events_of(entries: Sequence[Entry], model: TrainedModel, live: LiveMemory) -> Events:
     """Read stored entries, which may have been sent for another model."""
-    rows, recorded = list[Record](), []
+    rows: list[Record] = []
     for entry in entries:
-        is_shown = entry.kind == SHOWN
-        recorded.append(np.full(len(entry.rows), is_shown))
-        recorded[-1][entry.outcomes] = True
-        sent = [row | entry.negatives for row in entry.rows] if is_shown else entry.rows
-        # An entry without names holds its rows as they were sent.
-        rows += (
-            sent
-            if entry.names is not None
-            else _timed(records.named_rows(sent, model), model, entry.received)
-        )
-    return Events(live.events(records.read_events(rows, model), model.labels), np.concatenate(recorded))
+        if entry.names is None:  # It holds its rows as they were sent.
+            rows += _timed(records.named_rows(entry.rows, model), model, entry.received)
+        else:
+            rows += [row | entry.negatives for row in entry.rows] if entry.kind == SHOWN else entry.rows
+    return Events.of(live.events(records.read_events(rows, model), model.labels), entries)
 
 
 def take_events(sent: list[Any], served: Served, log: EventLog, received: float) -> Intake:
@@ -100,7 +106,8 @@ def take_request(shown: Shown) -> tuple[str, Intake]:
     settings, pipeline, positions = model.settings, model.pipeline, model.labels.positions
     first = positions.values[0] if positions and not isinstance(positions.values[0], str) else None
     # The model's own columns of these meanings are filled too, so that it can train on from the log.
-    shared = dict.fromkeys({*pipeline.request, settings.group} - {None, *pipeline.needs}, request)
+    marks = filter(None, [*pipeline.request, settings.group])
+    shared: Record = {name: request for name in marks if name not in pipeline.needs}
     shared |= {str(settings.weight): 1} if settings.weight else {}
     names = {name: f"lowcross_{name}" if name in map(folded, pipeline.needs) else name for name in _NOTED}
     rows = []
@@ -173,9 +180,8 @@ def _with_events(entry: Entry, rows: list[Record], served: Served) -> Intake:
     events = live.events(chunk, model.labels)
     live.refuse_future(chunk, events.times, entry.received)
     _refuse_strays(chunk, events.times, live, entry.received)
-    recorded = np.full(len(rows), entry.kind == SHOWN)
-    recorded[entry.outcomes] = True
-    return Intake(replace(entry, names=events.names, times=events.times), Events(events, recorded))
+    entry = replace(entry, names=events.names, times=events.times)
+    return Intake(entry, Events.of(events, [entry]))
 
 
 def _refuse_strays(chunk: Chunk, seconds: np.ndarray, live: LiveMemory, now: float) -> None:

@@ -127,7 +127,7 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Keep checking the folder, reading the event log and storing snapshots, each on a thread of its own."""
+        """Keep checking the folder, reading the log and storing snapshots, each on a thread of its own."""
         stop, feed = threading.Event(), self.feed
         works = (self.check, POLL_SECONDS), (feed.poll, EVENT_SECONDS), (feed.save_if_due, POLL_SECONDS)
         threads = [
