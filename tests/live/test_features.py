@@ -53,12 +53,12 @@ def test_a_replay_gives_the_features_of_the_plain_twin(live):
 
 def test_showings_count_at_once_whether_or_not_they_have_a_label(live):
     spec = replace(live._live.spec, showing_half_lives=[60.0, 300.0, 1800.0])
-    (batch,) = Pipeline().read(source.Source(with_tables(once(EVENTS))), spec.needs)
+    (batch,) = Pipeline().read(source.Source(with_tables(EVENTS)), spec.needs)
     walk, clicks = timeline.Timeline(spec), EVENTS[["click"]].to_numpy(float)
     walk.add(spec.values(batch.chunk), clicks, np.arange(len(EVENTS)) % 2 == 0)
     walk.walk(LiveState(spec), Progress())
     seen = walk.readings(np.arange(5000, len(EVENTS), 7)).showings
-    expected = showing_features(spec, EVENTS, LATER[::7])
+    expected = showing_features(spec, once(EVENTS), LATER[::7])
     assert list(expected) == ["shown(user_id)", "shown(item_id)", "shown(user_id,item_id)"]
     np.testing.assert_allclose(seen, np.stack(list(expected.values()), axis=1), rtol=1e-5, atol=1e-6)
 

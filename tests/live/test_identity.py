@@ -139,7 +139,7 @@ def test_a_number_is_one_key_however_it_is_spelled(tmp_path):
 
 
 def test_training_and_health_tell_of_a_full_state(live_folder, tmp_path):
-    model = quick(PAST, live_memory="100kB", epochs=1, out=tmp_path / "model", **LIVE)
+    model = quick(PAST, live_memory="1MB", epochs=1, out=tmp_path / "model", **LIVE)
     assert "live-memory" in checks(model) and Server(tmp_path / "model").health()["live_memory"] == "full"
     assert "live-memory" not in checks(lowcross.load(live_folder))
     assert Server(live_folder, str(tmp_path / "log")).health()["live_memory"] == "ok"

@@ -13,7 +13,7 @@ UNNUMBERED, FROM_SERVER = 0, 1  # deliveries: of events that were told apart bef
 
 
 def server_deliveries(names: np.ndarray, received: float) -> np.ndarray:
-    """For the events of one batch. All that a server takes is one delivery, unless the names are repeatable."""
+    """For one batch. All that a server takes is one delivery, unless the names are repeatable."""
     batch = -1 - int(received * 1e6) % 2**30
     return np.where(names[:, identities.NAME] & identities.REPEATABLE, batch, FROM_SERVER)
 
@@ -46,6 +46,10 @@ class Identities:
         self._names, self._repeats = resized(self.names, room), resized(self.repeats, room)
         self._index = np.zeros((2, 2 * room), np.int32)
         identities.fill_index(self._index, self.names)
+
+    def find(self, names: np.ndarray) -> np.ndarray:
+        """Each event's row, or -1."""
+        return self.place(names, np.zeros(len(names), bool), UNNUMBERED)
 
     def place(self, names: np.ndarray, may_add: np.ndarray, delivery: np.ndarray | int) -> np.ndarray:
         """Each event's row, or -1 for an unknown one that may not be added. New rows follow in order."""

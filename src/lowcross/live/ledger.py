@@ -1,15 +1,29 @@
 """Remembers the newest events themselves, so that each counts once however often it comes."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lowcross.arrays import Arrays
 from lowcross.jit.identities import raise_marks
-from lowcross.live.identities import UNNUMBERED, Identities, resized
+from lowcross.live.identities import Identities, resized
 from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.spec import LiveSpec
 
 _SMALLEST = 1024  # events
 _IDENTITY_BYTES = 40  # of one event in `Identities`
+
+
+class Delivery(NamedTuple):
+    """One file or batch of events, and what the ledger knew when it began.
+
+    Its events come in any order, so those that they push out of the ledger must still be recognised.
+    """
+
+    number: np.ndarray | int  # as `Identities` takes it, for all records or for each
+    floor: float
+    identities: Identities
+    known: int  # how many of those came before it
 
 
 class Ledger:
@@ -67,11 +81,13 @@ class Ledger:
 
     def holds(self, names: np.ndarray) -> np.ndarray:
         """Whether it remembers each of these events."""
-        return self._identities.place(names, np.zeros(len(names), bool), UNNUMBERED) >= 0
+        return self._identities.find(names) >= 0
 
-    def admit(
-        self, records: Records, order: np.ndarray, delivery: np.ndarray | int, floor: float
-    ) -> tuple[Records, np.ndarray]:
+    def delivery(self, number: np.ndarray | int) -> Delivery:
+        """One that begins now."""
+        return Delivery(number, self.floor, self._identities, self._identities.used)
+
+    def admit(self, records: Records, order: np.ndarray, delivery: Delivery) -> tuple[Records, np.ndarray]:
         """The records with only what is new in each event, and the weights of their labels.
 
         A weight is 0 where a label corrects a lower one, as a late click does a non-click.
@@ -80,16 +96,17 @@ class Ledger:
         weights = np.ones(records.clicks.shape, np.float32)
         events, size = order[records.kinds[order] & (SHOWING | OUTCOME) > 0], self.most_events // 4
         for start in range(0, len(events), size):
-            at = events[start : start + size]
-            self._admit(fresh, weights, at, np.broadcast_to(delivery, len(weights))[at], floor)
+            self._admit(fresh, weights, events[start : start + size], delivery)
         return fresh, weights
 
-    def _admit(
-        self, fresh: Records, weights: np.ndarray, at: np.ndarray, delivery: np.ndarray | int, floor: float
-    ) -> None:
+    def _admit(self, fresh: Records, weights: np.ndarray, at: np.ndarray, delivery: Delivery) -> None:
         self._make_room(len(at))
-        stored, first = self._events, self._identities.used
-        rows = self._identities.place(fresh.names[at], fresh.times[at] > floor, delivery)
+        stored, first, names, times = self._events, self._identities.used, fresh.names[at], fresh.times[at]
+        may_add = times > delivery.floor
+        if len(unsure := np.flatnonzero(may_add & (times <= self.floor))):
+            former = delivery.identities.find(names[unsure])
+            may_add[unsure] = (former < 0) | (former >= delivery.known)
+        rows = self._identities.place(names, may_add, np.broadcast_to(delivery.number, len(weights))[at])
         fresh.kinds[at[rows < 0]] = 0
         at, rows = at[rows >= 0], rows[rows >= 0]
         is_first = rows > np.maximum.accumulate(np.append(first - 1, rows[:-1]))

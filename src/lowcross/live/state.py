@@ -12,7 +12,7 @@ from lowcross.arrays import Arrays
 from lowcross.jit import live
 from lowcross.jit.live import KEY, LAST, NEVER, RECENT, SUMS
 from lowcross.live.identities import FROM_SERVER, UNNUMBERED
-from lowcross.live.ledger import Ledger
+from lowcross.live.ledger import Delivery, Ledger
 from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, Records
 from lowcross.live.spec import LiveSpec, Readings, Values
 from lowcross.live.waiting import Waiting
@@ -23,13 +23,6 @@ _SMALLEST = 1024  # rows of a table
 _SHOWINGS_SHARE = _HISTORIES_SHARE = 0.2  # of the state's memory
 _LEDGER_SHARE = 0.25
 _MERGED_EVENTS = 10_000  # at a time, so that no reading waits for long
-
-
-class Delivery(NamedTuple):
-    """One file of events, or one event log."""
-
-    number: np.ndarray | int  # as `Identities` takes it, for all records or for each
-    floor: float  # the ledger's, before the first of its rows
 
 
 class KeyTable:
@@ -176,7 +169,7 @@ class LiveState:
 
     def new_delivery(self) -> Delivery:
         """For the events of one more file."""
-        return Delivery(FROM_SERVER + 1 + self.events % 2**30, self.ledger.floor)
+        return self.ledger.delivery(FROM_SERVER + 1 + self.events % 2**30)
 
     def observe(self, events: Records, delivery: Delivery | None = None) -> None:
         """Take in events. Without a delivery, they are one of their own."""
@@ -193,7 +186,7 @@ class LiveState:
         if self._waiting.oldest <= until:
             with self._changing:
                 if self._waiting.oldest <= until:
-                    self.observe(self._waiting.release(until), Delivery(UNNUMBERED, self.ledger.floor))
+                    self.observe(self._waiting.release(until), self.ledger.delivery(UNNUMBERED))
 
     def merged(self, other: "LiveState") -> "LiveState":
         """The state of both sets of events. It is the one that has forgotten more, with the other's added."""
@@ -201,7 +194,7 @@ class LiveState:
             return other.merged(self)
         with other._changing:
             events, waiting = other.ledger.events(), other._waiting.outcomes()
-        delivery = Delivery(UNNUMBERED, self.ledger.floor)
+        delivery = self.ledger.delivery(UNNUMBERED)
         for start in range(0, len(events.times), _MERGED_EVENTS):
             self.observe(events.select(slice(start, start + _MERGED_EVENTS)), delivery)
         if waiting:
@@ -222,7 +215,7 @@ class LiveState:
         with self._changing if delivery else nullcontext():
             weights = records.clicks
             if delivery:
-                records, weights = self.ledger.admit(records, order, *delivery)
+                records, weights = self.ledger.admit(records, order, delivery)
                 self.events += int(np.count_nonzero(records.kinds & (SHOWING | OUTCOME)))
             with self._lock:
                 outcomes = self._walk_outcomes(records, weights, order)

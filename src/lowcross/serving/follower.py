@@ -118,8 +118,8 @@ class Follower:
             self._restore(log)
         while stored := log.read(self.position):
             intakes = [(at, ready.get(at) or self._decoded(content, log)) for at, content in stored]
-            for (kind, floor), group in groupby(intakes, self._treatment):
-                self._apply(kind, [intake for _, intake in group], floor)
+            for (kind, always_counts), group in groupby(intakes, self._treatment):
+                self._apply(kind, [intake for _, intake in group], always_counts)
             self.unsaved_rows += sum(len(intake.entry.rows) + _ENTRY_ROWS for _, intake in intakes)
             self.position = self._last_read = stored[-1][0]
 
@@ -131,22 +131,19 @@ class Follower:
             self.damaged += 1
             return Intake(Entry(TABLE, 0, []))
 
-    def _treatment(self, placed: tuple[int, Intake]) -> tuple[str, float | None]:
+    def _treatment(self, placed: tuple[int, Intake]) -> tuple[str, bool]:
         """Successive entries with the same treatment are read together, which spares each the fixed cost."""
         position, (entry, events) = placed
-        always_counts = entry.names is None and position > self._former_start
-        return (
-            TABLE if entry.kind == TABLE else "read" if events else "unread",
-            -np.inf if always_counts else None,
-        )
+        kind = TABLE if entry.kind == TABLE else "read" if events else "unread"
+        return kind, entry.names is None and position > self._former_start
 
-    def _apply(self, kind: str, intakes: Sequence[Intake], floor: float | None) -> None:
+    def _apply(self, kind: str, intakes: Sequence[Intake], always_counts: bool) -> None:
         entries = [intake.entry for intake in intakes]
         if kind == TABLE:
             self._upsert([upsert for entry in entries for upsert in upserts.of_entry(entry)])
         elif live := self.served.live:
             for events in [intake.events for intake in intakes if intake.events] or self._read(entries):
-                events.apply(live, live.state.ledger.floor if floor is None else floor)
+                events.apply(live, always_counts)
 
     def _read(self, entries: Sequence[Entry]) -> list[Events]:
         assert self.served.live

@@ -19,7 +19,6 @@ from lowcross.live.identities import FROM_SERVER, server_deliveries
 from lowcross.live.memory import LiveMemory
 from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.spec import EVENT_ID, SPARE_EVENT_ID, hashes
-from lowcross.live.state import Delivery
 from lowcross.model.trained import TrainedModel
 from lowcross.serving import records
 from lowcross.serving.answers import Served, Shown
@@ -52,11 +51,12 @@ class Events(NamedTuple):
                 deliveries[rows] = server_deliveries(records.names[rows], entry.received)
         return cls(records, recorded, deliveries)
 
-    def apply(self, live: LiveMemory, floor: float) -> None:
-        """Move a live state. `floor` is that of the delivery."""
+    def apply(self, live: LiveMemory, whatever_their_age: bool) -> None:
+        """Move a live state."""
         kinds = self.records.kinds
         at_once = self.records.as_kind(np.where(self.recorded, SHOWING, kinds))
-        live.state.observe(at_once, Delivery(self.deliveries, floor))
+        delivery = live.state.ledger.delivery(self.deliveries)
+        live.state.observe(at_once, delivery._replace(floor=-np.inf) if whatever_their_age else delivery)
         live.state.hold(self.records.as_kind(OUTCOME).select(self.recorded & (kinds & OUTCOME > 0)))
 
 
