@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lowcross.eventlog import snapshots, upserts
-from lowcross.eventlog.entries import SHOWN, TABLE, Damaged, Entry, Record
+from lowcross.eventlog.entries import SHOWN, TABLE, Damaged, Entry, Record, spelled
 from lowcross.eventlog.store import EventLog
 from lowcross.eventlog.upserts import Upsert, Upserts
 from lowcross.live.identities import Identities, server_deliveries
@@ -36,7 +36,7 @@ class EventTable:
     only_settled: bool = False
     rows: int = field(default=0, init=False)
     through: int = field(default=0, init=False)  # the last position whose rows are in the table
-    columns: dict[str, None] = field(default_factory=dict, init=False)
+    columns: dict[str, set[type]] = field(default_factory=dict, init=False)  # with their cells' types
     added: set[str] = field(default_factory=set, init=False)  # the columns that no sender gave
 
     def __post_init__(self) -> None:
@@ -83,13 +83,16 @@ class EventTable:
             _complete(self._outcomes.setdefault(int(rows[index]), {}), entry.rows[index], entry.negatives)
         if is_first.any():
             self._kept[position] = np.packbits(is_first)
-            self.columns |= dict.fromkeys(name for row in entry.rows for name in row)
-            self.columns |= dict.fromkeys(entry.negatives)
+            rows_and_labels = [*entry.rows, entry.negatives]
+            for name, kind in dict.fromkeys(
+                (n, type(cell)) for row in rows_and_labels for n, cell in row.items()
+            ):
+                self.columns.setdefault(name, set()).add(kind)
             self.added.update(entry.added)
 
     def write(self, path: Path, columns: list[str]) -> None:
-        """Write these columns as JSON Lines."""
-        number = 0
+        """Write these columns as JSON Lines. One that holds both text and numbers becomes text."""
+        number, texts = 0, [name for name in columns if str in self.columns[name]]
         with path.open("w", encoding="utf-8") as file:
             for position, entry in self._entries(self.after):
                 if number == self.rows:
@@ -101,6 +104,11 @@ class EventTable:
                     row = entry.rows[index] | settled
                     if later := self._outcomes.get(number):
                         _complete(row, later, dict.fromkeys(later) | entry.negatives)
+                    row |= {
+                        name: spelled(row[name])
+                        for name in texts
+                        if type(row.get(name)) in (int, float, bool)
+                    }
                     file.write(json.dumps({name: row.get(name) for name in columns}) + "\n")
                     number += 1
 

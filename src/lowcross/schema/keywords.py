@@ -11,6 +11,8 @@ class Keywords(TypedDict, total=False):
 
     join: Any
     """Side tables: paths, PATH:KEY, frames or (frame, key)."""
+    outcomes: Any
+    """A table of what happened, such as clicks. The rows of the data that it matches are the positives."""
     label: str | Sequence[str] | None
     """The column to predict, or several."""
     value_label: str | Sequence[str] | None
@@ -31,6 +33,8 @@ class Keywords(TypedDict, total=False):
     """Read only these columns as features."""
     drop: str | Sequence[str] | None
     """Leave these columns out."""
+    trust: str | Sequence[str] | None
+    """Keep these columns as features although they look like outcomes."""
     share: str | Sequence[str] | Mapping[str, str] | None
     """Give column A the vocabulary and embeddings of B."""
     weight: str | None
