@@ -41,7 +41,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "weight": ("COL", "row weights (default: as in training, if the column is there)"),
     "negative_rate": (
         "RATE",
-        "the share of non-clicks that DATA kept (default: training's for evaluate, and 1 for observe)",
+        "the share of non-clicks that DATA kept (default: 1 or training's, as its click rate tells)",
     ),
     "encoding": ("NAME", "the encoding of text files, such as gbk"),
     "skip_bad_rows": (None, OPTIONS["skip_bad_rows"].metadata["help"]),

@@ -56,8 +56,10 @@ class Feed:
             self._problems[activity] = str(error)
             self._is_full |= isinstance(error, Full)
             raise
-        if self._problems.pop(activity, None) and activity != "snapshots":
-            self._problems.pop("writing", None)  # Its cause is likely gone too.
+        if self._problems.pop(activity, None) and activity == "reading":  # The log is back.
+            self._problems.pop("writing", None)
+            self._problems.pop("snapshots", None)
+            self._rest_until = 0.0
 
     def switch(self, follower: Follower, afresh: bool = False) -> None:
         """Go on with another model. New events wait only at the very end."""

@@ -50,6 +50,7 @@ class Follower:
         self.damaged = 0  # entries that had to be skipped
         self._identity: str | None = None  # of the log, once the snapshots have been read
         self._last_read = 0  # the position of an entry that the log was seen to hold
+        self._went_back = False
         self._upserts = Upserts()
         self._former_start = np.inf  # An earlier release counted every event that it stored after this.
 
@@ -57,7 +58,7 @@ class Follower:
         """Go on from a follower of the same definition, so that nothing has to be replayed."""
         self.position, self.unsaved_rows, self.damaged = other.position, other.unsaved_rows, other.damaged
         self._identity, self._last_read = other._identity, other._last_read
-        self._former_start = other._former_start
+        self._former_start, self._went_back = other._former_start, other._went_back
         self._upsert(other._upserts.all())
         if other.served.live:
             self._join(other.served.live.state)
@@ -101,9 +102,12 @@ class Follower:
             return ""
         if log.identity() != self._identity:
             return "was emptied or replaced"
-        if self._last_read and not log.holds(self._last_read) and self._last_read > log.trimmed():
-            return "went back to an earlier state"
-        return ""
+        self._check_last_read(log)
+        return "went back to an earlier state" if self._went_back else ""
+
+    def _check_last_read(self, log: EventLog) -> None:
+        if (position := self._last_read) and not log.holds(position) and position > log.trimmed():
+            self._went_back = True
 
     def is_behind(self, log: EventLog) -> bool:
         """Whether another server has trimmed entries that this one has not read, and left a snapshot."""
@@ -117,6 +121,7 @@ class Follower:
                 return
             self._restore(log)
         while stored := log.read(self.position):
+            self._check_last_read(log)
             intakes = [(at, ready.get(at) or self._decoded(content, log)) for at, content in stored]
             for (kind, always_counts), group in groupby(intakes, self._treatment):
                 self._apply(kind, [intake for _, intake in group], always_counts)
