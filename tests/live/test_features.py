@@ -198,7 +198,9 @@ def test_a_model_of_sampled_non_clicks_is_calibrated_on_a_whole_log():
 
 
 def test_a_full_state_forgets_its_faintest_keys_and_keeps_the_busy_ones(live):
-    spec = replace(live._live.spec, keys=[["user_id"]], item=None, history=0, memory=1e6)
+    spec = replace(
+        live._live.spec, keys=[["user_id"]], item=None, history=0, showing_half_lives=[], memory=1e6
+    )
     state, users = LiveState(spec), np.arange(1, 200_001)
     users[::10] = 7
     state.observe(Records.of(spec, {"time": np.arange(200_000.0), "user_id": users}, np.ones((200_000, 1))))

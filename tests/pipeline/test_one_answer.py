@@ -38,7 +38,7 @@ def served(live_folder):
 )
 @example({"user_id": 1, "topic": "travel"}, [{"item_id": 200}, {"item_id": 201}, {"item_id": "new"}])
 def test_every_way_to_score_a_request_gives_one_answer(served, context, candidates):
-    (model, client), context = served, context | {"time": LATER}
+    (model, client), context = served, context | {"time": LATER, "request_id": 7}
     rows = [context | candidate for candidate in candidates]
     expected = model.predict(rows)
     ranking = client.post("/rank", json={"context": context, "candidates": candidates}).json()["ranking"]

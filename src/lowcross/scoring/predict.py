@@ -73,7 +73,7 @@ def write_outputs(
             f"--keep {clashes[0]} would give two columns of that name. Rename the data's column."
         )
     with new_file(out) as draft, closing(TableWriter(draft, list(kept), written)) as writer:
-        for _, batch, encoded, logits in scoring.run(progress):
+        for batch, encoded, logits in scoring.run(progress):
             why = _reason_columns(model.reasons(label), encoded, reasons, progress) if reasons else []
             writer.write([batch.chunk[name] for name in kept], [*model.scorer.outputs(logits).values(), *why])
     result = {"rows": scoring.tally.rows, "out": str(out), "outputs": list(written)}
