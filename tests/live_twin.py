@@ -9,15 +9,6 @@ def seconds(frame):
     return np.array([time.timestamp() for time in frame["time"]])
 
 
-def once(events, label="click"):
-    """One row for each user, item and time: the one to which most happened."""
-    return (
-        events.sort_values(label, na_position="first")
-        .drop_duplicates(["user_id", "item_id", "time"], keep="last")
-        .sort_index()
-    )
-
-
 def live_features(spec, events, rows, label="click"):
     """For each key's column, the statistics of each row."""
     times, clicks, (base_rate,) = seconds(events), events[label].to_numpy(), spec.base_rates

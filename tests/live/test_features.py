@@ -6,7 +6,7 @@ import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
-from live_twin import live_features, once, showing_features
+from live_twin import live_features, showing_features
 from sklearn.metrics import ndcg_score, roc_auc_score
 from support import LIVE, QUICK, news, quick
 
@@ -40,10 +40,10 @@ def test_a_replay_gives_the_features_of_the_plain_twin(live):
         spec.keys[:3] == [["user_id"], ["item_id"], ["user_id", "item_id"]]
         and ["user_id", "topic"] in spec.keys
     )
-    for name, expected in live_features(spec, with_tables(once(EVENTS)), with_tables(LATER)[::7]).items():
+    for name, expected in live_features(spec, with_tables(EVENTS), with_tables(LATER)[::7]).items():
         np.testing.assert_allclose(inputs[name][::7], expected, rtol=1e-5, atol=1e-6)
     last = LATER.iloc[-1]
-    known = once(EVENTS[EVENTS["time"] <= last["time"] - MINUTE])
+    known = EVENTS[EVENTS["time"] <= last["time"] - MINUTE]
     clicked = known[(known["user_id"] == last["user_id"]) & (known["click"] == 1)]
     newest = pd.DataFrame({"time": clicked["time"], "key": text_keys(pa.array(map(str, clicked["item_id"])))})
     assert (
@@ -58,7 +58,7 @@ def test_showings_count_at_once_whether_or_not_they_have_a_label(live):
     walk.add(spec.values(batch.chunk), clicks, np.arange(len(EVENTS)) % 2 == 0)
     walk.walk(LiveState(spec), Progress())
     seen = walk.readings(np.arange(5000, len(EVENTS), 7)).showings
-    expected = showing_features(spec, once(EVENTS), LATER[::7])
+    expected = showing_features(spec, EVENTS, LATER[::7])
     assert list(expected) == ["shown(user_id)", "shown(item_id)", "shown(user_id,item_id)"]
     np.testing.assert_allclose(seen, np.stack(list(expected.values()), axis=1), rtol=1e-5, atol=1e-6)
 
@@ -172,7 +172,7 @@ def counts(model, rows):
 
 def test_init_and_refit_count_every_row_once(live):
     probe = pd.DataFrame({"time": EVENTS["time"].max() + MINUTE, "user_id": range(48), "item_id": 0})
-    expected = once(EVENTS)["user_id"].value_counts().sort_index()
+    expected = EVENTS["user_id"].value_counts().sort_index()
     for model in (
         lowcross.train(LATER, init=live),
         lowcross.train(EVENTS, init=live, epochs=1),

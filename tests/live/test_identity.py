@@ -17,10 +17,7 @@ from lowcross import InputError
 from lowcross.live.records import Records
 from lowcross.live.state import LiveState
 
-EVENTS = news()[0].copy()
-EVENTS["item_id"] += (
-    1000 * EVENTS.groupby(["request_id", "item_id"]).cumcount()
-)  # No request repeats an item.
+EVENTS = news()[0]
 PAST, LATER = EVENTS[:5000], EVENTS[5000:].reset_index(drop=True)
 PROBE = LATER[::20].assign(time=LATER["time"].max() + pd.Timedelta(minutes=2))
 

@@ -17,7 +17,6 @@ from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
 
 LATER = news()[0][5000:].reset_index(drop=True)  # the rows that follow those of `live_folder`
-LATER["item_id"] += 1000 * LATER.groupby(["request_id", "item_id"]).cumcount()  # No request repeats an item.
 PROBE = LATER[::25].assign(time=LATER["time"].max() + np.timedelta64(2, "m"), request_id=-1)[:40]
 PROBE = PROBE.assign(request_id=-1 - np.arange(len(PROBE)), user_id=np.arange(len(PROBE)))
 needs_redis = pytest.mark.skipif(not shutil.which("redis-server"), reason="needs redis-server")

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from live_twin import once
 from serving.clients import LATER, PROBE, Server
 
 import lowcross
@@ -96,7 +95,8 @@ class World:
 
     def oracle(self):
         """The served weights, and a replay of each event once on top of the first model's state."""
-        rows = once(pd.concat(self.known))
+        rows = pd.concat(self.known).sort_values("click")
+        rows = rows.drop_duplicates(["time", "request_id", "item_id"], keep="last")
         model = lowcross.Model(lowcross.load(self.place)._trained, self.start)
         return model.predict(pd.concat([rows, PROBE]), replay=True)[len(rows) :]
 

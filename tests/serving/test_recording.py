@@ -44,7 +44,7 @@ def test_the_table_has_each_shown_item_once_with_its_position_model_and_outcome(
         server.send(LATER[50:100].assign(page="front"))
         for request, rows in shown:
             Server.click(server, request, rows)
-    server.send(LATER[:50])
+    server.send(LATER[:50].drop(columns="request_id"))
     table, expected = table_of(events, tmp_path), pd.concat([*(rows for _, rows in shown), LATER[50:100]])
     columns = ["user_id", "item_id", "click"]
     assert table[columns].to_numpy().tolist() == expected[columns].to_numpy().tolist()
@@ -104,7 +104,8 @@ def test_each_training_learns_just_the_rows_that_are_new_to_it(place, run, monke
     assert lowcross.load("first")._trained.provenance.rows == rows + 300 and "no place for" not in first.err
     assert "has not learned" in run("train", log, "--init", "first", "--out", "second").err
 
-    server.send(LATER[200:700])
+    server.send(LATER[200:300].drop(columns="request_id"))
+    server.send(LATER[300:700])
     measured = run("evaluate", "first", log, "--baseline", "model", "--json").json
     assert measured["rows"] == 400
     assert measured["logloss"] == pytest.approx(lowcross.load("first").evaluate(LATER[300:700])["logloss"])

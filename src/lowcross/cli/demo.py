@@ -1,5 +1,6 @@
 """`demo`: writes made-up logs, trains on one of them, and checks that its planted crosses are found."""
 
+import json
 import time
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import lowcross
 from lowcross import synthetic
 from lowcross.analysis import wording
 from lowcross.errors import InputError
-from lowcross.files import new_file
+from lowcross.files import new_file, write_text
 from lowcross.progress import Progress
 
 _ROWS, _NEW_ROWS = 40_000, 10_000
+_BATCHES = {"news/yesterday.json": slice(6000), "news/this-morning.json": slice(6000, 8000)}  # for /events
 
 
 def _tables() -> dict[str, pa.Table]:
@@ -36,13 +38,16 @@ def _tables() -> dict[str, pa.Table]:
 def run_demo(place: Path, progress: Progress) -> tuple[dict[str, Any], list[str]]:
     """The explanation with the demo's own results, and some closing sentences."""
     started, tables, marker = time.perf_counter(), _tables(), place / ".lowcross-demo"
-    if any((place / name).exists() for name in (*tables, "model")) and not marker.exists():
+    if any((place / name).exists() for name in (*tables, *_BATCHES, "model")) and not marker.exists():
         raise InputError(f"{place} holds files that the demo would replace. Give another --out.")
     place.mkdir(parents=True, exist_ok=True)
     marker.touch()
     for name, rows in tables.items():
         with new_file(place / name) as draft:
             csv.write_csv(rows, draft)
+    for name, rows in _BATCHES.items():
+        events = tables["news/new-events.csv"][rows].to_pylist()
+        write_text(place / name, json.dumps({"rows": events}, default=str))
 
     clicks, new, report = place / "clicks.csv", place / "new-clicks.csv", place / "model" / "report.html"
     trained = lowcross.train(clicks, label="click", out=report.parent, overwrite=True, progress=progress)

@@ -57,17 +57,20 @@ def choose_live(
         negative_rate=settings.negative_rate,
         separators={name: c.separator for name, c in used.items() if isinstance(c, ListFeature)},
         numbers=[name for name, column in used.items() if column and column.role == "numeric"],
-        event=_event_column(log),
+        event=(event := _event_column(log)),
+        event_is_request=event in log.pipeline.request and event not in log.pipeline.event,
         coarse=_is_coarse(log, sample, moments),
     )
 
 
 def _event_column(log: ClickLog) -> str:
-    """The column of an event's own id. If the log has none, a sender may still give one."""
+    """The column of an event's own id, or else of its request's. If the log has neither, a sender may."""
     settings, (first, *companions) = log.settings, log.pipeline.event or [""]
     is_enough = (settings.user and settings.item) or {*companions} <= {settings.user, settings.item}
     if first and first != settings.time and is_enough:
         return first
+    if settings.item and len(request := log.pipeline.request) == 1 and settings.time not in request:
+        return request[0]
     return SPARE_EVENT_ID if log.files.header.has(EVENT_ID) else EVENT_ID
 
 

@@ -78,7 +78,8 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
     # The walk may have to start before the earlier model's end. The new model still keeps all its events.
     kept = copy(earlier.state) if earlier and not earlier.precedes(log.split.training_times) else None
     delivery = None if kept is None else kept.new_delivery()
-    has_ids = spec.event in log.pipeline.event and all(rows.has(spec.event) for rows in log.sources.values())
+    is_spooled = spec.event in (*log.pipeline.event, *log.pipeline.request) or not log.settings.drop
+    has_ids = is_spooled and all(rows.readable([spec.event]) for rows in log.sources.values())
     batches = log.batches(log.pipeline, [*spec.needs, *[spec.event] * has_ids], "Reading events")
     for batch, values in prefetched(
         (batch, spec.event_values(log.pipeline.complete(batch, spec.needs).chunk)) for batch in batches

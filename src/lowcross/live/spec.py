@@ -51,6 +51,7 @@ class LiveSpec:
     showing_half_lives: list[float] = field(default_factory=list)  # empty if showings are not counted
     numbers: list[str] = field(default_factory=list)  # the key columns that hold numbers, in any spelling
     event: str = EVENT_ID  # the column of an event's own id, which a row may lack
+    event_is_request: bool = False  # whether that id needs the time too, since it may be a whole visit's
     coarse: bool = False  # whether a user can meet an item twice within what the times can tell apart
     repeatable: bool = False  # whether equal rows within one batch or file are several events
 
@@ -134,7 +135,9 @@ class LiveSpec:
         # Events that share a vague name are matched by their order, so they must agree in all that counts.
         alike = mixed(keys.sum(axis=1), number_keys(clicks[:, 0].astype(np.float32))) * is_vague
         name = mixed(pair, milliseconds, alike) << 2 | np.where(is_vague, VAGUE, REPEATABLE * self.repeatable)
-        return np.stack([name, mixed(pair, event_id) * (event_id != 0)], axis=1)
+        return np.stack(
+            [name, mixed(pair, event_id, milliseconds * self.event_is_request) * (event_id != 0)], axis=1
+        )
 
     def as_columns(self, seen: Readings) -> dict[str, pa.Array]:
         """One column for each key, for the clock and for the history. Each cell is a list of fixed length."""
