@@ -35,7 +35,7 @@ class EventTable:
     learned: Ledger | None = None
     only_settled: bool = False
     rows: int = field(default=0, init=False)
-    through: int = field(default=0, init=False)  # the last position whose rows are in the table
+    through: int = field(default=0, init=False)  # the position up to which no row is left for later
     columns: dict[str, set[type]] = field(default_factory=dict, init=False)  # with their cells' types
     added: set[str] = field(default_factory=set, init=False)  # the columns that no sender gave
 
@@ -52,7 +52,9 @@ class EventTable:
                 self._upserts.add(upserts.of_entry(entry))
             elif position > self.after:
                 has_ended |= self.only_settled and entry.due > self._now
-                self._survey(position, entry, identities, may_add=not has_ended)
+                # Whole events need not wait, since the next model will know that it has learned them.
+                may_add = not has_ended or (entry.kind != SHOWN and self.learned is not None)
+                self._survey(position, entry, identities, may_add)
             if not has_ended:
                 self.through = max(self.through, position)
         self.rows = identities.used
