@@ -129,7 +129,7 @@ def many_ids(rows, fields, random):
 
 
 def rules(rows, random):
-    """Thirty checks of two or three values, many rows alike, and a label that three deep trees nearly decide."""
+    """Thirty checks of two or three values, and a label that three deep trees nearly decide."""
     kinds, fields = rows // 4, 30
     failing, importance = random.beta(0.7, 2.5, fields).clip(0.03, 0.5), random.dirichlet([0.6] * fields)
 

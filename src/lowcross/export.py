@@ -16,6 +16,7 @@ from lowcross import __version__
 from lowcross.errors import InputError, JobError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.graph_text import trimmed
+from lowcross.features.kinds.live import as_cells
 from lowcross.features.outputs import LARGEST_LOGIT, expectations, named_outputs
 from lowcross.files import drafts, writing
 from lowcross.graph import Body, Graph, Node, Tensors, Value, join
@@ -235,9 +236,9 @@ def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
 
 
 def _difference(scorer: Scorer, path: Path) -> float:
-    rows = _trial_rows(scorer.encoder)
+    rows, features = _trial_rows(scorer.encoder), scorer.encoder.features
     columns = {
-        name: pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), x.shape[1])
+        name: (as_cells(x) if features[name].COMPUTED else pa.array(list(x)))
         if x.ndim > 1
         else pa.array(x, from_pandas=True)
         for name, x in rows.items()

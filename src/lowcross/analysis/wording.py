@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowcross.errors import megabytes
+from lowcross.errors import listing, megabytes
 
 Result = dict[str, Any]
 
@@ -113,6 +113,14 @@ def live_advice(result: Result) -> list[str]:
     """The flags that turn on live features, if a plan or a report has them."""
     flags = result.get("live_flags")
     return [f"To learn from each user's and item's latest events, add: {flags}"] if flags else []
+
+
+def text_advice(plan: Result) -> list[str]:
+    """The flag that reads text for its meaning, if a plan has text and reads only its words."""
+    texts = [column["name"] for column in plan["columns"] if column["role"] == "text"]
+    if not texts or any(column["name"].startswith("meaning(") for column in plan["columns"]):
+        return []
+    return [f"To read {listing(texts)} for its meaning too, add: --text-model Xenova/all-MiniLM-L6-v2"]
 
 
 def columns_table(columns: list[Result], most: int) -> Table:

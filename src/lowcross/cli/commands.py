@@ -172,7 +172,8 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
 def plan(**arguments: Any) -> Outcome:
     result = lowcross.plan(**arguments)
     cap = f"A vocabulary keeps at most {result['max_values']:,} values (--max-values)."
-    return result, [*plan_lines(result), cap, wording.memory(result), *wording.live_advice(result)]
+    advice = [*wording.live_advice(result), *wording.text_advice(result)]
+    return result, [*plan_lines(result), cap, wording.memory(result), *advice]
 
 
 def _explained(result: dict[str, Any]) -> Lines:

@@ -79,7 +79,7 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     findings += log.keys.findings() + (walk.findings() if walk else [])
     labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
-        # Live features count the pairs that matter as of each row's moment. Counts of the whole log add noise.
+        # Live features count the pairs that matter as of each row's moment. Other counts add noise.
         pairs = 0 if walk and settings.pairs == AUTO else settings.pairs
         counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, pairs)
         encoder = encoder.with_counters(counters)

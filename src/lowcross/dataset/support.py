@@ -16,7 +16,7 @@ Rows = tuple[np.ndarray, np.ndarray]  # inputs and labels
 
 
 def supported(train: Rows, valid: Rows, groups: Mapping[str, np.ndarray]) -> list[str]:
-    """The groups without which the validation loss is higher. Each marks its columns among the inputs.
+    """The groups without which the loss on new rows is higher. Each marks its columns among the inputs.
 
     They are left out in turn, so that of two groups which tell the same, one stays.
     """
@@ -37,7 +37,9 @@ def supported(train: Rows, valid: Rows, groups: Mapping[str, np.ndarray]) -> lis
         """With only these columns. Their weights make up for the others', as far as the Hessian tells."""
         refitted = np.linalg.solve(hessian[np.ix_(used, used)], hessian[used] @ weights)
         logits = held_out[:, used] @ refitted.astype(np.float32)
-        return float((np.logaddexp(0, logits, dtype=np.float64) - valid[1] * logits).sum())
+        measured = (np.logaddexp(0, logits, dtype=np.float64) - valid[1] * logits).mean()
+        # Validation rows are few, so Akaike's estimate from the training rows has an equal say.
+        return float(measured + (used.sum() - refitted @ hessian[used] @ weights / 2) / len(inputs))
 
     used, kept = np.ones(len(weights), bool), []
     best = loss(used)

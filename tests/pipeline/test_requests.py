@@ -1,0 +1,148 @@
+"""A row is set beside the others of its request, in training and in every way of scoring."""
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.stats import rankdata
+from serving.clients import Server
+from sklearn.metrics import roc_auc_score
+from support import LIVE, clicks, quick, records
+
+import lowcross
+from lowcross.features.comparison import ALONE, Comparison
+from lowcross.pipeline import spanning
+from lowcross.tables import source
+
+SIZE, MINUTE = 6, pd.Timedelta(seconds=60)
+
+
+def offers(requests, seed=0):
+    """Users take the cheapest of six offers at any level of prices, unless they have just been shown it."""
+    random = np.random.default_rng(seed)
+    seconds, user = 10 * np.arange(requests), np.arange(requests) // 5 % 60
+    item = np.argsort(random.random((requests, 20)), axis=1)[:, :SIZE]
+    extra = random.normal(size=item.shape)
+    again = (item[:, :, None] == np.roll(item, 1, axis=0)[:, None]).any(axis=2)
+    appeal = -3 * extra - 4 * (again & (user == np.roll(user, 1))[:, None]) + random.gumbel(size=item.shape)
+    return pd.DataFrame(
+        {
+            "time": pd.to_datetime(1_700_000_000 + seconds.repeat(SIZE), unit="s", utc=True),
+            "request_id": np.arange(requests).repeat(SIZE),
+            "user_id": user.repeat(SIZE),
+            "item_id": item.ravel(),
+            "price": (extra + random.uniform(10, 40, (requests, 1))).ravel().round(2),
+            "click": (appeal == appeal.max(axis=1, keepdims=True)).ravel().astype(int),
+        }
+    )
+
+
+LOG = offers(1700)
+PAST, LATER = LOG[:9000], LOG[9000:].reset_index(drop=True)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    place = tmp_path_factory.mktemp("requests") / "model"
+    quick(PAST, epochs=5, learning_rate=0.01, out=place, **LIVE)
+    return place
+
+
+@pytest.fixture
+def ranker(saved):
+    return lowcross.load(saved)
+
+
+@given(
+    arrays(np.float32, (12, 2), elements=st.integers(-2, 2)), arrays(np.int64, 12, elements=st.integers(0, 3))
+)
+def test_comparisons_are_ranks_and_distances_from_the_mean(values, requests):
+    expected = np.zeros((12, 5))
+    for request in set(requests) - {ALONE}:
+        if (size := (rows := requests == request).sum()) > 1:
+            expected[rows, :2] = (2 * rankdata(values[rows], axis=0) - size - 1) / (size - 1)
+            expected[rows, 2:4] = values[rows] - values[rows].mean(axis=0, dtype=float)
+            expected[rows, 4] = np.log(size) / 2
+    np.testing.assert_allclose(
+        Comparison(["a", "b"], 4, 12).inputs(values, requests, None), expected, atol=1e-6
+    )
+
+
+def test_the_request_and_the_showings_are_used_where_they_tell(ranker):
+    blind = quick(PAST, epochs=5, learning_rate=0.01, request_features=False, **LIVE)
+    ours, theirs = (roc_auc_score(LATER["click"], m.predict(LATER, replay=True)) for m in (ranker, blind))
+    assert ours > 0.85 and theirs < 0.65
+    added = {"compared(request)", "shown(user_id,item_id)"}
+    assert added <= set(ranker.onnx_inputs(LATER)) and not added & set(blind.onnx_inputs(LATER))
+
+
+def test_requests_that_tell_nothing_cost_nothing():
+    log = clicks(3000).assign(request_id=np.arange(3000) // 5)
+    assert quick(log).report["width"] == quick(log, request_features=False).report["width"]
+
+
+def test_no_order_of_rows_and_no_size_of_batch_changes_a_score(ranker, monkeypatch):
+    expected, shuffled = ranker.predict(LATER, replay=True), LATER.sample(frac=1, random_state=0)
+    monkeypatch.setattr(source, "chunk_rows", lambda _: 250)
+    monkeypatch.setattr(spanning, "GROUP_ROWS", 400)
+    for rows in (LATER, shuffled):
+        np.testing.assert_allclose(ranker.predict(rows, replay=True), expected[rows.index], atol=1e-5)
+
+
+def test_a_score_depends_on_its_own_request_and_on_no_other(ranker):
+    expected = ranker.predict(LATER[:60])
+    changed = ranker.predict(LATER[:60].assign(price=LATER["price"][:60] + 3 * (np.arange(60) == 8)))
+    assert np.flatnonzero(np.abs(changed - expected) > 1e-6).tolist() == list(range(6, 12))
+    np.testing.assert_allclose(ranker.predict(LATER[6:12]), expected[6:12], atol=1e-6)
+
+
+def test_flipped_labels_change_no_score_until_the_delay_has_passed(ranker):
+    moment = LATER["time"][600]
+    flipped = LATER.assign(click=LATER["click"] ^ (LATER["time"] >= moment))
+    changed = ranker.predict(flipped, replay=True) != ranker.predict(LATER, replay=True)
+    assert changed.any() and not changed[LATER["time"] < moment + MINUTE].any()
+
+
+def test_a_replay_observe_and_the_server_agree(ranker, tmp_path):
+    replayed = ranker.predict(LATER, replay=True)
+    ranker.save(tmp_path / "served")
+    server = Server(tmp_path / "served")
+    for start in (60, 312, 918):
+        request, earlier = LATER[start : start + SIZE], LATER[:start]
+        known = earlier[earlier["time"] <= LATER["time"][start] - MINUTE]
+        for rows in (earlier.assign(click=None), known):
+            ranker.observe(rows)
+            server.send(rows)
+        context, candidates = records(request[["time", "user_id"]])[0], records(request[["item_id", "price"]])
+        ranking = server.post("/rank", context=context, candidates=candidates)["ranking"]
+        served = [entry["probability"] for entry in sorted(ranking, key=lambda entry: entry["index"])]
+        for scores in (served, ranker.predict(request)):
+            np.testing.assert_allclose(scores, replayed[request.index], atol=1e-5)
+
+
+def test_a_row_alone_is_calibrated_and_a_crowd_is_ordered(ranker):
+    alone = ranker.predict(LATER.drop(columns="request_id"), replay=True)
+    assert alone.mean() == pytest.approx(1 / SIZE, rel=0.25)
+    crowd = LATER[:1].drop(columns="price").merge(pd.DataFrame({"price": np.linspace(20, 26, 5000)}), "cross")
+    scores = ranker.predict(crowd)
+    assert np.isfinite(scores).all() and scores[:50].mean() > scores[500:].max()
+
+
+def test_onnx_and_reasons_give_the_same_scores(ranker, tmp_path):
+    rows = LATER[:120]
+    ranker.export(tmp_path / "model.onnx")
+    exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, ranker.onnx_inputs(rows))[0]
+    np.testing.assert_allclose(exported, ranker.predict(rows), atol=1e-5)
+    parts = ranker.contributions(rows)
+    assert set(parts) <= {"base", *LOG.columns} and np.abs(parts["price"]).mean() > 0.5
+    np.testing.assert_allclose(1 / (1 + np.exp(-sum(parts.values()))), exported, atol=1e-4)
+
+
+def test_several_labels_positions_and_a_warm_start_keep_the_comparison():
+    log = LOG.assign(position=np.arange(len(LOG)) % SIZE, like=LOG["click"] * (LOG["item_id"] % 2))
+    options = {"label": ["click", "like"], "position": "position", "learning_rate": 0.01, "epochs": 3}
+    model = lowcross.train(log[6000:9000], init=quick(log[:6000], **options, **LIVE))
+    assert model.evaluate(log[9000:])["auc"] > 0.8
