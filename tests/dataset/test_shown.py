@@ -153,3 +153,10 @@ def test_two_tables_give_what_the_flat_log_gives_in_every_command(run):
     assert run("observe", "model", "new.csv", *given).status == 0
     flat.observe(new)
     np.testing.assert_allclose(lowcross.load("model").predict(new), flat.predict(new), atol=1e-5)
+
+
+def test_a_model_reads_lists_as_its_log_held_them_although_no_item_was_named(tmp_path):
+    requests = as_text(lambda values: " ".join(map(str, values))).rename(columns={"item_id": "items"})
+    quick(requests, outcomes=CLICKS).save(tmp_path / "model")
+    model = lowcross.load(tmp_path / "model")
+    np.testing.assert_array_equal(model.predict(requests), model.predict(SHOWN))

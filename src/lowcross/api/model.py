@@ -111,7 +111,9 @@ class Model:
         model, labels = self._trained, self._trained.labels.columns
         source = Source(data, encoding, [*self.columns[:50], *labels], skip_bad=skip_bad)
         source = source.without_labels(labels, model.pipeline.encoder.columns)
-        settings = replace(Settings(**vars(model.settings)), encoding=encoding, skip_bad_rows=skip_bad)
+        settings = replace(
+            Settings(**vars(model.settings)), item=model.item, encoding=encoding, skip_bad_rows=skip_bad
+        )
         happened = None if outcomes is None else open_outcomes(outcomes, source, settings)
         return shown_rows([source], happened, settings, model.pipeline)[0]
 
@@ -145,7 +147,7 @@ class Model:
         with self._working() as progress:
             pipeline = model.pipeline
             chunk = None if replay else small_chunk(data, pipeline.columns, pipeline.joined)
-            if chunk and not holds_lists(chunk, model.settings.item):
+            if chunk and not holds_lists(chunk, model.item):
                 return predict.outputs(ScoringPass(model, [chunk], self._live), progress)
             rows = prepare_source(
                 model, self._live, self._source(data, encoding, outcomes=outcomes), replay, progress

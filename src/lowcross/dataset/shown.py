@@ -55,6 +55,13 @@ def shown_rows(
     return [_LabelledSource(log, join, outcomes) for log in logs]
 
 
+def listed_item(log: Source) -> str | None:
+    """The column of items, if the log held them in lists."""
+    if isinstance(log, ExpandedSource):
+        return log.lists.item
+    return listed_item(log.inner) if isinstance(log, DerivedSource) else None
+
+
 def holds_lists(records: Chunk, item: str | None) -> bool:
     """Whether a few rows, as Python gave them, have lists of items."""
     column = records.columns.get(item or "")
@@ -123,7 +130,7 @@ def _marks_requests(flat: Chunk | None, settings: Settings) -> bool:
 
 def _one_item_each(table: Chunk, log: Source, settings: Settings) -> Chunk:
     """The outcomes with the log's name for the item, and a row for each item if a row lists several."""
-    item = log.lists.item if isinstance(log, ExpandedSource) else settings.item
+    item = listed_item(log) or settings.item
     if not item or not log.has(item):
         return table
     names = sorted(table.columns, key=lambda name: folded(name) != folded(item))
@@ -187,7 +194,7 @@ def _join(logs: list[Source], rows: Chunk, settings: Settings) -> _Join:
     moments = np.fmin.reduce(seconds, axis=1) if moments is None else moments
     requests = [name for name in keys if is_request_id(name) or name == settings.request]
     names_request = any("session" not in folded(name) for name in requests)  # A session may repeat an item.
-    item = log.lists.item if isinstance(log, ExpandedSource) else settings.item
+    item = listed_item(log) or settings.item
     lacks_item = item and folded(item) not in map(folded, keys)
     if (names_request or lacks_item) and len(np.unique(match_keys(first, list(keys)))) < 0.7 * len(first):
         raise _no_item(rows, list(keys))

@@ -24,6 +24,7 @@ class Provenance:
     parent: str | None = None  # the `identity` of the model that this one went on from
     joins: list[str] = field(default_factory=list)  # the side tables that were given as files
     outcomes: list[str] = field(default_factory=list)  # the files that were given as --outcomes
+    listed_item: str | None = None  # the column of items, if the log held them in lists
     rows: int = 0  # that it and its ancestors have trained on
 
 

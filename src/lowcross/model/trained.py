@@ -40,6 +40,11 @@ class TrainedModel:
     def labels(self) -> Labels:
         return self.scorer.labels
 
+    @property
+    def item(self) -> str | None:
+        """The column of items, if the user named it or the log held lists of them."""
+        return self.settings.item or self.provenance.listed_item
+
     def blending(self, blend: Any) -> "TrainedModel":
         """The same model with another --blend, unless that is None."""
         if blend is None:

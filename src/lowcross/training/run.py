@@ -9,6 +9,7 @@ import numpy as np
 from lowcross.analysis.explain import explain, sample_store
 from lowcross.dataset.item_columns import with_item_columns
 from lowcross.dataset.prepare import Dataset
+from lowcross.dataset.shown import listed_item
 from lowcross.dataset.split import TRAIN
 from lowcross.errors import InputError
 from lowcross.features.position import REFERENCE
@@ -142,6 +143,7 @@ def finished_model(
         job.files.settings.as_json() | (tuned or {}),
         parent=identity(init.report.history) if init else None,
         outcomes=job.files.outcome_paths,
+        listed_item=listed_item(job.files.sources[TRAIN]) or (init.provenance.listed_item if init else None),
         joins=job.files.join_paths or (init.provenance.joins if init else []),
         rows=len(dataset.train) + job.earlier_rows(dataset.labels),
     )
