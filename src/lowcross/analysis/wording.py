@@ -109,6 +109,12 @@ def deciles_table(metrics: Result) -> Table:
     )
 
 
+def live_advice(result: Result) -> list[str]:
+    """The flags that turn on live features, if a plan or a report has them."""
+    flags = result.get("live_flags")
+    return [f"To learn from each user's and item's latest events, add: {flags}"] if flags else []
+
+
 def columns_table(columns: list[Result], most: int) -> Table:
     """What each column is taken for. Past `most` columns, those with one role and reason share a row."""
     groups: dict[Any, list[Result]] = {}

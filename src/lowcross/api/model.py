@@ -22,6 +22,7 @@ from lowcross.model.scorer import Backend
 from lowcross.model.trained import TrainedModel
 from lowcross.network.cpu import CpuBackend
 from lowcross.pipeline import events
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import Progress, showing
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.schema.findings import announce
@@ -30,6 +31,7 @@ from lowcross.schema.settings import Settings
 from lowcross.scoring import predict
 from lowcross.scoring.evaluate import evaluate
 from lowcross.scoring.passes import ScoringPass, prepare_source
+from lowcross.tables.chunk import Chunk
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
 from lowcross.threads import limited
@@ -41,6 +43,15 @@ def check_output(out: AnyPath | None, *sources: Source) -> None:
         folder.check_output(as_path(out))
         for source in sources:
             source.protect(as_path(out))
+
+
+def _few_rows(data: Any, pipeline: Pipeline) -> Chunk | None:
+    """A small table as one chunk, which is quicker to make than a source."""
+    request = [
+        name for name in pipeline.request if pipeline.encoder.comparison and name not in pipeline.columns
+    ]
+    alone = small_chunk(data, pipeline.columns, [*pipeline.joined, *request])
+    return alone or small_chunk(data, [*pipeline.columns, *request], pipeline.joined)
 
 
 class Model:
@@ -145,8 +156,7 @@ class Model:
         """
         model = self._trained.blending(blend)
         with self._working() as progress:
-            pipeline = model.pipeline
-            chunk = None if replay else small_chunk(data, pipeline.columns, pipeline.joined)
+            chunk = None if replay else _few_rows(data, model.pipeline)
             if chunk and not holds_lists(chunk, model.item):
                 return predict.outputs(ScoringPass(model, [chunk], self._live), progress)
             rows = prepare_source(
@@ -221,14 +231,11 @@ class Model:
         with needs_extra("onnx"):
             from lowcross.export import file_inputs
         with self._working() as progress:
-            pipeline = self._trained.pipeline
-            chunks, seen = prepare_source(
-                self._trained, self._live, self._source(data, encoding), replay, progress
+            rows = prepare_source(self._trained, self._live, self._source(data, encoding), replay, progress)
+            scored = ScoringPass(self._trained, *rows).run(progress)
+            return file_inputs(
+                self._trained.pipeline.encoder, ((x.batch.chunk, x.encoded.values) for x in scored)
             )
-            batches = (
-                pipeline.complete(batch, pipeline.encoder.inputs, seen) for batch in pipeline.batches(chunks)
-            )
-            return file_inputs(pipeline.encoder, (batch.chunk for batch in batches))
 
     def evaluate(
         self,

@@ -13,7 +13,7 @@ from lowcross.model.trained import TrainedModel
 from lowcross.progress import Progress
 from lowcross.schema.findings import Finding, finding
 from lowcross.scoring.moments import column_at_one_moment
-from lowcross.scoring.passes import ScoredBatch, columns_to_read, score
+from lowcross.scoring.passes import ScoredBatch, ScoringPass, columns_to_read
 from lowcross.scoring.replayed import Replayed
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
@@ -73,13 +73,15 @@ class ModelBaseline:
         return [finding("unfair-baseline", evidence, "Give it those events with `observe`.")]
 
     def replay(self, source: Source, progress: Progress, negative_rate: float) -> None:
-        """Get ready to score a source."""
+        """Get ready to score a spooled source, whose chunks are the same for both models."""
         self._replayed = Replayed.of(self.model, self.live, source, progress, negative_rate, "the baseline")
+        scoring = ScoringPass(self.model, source.chunks(self.columns), self._replayed.events, self._also)
+        self._scored = scoring.run(Progress())
 
     def scores(self, scored: ScoredBatch, labelled: np.ndarray) -> Arrays:
         """The `baseline` of the labelled rows and, for `at_one_moment`, any `baseline_positions`."""
         model = self.model
-        _, batch, encoded, logits = score(model, scored.raw, self._replayed.events, self._also)
+        batch, encoded, logits = next(self._scored)
         self.given.add(
             row_keys(model.pipeline.encoder, batch.chunk, encoded.numbers, model.labels.read(batch.chunk))
         )

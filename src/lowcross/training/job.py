@@ -36,6 +36,7 @@ from lowcross.training.history import selection_score
 from lowcross.training.loop import Trainer
 from lowcross.training.memory import advising
 from lowcross.training.plan import make_plan
+from lowcross.training.precompile import Compiler
 from lowcross.training.thinning import sampled_like
 
 MEASURED, REFIT = "measured", "refit"  # the folders of the run that validates, and of the run on all rows
@@ -54,6 +55,7 @@ class Job:
     init_live: LiveMemory | None = None
     cache: Path | None = None  # a lasting folder for encoded rows
     resumable: bool = False  # whether to keep checkpoints
+    compiler: Compiler = field(default_factory=Compiler)
 
     def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)  # of each phase
@@ -118,9 +120,9 @@ class Job:
             # This refuses a model that cannot fit in memory, before the rows are encoded.
             make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
 
-        def earlier_scores(chunk: Chunk) -> np.ndarray:
+        def earlier_scores(chunk: Chunk, comparisons: np.ndarray) -> np.ndarray:
             assert init
-            return baseline_scores(init.scorer, chunk, init.scorer.score(chunk))
+            return baseline_scores(init.scorer, chunk, init.scorer.score(chunk, comparisons))
 
         with self.phase("encoding"):
             scores = earlier_scores if self.earlier_rows(fitted.labels) else None
@@ -136,6 +138,7 @@ class Job:
         if saved:  # A newer lowcross, or another machine, might choose otherwise.
             settings = replace(saved, **{name: getattr(settings, name) for name in RESUMABLE_SETTINGS})
         start = grow_weights(init.scorer.weights, init.pipeline.encoder, dataset.encoder) if init else None
+        self.compiler.wait()
         with advising(self.memory):
             warm = bool(self.earlier_rows(dataset.labels))
             trainer = Trainer(dataset, settings, folder, self.progress, self.group, start, epochs, warm)

@@ -8,6 +8,7 @@ import numpy as np
 
 from lowcross.analysis.explain import explain, sample_store
 from lowcross.dataset.item_columns import with_item_columns
+from lowcross.dataset.live_flags import live_flags
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.shown import listed_item
 from lowcross.dataset.split import TRAIN
@@ -77,9 +78,9 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
             raise InputError(
                 f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
             )
-        findings += health.check_learning(scorer, dataset, history, valid)
-        findings += check_too_good(dataset, valid["auc"])
         previous = _measure_earlier_model(job, dataset)
+        findings += health.check_learning(scorer, dataset, history, valid, previous)
+        findings += check_too_good(dataset, valid["auc"])
     report = Report(
         plan,
         valid,
@@ -92,8 +93,9 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
         history.best,
         history.records,
         data=log.description(),
-        split={"time": scorer.settings.time or None, "request": ",".join(dataset.pipeline.request) or None},
+        split={"time": scorer.settings.time or None, "request": ",".join(log.pipeline.request) or None},
         position=_position_curve(scorer),
+        live_flags=None if job.init else live_flags(log),
         previous=previous,
     )
     sample, budget = sample_store(scorer, dataset.valid), min(_REPORT_ROWS, _REPORT_INPUTS // plan.width)
