@@ -76,7 +76,7 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     pipeline, walk = choose_optional_inputs(log, pipeline, walk, rows, compares)
     encoder = pipeline.encoder
     encoded = encoder.encode(rows.chunk)
-    findings += log.keys.findings()
+    findings += log.keys.findings() + (walk.findings() if walk else [])
     labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
         counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, settings.pairs)

@@ -26,6 +26,7 @@ class Provenance:
     outcomes: list[str] = field(default_factory=list)  # the files that were given as --outcomes
     listed_item: str | None = None  # the column of items, if the log held them in lists
     rows: int = 0  # that it and its ancestors have trained on
+    logs: dict[str, int] = field(default_factory=dict)  # of each event log, the last position they learned
 
 
 def identity(history: list[Any]) -> str:
