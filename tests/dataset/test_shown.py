@@ -3,11 +3,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from live_twin import live_features
 from support import LIVE, QUICK_FLAGS, joined_rows, news, quick
 
 import lowcross
 from lowcross import InputError
 from lowcross.dataset import outcome_table
+from lowcross.dataset.click_log import read_log
+from lowcross.dataset.fit import fit_pipeline
+from lowcross.dataset.log_files import open_log
+from lowcross.progress import Progress
+from lowcross.schema.settings import Settings
+from lowcross.tables.source import Source
 
 FLAT = (
     news(150, outcomes=True)[0]
@@ -160,3 +167,34 @@ def test_a_model_reads_lists_as_its_log_held_them_although_no_item_was_named(tmp
     quick(requests, outcomes=CLICKS).save(tmp_path / "model")
     model = lowcross.load(tmp_path / "model")
     np.testing.assert_array_equal(model.predict(requests), model.predict(SHOWN))
+
+
+WAITS = pd.to_timedelta(np.random.default_rng(0).choice([5, 3600, 86400, 30 * 86400], len(FLAT)), "s")
+TIMED = FLAT.assign(clicked_at=FLAT["time"] + WAITS)
+LATE_CLICKS = TIMED.loc[CLICKS.index, [*KEY, "clicked_at"]]
+
+
+@pytest.mark.parametrize("keys", [LIVE, {"time": "time", "item": "item_id"}], ids=["both", "only the item"])
+def test_live_features_know_an_outcome_only_from_its_own_time_and_the_model_keeps_all(keys, monkeypatch):
+    monkeypatch.setattr("lowcross.dataset.live_walk.STALE_SHARE", 1e-12)
+    files = open_log(
+        REQUESTS, None, None, Settings(label="click", drop=("position",), **keys), outcomes=LATE_CLICKS
+    )
+    walk = fit_pipeline(read_log(files, Progress())).walk
+    spec, rows = walk.timeline.spec, np.arange(100, len(FLAT), 37)
+    for row, seen in zip(rows, walk.timeline.readings(rows).statistics, strict=True):
+        known = TIMED.assign(click=TIMED["click"] * (TIMED["clicked_at"] < TIMED["time"][row]))
+        expected = list(live_features(spec, known, FLAT[row : row + 1]).values())
+        np.testing.assert_allclose(seen, np.concatenate(expected), rtol=1e-3, atol=1e-4)
+    later = FLAT[:20].assign(time=FLAT["time"].max() + pd.Timedelta(minutes=2))
+    seen = walk.live.state.read(spec.values(next(Source(later).chunks(spec.needs)))).statistics
+    expected = np.stack(list(live_features(spec, FLAT, later).values()), axis=1)
+    np.testing.assert_allclose(seen, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_replay_does_not_know_the_outcomes_that_are_yet_to_come():
+    model, new = quick(FLAT[:400], position="position", **LIVE), SHOWN[450:]
+    never = LATE_CLICKS[LATE_CLICKS["clicked_at"] < FLAT["time"].max()]
+    scores = model.predict(new, replay=True, outcomes=LATE_CLICKS)
+    np.testing.assert_allclose(scores, model.predict(new, replay=True, outcomes=never), atol=1e-6)
+    assert np.abs(scores - model.predict(new, replay=True, outcomes=CLICKS)).max() > 1e-4

@@ -16,6 +16,7 @@ from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.spec import CLOCK, HISTORY, LiveSpec, uniform
 from lowcross.live.state import LiveState
 from lowcross.live.timeline import Timeline
+from lowcross.pipeline.outcomes import late_outcomes
 from lowcross.progress import logger
 from lowcross.schema.findings import Finding, finding
 from lowcross.tables import times
@@ -86,7 +87,8 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
     ):
         seconds, clicks = values[spec.time], log.labels.clicks(batch.labels)
         counted = spec.counted(values, clicks, spec.negative_rate)
-        timeline.add(values, clicks, counted, _lags(spec, seconds) * batch.trains)
+        late = late_outcomes(batch.chunk, log.labels, batch.labels, seconds + spec.delay)
+        timeline.add(values, clicks, counted, _lags(spec, seconds) * batch.trains, late)
         trained.add(seconds[counted & batch.trains])
         given.add(seconds[counted & ~log.only_measured(batch)])
         if kept is not None:
@@ -98,6 +100,7 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
         LiveState(spec) if start is None else start, log.progress, [trained_until, period[1]]
     )
     state = LiveState(spec, copies[period[1]]) if kept is None else kept
+    timeline.complete(state, period[1])
     before_validation = copies[trained_until] if trained_until < state.newest else None
     return Walk(timeline, LiveMemory(state, before_validation))
 

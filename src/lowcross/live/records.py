@@ -12,6 +12,16 @@ from lowcross.live.spec import LiveSpec, Values
 SHOWING, OUTCOME, READS_SHOWINGS, READS_OUTCOMES = 1, 2, 4, 8
 
 
+class LateOutcomes(NamedTuple):
+    """What happened to some rows only after their delay had passed. Until then it counts as a non-click."""
+
+    first: np.ndarray  # (rows, labels): the clicks of every row, as they are known after the delay
+    # These have an entry for each later outcome.
+    rows: np.ndarray
+    times: np.ndarray
+    clicks: np.ndarray  # of its row, as they are known from then on
+
+
 class Records(NamedTuple):
     """Events and readings. Each array has an entry for every record."""
 

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, Records
+from lowcross.live.identities import UNNUMBERED
+from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, LateOutcomes, Records
 from lowcross.live.spec import LiveSpec, Readings, Values
 from lowcross.live.state import LiveState
 from lowcross.progress import Progress
@@ -24,6 +25,7 @@ from lowcross.threads import prefetched
 RUN_ROWS = 1 << 16
 WINDOW_RECORDS = 1 << 16  # that are walked at a time
 _WINDOW_SAMPLES = 256  # A window spans this many of the sampled moments.
+_MILLISECOND = 0.001
 _IN_MEMORY = 32 << 20  # bytes; a shorter log never reaches the disk
 
 
@@ -99,6 +101,7 @@ class Timeline:
         self.rows = 0
         self._runs: list[_Run] = []
         self._waiting: list[np.ndarray] = []
+        self._late: list[np.ndarray] = []
         self._moments: list[np.ndarray] = []  # a sample, by which the stretches are chosen
         self._records = SpooledTemporaryFile(_IN_MEMORY, dir=str(scratch) if scratch else None)  # noqa: SIM115
         keys, labels = len(spec.keys), len(spec.base_rates)
@@ -111,7 +114,12 @@ class Timeline:
             self._results.append(_Results(READS_SHOWINGS, {"showings": ("f4", shape)}, scratch))
 
     def add(
-        self, values: Values, clicks: np.ndarray, counted: np.ndarray, lags: np.ndarray | float = 0
+        self,
+        values: Values,
+        clicks: np.ndarray,
+        counted: np.ndarray,
+        lags: np.ndarray | float = 0,
+        late: LateOutcomes | None = None,
     ) -> None:
         """Take more rows. Each is a reading and a showing, and those that are `counted` are outcomes too.
 
@@ -124,6 +132,9 @@ class Timeline:
         records["moment"] = events.times
         records["row"] = self.rows + np.arange(len(clicks))
         records["kinds"] = SHOWING | OUTCOME * counted
+        if late:
+            records["clicks"] = late.first
+            self._add_late(records[late.rows], late, counted[late.rows])
         self._waiting.append(records[counted | bool(self.spec.shown_keys)])
         for results in self._results:
             readings, delay = records.copy(), self.spec.delay * (results.reading == READS_OUTCOMES)
@@ -135,6 +146,21 @@ class Timeline:
         self.rows += len(clicks)
         if self.rows - self._written_rows() >= RUN_ROWS:
             self._write_run()
+
+    def _add_late(self, records: np.ndarray, late: LateOutcomes, counted: np.ndarray) -> None:
+        """Each completes its row's event, for the rows that are shown after it has happened."""
+        records["moment"] = late.times - self.spec.delay + _MILLISECOND
+        records["kinds"], records["clicks"] = OUTCOME, late.clicks
+        self._waiting.append(records[counted])
+        self._late.append(records[counted])
+
+    def complete(self, state: LiveState, moment: float) -> None:
+        """Give a copy of the state at this moment the outcomes that were yet to come for its events."""
+        for late in self._late:
+            pending = late[(late["times"] <= moment) & (late["moment"] > moment)]
+            state.observe(
+                Records(*(pending[name] for name in Records._fields)), state.ledger.delivery(UNNUMBERED)
+            )
 
     def _written_rows(self) -> int:
         return self._runs[-1].first_row + self._runs[-1].rows if self._runs else 0
@@ -197,7 +223,9 @@ class Timeline:
                     copies[window] = state.arrays()
                 else:
                     records = Records(*(window.records[name] for name in Records._fields))
-                    yield window, state.walk(records, window.order, delivery)
+                    # A late outcome is no further row of its name, but completes the one that came before.
+                    numbers = np.where(records.kinds == OUTCOME, UNNUMBERED, delivery.number)
+                    yield window, state.walk(records, window.order, delivery._replace(number=numbers))
 
         for window, seen in prefetched(walked()):  # Reading, walking and writing run side by side.
             for results in self._results:

@@ -12,10 +12,11 @@ from lowcross.features.label import Labels, is_labelled
 from lowcross.features.sampling import kept_share
 from lowcross.live.coverage import Extent
 from lowcross.live.memory import LiveMemory
-from lowcross.live.records import Records
+from lowcross.live.records import LateOutcomes, Records
 from lowcross.live.spec import Values
 from lowcross.live.state import LiveState
 from lowcross.live.timeline import Timeline
+from lowcross.pipeline.outcomes import late_outcomes
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.resends import Timing, find_resends
 from lowcross.pipeline.tally import Tally
@@ -66,16 +67,18 @@ def replay(
 
     resends = find_resends(pipeline, labels, source, event_timing(pipeline))
 
-    def read() -> Iterator[tuple[Values, np.ndarray, np.ndarray]]:
+    def read() -> Iterator[tuple[Values, np.ndarray, np.ndarray, LateOutcomes | None]]:
         for batch in progress.track("Reading events", pipeline.read(source, names)):
             values = spec.event_values(batch.chunk)
             # A copy is no event, and sees what its original saw.
             copies, values[spec.time] = resends.restore(batch.places, values[spec.time])
-            yield values, labels.clicks(labels.read(batch.chunk)), copies
+            outcomes = labels.read(batch.chunk)
+            late = late_outcomes(batch.chunk, labels, outcomes, values[spec.time] + spec.delay)
+            yield values, labels.clicks(outcomes), copies, late
 
     timeline, extent = Timeline(spec), Extent()
-    for values, clicks, copies in prefetched(read()):
-        timeline.add(values, clicks, spec.counted(values, clicks, negative_rate) & ~copies)
+    for values, clicks, copies, late in prefetched(read()):
+        timeline.add(values, clicks, spec.counted(values, clicks, negative_rate) & ~copies, late=late)
         extent.add(values[spec.time])
     start = memory.state_before(extent.sample)
     timeline.walk(LiveState(spec) if start is None else start, progress)

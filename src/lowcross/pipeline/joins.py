@@ -128,13 +128,14 @@ def _side_table(
     repeats, versions = Repeats(content, text_keys(ids)), None
     changing = repeats.differing(names)
     dating = [name for name in names if names_validity(name) and len(table[name].unique()) > 1]
+    dating = [name for name in dating if not (stored and name in stored.columns)]  # A feature stays one.
     clock = find_time() if changing or dating else None
     start = find_start(content, [*changing, *(dating if clock else [])], settings, clock)
     dropped = [name for name in names if any(fnmatchcase(name, pattern) for pattern in settings.drop)]
     read = (
         [name for name in names if name in stored.columns]
         if stored
-        else [n for n in names if n not in dropped]
+        else [name for name in names if name not in dropped]
     )
     if start and (start in dating or set(changing).intersection(read) - {start}):
         if not clock:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lowcross.features.index import id_keys
+from lowcross.features.label import Labels
+from lowcross.live.records import LateOutcomes
 from lowcross.tables.chunk import Chunk
 
 # The column of a joined log that tells, for each label, when it happened. It is NaN where that is unknown.
@@ -62,9 +64,15 @@ class Outcomes(NamedTuple):
         return np.where(matches, self.values[places], 0), np.where(matches, self.seconds[places], np.nan)
 
 
-def outcome_times(chunk: Chunk) -> np.ndarray | None:
-    """(rows, labels), if the rows were joined to outcomes that have times."""
+def late_outcomes(chunk: Chunk, labels: Labels, values: np.ndarray, due: np.ndarray) -> LateOutcomes | None:
+    """The outcomes that came after their rows' labels were `due`, if the rows were joined to outcomes."""
     if OUTCOME_TIMES not in chunk.columns:
         return None
-    column = chunk[OUTCOME_TIMES]
-    return np.asarray(column.flatten()).reshape(len(chunk), column.type.list_size)
+    happened = np.asarray(chunk[OUTCOME_TIMES].flatten()).reshape(len(chunk), len(labels))
+    rows, late_labels = np.nonzero(happened > due[:, None])
+    if not len(rows):
+        return None
+    seconds = happened[rows, late_labels]
+    first = labels.clicks(np.where(happened > due[:, None], 0, values))
+    later = labels.clicks(np.where(happened[rows] > seconds[:, None], 0, values[rows]))
+    return LateOutcomes(first, rows, seconds, later)
