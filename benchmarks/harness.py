@@ -11,11 +11,13 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import torch
 
 LOWCROSS = [sys.executable, "-m", "lowcross"]
+TOKEN = "benchmark"  # of the servers that `served` starts
 
 
 def arguments(description, **defaults):
@@ -131,13 +133,28 @@ def lowcross(*words, **environment):
 @contextmanager
 def served(*words):
     """Run `lowcross serve` on a free port. Yields the process and the port."""
-    command = [*LOWCROSS, "serve", *map(str, words), "--port", "0"]
+    command = [*LOWCROSS, "serve", *map(str, words), "--port", "0", "--token", TOKEN]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             found = next(filter(None, (re.search(r"127\.0\.0\.1:(\d+) ", line) for line in server.stderr)))
             yield server, int(found[1])
         finally:
             server.terminate()
+
+
+class Client(HTTPConnection):
+    """One connection to such a server."""
+
+    def __init__(self, port):
+        super().__init__("127.0.0.1", port, timeout=60)
+
+    def call(self, route, content=None):
+        """The answer to a call that must succeed. The content may be JSON already."""
+        body = content if isinstance(content, bytes | None) else json.dumps(content, default=str)
+        self.request("GET" if body is None else "POST", route, body, {"Authorization": f"Bearer {TOKEN}"})
+        response = self.getresponse()
+        assert response.status == 200, response.read()
+        return json.load(response)
 
 
 def timed_logs(folder, only=("",)):

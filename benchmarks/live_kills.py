@@ -4,7 +4,6 @@ Four senders repeat each batch, with its id, until it is acknowledged. Afterward
 rebuilt from its log and compared with what was sent. Given `redis-server`, it then times two replicas.
 """
 
-import json
 import random
 import shutil
 import socket
@@ -12,10 +11,10 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPException
 from types import SimpleNamespace
 
-from harness import arguments, in_scratch, served, spread
+from harness import Client, arguments, in_scratch, served, spread
 
 import lowcross
 from lowcross import synthetic
@@ -25,11 +24,7 @@ ROWS = 200  # in a batch
 
 
 def post(port, route, content):
-    connection = HTTPConnection("127.0.0.1", port, timeout=20)
-    connection.request("POST", route, json.dumps(content))
-    response = connection.getresponse()
-    assert response.status == 200, response.read()
-    return json.load(response)
+    return Client(port).call(route, content)
 
 
 def batch(name):
@@ -62,8 +57,8 @@ def kills(place, count):
                     continue
                 shared.running = False
                 names, duplicates = zip(*(sender.result() for sender in senders), strict=True)
-    rows = [{"time": None, "user_id": name, "item_id": 1} for own in names for name in own]
-    model = lowcross.Model(Watcher(place).current.scorer)
+    rows = [{"time": None, "user_id": name, "item_id": 1} for sent in names for name in sent]
+    model = lowcross.Model(*Watcher(place).current[:2])
     counts = model.onnx_inputs(rows)["live(user_id)"][:, model._live.spec.statistics.index("count_ever")]
     print(
         f"{count} kills, {len(rows) * ROWS:,} events acknowledged, {sum(duplicates)} batches sent twice."
@@ -74,7 +69,8 @@ def kills(place, count):
 def replicas(place):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--dir", place.parent]
+    command += ["--appendonly", "yes", "--appendfsync", "always"]
     words, waits = (place, "--events", f"redis://127.0.0.1:{port}"), []
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as redis:
         try:

@@ -25,7 +25,7 @@ from lowcross.serving.answers import Served
 from lowcross.serving.intake import Events, Intake, events_of
 
 SNAPSHOT_ROWS = 100_000  # A snapshot is due after this many rows.
-_ENTRY_ROWS = 3  # Replaying an entry takes as long as this many more rows do.
+ENTRY_ROWS = 3  # Replaying an entry takes as long as this many more rows do.
 
 
 class Snapshot(NamedTuple):
@@ -125,7 +125,7 @@ class Follower:
             intakes = [(at, ready.get(at) or self._decoded(content, log)) for at, content in stored]
             for (kind, always_counts), group in groupby(intakes, self._treatment):
                 self._apply(kind, [intake for _, intake in group], always_counts)
-            self.unsaved_rows += sum(len(intake.entry.rows) + _ENTRY_ROWS for _, intake in intakes)
+            self.unsaved_rows += sum(len(intake.entry.rows) + ENTRY_ROWS for _, intake in intakes)
             self.position = self._last_read = stored[-1][0]
 
     def _decoded(self, content: bytes, log: EventLog) -> Intake:
