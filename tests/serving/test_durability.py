@@ -76,7 +76,7 @@ def test_a_damaged_byte_costs_one_batch_or_a_replay_and_never_the_server(place):
     damaged = started_with(before, before.index(b"first"))
     assert "1 damaged" in damaged.health()["event_log"]
     assert_scores(damaged, scores_after(place, LATER[500:]))
-    assert_scores(started_with(after, after.index(b"counts.npy")), scores_after(place, LATER))
+    assert_scores(started_with(after, after.index(b'"counts"')), scores_after(place, LATER))
     for offset in (0, 100, 4096, 4104, 8192, 3 * 4096, before.index(b"batches")):
         damaged = started_with(before, offset)
         is_whole = np.allclose(damaged.scores(), server.scores(), atol=1e-5)

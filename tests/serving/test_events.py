@@ -102,6 +102,7 @@ def soon(**ahead):
         ({"time": soon(hours=14)}, "lies in the future"),
         ({"time": (LATER["time"][0] + pd.Timedelta(days=100)).isoformat()}, "far after all other events"),
         ({"time": "soon"}, "is not a time"),
+        ({"words": "many"}, "column 'words'"),
         ({"item_id": [1, 2]}, "column 'item_id'"),
         ({"request": "r-" + 24 * "0"}, "has no request"),
     ],

@@ -1,12 +1,17 @@
 """Keeps snapshots among a log's notes. Each lies in small pieces, so that no write is large or slow."""
 
 import json
+import math
 import secrets
 import time
 import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+
+from lowcross.arrays import Arrays
 from lowcross.eventlog.store import EventLog, Unavailable
 from lowcross.progress import logger
 
@@ -14,6 +19,8 @@ PIECE_BYTES = 1 << 20
 KEPT_SNAPSHOTS = 5
 _WRITING_SECONDS = 3600  # After this long, pieces without a head were left by a server that was killed.
 _HEAD, _PIECE = "snapshot:", "piece:"
+
+Part = bytes | memoryview
 
 
 class _Head(NamedTuple):
@@ -36,31 +43,26 @@ def saved_position(log: EventLog, name: str) -> int:
     return head.position if (head := _head(log, _HEAD + name)) else 0
 
 
-def load(log: EventLog, name: str, file: IO[bytes]) -> int | None:
-    """Write a snapshot's content to a file, and return its position, if there is a whole one."""
+def load(log: EventLog, name: str) -> tuple[int, bytearray] | None:
+    """A snapshot's position and its content, if there is a whole one."""
     tried = None
     while (head := _head(log, _HEAD + name)) and head != tried:  # A replica may replace it meanwhile.
-        tried, checksum = head, 0
-        file.seek(0)
+        tried, content = head, bytearray()
         for number in range(head.pieces):
-            file.write(piece := log.note(f"{head.prefix}{number}") or b"")
-            checksum = zlib.crc32(piece, checksum)
-        if checksum == head.checksum:
-            file.truncate()
-            file.seek(0)
-            return head.position
+            content += log.note(f"{head.prefix}{number}") or b""
+        if zlib.crc32(content) == head.checksum:
+            return head.position, content
     if head:
         logger.warning(f"a snapshot in {log.place} is damaged, so the stored events are replayed instead.")
     return None
 
 
-def save(log: EventLog, name: str, position: int, file: IO[bytes]) -> None:
-    """Store a file's content, unless a replica has stored a later snapshot."""
+def save(log: EventLog, name: str, position: int, content: Iterable[Part]) -> None:
+    """Store some content, unless a replica has stored a later snapshot."""
     prefix, pieces, checksum = f"{_PIECE}{time.time():.0f}:{secrets.token_hex(4)}:", 0, 0
-    file.seek(0)
     spent = [prefix]
     try:
-        while piece := file.read(PIECE_BYTES):
+        for piece in _pieces(content):
             log.write_note(f"{prefix}{pieces}", piece)
             pieces, checksum = pieces + 1, zlib.crc32(piece, checksum)
         former = _head(log, _HEAD + name)
@@ -70,6 +72,35 @@ def save(log: EventLog, name: str, position: int, file: IO[bytes]) -> None:
     finally:
         with suppress(Unavailable):
             _tidy(log, tuple(spent))
+
+
+def _pieces(content: Iterable[Part]) -> Iterator[bytes]:
+    """No step copies more than a piece, since no request is scored meanwhile."""
+    piece = bytearray()
+    for part in content:
+        for start in range(0, len(part), PIECE_BYTES):
+            piece += part[start : start + PIECE_BYTES]
+            if len(piece) >= PIECE_BYTES:
+                yield bytes(piece)
+                piece.clear()
+    yield bytes(piece)
+
+
+def packed(arrays: Arrays) -> Iterator[Part]:
+    """A line that describes the arrays, and then their bytes. Each part is padded to a multiple of 8."""
+    line = json.dumps([(name, array.dtype.str, array.shape) for name, array in arrays.items()]).encode()
+    yield line + b" " * (-(len(line) + 1) % 8) + b"\n"
+    for array in arrays.values():
+        yield from (array.ravel().view(np.uint8).data, bytes(-array.nbytes % 8))
+
+
+def unpacked(content: bytearray) -> Arrays:
+    """The arrays that were `packed`."""
+    arrays, offset = {}, content.index(b"\n") + 1
+    for name, kind, shape in json.loads(content[:offset]):
+        arrays[name] = array = np.frombuffer(content, kind, math.prod(shape), offset).reshape(shape)
+        offset += array.nbytes + -array.nbytes % 8
+    return arrays
 
 
 def _tidy(log: EventLog, spent: tuple[str, ...]) -> None:

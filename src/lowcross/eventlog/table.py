@@ -5,13 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lowcross.eventlog import snapshots, upserts
+from lowcross.eventlog import upserts
 from lowcross.eventlog.entries import SHOWN, TABLE, Damaged, Entry, Record, spelled
 from lowcross.eventlog.store import EventLog
 from lowcross.eventlog.upserts import Upsert, Upserts
@@ -44,9 +43,8 @@ class EventTable:
         self._kept: dict[int, np.ndarray] = {}  # for each position, its rows that are an event's first
         self._outcomes: dict[int, Record] = {}  # that came later, by the event's row
         self._upserts, identities, has_ended = Upserts(), Identities(), False
-        if snapshots.load(self.log, upserts.SNAPSHOT, file := BytesIO()) is not None:
-            self._upserts.add(upserts.read(file))
-        sent_after = snapshots.saved_position(self.log, upserts.SNAPSHOT)
+        sent_after, rows = upserts.restored(self.log)
+        self._upserts.add(rows)
         for position, entry in self._entries(min(self.after, sent_after), warn=True):
             if entry.kind == TABLE:
                 self._upserts.add(upserts.of_entry(entry))

@@ -1,15 +1,17 @@
 """The rows that `/items` and `/users` have sent. The latest of each key is kept, however old it is."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lowcross.errors import InputError
+from lowcross.eventlog import snapshots
 from lowcross.eventlog.entries import Entry, Record, spelled
+from lowcross.eventlog.store import EventLog
 from lowcross.pipeline.joins import check_cells
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.side_tables import SideTable
@@ -50,15 +52,15 @@ def of_entry(entry: Entry) -> list[Upsert]:
     return [Upsert(entry.key, entry.received, row) for row in entry.rows]
 
 
-def write(upserts: Sequence[Upsert], file: IO[bytes]) -> None:
-    """Write a snapshot."""
-    for upsert in upserts:
-        file.write(json.dumps(upsert).encode() + b"\n")
+def packed(upserts: Sequence[Upsert]) -> Iterator[bytes]:
+    """The content of a snapshot."""
+    return (json.dumps(upsert).encode() + b"\n" for upsert in upserts)
 
 
-def read(file: IO[bytes]) -> list[Upsert]:
-    """Read a snapshot."""
-    return [Upsert(*json.loads(line)) for line in file]
+def restored(log: EventLog) -> tuple[int, list[Upsert]]:
+    """The position and the rows of a log's snapshot."""
+    position, content = snapshots.load(log, SNAPSHOT) or (0, bytearray())
+    return position, [Upsert(*json.loads(line)) for line in content.splitlines()]
 
 
 def upserted(pipeline: Pipeline, table: SideTable, rows: Chunk, now: float) -> Pipeline:

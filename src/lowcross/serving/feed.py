@@ -7,9 +7,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import BytesIO
 from time import monotonic
 from typing import Any
+
+import numpy as np
 
 from lowcross.errors import InputError, Refusal
 from lowcross.eventlog import snapshots, store
@@ -19,6 +20,7 @@ from lowcross.serving import follower as following
 from lowcross.serving.answers import Answer, Shown, parse
 from lowcross.serving.follower import Follower
 from lowcross.serving.intake import Intake, take_events, take_request, take_table_rows
+from lowcross.serving.recording import new_request_id
 from lowcross.serving.records import missing_columns
 
 SNAPSHOT_SECONDS = 3600  # A snapshot is due this long after the last one, if anything has come.
@@ -34,9 +36,7 @@ class Feed:
         self.log, self.follower = log, follower
         self._lock = threading.Lock()  # around every use of the follower that is more than a look at it
         self._problems: dict[str, str] = {}  # by what was being done
-        self._unsure: dict[
-            bytes, str
-        ] = {}  # the keys of batches without an id that got a 503, by their digests
+        self._unsure: dict[bytes, str] = {}  # the key of each body that got a 503, by its digest
         self._saved_at, self._rest_until, self._failures = monotonic(), 0.0, 0
         self._is_full = False
 
@@ -117,9 +117,8 @@ class Feed:
             follower = self.follower
             unsaved, snapshot = follower.unsaved_rows, follower.snapshot()
         if snapshot and not follower.loss(self.log):
-            for name, write in snapshot.writers.items():
-                write(file := BytesIO())
-                snapshots.save(self.log, name, snapshot.position, file)
+            for name, content in snapshot.contents.items():
+                snapshots.save(self.log, name, snapshot.position, content)
             with self._lock:
                 follower.unsaved_rows -= unsaved
 
@@ -127,9 +126,8 @@ class Feed:
         """Drop the old entries that a snapshot holds. A full log also gives up the older half of its time."""
         before = time.time() - store.KEPT_SECONDS
         if self._is_full and (oldest := self.log.read(0)):
-            before = max(
-                before, (store.time_of(oldest[0][0]) + store.time_of(self.follower.position)) / 2 + 1e-3
-            )
+            middle = (store.time_of(oldest[0][0]) + store.time_of(self.follower.position)) / 2
+            before = max(before, middle + 1e-3)
             logger.warning(
                 f"{self.log.place} is full, so its oldest events are trimmed. Give it more memory."
             )
@@ -149,23 +147,21 @@ class Feed:
         """Answer `/events` with how many `rows` were taken, and whether the id is a `duplicate`."""
         content, follower, digest = parse(body, "rows"), self.follower, hashlib.sha256(body).digest()
         key = _batch_key(content.get("id")) or self._unsure.get(digest) or secrets.token_hex(12)
-        served = follower.served
+        model, live = follower.served.model, follower.served.live
+        floor = live.state.ledger.floor if live else -np.inf
         with _refusing("Send the batch again."):
-            intake = take_events(content["rows"], served, self.log, time.time())
+            intake = take_events(content["rows"], follower.served, self.log, time.time())
             self._unsure[digest] = key  # Without an answer, nobody knows whether it was stored.
             if len(self._unsure) > _MOST_UNSURE:
                 del self._unsure[next(iter(self._unsure))]
-            too_old = (
-                int((intake.entry.events()[1] <= served.live.state.ledger.floor).sum()) if served.live else 0
-            )
             is_new = self._store(key, intake, follower)
             self._unsure.pop(digest, None)
         answer: dict[str, Any] = {"rows": len(content["rows"]) * is_new, "duplicate": not is_new}
-        notes = {
-            "missing": served.live and missing_columns(intake.entry.rows, served.model),
-            "too_old": too_old,
-        }
-        return Answer(answer | {name: note for name, note in notes.items() if note}, answer["rows"])
+        if live and (missing := missing_columns(intake.entry.rows, model)):
+            answer["missing"] = missing
+        if too_old := int((intake.entry.events()[1] <= floor).sum()):
+            answer["too_old"] = too_old
+        return Answer(answer, answer["rows"])
 
     def post_table_rows(self, role: str, body: bytes) -> Answer:
         """Answer `/items` or `/users`. The `role` is "item" or "user"."""
@@ -176,12 +172,12 @@ class Feed:
 
     def record(self, shown: Shown) -> str:
         """Store what a request shows, and return its id."""
-        request, intake = take_request(shown)
-        follower = self.follower
+        request, follower = new_request_id(), self.follower
+        intake = take_request(shown, request)
+        if follower.served.id != shown.served.id:  # The model was swapped since it ranked.
+            intake = Intake(intake.entry)
         with _refusing('Send the request again, or without "record".'):
-            self._store(
-                request, intake if follower.served.id == shown.served.id else Intake(intake.entry), follower
-            )
+            self._store(request, intake, follower)
         return request
 
 

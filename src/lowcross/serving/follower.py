@@ -2,17 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
-from io import BytesIO
 from itertools import groupby
-from typing import IO, Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from lowcross import migrations
-from lowcross.arrays import Arrays
 from lowcross.errors import InputError
 from lowcross.eventlog import snapshots, upserts
 from lowcross.eventlog.entries import TABLE, Damaged, Entry
@@ -25,14 +22,14 @@ from lowcross.serving.answers import Served
 from lowcross.serving.intake import Events, Intake, events_of
 
 SNAPSHOT_ROWS = 100_000  # A snapshot is due after this many rows.
-ENTRY_ROWS = 3  # Replaying an entry takes as long as this many more rows do.
+ENTRY_ROWS = 10  # Replaying an entry takes as long as this many more rows do.
 
 
 class Snapshot(NamedTuple):
     """A copy of what a follower holds, which can be stored while the follower goes on."""
 
     position: int
-    writers: dict[str, Callable[[IO[bytes]], None]]  # by the name that each is stored under
+    contents: dict[str, Iterator[snapshots.Part]]  # by the name that each is stored under
 
 
 class Follower:
@@ -72,18 +69,14 @@ class Follower:
             self.unsaved_rows = SNAPSHOT_ROWS  # The log alone could not rebuild this.
 
     def _restore(self, log: EventLog) -> None:
-        identity, live = log.identity(), self.served.live
-        position = snapshots.load(log, upserts.SNAPSHOT, file := BytesIO())
-        rows = [] if position is None else upserts.read(file)
-        if live:
-            position = snapshots.load(log, self.definition, file := BytesIO())
-            if position is None:
-                position = self._restore_former(log)
-            else:
-                with np.load(file, allow_pickle=False) as arrays:
-                    self._join(LiveState(live.spec, dict(arrays)))
+        identity, (position, rows) = log.identity(), upserts.restored(log)
+        if (live := self.served.live) and (snapshot := snapshots.load(log, self.definition)):
+            position = snapshot[0]
+            self._join(LiveState(live.spec, snapshots.unpacked(snapshot[1])))
+        elif live:
+            position = self._restore_former(log)
         self._upsert(rows)
-        self.position, self._identity = position or 0, identity
+        self.position, self._identity = position, identity
 
     def _restore_former(self, log: EventLog) -> int:
         for model, spec in self._stored_specs.items():
@@ -172,17 +165,12 @@ class Follower:
         """From this, a restart or a new replica goes on."""
         if self._identity is None:
             return None
-        writers: dict[str, Callable[[IO[bytes]], None]] = {
-            upserts.SNAPSHOT: partial(upserts.write, self._upserts.all())
+        contents: dict[str, Iterator[snapshots.Part]] = {
+            upserts.SNAPSHOT: upserts.packed(self._upserts.all())
         }
         if self.served.live:
-            writers[self.definition] = partial(_write_arrays, self.served.live.state.arrays())
-        return Snapshot(self.position, writers)
-
-
-def _write_arrays(arrays: Arrays, file: IO[bytes]) -> None:
-    """NumPy writes piece by piece, so that requests are scored meanwhile."""
-    np.savez(file, **cast(Any, arrays))
+            contents[self.definition] = snapshots.packed(self.served.live.state.arrays())
+        return Snapshot(self.position, contents)
 
 
 def _definition(served: Served) -> str:

@@ -13,6 +13,7 @@ from lowcross.eventlog.entries import Record
 from lowcross.features.kinds.time import TimeFeature
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
+from lowcross.pipeline.joins import check_cells
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.tables.chunk import Chunk, folded, join_arrays
 from lowcross.tables.records import RecordChunk
@@ -118,8 +119,13 @@ def shown_rows(context: Record, candidates: list[Record], model: TrainedModel, n
 def named_rows(records: list[Any], model: TrainedModel) -> list[Record]:
     """Rows to store, under the model's column names. They keep their other columns, for later models."""
     pipeline = model.pipeline
-    names = [*pipeline.needs, *model.labels.columns, *pipeline.request, *pipeline.event]
-    rows, known = _with_model_names(records, _columns(model, names), "rows"), set(map(folded, names))
+    names = {*pipeline.needs, *model.labels.columns, *pipeline.request, *pipeline.event}
+    names.update(pipeline.sources_of([*pipeline.live.needs, pipeline.live.event]) if pipeline.live else ())
+    known = set(map(folded, names))
+    are_objects = set(map(type, records)) <= {dict}
+    if are_objects and known.isdisjoint(map(folded, set[str]().union(*records) - names)):
+        return list(records)
+    rows = _with_model_names(records, _columns(model, names), "rows")
     return [
         row if row is record else {key: record[key] for key in record if folded(key) not in known} | row
         for record, row in zip(records, rows, strict=True)
@@ -131,14 +137,22 @@ def chunk_of(records: list[Record], names: Iterable[str]) -> Chunk:
     return _chunk(records, dict.fromkeys(names, False), "rows")
 
 
+def check_features(records: list[Record], model: TrainedModel) -> None:
+    """Refuse `named_rows` unless the model can read those of its columns that they have."""
+    spec = model.pipeline.live
+    names = [
+        name for name in model.pipeline.needs if not spec or name not in (spec.time, spec.user, spec.item)
+    ]
+    check_cells(model.pipeline, _chunk(records, _sent(_columns(model, names), records, ()), "rows"))
+
+
 def read_events(records: list[Record], model: TrainedModel) -> Chunk:
-    """Events, joined. Of the columns that live features read, each must have the user and the item."""
+    """`named_rows`, joined. Of the columns that live features read, each must have the user and the item."""
     pipeline, spec = model.pipeline, model.pipeline.live
     assert spec
     columns = _columns(model, [*pipeline.sources_of(spec.needs), *model.labels.columns, spec.event])
-    named = _with_model_names(records, columns, "rows")
-    _require(named, set(filter(None, [spec.user, spec.item])) - set(pipeline.joined), columns, "rows")
-    raw = _chunk(named, _sent(columns, named, columns.keys() - {*pipeline.joined, spec.event}), "rows")
+    _require(records, set(filter(None, [spec.user, spec.item])) - set(pipeline.joined), columns, "rows")
+    raw = _chunk(records, _sent(columns, records, columns.keys() - {*pipeline.joined, spec.event}), "rows")
     return pipeline.complete(Batch.of(raw), columns).chunk
 
 
