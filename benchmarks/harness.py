@@ -159,11 +159,12 @@ class Client(HTTPConnection):
 
 def timed_logs(folder, only=("",)):
     """Each log that is split by time: its name, its three files, its label and joins, and its live keys."""
-    sides = {"kuairand": ("users", "videos"), "ml100k": ("users", "items")}
+    sides = {"kuairand": ("users", "videos"), "ml100k": ("users", "items"), "mind": ("users", "items")}
     for name, options, item in (
         ("ebnerd", {"label": "click", "group": "impression_id"}, "article_id"),
         ("kuairand", {"label": "is_click", "drop": "long_view,is_like,watch_seconds"}, "video_id"),
         ("ml100k", {"label": "liked", "drop": "rating"}, "item_id"),
+        ("mind", {"label": "click", "group": "impression_id"}, "item_id"),
     ):
         if name in only or not any(only):
             files = [folder / name / f"{part}.parquet" for part in ("train", "valid", "test")]

@@ -1,7 +1,7 @@
 """What live features add on logs that are split by time, and what is left when the events stop.
 
-SETS holds the folders ebnerd, kuairand and ml100k. To cut the events off, the test rows of each day are
-scored by a model that has seen no event of that day.
+SETS holds the folders ebnerd, kuairand, ml100k and mind. To cut the events off, the test rows of each day
+are scored by a model that has seen no event of that day.
 """
 
 import logging
