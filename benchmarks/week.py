@@ -103,7 +103,7 @@ def gate_and_swap(model, candidate, log, port):
 
 
 def main(folder):
-    options = arguments(__doc__, requests=600, seed=0)
+    options = arguments(__doc__, requests=400, seed=0)
     world, model, candidate = World(options.seed), folder / "model", folder / "candidate"
     first_model(world, folder, options.requests)
     never, log = shutil.copytree(model, folder / "never"), folder / "model.events.sqlite"
