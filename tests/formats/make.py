@@ -8,9 +8,8 @@ import json
 import re
 import shutil
 import signal
-import sqlite3
 import time
-from contextlib import chdir, closing
+from contextlib import chdir
 from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +18,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from formats.servers import post, redis_commands, redis_server, served_outputs, serving
+from formats.servers import ZONE, post, redis_commands, redis_server, served_outputs, serving
 from pyarrow import parquet
 from support import LIVE, clicks, news, records, rich_clicks
 
@@ -84,14 +83,6 @@ def write_model(log, out, scores, **options):
     write_json(scores, train(log, out, **SMALL | options).predict(log).round(7).tolist())
 
 
-def close_sqlite(path):
-    """Move what the write-ahead log holds into the one file."""
-    with closing(sqlite3.connect(path)) as log:
-        log.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    for extra in Path().glob(f"{path}-*"):
-        extra.unlink()
-
-
 def small_feed(requests):
     """A news feed with few users and items, so that its live state is small."""
     events, (users, items) = news(requests, outcomes=True)
@@ -110,7 +101,6 @@ def write_ranker():
     with serving(Path("model")) as client:
         post(client, "/events", {"id": "first", "rows": records(events[350:390])})
         served = served_outputs(client, ids)
-    close_sqlite("model.events.sqlite")
     write_json(
         "outputs.json", {"replayed": outputs(model, "later.csv", replay=True), "ids": ids, "served": served}
     )
@@ -119,10 +109,13 @@ def write_ranker():
 def send_around_a_snapshot(client, batches):
     """The first batch ends up only in the snapshot, the second in the log too, and the rest only there."""
     post(client, "/events", batches[0])
-    time.sleep(3)
+    time.sleep(8)
     post(client, "/events", batches[1])
-    with patch("lowcross.serving.feed.SNAPSHOT_ROWS", 1), patch("lowcross.deploy.event_log.KEPT_SECONDS", 2):
-        time.sleep(1)
+    with (
+        patch("lowcross.serving.follower.SNAPSHOT_ROWS", 1),
+        patch("lowcross.eventlog.store.KEPT_SECONDS", 6),
+    ):
+        time.sleep(3)
     for batch in batches[2:]:
         post(client, "/events", batch)
 
@@ -134,7 +127,7 @@ def write_snapshots():
     now = pd.Timestamp.now("UTC").tz_localize(None).floor("s") + pd.Timedelta(hours=8)
     events = events.assign(time=now + (events["time"] - events["time"].max()))[[*LIVE.values(), "click"]]
     write_tables(items=items, log=events[:300], later=events[300:])
-    options = {"history": 3, "attend": "recent_items=item_id", "identity_start": False}
+    options = {"history": 3, "attend": "recent_items=item_id", "identity_start": False, "timezone": ZONE}
     model = train("log.csv", join="items.csv", **SENSITIVE | LIVE | options)
     batches = {
         "dropped": events[300:325],
@@ -148,7 +141,6 @@ def write_snapshots():
     with serving(Path("model")) as client:
         send_around_a_snapshot(client, batches)
         expected["served"] = served_outputs(client, ids)
-    close_sqlite("model.events.sqlite")
     with redis_server() as url, serving(Path("model"), url) as client:
         send_around_a_snapshot(client, batches)
         expected["served_from_redis"] = served_outputs(client, ids)

@@ -149,17 +149,17 @@ def event_log(path):
 
 
 @every_event_log
-def test_a_server_goes_on_from_an_event_log_and_adds_to_it(stored):
-    folder = stored.with_name("model")
+def test_a_server_goes_on_from_an_event_log_and_adds_to_it(sample, stored):
+    folder, zone = stored.with_name("model"), ZONE if sample.startswith("2/") else None  # It stored none.
     with event_log(stored) as (events, rows, expected):
         batch = {"id": "new", "rows": [row | {"click": 1} for row in rows]}
-        with serving(folder, events, ZONE) as client:
+        with serving(folder, events, zone) as client:
             assert_close(served_outputs(client, rows), expected)
             assert post(client, "/events", batch | {"id": "first"})["duplicate"]
             assert_close(served_outputs(client, rows), expected)
             assert post(client, "/events", batch)["rows"] == len(rows)
             moved = served_outputs(client, rows)
-        with serving(folder, events, ZONE) as restarted:
+        with serving(folder, events, zone) as restarted:
             assert_close(served_outputs(restarted, rows), moved)
     assert np.abs(np.subtract(moved["probability"], expected["probability"])).max() > 1e-4
 

@@ -120,6 +120,19 @@ def test_clients_that_stall_or_drip_are_timed_out(running, held, monkeypatch):
     assert eventually(lambda: (held.count, held.size, len(running.connections)) == (0, 0, 0))
 
 
+def test_an_idle_connection_outlasts_a_load_balancers_but_its_next_request_may_not_stall(
+    running, monkeypatch
+):
+    monkeypatch.setattr(connections, "CLIENT_SECONDS", 0.5)
+    assert running.server.config.timeout_keep_alive > 60
+    assert status(client := running.post()) == 200
+    assert not select.select([client], [], [], 1.2)[0]
+    client.sendall(head(len(BODY)) + BODY)
+    assert status(client) == 200
+    client.sendall(head(9)[:20])
+    assert is_cut(client)
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_client_that_never_reads_its_answers_is_cut_off(running, count, monkeypatch):
     monkeypatch.setattr(connections, "CLIENT_SECONDS", 0.5)

@@ -98,10 +98,12 @@ def test_a_purchase_implies_its_click_and_positions_count_as_in_training(tmp_pat
 def test_each_training_learns_just_the_rows_that_are_new_to_it(place, run, monkeypatch):
     server, log = Server(place), "model.events.sqlite"
     server.send(news()[0][3000:3200])  # The first model learned these from its file.
+    server.post("/items", rows=[{"item_id": 9999, "topic": "sport", "words": 123}])
     play(server, REQUESTS[:60])
     first = run("train", log, "--init", "model", "--out", "first", "--epochs", 1, "--json")
     rows = lowcross.load(place)._trained.provenance.rows
     assert lowcross.load("first")._trained.provenance.rows == rows + 300 and "no place for" not in first.err
+    assert lowcross.load("first").onnx_inputs(LATER[:1].assign(item_id=9999))["words"].tolist() == [123]
     assert "has not learned" in run("train", log, "--init", "first", "--out", "second").err
 
     server.send(LATER[200:300].drop(columns="request_id"))
@@ -133,6 +135,7 @@ def test_a_model_without_live_features_records_and_a_new_one_trains_from_its_log
     assert sorted(zip(table["item"], table["click"], strict=True)) == sorted(
         zip(frame["item"], frame["click"], strict=True)
     )
+    assert pd.to_datetime(table["time"]).is_monotonic_increasing
     assert set(quick(log, epochs=1, drop="slot").columns) == {"user_id", "item", "price"}
     lowcross.train(log, init=tmp_path / "model", epochs=1, out=tmp_path / "next")
     with pytest.raises(InputError, match="has not learned"):

@@ -19,6 +19,7 @@ from lowcross.dataset.fit import fit_pipeline
 from lowcross.dataset.live_flags import live_flags
 from lowcross.dataset.log_files import LogFiles, open_log
 from lowcross.errors import InputError, needs_extra
+from lowcross.eventlog.upserts import applied
 from lowcross.experiments.compare import check_models
 from lowcross.experiments.compare import compare as compare_models
 from lowcross.files import AnyPath, as_path, drafts, located, write_text, writing
@@ -28,6 +29,7 @@ from lowcross.model.provenance import Invocation
 from lowcross.model.trained import TrainedModel
 from lowcross.model.zones import in_zone
 from lowcross.network.cpu import CpuBackend
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.progress import Progress, logger, showing
 from lowcross.schema import parsers
 from lowcross.schema.config import chosen_options, inherit, parse_value, take_tables, with_preset
@@ -132,8 +134,8 @@ def train(
         table = held.enter_context(as_table(data, earlier, live, _named_columns(settings)))
         if table.positions:  # A log's rows come only once, so all are learned.
             settings = replace(settings, refit=chosen.get("refit", True))
-            earlier = earlier and table.updated(earlier)
         files = _open(table.data, valid, test, settings, tables, earlier)
+        files = replace(files, tables=applied(Pipeline(tables=files.tables), table.upserts).tables)
         asked = workspace.invocation_of(files, earlier, live) if place or cache else None
         job = Job(
             files, scratch, shown, group, asked, earlier, live, as_path(cache) if cache else None, bool(place)
@@ -154,7 +156,10 @@ def train(
 
 def _named_columns(settings: Settings) -> list[str]:
     """Those that a job needs of the columns which a server notes."""
-    return [*filter(None, [settings.position, settings.request, settings.group]), *settings.features]
+    return [
+        *filter(None, [settings.position, settings.request, settings.group, settings.time or None]),
+        *settings.features,
+    ]
 
 
 def _check_destination(place: Path, overwrite: bool, warm: bool) -> None:

@@ -93,7 +93,7 @@ class EventTable:
     def write(self, path: Path, columns: list[str]) -> None:
         """Write these columns as JSON Lines. One that holds both text and numbers becomes text."""
         number, texts = 0, [name for name in columns if str in self.columns[name]]
-        with path.open("w", encoding="utf-8") as file:
+        with path.open("w", encoding="utf-8", errors="replace") as file:
             for position, entry in self._entries(self.after):
                 if number == self.rows:
                     break
@@ -109,7 +109,9 @@ class EventTable:
                         for name in texts
                         if type(row.get(name)) in (int, float, bool)
                     }
-                    file.write(json.dumps({name: row.get(name) for name in columns}) + "\n")
+                    file.write(
+                        json.dumps({name: row.get(name) for name in columns}, ensure_ascii=False) + "\n"
+                    )
                     number += 1
 
 

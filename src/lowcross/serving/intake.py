@@ -98,8 +98,8 @@ def take_events(sent: list[Any], served: Served, log: EventLog, received: float)
 def take_request(shown: Shown, request: str) -> Intake:
     """The rows that a recorded request shows."""
     served, model = shown.served, shown.served.model
-    rows, negatives = recording.recorded_rows(shown, request), _negatives(model.labels)
-    entry = Entry(SHOWN, shown.time, rows, negatives=negatives, added=recording.noted_columns(model))
+    (rows, noted), negatives = recording.recorded_rows(shown, request), _negatives(model.labels)
+    entry = Entry(SHOWN, shown.time, rows, negatives=negatives, added=noted)
     if served.live:
         entry, events = _with_events(entry, [row | negatives for row in rows], served)
     else:

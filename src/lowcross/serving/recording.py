@@ -10,6 +10,7 @@ from lowcross.eventlog.entries import Damaged, Entry, Record, spelled
 from lowcross.eventlog.store import KEPT_SECONDS, EventLog
 from lowcross.model.trained import TrainedModel
 from lowcross.serving.answers import Shown
+from lowcross.serving.records import stamp
 from lowcross.tables.chunk import folded
 from lowcross.tables.times import DAY
 
@@ -23,20 +24,25 @@ def new_request_id() -> str:
     return f"r-{secrets.token_hex(12)}"
 
 
-def noted_columns(model: TrainedModel) -> list[str]:
+def _noted_columns(model: TrainedModel) -> list[str]:
     """The names under which the server notes a row's request, position, model and chance."""
     taken = set(map(folded, model.pipeline.needs))
     return [f"lowcross_{name}" if name in taken else name for name in _NOTED]
 
 
-def recorded_rows(shown: Shown, request: str) -> list[Record]:
-    """Each row also gets the columns that the model's own log had, so that it can train on from these."""
+def recorded_rows(shown: Shown, request: str) -> tuple[list[Record], list[str]]:
+    """The rows, and the columns that the server noted.
+
+    Each row also gets those that the model's own log had, so that it can train on from these.
+    """
     model, rows = shown.served.model, []
     settings, pipeline, positions = model.settings, model.pipeline, model.labels.positions
     marks = filter(None, [*pipeline.request, settings.group])
     defaults: Record = {name: request for name in marks if name not in pipeline.needs}
     defaults |= {settings.weight: 1} if settings.weight else {}
-    columns = noted_columns(model)
+    columns, clock = _noted_columns(model), []
+    if not settings.time and not any("time" in map(folded, row) for row in shown.rows):
+        clock, defaults["time"] = ["time"], stamp(shown.time)
     for index, (row, chance) in enumerate(zip(shown.rows, shown.chances, strict=True)):
         row = defaults | {name: cell for name, cell in row.items() if name not in model.labels.columns}
         row |= zip(columns, (request, index + 1, shown.served.id, chance), strict=True)
@@ -45,7 +51,7 @@ def recorded_rows(shown: Shown, request: str) -> list[Record]:
         if (spec := pipeline.live) and (row.get(spec.event) is None or not spec.item):
             row[spec.event] = f"{request}:{index}"
         rows.append(row)
-    return rows
+    return rows, [*columns, *clock]
 
 
 def is_outcome(row: Record, model: TrainedModel) -> bool:

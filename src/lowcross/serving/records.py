@@ -47,14 +47,18 @@ def _columns(model: TrainedModel, names: Iterable[str]) -> Columns:
     return {name: name in lists for name in names}
 
 
+def stamp(seconds: float) -> str:
+    """A time of day as a cell."""
+    return f"{np.datetime64(int(1000 * seconds), 'ms')}Z"
+
+
 def now_cell(model: TrainedModel, now: float) -> Record:
     """The cell that stands in for a row's missing time. A time that is a plain number has none."""
-    stamp, spec = f"{np.datetime64(int(1000 * now), 'ms')}Z", model.pipeline.live
-    if spec:
-        return {spec.time: None if spec.time_form == "number" else stamp}
+    if spec := model.pipeline.live:
+        return {spec.time: None if spec.time_form == "number" else stamp(now)}
     feature = model.pipeline.encoder.features.get(model.settings.time or "")
     if isinstance(feature, TimeFeature):
-        return {feature.name: stamp}
+        return {feature.name: stamp(now)}
     # A table of versions takes a blank for the present.
     return {table.versions.clock.column: None for table in model.pipeline.tables if table.versions}
 
