@@ -125,7 +125,8 @@ def test_an_idle_connection_outlasts_a_load_balancers_but_its_next_request_may_n
 ):
     monkeypatch.setattr(connections, "CLIENT_SECONDS", 0.5)
     assert running.server.config.timeout_keep_alive > 60
-    assert status(client := running.post()) == 200
+    client = running.post()
+    assert status(client) == 200
     assert not select.select([client], [], [], 1.2)[0]
     client.sendall(head(len(BODY)) + BODY)
     assert status(client) == 200

@@ -111,7 +111,8 @@ class LiveState:
         self._newest_showing = float(stored.get("newest_showing", -np.inf))
         self.events = int(stored.get("events", 0))  # how many records brought anything new
         self._forgotten = int(stored.get("forgotten", 0))
-        self.ledger, self._waiting = Ledger(spec, _LEDGER_SHARE * spec.memory, stored), Waiting(stored)
+        self.ledger = Ledger(spec, _LEDGER_SHARE * spec.memory, stored)
+        self._waiting = Waiting(Ledger(spec, 0, {}).events(), stored)
 
         def table(name: str, width: int, share: float) -> KeyTable:
             entries = stored[name] if name in stored and share else np.empty((0, width))

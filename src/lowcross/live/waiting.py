@@ -6,17 +6,21 @@ from itertools import count
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.live.records import Records
+from lowcross.live.records import OUTCOME, Records
 
 
 class Waiting:
     """A click comes within seconds, and a non-click only after the delay. They must count together."""
 
-    def __init__(self, stored: Arrays) -> None:
+    def __init__(self, like: Records, stored: Arrays) -> None:
         self._heap: list[tuple[float, int, Records]] = []  # by the time of each part's oldest row
         self._numbers = count()
         if "waiting.times" in stored:
-            self.add(Records(*(stored[f"waiting.{name}"] for name in Records._fields)))
+            outcomes = Records(*(stored[f"waiting.{name}"] for name in Records._fields))
+            for array, pattern in zip(outcomes, like, strict=True):
+                if (array.dtype, array.shape) != (pattern.dtype, (len(outcomes.times), *pattern.shape[1:])):
+                    raise ValueError("the waiting outcomes do not fit their description")
+            self.add(outcomes.as_kind(OUTCOME))
 
     @property
     def oldest(self) -> float:
