@@ -163,6 +163,9 @@ def _outputs(scorer: Scorer, graph: Graph) -> dict[str, Value]:
     encoder, cells = scorer.encoder, _cells(graph, scorer.encoder)
     comparisons = graph.input(_free_name(_COMPARISONS, encoder), np.float32) if encoder.comparison else None
     matrix = network(*encoder.export(graph, cells, comparisons))
+    if comparisons and encoder.comparison:
+        is_alone = comparisons.columns([encoder.comparison.width - 1]).op("Equal", 0, dtype=bool)
+        matrix += is_alone.cast(np.float32) * encoder.comparison.alone_shifts
     logits = [matrix.columns(index) for index in range(len(scorer.labels))]
     logits[0] += math.log(scorer.settings.negative_rate)
     expected = expectations(
@@ -245,6 +248,7 @@ def _difference(scorer: Scorer, path: Path) -> float:
     }
     width = scorer.encoder.comparison.width if scorer.encoder.comparison else 0
     comparisons = np.random.default_rng(0).uniform(-1, 1, (_CHECKED_ROWS, width)).astype(np.float32)
+    comparisons[::4] = 0
     ours = scorer.outputs(
         scorer.score(Chunk(columns, "the trial rows", np.arange(_CHECKED_ROWS) + 1), comparisons)
     )

@@ -62,12 +62,12 @@ def ranker(saved):
 def test_comparisons_are_ranks_and_distances_from_the_mean(values, requests):
     expected = np.zeros((12, 5))
     for request in set(requests) - {ALONE}:
-        if (size := (rows := requests == request).sum()) > 1:
+        if 1 < (size := (rows := requests == request).sum()) <= 4:
             expected[rows, :2] = (2 * rankdata(values[rows], axis=0) - size - 1) / (size - 1)
             expected[rows, 2:4] = values[rows] - values[rows].mean(axis=0, dtype=float)
-            expected[rows, 4] = np.log(size) / 2
+            expected[rows, 4] = np.log(1 + size) / 2
     np.testing.assert_allclose(
-        Comparison(["a", "b"], 4, 12).inputs(values, requests, None), expected, atol=1e-6
+        Comparison(["a", "b"], 2, 4, [0.0]).inputs(values, requests), expected, atol=1e-6
     )
 
 
@@ -123,12 +123,12 @@ def test_a_replay_observe_and_the_server_agree(ranker, tmp_path):
             np.testing.assert_allclose(scores, replayed[request.index], atol=1e-5)
 
 
-def test_a_row_alone_is_calibrated_and_a_crowd_is_ordered(ranker):
+def test_a_row_alone_is_calibrated_and_so_is_each_of_a_crowd(ranker):
     alone = ranker.predict(LATER.drop(columns="request_id"), replay=True)
-    assert alone.mean() == pytest.approx(1 / SIZE, rel=0.25)
+    assert alone.mean() == pytest.approx(1 / SIZE, rel=0.1)
     crowd = LATER[:1].drop(columns="price").merge(pd.DataFrame({"price": np.linspace(20, 26, 5000)}), "cross")
-    scores = ranker.predict(crowd)
-    assert np.isfinite(scores).all() and scores[:50].mean() > scores[500:].max()
+    expected = ranker.predict(crowd.drop(columns="request_id"))
+    np.testing.assert_allclose(ranker.predict(crowd), expected, atol=1e-6)
 
 
 def test_onnx_and_reasons_give_the_same_scores(ranker, tmp_path):

@@ -46,16 +46,20 @@ def choose_optional_inputs(
     readable = {*encoder.inputs, HISTORY}
     likenesses = [x.column for x in pipeline.content.likenesses if readable >= {x.column, *x.needs}]
     unreadable = {x.column for x in pipeline.content.likenesses}.difference(likenesses)
-    encoder = _without(encoder, unreadable, _comparison(encoder, sample) if compares else None)
+    encoder = _without(
+        encoder, unreadable, _comparison(encoder, sample, len(log.labels)) if compares else None
+    )
     pipeline = replace(pipeline, content=pipeline.content.keeping(likenesses), encoder=encoder)
     shown = pipeline.live.shown_columns if pipeline.live else []
-    optional = {name: [name] for name in reversed(likenesses)} | ({shown[0]: shown} if shown else {})
-    if (optional or compares) and log.split.sizes[VALID]:
+    if (likenesses or compares) and log.split.sizes[VALID]:
         measured = replace(log, everything_trains=False)
         valid = sample_rows(measured, pipeline, encoder.inputs, VALID, walk and walk.timeline)
-        encoder = _keep_supported(
-            encoder, optional, sample.select(~np.isin(sample.places, valid.places)), valid, log
+        train = sample.select(~np.isin(sample.places, valid.places))
+        # Showings tell most in their comparison, so the two stay or go together.
+        optional = {name: [name] for name in reversed(likenesses)} | (
+            {_COMPARISON: shown} if compares else {}
         )
+        encoder = _keep_supported(encoder, optional, train, valid, log)
     content = pipeline.content.keeping(encoder.inputs)
     if walk:
         reads_history = bool(log.settings.history) or any(likeness.user for likeness in content.likenesses)
@@ -68,7 +72,7 @@ def choose_optional_inputs(
     ), walk
 
 
-def _comparison(encoder: Encoder, sample: LabelledBatch) -> Comparison:
+def _comparison(encoder: Encoder, sample: LabelledBatch, labels: int) -> Comparison:
     """Compare the numbers that often differ between the rows of one request."""
     values = encoder.encode(sample.chunk).values
     order = np.argsort(sample.requests, kind="stable")
@@ -79,8 +83,10 @@ def _comparison(encoder: Encoder, sample: LabelledBatch) -> Comparison:
     fields = [encoder.layout.scaled[place] for place in chosen if differing[place] > 0.02]
     sizes = _sizes(sample)
     largest = int(min(sizes.max(), 2 * np.quantile(sizes[sizes > 1], 0.99), _MOST_RIVALS))
-    usual = min(round(sizes[sizes > 1].mean()), largest)
-    return Comparison([item.name for item in fields if not item.kind.isdigit()], usual, largest)
+    smallest = 1 if (sizes == 1).sum() > 0.02 * len(sample) else 2
+    return Comparison(
+        [item.name for item in fields if not item.kind.isdigit()], smallest, largest, [0.0] * labels
+    )
 
 
 def _keep_supported(
@@ -98,13 +104,13 @@ def _keep_supported(
         owners += [*compared, *compared, _COMPARISON]
     groups = {name: np.isin(owners, columns) for name, columns in optional.items()}
     if comparison:
-        groups[_COMPARISON] = np.arange(len(owners)) >= len(layout.scaled)
+        groups[_COMPARISON] |= np.arange(len(owners)) >= len(layout.scaled)
     # Of a very wide table, the regression takes all optional inputs and only the first of the others.
     used = np.any(list(groups.values()), axis=0) | (np.arange(len(owners)) < _MOST_INPUTS)
 
     def rows(batch: LabelledBatch) -> Rows:
         values = encoder.encode(batch.chunk).values
-        encoder.compare(values, batch.requests, None)
+        encoder.compare(values, batch.requests)
         return values[:, : len(owners)][:, used], first_label(log.labels.clicks(batch.labels))
 
     kept = supported(rows(train), rows(valid), {name: marks[used] for name, marks in groups.items()})

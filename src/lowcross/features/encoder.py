@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowcross.errors import InputError
-from lowcross.features.comparison import Comparison, Merit
+from lowcross.features.comparison import Comparison
 from lowcross.features.counters import Counters
 from lowcross.features.kinds import KINDS
 from lowcross.features.kinds.base import Column, Feature
@@ -157,11 +157,11 @@ class Encoder:
         self.look_up_counters(codes, values)
         return Encoded(codes, values, numbers)
 
-    def compare(self, values: np.ndarray, requests: np.ndarray, merit: Merit | None) -> None:
+    def compare(self, values: np.ndarray, requests: np.ndarray) -> None:
         """Write the comparisons within requests into the `values` of whole requests."""
         if self.comparison and requests.any():
             compared = values.take(self.compared_columns, axis=1)
-            values[:, self.layout.comparison_columns] = self.comparison.inputs(compared, requests, merit)
+            values[:, self.layout.comparison_columns] = self.comparison.inputs(compared, requests)
 
     def look_up_counters(self, codes: np.ndarray, values: np.ndarray) -> None:
         """Write the counters' inputs into `values`, for rows that were not counted."""

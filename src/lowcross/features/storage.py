@@ -60,8 +60,15 @@ def load_encoder(files: Files) -> Encoder:
     columns = [_column(saved, len(vocabularies)) for saved in description["columns"]]
     rates, labels = description["counter_base_rates"], files[LABELS]["items"]
     comparison = description["comparison"] and Comparison(**description["comparison"])
-    if comparison and not 1 <= int(comparison.usual_size) == comparison.usual_size <= comparison.largest_size:
-        raise ValueError("the comparison is impossible")
+    if comparison:
+        sizes, shifts = (
+            [comparison.smallest_size, comparison.largest_size],
+            np.float32(comparison.alone_shifts),
+        )
+        if not all(1 <= int(size) == size < 2**31 for size in sizes) or np.isfinite(shifts).sum() != len(
+            labels
+        ):
+            raise ValueError("the comparison is impossible")
     counters = None if rates is None else _counters(arrays, rates, len(labels))
     encoder = Encoder(columns, vocabularies, counters, comparison)
     if counters:

@@ -8,24 +8,24 @@ from lowcross.jit.compiler import in_place, inner
 
 @in_place
 def compare_rows(
-    values: ndarray, order: ndarray, bounds: ndarray, rivals: ndarray, sums: ndarray, out: ndarray
+    values: ndarray, order: ndarray, bounds: ndarray, smallest: int, largest: int, sums: ndarray, out: ndarray
 ) -> None:
     """Write each row's ranks, its distances from the mean, and the size of its request into `out`.
 
-    Between two `bounds`, `order` holds the rows of one request. Each is compared with the first `rivals` of
-    them. `values` is (rows, n), `out` is (rows, 2n + 1) and starts at zero, and `sums` is room for n numbers.
+    Between two `bounds`, `order` holds the rows of one request, which is skipped if it is too small or large.
+    `values` is (rows, n), `out` is (rows, 2n + 1) and starts at zero, and `sums` is room for n numbers.
     """
     columns = values.shape[1]
-    for request in range(len(rivals)):
-        start, count = bounds[request], rivals[request]
-        if count < 2:
+    for request in range(len(bounds) - 1):
+        start, count = bounds[request], bounds[request + 1] - bounds[request]
+        if not smallest <= count <= largest:
             continue
         for column in range(columns):
             sums[column] = 0
         for place in range(start, start + count):
             for column in range(columns):
                 sums[column] += values[order[place], column]
-        for place in range(start, bounds[request + 1]):
+        for place in range(start, start + count):
             row, result = values[order[place]], out[order[place]]
             for other in range(start, start + count):
                 rival = values[order[other]]
@@ -33,11 +33,10 @@ def compare_rows(
                     result[column] += float32(row[column] > rival[column]) - float32(
                         row[column] < rival[column]
                     )
-            others = count - (place < start + count)
             for column in range(columns):
-                result[column] /= others
+                result[column] /= max(count - 1, 1)
                 result[columns + column] = row[column] - sums[column] / count
-            result[2 * columns] = np.log(count) / 2
+            result[2 * columns] = np.log(1 + count) / 2
 
 
 @inner

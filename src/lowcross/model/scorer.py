@@ -55,12 +55,9 @@ class Scorer:
         if np.isnan(logits).any():
             raise InputError("the model's weights give no score. Copy its folder again, or train it again.")
         logits[:, 0] += np.float32(math.log(self.settings.negative_rate))
+        if comparison := self.encoder.comparison:  # Its last input is the size, which is 0 for a row alone.
+            logits[values[:, self.encoder.layout.comparison_columns.stop - 1] == 0] += comparison.alone_shifts
         return logits
-
-    def merits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The output by which rows are ranked."""
-        outputs = self.outputs(self.logits(codes, values))
-        return outputs.get(SCORE, next(iter(outputs.values())))
 
     def position_terms(self, codes: np.ndarray) -> np.ndarray:
         """What each row's position adds to its logits."""

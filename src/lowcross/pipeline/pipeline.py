@@ -31,8 +31,6 @@ FILE = "pipeline.json"
 
 # What live features read: a model's state as it stands, or what each row of a log saw in a walk through it.
 Events = LiveMemory | Timeline | None
-# Scores encoded rows, by which those of a very large request are chosen that the others are compared with.
-Judge = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,6 @@ class Pipeline:
         batch: AnyBatch,
         events: Events,
         also: Sequence[str] = (),
-        judge: Judge | None = None,
         spanning: Spanning | None = None,
     ) -> tuple[AnyBatch, Encoded]:
         """Run every stage. The batch that comes back has the encoder's inputs, and the columns in `also`.
@@ -125,31 +122,26 @@ class Pipeline:
         Each request must lie whole in the batch, unless it is among the `spanning` ones.
         """
         batch = self.complete(batch, [*self.encoder.inputs, *also], events)
-        codes, values, _ = encoded = self.encoder.encode(batch.chunk)
-        requests = batch.requests
+        encoded, requests = self.encoder.encode(batch.chunk), batch.requests
         if spanning:
             elsewhere, comparisons = spanning.of(batch)
             requests = np.where(elsewhere, ALONE, requests)
-        self.encoder.compare(
-            values, requests, (lambda rows: judge(codes[rows], values[rows])) if judge else None
-        )
+        self.encoder.compare(encoded.values, requests)
         if spanning:
-            values[elsewhere, self.encoder.layout.comparison_columns] = comparisons
+            encoded.values[elsewhere, self.encoder.layout.comparison_columns] = comparisons
         return batch, encoded
 
     def spanning(
         self,
         batches: Callable[[], Iterator[Batch]],
         events: Events,
-        judge: Judge | None = None,
         scratch: Path | None = None,
     ) -> Spanning | None:
         """What `apply` needs to know of the requests that lie in several of a log's raw batches."""
 
-        def encode(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-            codes, values, _ = self.encoder.encode(self.complete(batch, self.encoder.inputs, events).chunk)
-            merits = judge(codes, values) if judge else np.random.default_rng(0).random(len(batch))
-            return values[:, self.encoder.compared_columns], merits
+        def encode(batch: Batch) -> np.ndarray:
+            chunk = self.complete(batch, self.encoder.inputs, events).chunk
+            return self.encoder.encode(chunk).values[:, self.encoder.compared_columns]
 
         comparison = self.encoder.comparison
         return compare_spanning(comparison, batches, encode, scratch) if comparison else None

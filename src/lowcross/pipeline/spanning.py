@@ -37,10 +37,10 @@ class Spanning(NamedTuple):
 def compare_spanning(
     comparison: Comparison,
     batches: Callable[[], Iterator[Batch]],
-    encode: Callable[[Batch], tuple[np.ndarray, np.ndarray]],
+    encode: Callable[[Batch], np.ndarray],
     scratch: Path | None = None,
 ) -> Spanning | None:
-    """`encode` gives the compared values of a raw batch, and the merit of each row."""
+    """`encode` gives the compared values of a raw batch."""
     keys = np.sort(np.concatenate([[ALONE], *(np.unique(batch.requests) for batch in batches())]))
     keys = np.unique(keys[1:][(keys[1:] == keys[:-1]) & (keys[1:] != ALONE)])
     if not len(keys):
@@ -49,17 +49,17 @@ def compare_spanning(
     count = 0
     for batch in batches():
         if len(batch := batch.select(index.find(batch.requests) > 0)):
-            (values, merits), order = encode(batch), np.argsort(batch.requests, kind="stable")
-            columns = [batch.requests[order], count + order, merits[order], as_cells(values[order])]
-            spool.append(pa.record_batch(columns, ["request", "number", "merit", "values"]))
+            values, order = encode(batch), np.argsort(batch.requests, kind="stable")
+            columns = [batch.requests[order], count + order, as_cells(values[order])]
+            spool.append(pa.record_batch(columns, ["request", "number", "values"]))
             places.append(batch.places)
             count += len(batch)
     with TemporaryFile(dir=scratch) as file:
         inputs = np.memmap(file, np.float32, "w+", shape=(count, comparison.width))
     for group in np.array_split(keys, min(count // GROUP_ROWS + 1, len(keys))):
         rows = pa.Table.from_batches([_between(run, group[0], group[-1]) for run in spool])
-        requests, numbers, merits = (rows[name].to_numpy() for name in ("request", "number", "merit"))
-        inputs[numbers] = comparison.inputs(as_matrix(rows["values"].combine_chunks()), requests, merits.take)
+        requests, numbers = (rows[name].to_numpy() for name in ("request", "number"))
+        inputs[numbers] = comparison.inputs(as_matrix(rows["values"].combine_chunks()), requests)
     return Spanning(np.concatenate(places), inputs)
 
 

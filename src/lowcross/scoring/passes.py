@@ -40,7 +40,7 @@ def score(
     spanning: Spanning | None = None,
 ) -> ScoredBatch:
     """Score raw rows. The batch that comes back also has the columns in `also`."""
-    batch, encoded = model.pipeline.apply(raw, events, also, model.scorer.merits, spanning)
+    batch, encoded = model.pipeline.apply(raw, events, also, spanning)
     return ScoredBatch(batch, encoded, model.scorer.logits(encoded.codes, encoded.values))
 
 
@@ -58,9 +58,7 @@ class ScoringPass:
         pipeline, chunks, spanning = self.model.pipeline, self._chunks, None
         if pipeline.encoder.comparison and not (isinstance(chunks, list) and len(chunks) == 1):
             chunks = ChunkSpool(progress.track("Reading", chunks))
-            spanning = pipeline.spanning(
-                lambda: pipeline.batches(chunks), self._events, self.model.scorer.merits
-            )
+            spanning = pipeline.spanning(lambda: pipeline.batches(chunks), self._events)
         progress.start("Scoring")
         batches = pipeline.batches(chunks)
         with closing(

@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +26,7 @@ from lowcross.training.group import ProcessGroup
 from lowcross.training.hardware import scoring_backend
 from lowcross.training.history import History, Record, selection_score
 from lowcross.training.initial import initial_weights
-from lowcross.training.validation import judge, loss_rows, store_logits
+from lowcross.training.validation import alone_shifts, judge, loss_rows, store_logits
 
 DIVERGED_LOSS = 20.0  # a mean log loss that no working model has
 MOST_VALIDATION_ROWS = 1_000_000  # that choose the best weights; the final metrics use all
@@ -189,4 +191,13 @@ class Trainer:
         if POSITION in weights:  # Scores are for the reference position, whose term becomes zero.
             weights["head.bias"] += np.float32(POSITION_SCALE) * weights[POSITION][REFERENCE]
             weights[POSITION] = weights[POSITION] - weights[POSITION][REFERENCE]
-        return self._scorer(weights)
+        scorer, valid = self._scorer(weights), self.dataset.valid
+        if not (comparison := scorer.encoder.comparison):
+            return scorer
+        if best:
+            best["alone_shifts"] = alone_shifts(scorer, valid, valid.spaced(MOST_VALIDATION_ROWS))
+        encoder = copy(scorer.encoder)
+        encoder.comparison = replace(
+            comparison, alone_shifts=calibration.get("alone_shifts", comparison.alone_shifts)
+        )
+        return replace(scorer, encoder=encoder)

@@ -7,6 +7,7 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.dataset.store import Store
 from lowcross.features.label import Labels
+from lowcross.features.outputs import sigmoid
 from lowcross.model.report import Metrics
 from lowcross.model.scorer import Scorer
 from lowcross.pipeline.pipeline import Pipeline
@@ -18,7 +19,9 @@ from lowcross.scoring.moments import logits_at_one_moment
 from lowcross.training.history import Record
 
 
-def store_logits(scorer: Scorer, store: Store, rows: np.ndarray, rank: int = 0, ranks: int = 1) -> np.ndarray:
+def store_logits(
+    scorer: Scorer, store: Store, rows: np.ndarray, rank: int = 0, ranks: int = 1, alone: bool = False
+) -> np.ndarray:
     """The logits that the loss sees: with any position's terms, and not yet corrected for sampling.
 
     Other ranks' rows stay at zero.
@@ -27,9 +30,10 @@ def store_logits(scorer: Scorer, store: Store, rows: np.ndarray, rank: int = 0, 
     ours = np.array_split(np.arange(len(rows)), ranks)[rank]
     for start in range(0, len(ours), store.block_rows):
         places = ours[start : start + store.block_rows]
-        logits[places] = scorer.sampled_logits(
-            *(store.take(name, rows[places]) for name in ("codes", "values"))
-        )
+        codes, values = (store.take(name, rows[places]) for name in ("codes", "values"))
+        if alone:
+            values[:, scorer.encoder.layout.comparison_columns] = 0
+        logits[places] = scorer.sampled_logits(codes, values)
         if scorer.labels.positions:
             logits[places] += scorer.position_terms(store.take("positions", rows[places]))
     return logits
@@ -42,6 +46,23 @@ def loss_rows(
     shares, masses = labels.targets(store.take("labels", rows), negative_rate)
     masses *= store.take("weights", rows)[:, None]
     return [Scored(*columns) for columns in zip(logits.T, shares.T, masses.T, strict=True)]
+
+
+def alone_shifts(scorer: Scorer, store: Store, rows: np.ndarray) -> list[float]:
+    """For each label, the shift that calibrates these rows' logits when each is scored alone."""
+    by_label = loss_rows(scorer.labels, store, rows, store_logits(scorer, store, rows, alone=True), 1.0)
+    shifts = []
+    for scored in by_label:
+        shift = 0.0
+        for _ in range(8 * bool(scored.weights.any())):
+            scores = sigmoid(scored.logits + shift)
+            errors, spread = (
+                scored.weights @ (scored.labels - scores),
+                scored.weights @ (scores * (1 - scores)),
+            )
+            shift += float(np.clip(errors / (spread + scored.weights.max()), -1, 1))
+        shifts.append(shift)
+    return shifts
 
 
 def judge(
