@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from lowcross import __version__
-from lowcross.analysis import comparisons, summary, wording
+from lowcross.analysis import comparisons, lists, summary, wording
 from lowcross.analysis.charts import heat_map, line_chart
 
 Result = dict[str, Any]
@@ -34,6 +34,8 @@ def page(
     if metrics is None and training:
         metrics, measured_in = training["test"] or training["valid"], training
         rows_name = "test rows" if training["test"] else "validation rows"
+    listed = metrics if metrics and "ndcg" in metrics else None
+    metrics = None if listed else metrics
     environment = Environment(
         loader=PackageLoader("lowcross.analysis", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
@@ -47,6 +49,8 @@ def page(
         and summary.plain_verdict(metrics, findings, "the earlier model" if measured_in else "the baseline"),
         headline=comparisons.headline(metrics, rows_name, measured_in) if metrics else [],
         training=training,
+        lists=lists,
+        listed=listed,
         metrics=metrics,
         rows_name=rows_name,
         findings=findings,

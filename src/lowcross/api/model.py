@@ -1,7 +1,7 @@
 """A trained model, as users hold it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from lowcross.api.results import Result
 from lowcross.dataset.outcome_table import open_outcomes
 from lowcross.dataset.shown import holds_lists, shown_rows
 from lowcross.errors import InputError, needs_extra
+from lowcross.features.label import TAKEN
 from lowcross.files import AnyPath, as_path
 from lowcross.live.memory import LiveMemory
 from lowcross.model import folder
@@ -25,6 +26,7 @@ from lowcross.model.zones import in_zone
 from lowcross.network.cpu import CpuBackend
 from lowcross.pipeline import events
 from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.wishes import Wishes
 from lowcross.progress import Progress, showing
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.schema.findings import announce
@@ -32,8 +34,11 @@ from lowcross.schema.parsers import count, items, text
 from lowcross.schema.settings import Settings
 from lowcross.scoring import predict
 from lowcross.scoring.evaluate import evaluate
+from lowcross.scoring.list_outputs import ListTable, evaluate_lists
 from lowcross.scoring.passes import ScoringPass, prepare_source
+from lowcross.scoring.recommend import require_catalogue
 from lowcross.tables.chunk import Chunk
+from lowcross.tables.derived import with_constant
 from lowcross.tables.records import small_chunk
 from lowcross.tables.source import Source
 from lowcross.threads import limited
@@ -83,7 +88,8 @@ class Model:
 
     def __repr__(self) -> str:
         settings, columns = self._trained.settings, len(self.columns)
-        return f"<lowcross.Model: {settings.model}, predicts {settings.label!r} from {columns} columns>"
+        task = f"recommends {settings.item!r}" if settings.positives else f"predicts {settings.label!r}"
+        return f"<lowcross.Model: {settings.model}, {task} from {columns} columns>"
 
     def _repr_html_(self) -> str | None:
         return self._report()._repr_html_()
@@ -123,6 +129,10 @@ class Model:
         """The data with a row for each item shown, and with the labels that any outcomes give."""
         model, labels = self._trained, self._trained.labels.columns
         source = Source(data, encoding, [*self.columns[:50], *labels], skip_bad=skip_bad)
+        if model.settings.positives:
+            if outcomes is not None:
+                raise InputError("this model takes every row for a positive. Leave out --outcomes.")
+            return with_constant(source, TAKEN, "1")
         source = source.without_labels(labels, model.pipeline.encoder.columns)
         settings = replace(Settings(**vars(model.settings)), encoding=encoding, skip_bad_rows=skip_bad)
         happened = None if outcomes is None else open_outcomes(outcomes, source, settings)
@@ -192,6 +202,41 @@ class Model:
             rows = prepare_source(self._trained, self._live, source, replay, progress, kept)
             scoring = ScoringPass(self._trained, *rows, kept)
             return predict.write_outputs(scoring, as_path(out), kept, reasons, label, progress)
+
+    def recommend(
+        self,
+        data: Any = None,
+        *,
+        top_k: int = 10,
+        where: Mapping[str, Any] | None = None,
+        exclude: Any = None,
+        at_most: Mapping[str, int] | None = None,
+        repeats: bool | None = None,
+        replay: bool = False,
+        reasons: int = 0,
+        out: AnyPath | None = None,
+        encoding: str = "utf-8",
+    ) -> dict[str, Any]:
+        """The best items of the catalogue for each row, or for every known user.
+
+        It returns columns: the user, `rank` from 1, the item and `score`.
+
+        Args:
+            where: Only the items that have one of these values in each column, as {"genre": ["drama"]}.
+            exclude: Never these items.
+            at_most: At most so many items with one value in a column, as {"genre": 3}.
+            repeats: Whether items that the user took may return. By default, what the log shows people do.
+            replay: Give each request of a log the list that it would have got, with the column of times.
+            reasons: Also give the columns or crosses that moved each item most, with their effects.
+            out: Write the columns to this file, in bounded memory, and return only their counts.
+        """
+        live, wishes = require_catalogue(self._live), Wishes.of(top_k, where, exclude, at_most, repeats)
+        reasons = parse_value("reasons", reasons, count(0, MOST_REASONS))
+        with self._working() as progress:
+            sources = [] if data is None else [self._source(data, encoding)]
+            check_output(out, *sources)
+            table = ListTable(self._trained, live, sources[0] if sources else None, replay, reasons)
+            return table.write(as_path(out), wishes, progress) if out else table.columns(wishes, progress)
 
     def contributions(
         self, data: Any, *, encoding: str = "utf-8", replay: bool = False, label: str | None = None
@@ -274,6 +319,14 @@ class Model:
                 and as_path(baseline).is_dir()
             ):
                 baseline = load(baseline)
+            if self._trained.settings.positives:
+                if any([group, by, weight, label, negative_rate]) or not isinstance(baseline, Model | None):
+                    raise InputError("to measure lists, `evaluate` takes only a model folder as --baseline.")
+                other = baseline and (baseline._trained, require_catalogue(baseline._live))
+                metrics = evaluate_lists(
+                    self._trained, require_catalogue(self._live), source, progress, other
+                )
+                return self._result(metrics, metrics=metrics, data=source.name).written_to(report)
             metrics = evaluate(
                 table.updated(self._trained),
                 self._live,
@@ -330,7 +383,12 @@ class Model:
         return self._result(self._trained.report.as_dict(), explanation=self._trained.explanation)
 
     def _result(self, content: dict[str, Any], **parts: Any) -> Result:
-        title = f"Predicting {', '.join(self._trained.labels.columns)}"
+        settings = self._trained.settings
+        title = (
+            f"Recommending {settings.item}"
+            if settings.positives
+            else f"Predicting {', '.join(self._trained.labels.columns)}"
+        )
         return Result(
             content, title=title, training=self._trained.report.as_dict(), model_id=self._id, **parts
         )

@@ -18,6 +18,7 @@ from lowcross.dataset.click_log import read_log
 from lowcross.dataset.fit import fit_pipeline
 from lowcross.dataset.live_flags import live_flags
 from lowcross.dataset.log_files import LogFiles, open_log
+from lowcross.dataset.positives import read_positives
 from lowcross.errors import InputError, needs_extra
 from lowcross.experiments.compare import check_models
 from lowcross.experiments.compare import compare as compare_models
@@ -69,6 +70,8 @@ def _open(
 ) -> LogFiles:
     if earlier and "join" in tables and not earlier.pipeline.tables:
         raise InputError("the --init model has no place for a side table. To use one, train afresh.")
+    if earlier and earlier.settings.positives != settings.positives:
+        raise InputError("the --init model learned from positives alone. Leave out --label, or train afresh.")
     settings = replace(settings, device=choose_device(settings.device))
     return open_log(data, valid, test, settings, stored=earlier.pipeline.tables if earlier else (), **tables)
 
@@ -199,13 +202,15 @@ def plan(
         showing(progress) as shown,
         as_table(data, named=_named_columns(settings)) as table,
     ):
-        log = read_log(_open(table.data, valid, test, settings, tables), shown)
+        log = (read_positives if settings.positives else read_log)(
+            _open(table.data, valid, test, settings, tables), shown
+        )
         fitted = fit_pipeline(log)
         resolved, planned = make_plan(log.settings, fitted.pipeline.encoder, fitted.labels, log.training_rows)
     result = asdict(planned) | {"settings": asdict(resolved), "findings": announce(fitted.findings)}
     if flags := live_flags(log):
         result["live_flags"] = flags
-    return Result(result, title=f"The plan for {log.settings.label}", plan=result)
+    return Result(result, title=f"The plan for {log.settings.label or log.settings.item}", plan=result)
 
 
 @_public
@@ -249,7 +254,9 @@ def _single_stage(chosen: dict[str, Any]) -> Settings:
         raise InputError(
             "--refit belongs to `train`. Leave it out here, then train the chosen settings with it."
         )
-    return with_preset(chosen)
+    if (settings := with_preset(chosen)).positives:
+        raise InputError("`compare` and `tune` need a --label. For a log of positives alone, use `train`.")
+    return settings
 
 
 @_public

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import lowcross
-from lowcross.analysis import comparisons, wording
+from lowcross.analysis import comparisons, lists, wording
 from lowcross.api.folders import observe_in_place
 from lowcross.api.folders import swap as swap_folders
 from lowcross.api.logs import write_events
@@ -15,6 +15,7 @@ from lowcross.errors import InputError, listing, megabytes, needs_extra
 from lowcross.progress import Progress
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
+from lowcross.schema.settings import MOST_ITEMS, flag
 from lowcross.threads import limited
 
 Outcome = tuple[dict[str, Any], Lines]
@@ -42,11 +43,16 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
         speed += f" Epoch {report['best']['epoch']:.3g} was best."
         if report["refitted"]:
             speed += " The model was then trained again on all rows."
+    metrics = report["test"] or report["valid"]
     return [
         "",
-        wording.labels_table(parts),
+        lists.figures_table(metrics) if "ranker" in report else wording.labels_table(parts),
         "",
-        *comparisons.headline(report["test"] or report["valid"], rows, report),
+        *(
+            lists.headline(metrics, rows, report["ranker"])
+            if "ranker" in report
+            else comparisons.headline(metrics, rows, report)
+        ),
         *([wording.position_sentence(report["position"])] if "position" in report else []),
         *wording.live_advice(report),
         speed,
@@ -101,6 +107,26 @@ def predict(folder: str, **arguments: Any) -> Outcome:
     return result, [*_unknown_keys(result), f"Wrote {result['rows']:,} {written} to {result['out']}"]
 
 
+def _assignments(name: str, written: list[str], example: str) -> dict[str, str]:
+    if not all("=" in text for text in written):
+        raise InputError(f"write {flag(name)} as in {example}.")
+    return dict(text.split("=", 1) for text in written)
+
+
+def recommend(folder: str, data: list[str] | None = None, **arguments: Any) -> Outcome:
+    where = _assignments("where", arguments.pop("where", []), "genre=drama,comedy")
+    at_most = _assignments("at_most", arguments.pop("at_most", []), "genre=3")
+    result = _load(folder, arguments).recommend(
+        data or None,
+        top_k=parse_value("top_k", arguments.pop("top_k", 10), parsers.count(1, MOST_ITEMS)),
+        where={name: values.split(",") for name, values in where.items()},
+        exclude=arguments.pop("exclude", "").split(","),
+        at_most={name: parse_value("at_most", most, parsers.count(1)) for name, most in at_most.items()},
+        **arguments,
+    )
+    return result, [f"Wrote {wording.plural(result['lists'], 'list')} to {result['out']}"]
+
+
 def observe(folder: str, data: list[str] | None = None, **arguments: Any) -> Outcome:
     result = observe_in_place(folder, data or None, **arguments)
     if not data:
@@ -134,6 +160,17 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
         if "baseline" not in arguments:
             raise InputError("--require needs a --baseline to compare with.")
     result = _load(folder, arguments).evaluate(**arguments)
+    if "ndcg" in result:
+        lines: Lines = [*lists.headline(result, "log", result["ranker"]), "", lists.figures_table(result), ""]
+    else:
+        lines = _evaluated(result, folder, arguments)
+    if require:
+        result["passed"] = result.get("verdict") in _PASSING[require]
+        lines = [*lines, f"--require {require} is {'met' if result['passed'] else 'not met'}."]
+    return result, [*lines, *_report_line(arguments)]
+
+
+def _evaluated(result: dict[str, Any], folder: str, arguments: dict[str, Any]) -> Lines:
     parts = {"model": result}
     if "baseline" in result:
         parts = {folder: result, f"baseline {arguments['baseline']}": result["baseline"]}
@@ -163,10 +200,7 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
             f"These rows keep {result['negative_rate']:g} of their non-clicks."
             " The figures are for the whole log."
         )
-    if require:
-        result["passed"] = result.get("verdict") in _PASSING[require]
-        lines.append(f"--require {require} is {'met' if result['passed'] else 'not met'}.")
-    return result, [*lines, *_report_line(arguments)]  # type: ignore[list-item]
+    return lines  # type: ignore[return-value]
 
 
 def plan(**arguments: Any) -> Outcome:

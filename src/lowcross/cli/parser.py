@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from lowcross import __version__
 from lowcross.errors import InputError, suggestion
 from lowcross.schema.parsers import size, switch
-from lowcross.schema.settings import OPTIONS, SECTIONS, flag
+from lowcross.schema.settings import MOST_ITEMS, OPTIONS, SECTIONS, flag
 
 _DATA = "files, folders or globs: Parquet, or delimited text or JSON Lines (also gzip, bz2, zstd)"
 # Each argument that is not a setting: its placeholder (None for a switch) and its help.
@@ -22,8 +22,13 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "outcomes": ("DATA", "what happened, such as clicks: the rows shown that match one are the positives"),
     "blend": ("A=X", "the labels' weights in the output `score` (default: as in training)"),
     "label": ("COL", "of several labels, the one to look at (default: the first)"),
-    "replay": (None, "score a labelled log as it would have gone: each row sees the rows before it"),
+    "replay": (None, "go through a log as it happened: each row sees the rows before it"),
     "reasons": ("K", "also write the K columns or crosses that moved each row most"),
+    "top_k": ("K", f"the items in each list, at most {MOST_ITEMS:,} (default: 10)"),
+    "where": ("COL=A,B", "only the items that have one of these values"),
+    "exclude": ("IDS", "never these items"),
+    "at_most": ("COL=N", "at most N items with one value in this column"),
+    "repeats": (None, "whether items that the user took may return (default: what the log shows people do)"),
     "events": ("PATH_OR_URL", "the log of events: a SQLite file (default: DIR.events.sqlite) or redis://..."),
     "token": ("TEXT", "the bearer token of calls that write (default: $LOWCROSS_TOKEN, or one in DIR.token)"),
     "lossy_events": (None, "accept a Redis that is set so that it can lose events"),
@@ -106,8 +111,10 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             kind: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_true"}
             if placeholder == "DATA":
                 kind |= {"nargs": "+", "action": "extend"}
-            elif key == "join":
+            elif key in ("join", "where", "at_most"):
                 kind["action"] = "append"
+            elif key == "repeats":
+                kind["action"] = argparse.BooleanOptionalAction
             parser.add_argument(flag(key), help=text, **kind)
         if "--label" in words:
             _add_settings(parser)
@@ -116,7 +123,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     log = "valid test join outcomes config"
     command(
         "train DATA --label COL --out DIR",
-        "train a model",
+        "train a model; on positives alone, with --time, --user and --item in place of --label",
         f"{log} resume overwrite init cache",
         out="the model folder to write",
     )
@@ -124,6 +131,12 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
         "predict DIR DATA --out FILE",
         "write each row's probability",
         "keep reasons label replay outcomes blend join encoding device",
+        out="a .csv, .tsv, .jsonl or .parquet file",
+    )
+    command(
+        "recommend DIR [DATA] --out FILE",
+        "write the catalogue's best items for each row, or for every known user",
+        "top_k where exclude at_most repeats replay reasons blend join encoding device",
         out="a .csv, .tsv, .jsonl or .parquet file",
     )
     command(

@@ -13,6 +13,7 @@ from lowcross.dataset.live_keys import choose_live
 from lowcross.dataset.live_walk import Walk, live_features, walk_log
 from lowcross.dataset.optional_inputs import choose_optional_inputs, has_requests
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
+from lowcross.dataset.positives import CandidateLog
 from lowcross.dataset.sampling import sample_rows
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
@@ -63,8 +64,11 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     computed, walk = list[Feature](), None
     if settings.user or settings.item:
         history = max(settings.history, LIVE_ITEMS * any(likeness.user for likeness in likenesses))
-        spec = choose_live(log, columns, rows.chunk, clicks, compares, history)
-        walk = walk_log(log, spec)
+        if isinstance(log, CandidateLog):
+            walk = log.walk
+        else:
+            walk = walk_log(log, choose_live(log, columns, rows.chunk, clicks, compares, history))
+        spec = walk.live.spec
         rows = rows.with_columns(spec.as_columns(walk.timeline.readings(rows.places)))
         computed += live_features(spec, settings.history)
     content = fit_content(log, features, likenesses)

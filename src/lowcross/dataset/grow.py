@@ -12,6 +12,7 @@ from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit import Fitted, least_count
 from lowcross.dataset.fit_content import encode_texts
 from lowcross.dataset.live_walk import walk_log
+from lowcross.dataset.positives import CandidateLog
 from lowcross.dataset.statistics import Statistics
 from lowcross.errors import InputError, listing
 from lowcross.features.counters import Counters, new_salts
@@ -39,7 +40,7 @@ def grow_pipeline(
     if live:
         if not log.clock or folded(log.clock.column) != folded(live.spec.time):
             raise InputError(f"the --init model's live features go by {live.spec.time!r}. Leave out --time.")
-        walk = walk_log(log, live.spec, live if same else None)
+        walk = log.walk if isinstance(log, CandidateLog) else walk_log(log, live.spec, live if same else None)
     columns = deepcopy(list(old.columns.values()))
     features = [column for column in columns if isinstance(column, Feature)]
     for feature in features:

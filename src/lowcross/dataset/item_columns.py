@@ -24,7 +24,7 @@ def with_item_columns(log: ClickLog, encoder: Encoder, going_on: bool) -> tuple[
     """
     tables, settings = list(log.pipeline.tables), log.settings
     keys = [table.key for table in tables]
-    if settings.item not in keys:
+    if settings.item not in keys or settings.positives:
         return tuple(tables)
     place = keys.index(settings.item)
     keys = [name for table in tables for name in table.keys]

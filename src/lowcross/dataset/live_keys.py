@@ -1,15 +1,18 @@
 """Chooses a log's live features by general rules: their keys, their half-lives and their clock."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.clock import Clock
 from lowcross.dataset.pairs import LEAST_EVIDENCE, first_label, pair_evidence
 from lowcross.errors import InputError
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.lists import ListFeature
 from lowcross.live.spec import EVENT_ID, SPARE_EVENT_ID, LiveSpec, hashes, mixed
+from lowcross.schema.settings import Settings
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
 
@@ -30,6 +33,25 @@ def choose_live(
     """The live features for a log, from a sample of its training rows."""
     settings, moments = log.settings, np.sort(log.split.training_times)
     assert log.clock
+    timing = timed_spec(settings, log.clock, moments)
+    keys = _keys(log, columns, sample, first_label(clicks))
+    used = {name: columns.get(name) for key in keys for name in key}
+    return replace(
+        timing,
+        keys=keys,
+        base_rates=((np.nansum(clicks, axis=0) + 0.5) / (np.isfinite(clicks).sum(axis=0) + 1)).tolist(),
+        history=history,
+        showing_half_lives=[60.0 * minutes for minutes in SHOWING_MINUTES if showings],
+        separators={name: c.separator for name, c in used.items() if isinstance(c, ListFeature)},
+        numbers=[name for name, column in used.items() if column and column.role == "numeric"],
+        event=(event := _event_column(log)),
+        event_is_request=event in log.pipeline.request and event not in log.pipeline.event,
+        coarse=_is_coarse(log, sample, moments),
+    )
+
+
+def timed_spec(settings: Settings, clock: Clock, moments: np.ndarray) -> LiveSpec:
+    """Live features without any key yet, for training rows of these rising times."""
     span = float(np.ptp(np.quantile(moments, [0.005, 0.995])))
     if span <= 2 * settings.delay:
         raise InputError(
@@ -37,29 +59,21 @@ def choose_live(
             f" {times.span_name(settings.delay)}"
             " they have no past to learn from. Give a shorter --delay, in the unit of the time column."
         )
-    keys = _keys(log, columns, sample, first_label(clicks))
-    used = {name: columns.get(name) for key in keys for name in key}
     return LiveSpec(
-        time=log.clock.column,
-        time_form=log.clock.form,
+        time=clock.column,
+        time_form=clock.form,
         zone=settings.timezone,
         user=settings.user,
         item=settings.item,
-        keys=keys,
+        keys=[],
         delay=settings.delay,
         half_lives=_half_lives(moments, settings.delay, span),
         usual_wait=_usual_wait(moments, settings.delay),
         span=span,
-        base_rates=((np.nansum(clicks, axis=0) + 0.5) / (np.isfinite(clicks).sum(axis=0) + 1)).tolist(),
-        history=history,
-        showing_half_lives=[60.0 * minutes for minutes in SHOWING_MINUTES if showings],
+        base_rates=[0.5],
+        history=0,
         memory=settings.live_memory,
         negative_rate=settings.negative_rate,
-        separators={name: c.separator for name, c in used.items() if isinstance(c, ListFeature)},
-        numbers=[name for name, column in used.items() if column and column.role == "numeric"],
-        event=(event := _event_column(log)),
-        event_is_request=event in log.pipeline.request and event not in log.pipeline.event,
-        coarse=_is_coarse(log, sample, moments),
     )
 
 

@@ -10,12 +10,13 @@ from lowcross.dataset.click_log import ClickLog
 from lowcross.errors import InputError, listing, megabytes
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.live import HistoryFeature, LiveFeature
+from lowcross.live.catalogue import Catalogue
 from lowcross.live.coverage import Extent
 from lowcross.live.memory import LiveMemory
 from lowcross.live.records import OUTCOME, SHOWING, Records
 from lowcross.live.spec import CLOCK, HISTORY, LiveSpec, uniform
 from lowcross.live.state import LiveState
-from lowcross.live.timeline import Timeline
+from lowcross.live.timeline import Timeline, Walked
 from lowcross.progress import logger
 from lowcross.schema.findings import Finding, finding
 from lowcross.tables import times
@@ -27,10 +28,11 @@ STALE_SHARE = 0.06  # of the training rows, which are shown an outdated state
 def live_features(spec: LiveSpec, history: int) -> list[Feature]:
     """The features that read the live columns. `history` is how many of a user's items are embedded."""
     spans = ", ".join(map(times.span_name, spec.half_lives))
-    features: list[Feature] = [
-        LiveFeature(name, f"recent counts and click rates, with half-lives of {spans}", spec.statistics)
-        for name in spec.key_columns
-    ]
+    reason = f"recent counts and click rates, with half-lives of {spans}"
+    features: list[Feature] = [LiveFeature(name, reason, spec.statistics) for name in spec.key_columns]
+    if spec.positives:
+        named = zip(spec.key_columns, spec.signals.values(), strict=True)
+        features = [LiveFeature(name, "what retrieval knows of it", signals) for name, signals in named]
     features += [
         LiveFeature(name, "showings of the last minutes", spec.showing_statistics)
         for name in spec.shown_columns
@@ -44,7 +46,7 @@ def live_features(spec: LiveSpec, history: int) -> list[Feature]:
 class Walk(NamedTuple):
     """The outcome of a walk through a log."""
 
-    timeline: Timeline  # what each row saw
+    timeline: Walked  # what each row saw
     live: LiveMemory  # what the model will remember
 
     def findings(self) -> list[Finding]:
@@ -81,14 +83,15 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
     is_spooled = spec.event in (*log.pipeline.event, *log.pipeline.request) or not log.settings.drop
     has_ids = is_spooled and all(rows.readable([spec.event]) for rows in log.sources.values())
     batches = log.batches(log.pipeline, [*spec.needs, *[spec.event] * has_ids], "Reading events")
-    for batch, values in prefetched(
-        (batch, spec.event_values(log.pipeline.complete(batch, spec.needs).chunk)) for batch in batches
-    ):
+    completed, named = (log.pipeline.complete(batch, spec.needs) for batch in batches), Catalogue(spec, 0, {})
+    for batch, values in prefetched((batch, spec.event_values(batch.chunk)) for batch in completed):
         seconds, clicks = values[spec.time], log.labels.clicks(batch.labels)
         counted = spec.counted(values, clicks, spec.negative_rate)
         timeline.add(values, clicks, counted, _lags(spec, seconds) * batch.trains)
         trained.add(seconds[counted & batch.trains])
         given.add(seconds[counted & ~log.only_measured(batch)])
+        if spec.recommends:
+            named.name(batch.chunk, Records.of(spec, values, clicks * ~log.only_measured(batch)[:, None]))
         if kept is not None:
             events = Records.of(spec, values, clicks).as_kind(SHOWING | OUTCOME * counted)
             kept.observe(events.select(~log.only_measured(batch)), delivery)
@@ -98,6 +101,7 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
         LiveState(spec) if start is None else start, log.progress, [trained_until, period[1]]
     )
     state = LiveState(spec, copies[period[1]]) if kept is None else kept
+    state.catalogue.name_like(named)
     before_validation = copies[trained_until] if trained_until < state.newest else None
     return Walk(timeline, LiveMemory(state, before_validation))
 

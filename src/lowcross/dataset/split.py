@@ -44,7 +44,7 @@ def split_rows(
 ) -> tuple[Split, dict[int, Facts]]:
     """The split, and the facts of each source with its rows' parts and folds."""
     sampled = facts[TRAIN].sampled_times if clock else np.empty(0)
-    cuts = np.empty(0) if VALID in facts else _cuts(settings, 2 if TEST in facts else 3, sampled, clock)
+    cuts = np.empty(0) if VALID in facts else choose_cuts(settings, 2 if TEST in facts else 3, sampled, clock)
     split = Split(
         cuts, sampled[np.searchsorted(cuts, sampled, "right") == TRAIN], (0, 0), None, np.zeros(3, int)
     )
@@ -67,7 +67,7 @@ def split_rows(
     return replace(split, sizes=sizes), dealt
 
 
-def _cuts(settings: Settings, parts: int, sampled_times: np.ndarray, clock: Clock | None) -> np.ndarray:
+def choose_cuts(settings: Settings, parts: int, sampled_times: np.ndarray, clock: Clock | None) -> np.ndarray:
     """Where each later part begins. `parts` is 2 if the test rows come from elsewhere, or else 3."""
     written = settings.split or "8:1:1"
     shares = _shares(written, by_time=clock is not None)

@@ -23,8 +23,12 @@ def _buckets(keys: np.ndarray, values: np.ndarray, room: int) -> np.ndarray:
 class KeyIndex:
     """Finds the positive code of each of some distinct int64 keys, and 0 for any other key."""
 
-    def __init__(self, keys: np.ndarray, codes: np.ndarray) -> None:
-        self.buckets = _buckets(keys, codes, len(keys))
+    def __init__(self, keys: np.ndarray, codes: np.ndarray, room: int = 0) -> None:
+        self.buckets = _buckets(keys, codes, max(len(keys), room))
+
+    def add(self, keys: np.ndarray, codes: np.ndarray) -> None:
+        """Take new keys, up to the `room` that it was made with."""
+        lookup.add_keys(self.buckets, keys, codes, np.empty(len(keys), np.int64))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The codes, as int32 in the keys' shape."""

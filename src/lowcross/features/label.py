@@ -23,6 +23,7 @@ from lowcross.tables.header import find_column
 # Pairs that need no --positive, the click first.
 USUAL_PAIRS = [("1", "0"), ("1", "-1"), ("true", "false"), ("yes", "no"), ("是", "否")]
 LARGEST_VALUE = 1e30
+TAKEN = "was_taken"  # the label of a model that learned from positives alone. A row that lacks it has a 1.
 
 
 def spellings(values: pa.Array) -> pa.Array:

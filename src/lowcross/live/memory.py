@@ -74,7 +74,10 @@ class LiveMemory:
         """Some rows as events. One without any label is only a showing."""
         values, clicks = self.spec.event_values(chunk), labels.clicks(labels.read(chunk))
         is_outcome = self.spec.counted(values, clicks, negative_rate)
-        return Records.of(self.spec, values, clicks).as_kind(SHOWING | OUTCOME * is_outcome)
+        events = Records.of(self.spec, values, clicks).as_kind(SHOWING | OUTCOME * is_outcome)
+        if self.spec.recommends:
+            self.state.catalogue.name(chunk, events)
+        return events
 
     def refuse_future(self, chunk: Chunk, seconds: np.ndarray, now: float) -> None:
         """Refuse rows of these times if one lies after `now`, the time of day."""

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from lowcross.features.index import id_keys, number_keys, text_keys
 from lowcross.features.kinds.live import as_cells
+from lowcross.jit import retrieval
 from lowcross.jit.identities import REPEATABLE, VAGUE
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
@@ -54,6 +55,44 @@ class LiveSpec:
     event_is_request: bool = False  # whether that id needs the time too, since it may be a whole visit's
     coarse: bool = False  # whether a user can meet an item twice within what the times can tell apart
     repeatable: bool = False  # whether equal rows within one batch or file are several events
+    positives: bool = False  # whether its log held nothing else, so that the catalogue gives every feature
+
+    @property
+    def recommends(self) -> bool:
+        """Whether the state keeps a catalogue."""
+        return bool(self.user and self.item)
+
+    @property
+    def retrieval_half_lives(self) -> np.ndarray:
+        """The catalogue's, which cover the same range in smaller steps."""
+        return np.geomspace(self.half_lives[0], self.half_lives[-1], retrieval.HALF_LIVES)
+
+    @property
+    def signals(self) -> dict[tuple[str, ...], list[str]]:
+        """The names of the catalogue's signals in their order, by the columns that they tell of."""
+        spans, user, item = (
+            list(map(times.span_name, self.retrieval_half_lives)),
+            str(self.user),
+            str(self.item),
+        )
+        pair = [
+            "count",
+            *(f"count_{span}" for span in spans),
+            *(f"visits_{x}" for x in retrieval.VISIT_DECAYS),
+        ]
+        pair += ["after_last", "after_recent", "near_recent", "peers", "peers_lately"]
+        pair += ["visits_ago", "since_last", "since_first"]
+        faded = [f"{name}_{span}" for name in ("count", "share") for span in spans]
+        return {
+            (user, item): [*pair, *(f"share_of_{pair[source]}" for source in retrieval.SOURCES)],
+            (item,): [*faded, "count", "since_last", "since_first"],
+            (user,): ["count", "visits", "variety", "since_last", "since_first", "usual_count", "usual_age"],
+        }
+
+    @property
+    def read_keys(self) -> list[list[str]]:
+        """The keys that a row reads statistics of."""
+        return list(map(list, self.signals)) if self.positives else self.keys
 
     @property
     def needs(self) -> list[str]:
@@ -63,7 +102,7 @@ class LiveSpec:
     @property
     def key_columns(self) -> list[str]:
         """The name of the column that holds each key's statistics."""
-        return [f"live({','.join(key)})" for key in self.keys]
+        return [f"live({','.join(key)})" for key in self.read_keys]
 
     @property
     def shown_keys(self) -> list[list[str]]:
@@ -84,7 +123,7 @@ class LiveSpec:
     def sources(self) -> dict[str, tuple[str, ...]]:
         """For each computed column, the raw columns that it is credited to."""
         names = [*self.key_columns, *self.shown_columns]
-        keys = dict(zip(names, map(tuple, [*self.keys, *self.shown_keys]), strict=True))
+        keys = dict(zip(names, map(tuple, [*self.read_keys, *self.shown_keys]), strict=True))
         return keys | {CLOCK: (self.time,)} | ({HISTORY: (self.user,)} if self.history and self.user else {})
 
     @property
@@ -141,8 +180,11 @@ class LiveSpec:
 
     def as_columns(self, seen: Readings) -> dict[str, pa.Array]:
         """One column for each key, for the clock and for the history. Each cell is a list of fixed length."""
+        statistics = list(seen.statistics.transpose(1, 0, 2))
+        if self.positives:  # It has all signals as those of one key.
+            statistics = np.hsplit(statistics[0], [retrieval.POPULARITY, retrieval.USER_COUNT])
         arrays = [
-            *seen.statistics.transpose(1, 0, 2),
+            *statistics,
             *seen.showings.transpose(1, 0, 2),
             seen.overdue,
             *([seen.histories] if self.history else []),

@@ -11,6 +11,7 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.jit import live
 from lowcross.jit.live import KEY, LAST, NEVER, RECENT, SUMS
+from lowcross.live.catalogue import Catalogue, Positives
 from lowcross.live.identities import FROM_SERVER, UNNUMBERED
 from lowcross.live.ledger import Delivery, Ledger
 from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, Records
@@ -21,7 +22,7 @@ from lowcross.tables import offsets
 _FULLEST = 0.6  # Past this share of a table, searches grow long.
 _SMALLEST = 1024  # rows of a table
 _SHOWINGS_SHARE = _HISTORIES_SHARE = 0.2  # of the state's memory
-_LEDGER_SHARE = 0.25
+_LEDGER_SHARE, _CATALOGUE_SHARE = 0.25, 0.1
 _MERGED_EVENTS = 10_000  # at a time, so that no reading waits for long
 
 
@@ -122,7 +123,9 @@ class LiveState:
             return KeyTable(entries, share * spec.memory)
 
         shares = _HISTORIES_SHARE * bool(spec.history), _SHOWINGS_SHARE * bool(self._shown_keys)
-        rest = 1 - _LEDGER_SHARE - sum(shares)
+        catalogue_share = 1 - _LEDGER_SHARE if spec.positives else _CATALOGUE_SHARE * spec.recommends
+        self.catalogue = Catalogue(spec, catalogue_share * spec.memory, stored)
+        rest = max(1 - _LEDGER_SHARE - catalogue_share - sum(shares), 0)
         self._tables = {
             "counts": table("counts", SUMS + 2 * len(self._rates) * len(spec.base_rates), rest),
             "histories": table("histories", RECENT + 2 * spec.history, shares[0]),
@@ -130,7 +133,7 @@ class LiveState:
         }
 
     def __len__(self) -> int:
-        return sum(table.used for table in self._tables.values())
+        return len(self.catalogue) * self.spec.positives + sum(table.used for table in self._tables.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LiveState, (self.spec, self.arrays())
@@ -138,7 +141,11 @@ class LiveState:
     @property
     def nbytes(self) -> int:
         """The memory in use."""
-        return self.ledger.nbytes + sum(table.rows.nbytes for table in self._tables.values())
+        return (
+            self.ledger.nbytes
+            + self.catalogue.nbytes
+            + sum(table.rows.nbytes for table in self._tables.values())
+        )
 
     @property
     def forgotten(self) -> int:
@@ -151,7 +158,7 @@ class LiveState:
             scalars = {"newest": self.newest, "newest_showing": self._newest_showing, "events": self.events}
             arrays = {name: np.array(value) for name, value in scalars.items()}
             arrays |= {name: table.entries() for name, table in self._tables.items()}
-            arrays |= self.ledger.arrays() | self._waiting.arrays()
+            arrays |= self.ledger.arrays() | self._waiting.arrays() | self.catalogue.arrays()
             return arrays | {"forgotten": np.array(self.forgotten)}
 
     def in_zone(self, zone: str) -> "LiveState":
@@ -163,7 +170,7 @@ class LiveState:
             for name in ("counts", "showings"):
                 arrays[name][:, LAST:SUMS] += shift
             arrays["histories"][:, [LAST, *range(RECENT, arrays["histories"].shape[1], 2)]] += shift
-            arrays |= {name: arrays[name] + shift for name in ("newest", "newest_showing")}
+            arrays |= {name: arrays[name] + shift for name in ("newest", "newest_showing", "catalogue.times")}
             arrays["ledger.floor"] = arrays["newest"]
         return LiveState(replace(self.spec, zone=zone), arrays)
 
@@ -179,9 +186,10 @@ class LiveState:
         """Take in outcomes once a row is read, or another is held, that is the delay newer than they are."""
         with self._changing:
             self._waiting.add(outcomes)
-            self._release(outcomes.times.max(initial=-np.inf))
+            self.release(outcomes.times.max(initial=-np.inf))
 
-    def _release(self, now: float) -> None:
+    def release(self, now: float) -> None:
+        """Take in the outcomes that it holds, and that a row of this time can know."""
         until = min(now - self.spec.delay, np.nextafter(now, -np.inf))
         if self._waiting.oldest <= until:
             with self._changing:
@@ -194,6 +202,7 @@ class LiveState:
             return other.merged(self)
         with other._changing:
             events, waiting = other.ledger.events(), other._waiting.outcomes()
+        self.catalogue.name_like(other.catalogue)
         delivery = self.ledger.delivery(UNNUMBERED)
         for start in range(0, len(events.times), _MERGED_EVENTS):
             self.observe(events.select(slice(start, start + _MERGED_EVENTS)), delivery)
@@ -204,8 +213,9 @@ class LiveState:
     def read(self, values: Values) -> Readings:
         """What rows see now. A row without a time is taken to follow the newest event."""
         seconds = np.nan_to_num(values[self.spec.time], nan=max(self.newest, 0) + self.spec.delay)
-        self._release(seconds.max(initial=-np.inf))
-        return self.walk(Records.of(self.spec, values | {self.spec.time: seconds}), np.arange(len(seconds)))
+        self.release(seconds.max(initial=-np.inf))
+        rows = Records.of(self.spec, values | {self.spec.time: seconds})
+        return self.catalogue.read(rows) if self.spec.positives else self.walk(rows, np.arange(len(seconds)))
 
     def walk(self, records: Records, order: np.ndarray, delivery: Delivery | None = None) -> Readings:
         """Visit the records in this order. Returns what the readings among them saw, in their own order.
@@ -217,6 +227,8 @@ class LiveState:
             if delivery:
                 records, weights = self.ledger.admit(records, order, delivery)
                 self.events += int(np.count_nonzero(records.kinds & (SHOWING | OUTCOME)))
+                if self.spec.recommends:
+                    self.catalogue.add(Positives.among(records))
             with self._lock:
                 outcomes = self._walk_outcomes(records, weights, order)
                 return Readings(*outcomes, self._walk_showings(records, order))
@@ -226,6 +238,8 @@ class LiveState:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         spec, visit = self.spec, _Visit.of(records, order, OUTCOME, READS_OUTCOMES, self.newest, self.spec)
         self.newest = visit.newest
+        if spec.positives:  # The catalogue has counted them.
+            visit = visit._replace(order=order[:0])
         statistics = np.empty((visit.readings, len(spec.keys), self._statistics), np.float32)
         histories = np.empty((visit.readings, spec.history), np.int64)
         keys, clicks = np.ascontiguousarray(records.keys), np.ascontiguousarray(records.clicks)

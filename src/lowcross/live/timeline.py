@@ -6,6 +6,7 @@ one stretch of time from all runs at once, so each run is read, and its results 
 
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -91,7 +92,17 @@ class _Results:
             return self._last_runs[run]
 
 
-class Timeline:
+class Walked(ABC):
+    """What each row of a log saw in a walk through it."""
+
+    spec: LiveSpec
+
+    @abstractmethod
+    def readings(self, rows: np.ndarray) -> Readings:
+        """What the rows of these rising numbers saw."""
+
+
+class Timeline(Walked):
     """Takes a log's rows in their own order with `add`, and after `walk` gives each one's `readings`."""
 
     def __init__(self, spec: LiveSpec, scratch: Path | None = None) -> None:

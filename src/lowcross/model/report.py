@@ -47,6 +47,7 @@ class Report:
     position: dict[str, Any] | None = None  # each position's factor on the odds
     live_flags: str | None = None  # that would turn on live features
     previous: Metrics | None = None  # of the --init model, on the new rows
+    ranker: str | None = None  # of a model of positives: "network", or the baseline that did better
     trials: list[dict[str, Any]] | None = None  # of `tune`
 
     def as_dict(self) -> dict[str, Any]:

@@ -68,7 +68,10 @@ class Scorer:
 
     def outputs(self, logits: np.ndarray) -> Arrays:
         """Every output by its name."""
-        return named_outputs(self.labels, expectations(self.labels, list(logits.T)), self.settings.blend)
+        expected = expectations(self.labels, list(logits.T))
+        if self.settings.positives:  # Nobody knows what was shown, so nobody knows a probability.
+            return {SCORE: expected[0]}
+        return named_outputs(self.labels, expected, self.settings.blend)
 
     @cached_property
     def output_names(self) -> list[str]:

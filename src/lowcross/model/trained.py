@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import pyarrow as pa
+
 from lowcross.features.background import Background
 from lowcross.features.label import Labels
 from lowcross.features.outputs import blend_weights
@@ -15,6 +17,7 @@ from lowcross.model.scorer import Scorer
 from lowcross.model.swaps import Swaps
 from lowcross.pipeline.joins import check_cells, replace_tables
 from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.side_tables import SideTable
 from lowcross.pipeline.versions import RowTime
 from lowcross.schema.config import parse_options
 from lowcross.schema.settings import ResolvedSettings, Settings
@@ -39,6 +42,17 @@ class TrainedModel:
     @property
     def labels(self) -> Labels:
         return self.scorer.labels
+
+    def known(self, column: str) -> pa.Array:
+        """The ids that training saw in a column, if it has a vocabulary of them."""
+        encoder = self.pipeline.encoder
+        fields = [item for item in encoder.fields if item.column == column and item.slots and not item.knots]
+        return encoder.vocabulary(fields[0]).values.drop_null() if fields else pa.array([], pa.string())
+
+    @cached_property
+    def shown_items(self) -> SideTable:
+        """Those of the items, as a table."""
+        return SideTable("the log", str(self.settings.item), self.known(str(self.settings.item)), {})
 
     def blending(self, blend: Any) -> "TrainedModel":
         """The same model with another --blend, unless that is None."""

@@ -60,6 +60,8 @@ def replay(
 ) -> Replay:
     """Walk a log in time order, from the fullest of the model's states that is older than the log."""
     spec, names = memory.spec, event_columns(pipeline, labels, source)
+    if spec.positives:
+        raise InputError("this model learned from positives alone. Replay a log with `recommend --replay`.")
     source.find(labels.columns[0], ", the label that live features count")
     if lacking := [name for name in labels.columns if name not in names]:
         logger.warning(f"{source.name} lacks {listing(lacking)}, so their live features get no events.")
@@ -134,7 +136,11 @@ def observe(
         extent.add(events.times)
         survey.add(events, memory)
     source.report_omissions(0)
-    rate = 1.0 if labels[0].numeric else survey.negative_rate(memory, source.name, negative_rate)
+    rate = (
+        1.0
+        if labels[0].numeric or memory.spec.positives
+        else survey.negative_rate(memory, source.name, negative_rate)
+    )
     first_stray, strays = extent.first_stray(memory.state.newest, memory.spec.span), list[str]()
 
     def log() -> Iterator[Records]:

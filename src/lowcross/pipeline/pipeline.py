@@ -1,6 +1,6 @@
 """The one way from raw rows to the network's inputs, for training, scoring, evaluating and serving.
 
-    raw rows ─► side tables ─► live features ─► the items' content ─► encode ─► compare within requests
+    raw rows, or a request's candidates ─► side tables ─► live features ─► the items' content ─► encode ─► compare within requests
 
 `dataset.fit` fits the stages in this order, each on what the ones before it give.
 """
@@ -17,10 +17,11 @@ from lowcross.features.comparison import ALONE
 from lowcross.features.encoder import Encoded, Encoder
 from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import LiveSpec
-from lowcross.live.timeline import Timeline
+from lowcross.live.timeline import Walked
 from lowcross.pipeline.batch import AnyBatch, Batch
 from lowcross.pipeline.content import Content
 from lowcross.pipeline.requests import request_keys
+from lowcross.pipeline.retrieval import Retrieval
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.pipeline.spanning import Spanning, compare_spanning
 from lowcross.stored import Files, write_json
@@ -30,7 +31,7 @@ from lowcross.tables.source import Source
 FILE = "pipeline.json"
 
 # What live features read: a model's state as it stands, or what each row of a log saw in a walk through it.
-Events = LiveMemory | Timeline | None
+Events = LiveMemory | Walked | None
 # Scores encoded rows, by which those of a very large request are chosen that the others are compared with.
 Judge = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -45,6 +46,7 @@ class Pipeline:
     content: Content = field(default_factory=Content)
     encoder: Encoder = field(default_factory=lambda: Encoder([], []))
     event: tuple[str, ...] = ()  # the columns whose equal values mark the copies of one event; see `identity`
+    retrieval: Retrieval = field(default_factory=Retrieval)
 
     # Which columns are needed
 
@@ -102,7 +104,7 @@ class Pipeline:
             wanted = set(self.sources_of(names))
             for number, table in enumerate(self.tables):
                 batch = table.join(batch, wanted, number)
-        if isinstance(events, Timeline):
+        if isinstance(events, Walked):
             batch = batch.with_columns(events.spec.as_columns(events.readings(batch.places)))
         elif events is not None:
             values = events.spec.values(batch.chunk)
@@ -166,7 +168,8 @@ class Pipeline:
         live = self.live and asdict(self.live)
         write_json(
             folder / FILE,
-            {"request": self.request, "event": self.event, "tables": len(self.tables), "live": live},
+            {"request": self.request, "event": self.event, "tables": len(self.tables), "live": live}
+            | {"retrieval": asdict(self.retrieval)},
         )
         for number, table in enumerate(self.tables):
             table.save(folder / f"side-{number}.arrow")
@@ -184,4 +187,5 @@ class Pipeline:
             Content.load(files),
             storage.load_encoder(files),
             event=tuple(map(str, saved["event"])),
+            retrieval=Retrieval(**saved.get("retrieval", {})),
         )

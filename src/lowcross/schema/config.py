@@ -82,8 +82,13 @@ def take_tables(options: dict[str, Any]) -> dict[str, Any]:
 
 def with_preset(chosen: Mapping[str, Any]) -> Settings:
     """The chosen options, with their preset's defaults for the rest."""
-    if not chosen.get("label") and not chosen.get("value_label"):
-        raise InputError("name the column to predict with --label.")
+    if not (
+        chosen.get("label") or chosen.get("value_label") or all(map(chosen.get, ("time", "user", "item")))
+    ):
+        raise InputError(
+            "name the column to predict with --label. If every row is a click or a purchase,"
+            " give --time, --user and --item in its place."
+        )
     return Settings(**PRESETS[chosen.get("preset", "default")] | dict(chosen))
 
 

@@ -12,6 +12,7 @@ Auto = Literal["auto"]
 Open = TypeVar("Open")  # `Auto` while a setting may be left for training to choose, and `Never` afterwards
 
 MODELS = ("lowrank", "full", "vector", "lr", "fm", "deepfm", "mlp")
+MOST_ITEMS = 1000  # in one list that is recommended
 _columns = items(parsers.text)
 _share = number(0, 1, strict="high")
 _positive = number(0, strict="low")
@@ -196,6 +197,11 @@ class BaseSettings(Generic[Open]):
         OPTIMISER, AUTO, _positive, "stop after X epochs without a better model", "X")
     validations: int | Open = _option(
         OPTIMISER, AUTO, count(1, 1000), "how many times in each epoch the model is validated")
+
+    @property
+    def positives(self) -> bool:
+        """Whether the log has no label, since every row is a click, a view or a purchase."""
+        return not (self.label or self.value_label)
 
     def as_json(self) -> dict[str, Any]:
         """The settings as they read back from a JSON file."""

@@ -1,9 +1,13 @@
 """A source whose rows or columns are worked out from another's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
+from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 
 
@@ -25,3 +29,18 @@ class DerivedSource(Source):
 
     def report_omissions(self, blank_labels: int) -> None:
         self.inner.report_omissions(blank_labels)
+
+
+class _Constant(DerivedSource):
+    def __init__(self, inner: Source, name: str, value: str) -> None:
+        super().__init__(inner, [name])
+        self._name, self._value = name, value
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for chunk in self.inner.chunks([name for name in names if name != self._name]):
+            yield replace(chunk, columns={**chunk.columns, self._name: pa.repeat(self._value, len(chunk))})
+
+
+def with_constant(source: Source, name: str, value: str) -> Source:
+    """The source with one value in a column, unless it has that column."""
+    return source if source.has(name) else _Constant(source, name, value)

@@ -19,6 +19,7 @@ from lowcross.dataset.click_log import ClickLog, read_log
 from lowcross.dataset.fit import fit_pipeline
 from lowcross.dataset.grow import grow_pipeline, grow_weights
 from lowcross.dataset.log_files import LogFiles
+from lowcross.dataset.positives import read_positives
 from lowcross.dataset.prepare import Dataset, Earlier, encode_log, is_encoded, open_dataset
 from lowcross.errors import InputError
 from lowcross.features.label import Labels
@@ -80,6 +81,9 @@ class Job:
         """The labelled rows, which are read when they are first needed."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.phase("reading"):
+            if self.files.settings.positives:
+                earlier = self.init.pipeline.retrieval if self.init else None
+                return read_positives(self.files, self.progress, self.folder, earlier, self.init_live)
             files = sampled_like(self.init, self.files, self.folder) if self.init else self.files
             return read_log(files, self.progress, self.folder, self.init.labels if self.init else None)
 

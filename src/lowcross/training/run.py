@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowcross.analysis.explain import explain, sample_store
+from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.item_columns import with_item_columns
 from lowcross.dataset.live_flags import live_flags
+from lowcross.dataset.positives import CandidateLog
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.split import TRAIN
 from lowcross.errors import InputError
@@ -18,11 +20,13 @@ from lowcross.model.provenance import Provenance, identity
 from lowcross.model.report import Metrics, Plan, Report
 from lowcross.model.scorer import Scorer
 from lowcross.model.trained import TrainedModel
+from lowcross.pipeline.retrieval import Retrieval
 from lowcross.schema.findings import Finding, announce, finding
 from lowcross.schema.settings import Settings
 from lowcross.scoring.evaluate import evaluate
 from lowcross.training import checkpoint, health
 from lowcross.training.job import MEASURED, REFIT, Job
+from lowcross.training.lists import with_measured_lists
 from lowcross.training.loop import Trainer
 from lowcross.training.plan import make_plan
 from lowcross.training.too_good import check_too_good
@@ -38,6 +42,7 @@ class Measured(NamedTuple):
     scorer: Scorer
     report: Report
     explanation: dict[str, Any]
+    retrieval: Retrieval
 
 
 def train_model(job: Job) -> tuple[TrainedModel, LiveMemory | None] | None:
@@ -68,18 +73,22 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
     dataset, history, log = trainer.dataset, trainer.history, job.log
     with job.phase("measuring"):
         findings = [*dataset.findings, *health.check_steps(trainer)]
-        scorer = trainer.finish()
-        valid, test = (
-            evaluate_store(dataset.pipeline, scorer, store, job.progress)
-            for store in (dataset.valid, dataset.test)
-        )
+        scorer, previous = trainer.finish(), None
+        valid: Metrics | None = {}
+        test: Metrics | None = None
+        if not log.settings.positives:  # Figures over sampled candidates would say nothing.
+            valid, test = (
+                evaluate_store(dataset.pipeline, scorer, store, job.progress)
+                for store in (dataset.valid, dataset.test)
+            )
         if valid is None or history.best is None:
             raise InputError(
                 f"no validation row has a {dataset.labels.columns[0]!r}. Check --split and --valid."
             )
-        previous = _measure_earlier_model(job, dataset)
-        findings += health.check_learning(scorer, dataset, history, valid, previous)
-        findings += check_too_good(dataset, valid["auc"])
+        if valid:
+            previous = _measure_earlier_model(job, dataset)
+            findings += health.check_learning(scorer, dataset, history, valid, previous)
+            findings += check_too_good(dataset, valid["auc"])
     report = Report(
         plan,
         valid,
@@ -98,7 +107,24 @@ def measure(job: Job, trainer: Trainer, plan: Plan) -> Measured:
         previous=previous,
     )
     sample, budget = sample_store(scorer, dataset.valid), min(_REPORT_ROWS, _REPORT_INPUTS // plan.width)
-    return Measured(scorer, report, explain(dataset.pipeline, scorer, sample, job.progress, budget))
+    explanation = explain(dataset.pipeline, scorer, sample, job.progress, budget)
+    if not isinstance(log, CandidateLog):
+        return Measured(scorer, report, explanation, _retrieval(log, dataset.live))
+    measured = Measured(scorer, report, explanation, log.pipeline.retrieval)
+    with job.phase("measuring"):
+        model = with_measured_lists(finished_model(job, dataset, measured), log, job.init)
+    report = replace(model.report, seconds=dict(job.seconds))
+    return Measured(scorer, report, explanation, model.pipeline.retrieval)
+
+
+def _retrieval(log: ClickLog, live: LiveMemory | None) -> Retrieval:
+    """How a model that learned from a labelled log recommends."""
+    if not (live and live.spec.recommends):
+        return Retrieval()
+    names = [str(live.spec.user), str(live.spec.item)]
+    return Retrieval.of(
+        live.state.catalogue.events(), next(log.pipeline.read(log.sources[TRAIN], names)).chunk, names
+    )
 
 
 def _refit(job: Job, first: Trainer, measured: Measured | None) -> tuple[Dataset, Measured | None]:
@@ -121,7 +147,7 @@ def _refit(job: Job, first: Trainer, measured: Measured | None) -> tuple[Dataset
     report = replace(
         measured.report, plan=plan, refitted=True, seconds=dict(job.seconds), position=_position_curve(scorer)
     )
-    return dataset, Measured(scorer, report, measured.explanation)
+    return dataset, measured._replace(scorer=scorer, report=report)
 
 
 def finished_model(
@@ -138,6 +164,8 @@ def finished_model(
     )
     measuring = filter(None, [settings.group, settings.weight, settings.position, settings.time or None])
     used = pipeline.sources_of([*encoder.inputs, *scorer.labels.columns, *measuring])
+    if pipeline.live and pipeline.live.recommends:  # A list may be filtered by any of the items' columns.
+        used += [name for table in pipeline.tables if table.key == settings.item for name in table.columns]
     tables = (table.with_columns(used) for table in pipeline.tables)
     provenance = Provenance(
         job.invocation,
@@ -148,7 +176,9 @@ def finished_model(
         rows=len(dataset.train) + job.earlier_rows(dataset.labels),
     )
     return TrainedModel(
-        replace(pipeline, tables=tuple(table for table in tables if table.columns)),
+        replace(
+            pipeline, tables=tuple(table for table in tables if table.columns), retrieval=measured.retrieval
+        ),
         Scorer(settings, scorer.labels, encoder, scorer.weights),
         dataset.background().widened(scorer.encoder, encoder),
         dataset.seen,

@@ -1,0 +1,166 @@
+"""The stage that comes first when a model recommends: it gives a request its candidates."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lowcross.errors import InputError, listing, suggestion
+from lowcross.features.index import id_keys, text_keys
+from lowcross.features.kinds.base import Feature
+from lowcross.features.kinds.lists import ListFeature
+from lowcross.jit.retrieval import TIMES
+from lowcross.live.catalogue import Catalogue, Positives, Retrieved
+from lowcross.live.spec import mixed
+from lowcross.pipeline.side_tables import SideTable
+from lowcross.pipeline.wishes import Wishes
+from lowcross.tables import cells
+from lowcross.tables.chunk import Chunk
+
+QUOTA = 40  # candidates from each source
+_LEAST_REPEATED = 0.05  # If this share of events are repeats, people return to items.
+FEW_EVENTS = 5  # An item is new until it was taken this often.
+_DRAWN, _UNTRIED = 64, 20  # listed items that a request looks at, and the most untried ones that it keeps
+_WHOLE = 1000  # A model that saw what was shown scores so many listed items, and needs no choice among them.
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """What training has settled about a model's lists."""
+
+    repeats: bool = False  # whether people return to the items that they took
+    integers: list[str] = field(default_factory=list)  # the columns of ids that the log stored as integers
+    baselines: dict[str, int] = field(default_factory=dict)  # the signal by which each simple rule ranks
+    rule: str | None = None  # the baseline that ranks in the network's place, since it did better
+
+    @classmethod
+    def of(cls, events: Positives, rows: Chunk, ids: Sequence[str]) -> "Retrieval":
+        """From some events, and some rows with the columns of the user's and the item's `ids`."""
+        integers = [name for name in ids if pa.types.is_integer(rows[name].type)]
+        return cls(events.repeated_share() >= _LEAST_REPEATED, integers)
+
+    def typed(self, name: str, ids: pa.Array) -> pa.Array:
+        """Ids in the type that the log gave them."""
+        with suppress(pa.ArrowInvalid):
+            return ids.cast(pa.int64()) if name in self.integers else ids
+        return ids
+
+
+class Retriever:
+    """Retrieves for one set of wishes. The catalogue is whatever was taken, or is listed in the `tables`."""
+
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        tables: Sequence[SideTable],
+        features: Mapping[str, Feature],
+        wishes: Wishes,
+    ) -> None:
+        self.catalogue, self.wishes, self._item = catalogue, wishes, str(catalogue.spec.item)
+        self._tables, self._features = [table for table in tables if table.key == self._item], features
+        self.listed: pa.Array = self._tables[0].ids if self._tables else pa.array([], pa.string())
+        known = [self._item, *(name for table in self._tables for name in table.columns)]
+        for name in [*wishes.where, *wishes.at_most]:
+            if name not in known:
+                advice = suggestion(name, known) if known[1:] else "Train with a table of items, by --join."
+                raise InputError(f"the items have no column {listing([name])} to filter or cap by. {advice}")
+
+    def ids(self, items: np.ndarray) -> pa.Array:
+        """The ids of some candidates."""
+        ids = self.catalogue.item_ids(items)
+        return (
+            pc.coalesce(ids, self.listed.take(self._rows(self._tables[0], items))) if ids.null_count else ids
+        )
+
+    def candidates(self, user: int, time: float) -> Retrieved:
+        """Enough permitted items for a full list, if the catalogue has so many."""
+        wishes, repeats = self.wishes, bool(self.wishes.repeats)
+        quota = QUOTA * (1 if self.catalogue.spec.positives and not wishes.where else 4)
+        request = self.catalogue.retrieve(user, time, self._untried(user, time), quota, repeats)
+        request = request.select(self._permits(request.items) & (repeats | (request.signals[:, TIMES] == 0)))
+        # Which items a cap lets through depends on their scores, so there must be some to spare.
+        needed = wishes.top_k * (3 if wishes.at_most else 1)
+        if len(self.within_caps(request.items, wishes.top_k)) < wishes.top_k or wishes.where:
+            others = self.permitted(user, time)
+            others = others[~np.isin(others, request.items)]
+            more = np.union1d(
+                self.within_caps(others, needed), np.arange(min(len(others), max(needed, quota)))
+            )
+            request = self.catalogue.retrieve(user, time, np.append(request.items, others[more]), 0, repeats)
+        return request
+
+    def permitted(self, user: int, time: float) -> np.ndarray:
+        """Every item that this user may be given, the most popular first."""
+        items, levels = self.catalogue.popularity()
+        kept = np.flatnonzero(self._permits(items))
+        listed = self._listed(np.arange(len(self.listed))[::-1], time)
+        listed = listed[(self.catalogue.counts(listed) == 0) & self._permits(listed)]
+        items = np.append(items[kept][np.lexsort((items[kept], -levels[kept]))], listed)
+        return items if self.wishes.repeats else items[~np.isin(items, self.catalogue.taken_by(user))]
+
+    def within_caps(self, items: np.ndarray, count: int) -> np.ndarray:
+        """The places of the first items that the caps let through, at most so many."""
+        if not self.wishes.at_most:
+            return np.arange(min(len(items), count))
+        caps = [
+            (*self._values(name, items), Counter[int](), most) for name, most in self.wishes.at_most.items()
+        ]
+        is_open, chosen = np.ones(len(items), bool), list[int]()
+        while len(chosen) < count and is_open.any():
+            chosen.append(place := int(is_open.argmax()))
+            is_open[place] = False
+            for values, owners, used, most in caps:
+                for value in set(values[owners == place].tolist()):
+                    used[value] += 1
+                    if used[value] == most:
+                        is_open[owners[values == value]] = False
+        return np.array(chosen, int)
+
+    def _untried(self, user: int, time: float) -> np.ndarray:
+        """Some listed items that nobody has taken, for the network to judge by their content."""
+        size = len(self.listed)
+        if not size or (size <= _WHOLE and not self.catalogue.spec.positives):
+            return self._listed(np.arange(size), time)
+        # The table's last rows are its newest. The others are drawn by the user and the latest event.
+        salt = np.array([self.catalogue.newest]).view(np.int64)
+        draws = mixed(np.arange(_DRAWN), np.array([user]), salt) % size
+        rows = np.stack([(size - 1 - np.arange(_DRAWN)) % size, draws], axis=1).ravel()
+        items = self._listed(rows, time)
+        return np.asarray(items[self.catalogue.counts(items) == 0][:_UNTRIED])
+
+    def _listed(self, rows: np.ndarray, time: float) -> np.ndarray:
+        """The distinct items of some rows of the table. One of versions has only those that had begun."""
+        if self._tables and (versions := self._tables[0].versions):
+            rows = rows[~(versions.starts[rows] > time) & ~(versions.ends[rows] <= time)]
+        items = text_keys(self.listed.take(rows))
+        return np.asarray(items[np.sort(np.unique(items, return_index=True)[1])])
+
+    def _permits(self, items: np.ndarray) -> np.ndarray:
+        permitted = (
+            ~np.isin(items, self.wishes.exclude) if len(self.wishes.exclude) else np.ones(len(items), bool)
+        )
+        for name, wanted in self.wishes.where.items():
+            values, owners = self._values(name, items)
+            permitted &= np.bincount(owners[np.isin(values, wanted)], minlength=len(items)) > 0
+        return permitted
+
+    @staticmethod
+    def _rows(table: SideTable, items: np.ndarray) -> pa.Array:
+        return pa.array(rows := table.places(items), mask=rows < 0)
+
+    def _values(self, name: str, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The hash of each value that these items have in a column, and the place of the item that has it."""
+        if name == self._item:
+            return items, np.arange(len(items))
+        table, feature = next(x for x in self._tables if name in x.columns), self._features.get(name)
+        column, owners = table.columns[name].take(self._rows(table, items)), np.arange(len(items))
+        if isinstance(feature, ListFeature) and feature.role == "multi":
+            column, owners, _ = feature.tokens(column, 4096)
+        elif cells.is_list(column):
+            column, owners = column.flatten(), pc.list_parent_indices(column).to_numpy()
+        values = id_keys(column)
+        return values[values != 0], owners[values != 0]
