@@ -134,7 +134,9 @@ class Model:
                 raise InputError("this model takes every row for a positive. Leave out --outcomes.")
             return with_constant(source, TAKEN, "1")
         source = source.without_labels(labels, model.pipeline.encoder.columns)
-        settings = replace(Settings(**vars(model.settings)), encoding=encoding, skip_bad_rows=skip_bad)
+        settings = replace(
+            Settings(**vars(model.settings)), item=model.item, encoding=encoding, skip_bad_rows=skip_bad
+        )
         happened = None if outcomes is None else open_outcomes(outcomes, source, settings)
         return shown_rows([source], happened, settings, model.pipeline)[0]
 
@@ -167,7 +169,7 @@ class Model:
         model = self._trained.blending(blend)
         with self._working() as progress:
             chunk = None if replay else _few_rows(data, model.pipeline)
-            if chunk and not holds_lists(chunk, model.settings.item):
+            if chunk and not holds_lists(chunk, model.item):
                 return predict.outputs(ScoringPass(model, [chunk], self._live), progress)
             rows = prepare_source(
                 model, self._live, self._source(data, encoding, outcomes=outcomes), replay, progress

@@ -264,6 +264,7 @@ def serve(
 ) -> Outcome:
     with needs_extra("serve"):
         from lowcross.serving.server import serve as run_server
+    arguments["explore"] = parse_value("explore", arguments.get("explore", 0), parsers.number(0, 1))
     run_server(
         Path(folder),
         host,

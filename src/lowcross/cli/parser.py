@@ -29,6 +29,10 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "exclude": ("IDS", "never these items"),
     "at_most": ("COL=N", "at most N items with one value in this column"),
     "repeats": (None, "whether items that the user took may return (default: what the log shows people do)"),
+    "explore": (
+        "SHARE",
+        "the share of recorded places that go to items of which little is known (default: 0)",
+    ),
     "events": ("PATH_OR_URL", "the log of events: a SQLite file (default: DIR.events.sqlite) or redis://..."),
     "token": ("TEXT", "the bearer token of calls that write (default: $LOWCROSS_TOKEN, or one in DIR.token)"),
     "lossy_events": (None, "accept a Redis that is set so that it can lose events"),
@@ -173,7 +177,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
     command(
         "serve DIR",
         "score and rank over HTTP, with whichever model is in DIR",
-        "host port blend events lossy_events token join timezone device",
+        "host port blend explore events lossy_events token join timezone device",
     )
     command(
         "events LOG --out FILE",

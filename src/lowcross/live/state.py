@@ -22,7 +22,8 @@ from lowcross.tables import offsets
 _FULLEST = 0.6  # Past this share of a table, searches grow long.
 _SMALLEST = 1024  # rows of a table
 _SHOWINGS_SHARE = _HISTORIES_SHARE = 0.2  # of the state's memory
-_LEDGER_SHARE, _CATALOGUE_SHARE = 0.25, 0.1
+_LEDGER_SHARE = 0.25
+_CATALOGUE_SHARE, _POSITIVES_SHARE = 0.1, 0.6  # the catalogue's; the second where it gives every feature
 _MERGED_EVENTS = 10_000  # at a time, so that no reading waits for long
 
 
@@ -122,10 +123,13 @@ class LiveState:
                 raise ValueError(f"the live {name} are not finite")
             return KeyTable(entries, share * spec.memory)
 
-        shares = _HISTORIES_SHARE * bool(spec.history), _SHOWINGS_SHARE * bool(self._shown_keys)
-        catalogue_share = 1 - _LEDGER_SHARE if spec.positives else _CATALOGUE_SHARE * spec.recommends
+        shares = (
+            _HISTORIES_SHARE * bool(spec.history and not spec.positives),
+            _SHOWINGS_SHARE * bool(self._shown_keys),
+        )
+        catalogue_share = _POSITIVES_SHARE if spec.positives else _CATALOGUE_SHARE * spec.recommends
         self.catalogue = Catalogue(spec, catalogue_share * spec.memory, stored)
-        rest = max(1 - _LEDGER_SHARE - catalogue_share - sum(shares), 0)
+        rest = 1 - _LEDGER_SHARE - catalogue_share - sum(shares)
         self._tables = {
             "counts": table("counts", SUMS + 2 * len(self._rates) * len(spec.base_rates), rest),
             "histories": table("histories", RECENT + 2 * spec.history, shares[0]),
@@ -133,7 +137,7 @@ class LiveState:
         }
 
     def __len__(self) -> int:
-        return len(self.catalogue) * self.spec.positives + sum(table.used for table in self._tables.values())
+        return sum(table.used for table in self._tables.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LiveState, (self.spec, self.arrays())
@@ -185,6 +189,8 @@ class LiveState:
     def hold(self, outcomes: Records) -> None:
         """Take in outcomes once a row is read, or another is held, that is the delay newer than they are."""
         with self._changing:
+            if self.spec.recommends:  # What a user has just taken must leave their lists at once.
+                self.catalogue.add(Positives.among(outcomes))
             self._waiting.add(outcomes)
             self.release(outcomes.times.max(initial=-np.inf))
 
@@ -217,6 +223,13 @@ class LiveState:
         rows = Records.of(self.spec, values | {self.spec.time: seconds})
         return self.catalogue.read(rows) if self.spec.positives else self.walk(rows, np.arange(len(seconds)))
 
+    def item_counts(self, items: np.ndarray) -> np.ndarray:
+        """How many outcomes each of some items has had, whatever their labels."""
+        spec = self.spec
+        values = dict.fromkeys(spec.needs, items) | {spec.time: np.full(len(items), max(self.newest, 0))}
+        statistics = self.walk(Records.of(spec, values), np.arange(len(items))).statistics
+        return statistics[:, spec.keys.index([str(spec.item)]), spec.statistics.index("count_ever")]
+
     def walk(self, records: Records, order: np.ndarray, delivery: Delivery | None = None) -> Readings:
         """Visit the records in this order. Returns what the readings among them saw, in their own order.
 
@@ -238,14 +251,12 @@ class LiveState:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         spec, visit = self.spec, _Visit.of(records, order, OUTCOME, READS_OUTCOMES, self.newest, self.spec)
         self.newest = visit.newest
-        if spec.positives:  # The catalogue has counted them.
-            visit = visit._replace(order=order[:0])
         statistics = np.empty((visit.readings, len(spec.keys), self._statistics), np.float32)
         histories = np.empty((visit.readings, spec.history), np.int64)
         keys, clicks = np.ascontiguousarray(records.keys), np.ascontiguousarray(records.clicks)
         arguments = *visit[:3], keys, clicks, weights, self._rates, self._priors, statistics
         self._tables["counts"].walk(live.walk_counts, self._faded_count, *arguments)
-        if spec.history:  # The user's own key is the first.
+        if spec.history and not spec.positives:  # The user's own key is the first.
             clicked = *visit[:3], keys[:, 0].copy(), records.items * (clicks[:, 0] > 0.5), histories
             self._tables["histories"].walk(live.walk_histories, _last_time, *clicked)
         overdue = np.minimum(records.times - visit.times, NEVER)[visit.outputs >= 0, None]

@@ -54,6 +54,11 @@ class TrainedModel:
         """Those of the items, as a table."""
         return SideTable("the log", str(self.settings.item), self.known(str(self.settings.item)), {})
 
+    @property
+    def item(self) -> str | None:
+        """The column of items, if the user named it or the log held lists of them."""
+        return self.settings.item or self.provenance.listed_item
+
     def blending(self, blend: Any) -> "TrainedModel":
         """The same model with another --blend, unless that is None."""
         if blend is None:

@@ -97,9 +97,15 @@ class Retriever:
         """Every item that this user may be given, the most popular first."""
         items, levels = self.catalogue.popularity()
         kept = np.flatnonzero(self._permits(items))
-        listed = self._listed(np.arange(len(self.listed))[::-1], time)
+        listed = self.listed_items(np.arange(len(self.listed))[::-1], time)
         listed = listed[(self.catalogue.counts(listed) == 0) & self._permits(listed)]
-        items = np.append(items[kept][np.lexsort((items[kept], -levels[kept]))], listed)
+        return self._untaken(np.append(items[kept][np.lexsort((items[kept], -levels[kept]))], listed), user)
+
+    def permitted_among(self, items: np.ndarray, user: int) -> np.ndarray:
+        """Those of some items that this user may be given."""
+        return self._untaken(items[self._permits(items)], user)
+
+    def _untaken(self, items: np.ndarray, user: int) -> np.ndarray:
         return items if self.wishes.repeats else items[~np.isin(items, self.catalogue.taken_by(user))]
 
     def within_caps(self, items: np.ndarray, count: int) -> np.ndarray:
@@ -124,15 +130,15 @@ class Retriever:
         """Some listed items that nobody has taken, for the network to judge by their content."""
         size = len(self.listed)
         if not size or (size <= _WHOLE and not self.catalogue.spec.positives):
-            return self._listed(np.arange(size), time)
+            return self.listed_items(np.arange(size), time)
         # The table's last rows are its newest. The others are drawn by the user and the latest event.
         salt = np.array([self.catalogue.newest]).view(np.int64)
         draws = mixed(np.arange(_DRAWN), np.array([user]), salt) % size
         rows = np.stack([(size - 1 - np.arange(_DRAWN)) % size, draws], axis=1).ravel()
-        items = self._listed(rows, time)
+        items = self.listed_items(rows, time)
         return np.asarray(items[self.catalogue.counts(items) == 0][:_UNTRIED])
 
-    def _listed(self, rows: np.ndarray, time: float) -> np.ndarray:
+    def listed_items(self, rows: np.ndarray, time: float) -> np.ndarray:
         """The distinct items of some rows of the table. One of versions has only those that had begun."""
         if self._tables and (versions := self._tables[0].versions):
             rows = rows[~(versions.starts[rows] > time) & ~(versions.ends[rows] <= time)]

@@ -36,7 +36,8 @@ class Lists(NamedTuple):
     ids: pa.Array
     scores: np.ndarray
     encoded: Encoded
-    chosen: list[np.ndarray]  # for each request, the places of its list among those, best first
+    order: np.ndarray  # of those, by request and then best first
+    chosen: list[np.ndarray]  # for each request, the places of its list among them
 
 
 def by_signal(signals: np.ndarray, column: int) -> np.ndarray:
@@ -82,16 +83,19 @@ class Recommender:
 
     def recommend(self, contexts: Chunk) -> Iterator[Lists]:
         """A list for each row."""
+        for start in range(0, len(contexts), _BATCH_REQUESTS):
+            rows = contexts.take(np.arange(start, min(start + _BATCH_REQUESTS, len(contexts))))
+            yield self.rank(rows, [self.retriever.candidates(*request) for request in self.requests(rows)])
+
+    def requests(self, contexts: Chunk) -> list[tuple[int, float]]:
+        """Each row's user and time."""
         spec, state = self.live.spec, self.live.state
         if not len(state.catalogue) and not len(self.retriever.listed):
             raise InputError("the catalogue is empty. Give the model events, or a table of items.")
-        for start in range(0, len(contexts), _BATCH_REQUESTS):
-            rows = contexts.take(np.arange(start, min(start + _BATCH_REQUESTS, len(contexts))))
-            blank = Batch.of(rows).with_columns({str(spec.item): pa.nulls(len(rows), pa.string())})
-            values = spec.values(self.model.pipeline.complete(blank, spec.needs).chunk)
-            state.release(np.nanmax(values[spec.time], initial=-np.inf))
-            requests = zip(spec.hashed_keys(values)[:, 0], values[spec.time], strict=True)
-            yield self.rank(rows, [self.retriever.candidates(*request) for request in requests])
+        blank = Batch.of(contexts).with_columns({str(spec.item): pa.nulls(len(contexts), pa.string())})
+        values = spec.values(self.model.pipeline.complete(blank, spec.needs).chunk)
+        state.release(np.nanmax(values[spec.time], initial=-np.inf))
+        return list(zip(spec.hashed_keys(values)[:, 0], values[spec.time], strict=True))
 
     def rank(self, contexts: Chunk, candidates: Sequence[Retrieved]) -> Lists:
         """Score the candidates of some requests, and choose each one's list."""
@@ -111,7 +115,7 @@ class Recommender:
             for places in np.split(order, np.cumsum(sizes)[:-1])
         ]
         ids = retrieval.typed(str(spec.item), ids)
-        return Lists(contexts, candidates, owners, items, ids, scores, scored.encoded, chosen)
+        return Lists(contexts, candidates, owners, items, ids, scores, scored.encoded, order, chosen)
 
 
 class Replayed(NamedTuple):

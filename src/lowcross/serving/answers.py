@@ -16,6 +16,7 @@ from lowcross.model.reasons import MOST_REASONS
 from lowcross.model.scorer import Scorer
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
+from lowcross.schema.settings import MOST_ITEMS
 from lowcross.scoring.passes import score
 from lowcross.serving.monitor import Monitor
 from lowcross.serving.records import read_candidates, read_rows, shown_rows
@@ -52,15 +53,20 @@ class Answer(NamedTuple):
     shown: Shown | None = None
 
 
-def parse(body: bytes, key: str) -> dict[str, Any]:
-    """The body's object, whose `key` is a list of rows."""
+def parse_json(body: bytes) -> Any:
+    """Whatever the body holds."""
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise Refusal(413, f"the body has over {MAX_BRACKETS:,} lists and objects. Send fewer rows.")
     try:
         # The parser holds the interpreter's lock except in a hook, so this one lets /health answer meanwhile.
-        content = json.loads(body, object_hook=lambda record: record)
+        return json.loads(body, object_hook=lambda record: record)
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"the body is not JSON: {error}.") from None
+
+
+def parse(body: bytes, key: str) -> dict[str, Any]:
+    """The body's object, whose `key` is a list of rows."""
+    content = parse_json(body)
     if not isinstance(content, dict) or not isinstance(content.get(key), list):
         raise InputError(f'the body must be an object with a list under "{key}". See /docs.')
     if len(content[key]) > MAX_ROWS:
@@ -71,7 +77,7 @@ def parse(body: bytes, key: str) -> dict[str, Any]:
     return content
 
 
-def _count(content: dict[str, Any], key: str, most: float = math.inf) -> int | None:
+def count(content: dict[str, Any], key: str, most: float = math.inf) -> int | None:
     """An optional whole number of the request."""
     value = content.get(key)
     if value is not None and not (type(value) is int and 1 <= value <= most):
@@ -80,7 +86,7 @@ def _count(content: dict[str, Any], key: str, most: float = math.inf) -> int | N
     return value
 
 
-def _records(content: dict[str, Any]) -> bool:
+def is_recorded(content: dict[str, Any]) -> bool:
     """Whether the request is to be recorded."""
     if not isinstance(content.get("record"), bool | None):
         raise InputError('"record" must be true or false.')
@@ -101,7 +107,7 @@ class _Scores:
 
     def __init__(self, served: Served, batch: Batch, content: dict[str, Any], returned: int) -> None:
         model = served.model
-        self.reason_count = _count(content, "reasons", MOST_REASONS)
+        self.reason_count = count(content, "reasons", MOST_REASONS)
         if self.reason_count and returned > MAX_EXPLAINED:
             raise Refusal(
                 413, f'reasons are given for at most {MAX_EXPLAINED} rows. Send fewer, or set "top_k".'
@@ -125,11 +131,15 @@ class _Scores:
         if not (self._reasons and self.reason_count and self._encoded):
             return []
         codes, values = (np.concatenate(arrays)[rows] for arrays in zip(*self._encoded, strict=True))
-        names, effects = self._reasons.strongest(codes, values, self.reason_count)
-        return [
-            [{"reason": name, "effect": effect} for name, effect in zip(*row, strict=True)]
-            for row in zip(names.tolist(), effects.tolist(), strict=True)
-        ]
+        return as_reasons(*self._reasons.strongest(codes, values, self.reason_count))
+
+
+def as_reasons(names: np.ndarray, effects: np.ndarray) -> list[list[dict[str, Any]]]:
+    """Each row's reasons, as an answer gives them."""
+    return [
+        [{"reason": name, "effect": effect} for name, effect in zip(*row, strict=True)]
+        for row in zip(names.tolist(), effects.tolist(), strict=True)
+    ]
 
 
 def predict(served: Served, body: bytes) -> Answer:
@@ -149,7 +159,7 @@ def predict(served: Served, body: bytes) -> Answer:
 def rank(served: Served, body: bytes) -> Answer:
     """{"context": {...}, "candidates": [...]} -> {"ranking": [{"index", "probability"}, ...]}, best first."""
     content = parse(body, "candidates")
-    most, context, now = _count(content, "top_k"), content.get("context", {}), time.time()
+    most, context, now = count(content, "top_k"), content.get("context", {}), time.time()
     rows = read_candidates(context, content["candidates"], served.model, now)
     scores = _Scores(served, rows, content, min(len(rows), most or MAX_ROWS))
     outputs = scores.outputs
@@ -160,7 +170,7 @@ def rank(served: Served, body: bytes) -> Answer:
     ranking = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     about = {"reasons_for": scores.explained} if scores.reason_count else {}
     shown = None
-    if _records(content):
+    if is_recorded(content):
         best = shown_rows(context, [content["candidates"][index] for index in order], served.model, now)
         shown = Shown(served, now, best, [1.0] * len(best))
     return Answer({"ranking": ranking} | about, len(rows), shown)
@@ -197,6 +207,20 @@ def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
                 "top_k": {"type": "integer", "minimum": 1},
                 "record": {"type": "boolean"},
                 **why,
+            },
+        },
+        "/recommend": {
+            "type": "object",
+            "required": ["context"],
+            "properties": {
+                "context": row,
+                "top_k": {"type": "integer", "minimum": 1, "maximum": MOST_ITEMS},
+                "where": {"type": "object", "additionalProperties": {"type": "array"}},
+                "exclude": {"type": "array"},
+                "at_most": {"type": "object", "additionalProperties": {"type": "integer", "minimum": 1}},
+                "repeats": {"type": "boolean"},
+                "record": {"type": "boolean"},
+                "reasons": why["reasons"],
             },
         },
         "/events": {

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from lowcross import __version__
 from lowcross.errors import InputError, Refusal, listing
 from lowcross.model.scorer import Backend
 from lowcross.progress import logger
-from lowcross.serving import answers, connections
+from lowcross.serving import answers, connections, recommending
 from lowcross.serving.bodies import Bodies
 from lowcross.serving.docs_page import docs_page
 from lowcross.serving.token import check_token, kept_token
@@ -59,7 +60,7 @@ class _ModelMetrics(Collector):
         return self.watcher.current.monitor.metrics()
 
 
-def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
+def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0) -> FastAPI:
     """The application. Events have a lane of their own, so a slow event log holds up no score.
 
     Without a token it refuses every call that writes.
@@ -135,6 +136,15 @@ def create_app(watcher: Watcher, token: str | None = None) -> FastAPI:
         return await answer(request, "/rank", scoring, answers.rank)
 
     @app.post(
+        "/recommend",
+        description="Returns the catalogue's best `items` for a `context`, each with its `score`, best first."
+        " `where`, `exclude`, `at_most` and `repeats` say which may be among them."
+        " `reasons` and `record` are as in /rank.",
+    )
+    async def recommend(request: Request) -> Response:
+        return await answer(request, "/recommend", scoring, partial(recommending.recommend, explore=explore))
+
+    @app.post(
         "/events",
         description="Takes `rows` that were shown, with their labels, or outcomes of a recorded `request`."
         " Each event, and each batch's `id`, counts only once.",
@@ -208,7 +218,13 @@ def http_server(app: FastAPI) -> uvicorn.Server:
 
 
 def serve(
-    folder: Path, host: str, port: int, backend: Backend, token: str | None = None, **sources: Any
+    folder: Path,
+    host: str,
+    port: int,
+    backend: Backend,
+    token: str | None = None,
+    explore: float = 0.0,
+    **sources: Any,
 ) -> None:
     """Answer requests until Ctrl-C or SIGTERM. `sources` are a `Watcher`'s own arguments."""
     watcher = Watcher(folder, backend, **sources)
@@ -228,4 +244,4 @@ def serve(
     )
     logger.info(f"A row to score needs {listing(watcher.current.model.pipeline.columns)}.")
     with listener, suppress(KeyboardInterrupt):
-        http_server(create_app(watcher, token)).run([listener])
+        http_server(create_app(watcher, token, explore)).run([listener])

@@ -52,7 +52,7 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
         chosen["id_dropout"] = round(min(max(1.2e7 / rows, 20.0), 60.0), 1)
         chosen["embedding_rate"] = round(min(max(rows / 6e6, 0.05), 0.1), 3)
     # The embeddings alone must hold all that is known of an id.
-    if large and rows < HUGE and not encoder.counters:
+    if large and rows < HUGE and not encoder.counters and not settings.positives:
         chosen |= {
             "embedding_size": 32 if few else 8,
             "rank": 64 if few else 32,
@@ -61,6 +61,8 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
             "patience": 3.0,
             "weight_decay": 0.01,
         }
+    if settings.positives and large:  # Retrieval's signals say most of it, and are soon learned.
+        chosen |= {"embedding_size": 8, "epochs": 3, "average": 1.0}
     if settings.model == "lr":
         chosen |= LOOSE | {"learning_rate": 0.01}
     elif settings.model == "fm":  # its products of curves have no weight to tame them
@@ -83,7 +85,7 @@ def regularisations(settings: Settings, encoder: Encoder) -> list[dict[str, floa
     little noise needs far looser embeddings than a noisy one can bear.
     """
     left_open = settings.optimiser == "sparse" and all(getattr(settings, name) == AUTO for name in LOOSE)
-    if not (left_open and encoder.layout.slot_fields) or settings.model == "lr":
+    if not (left_open and encoder.layout.slot_fields) or settings.model == "lr" or settings.positives:
         return [{}]
     return [{}, LOOSE] if encoder.counters else [{}, LOOSE, LOOSEST]
 
