@@ -131,6 +131,9 @@ def files(tmp_path_factory):
             rows = rows.rename(columns={"shown_at": "ts"}) if name.startswith("logs/") else rows
             (rows.to_csv if name.endswith(".csv") else rows.to_parquet)(name, index=False)
         printed("train clicks.csv --label click --out model")
+        for name in ("purchases.csv", "new-purchases.csv"):
+            path = Path("lowcross-demo/shop", name)
+            pd.read_csv(path).query("user_id < 60").to_csv(path, index=False)
         with chdir(NEWS):
             for name in ("events.csv", "new-events.csv", "outcomes.csv"):
                 pd.read_csv(name).query("user_id < 20").to_csv(name, index=False)

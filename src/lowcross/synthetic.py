@@ -1,4 +1,4 @@
-"""Made-up logs for the demo: one of ads whose crosses are known, and one of a news feed."""
+"""Made-up logs for the demo: ads whose crosses are known, a news feed, and a shop's purchases."""
 
 import numpy as np
 import pyarrow as pa
@@ -47,6 +47,34 @@ def click_log(rows: int, seed: int = 0) -> pa.Table:
             "click": (random.logistic(size=rows) < logits).astype(np.int8),
         }
     )
+
+
+def shop(purchases: int, seed: int = 0, end: float = 1_710_000_000) -> tuple[pa.Table, pa.Table]:
+    """Eight weeks of purchases up to the time `end`, with their items. Nobody buys an item twice.
+
+    Each user has a favourite category, and each item sells best in the weeks after its launch.
+    """
+    random, day = np.random.default_rng(seed), 86400
+    user_count, item_count = max(purchases // 12, 20), max(purchases // 40, 60)
+    category, appeal = random.integers(len(_CATEGORIES), size=item_count), random.normal(size=item_count)
+    launch = np.sort(random.uniform(-28, 56, item_count))
+    favourite = random.integers(len(_CATEGORIES), size=user_count)
+    days, user = np.sort(random.uniform(0, 56, purchases)), random.integers(user_count, size=purchases)
+    item, owned = np.empty(purchases, int), np.zeros((user_count, item_count), bool)
+    for row, (now, buyer) in enumerate(zip(days, user, strict=True)):
+        wish = appeal + 3 * (category == favourite[buyer]) - (now - launch) / 14
+        wish += random.gumbel(size=item_count) - 1000 * (owned[buyer] | (launch > now))
+        item[row] = wish.argmax()
+        owned[buyer, item[row]] = True
+    ids = np.char.add("item", np.arange(item_count).astype(str))
+    times = pa.array((end - (56 - days) * day).astype(int), pa.timestamp("s", "UTC"))
+    items = {
+        "item_id": ids,
+        "category": np.array(_CATEGORIES)[category],
+        "tags": ["|".join(_TAGS[chosen]) for chosen in random.random((item_count, len(_TAGS))) < 0.3],
+        "price": np.round(20 * np.exp(random.normal(size=item_count)), 2),
+    }
+    return pa.table({"time": times, "user_id": user, "item_id": ids[item]}), pa.table(items)
 
 
 def news_feed(

@@ -324,7 +324,7 @@ class Model:
             if self._trained.settings.positives:
                 if any([group, by, weight, label, negative_rate]) or not isinstance(baseline, Model | None):
                     raise InputError("to measure lists, `evaluate` takes only a model folder as --baseline.")
-                other = baseline and (baseline._trained, require_catalogue(baseline._live))
+                other = (baseline._trained, require_catalogue(baseline._live)) if baseline else None
                 metrics = evaluate_lists(
                     self._trained, require_catalogue(self._live), source, progress, other
                 )

@@ -15,7 +15,7 @@ from lowcross.errors import InputError
 from lowcross.files import new_file, write_text
 from lowcross.progress import Progress
 
-_ROWS, _NEW_ROWS = 40_000, 10_000
+_ROWS, _NEW_ROWS, _PURCHASES = 40_000, 10_000, 12_000
 _BATCHES = {"news/yesterday.json": slice(6000), "news/this-morning.json": slice(6000, 8000)}  # for /events
 
 
@@ -24,6 +24,7 @@ def _tables() -> dict[str, pa.Table]:
     ads = synthetic.click_log(_ROWS + _NEW_ROWS)
     outcomes, users, items = synthetic.news_feed((_ROWS + _NEW_ROWS) // 5, end=time.time())
     events = outcomes.drop_columns(["position", "like", "seconds"])
+    purchases, goods = synthetic.shop(_PURCHASES, end=time.time())
     return {
         "clicks.csv": ads[:_ROWS],
         "new-clicks.csv": ads[_ROWS:],
@@ -32,6 +33,9 @@ def _tables() -> dict[str, pa.Table]:
         "news/outcomes.csv": outcomes[:_ROWS],
         "news/users.csv": users,
         "news/items.csv": items,
+        "shop/purchases.csv": purchases[: _PURCHASES * 9 // 10],
+        "shop/new-purchases.csv": purchases[_PURCHASES * 9 // 10 :],
+        "shop/items.csv": goods,
     }
 
 
@@ -61,4 +65,5 @@ def run_demo(place: Path, progress: Progress) -> tuple[dict[str, Any], list[str]
         f"That took {time.perf_counter() - started:.0f} seconds. The report is in {report}",
         f"To do the same yourself: lowcross train {clicks} --label click --out my-model",
         f"{place / 'news'} holds a news feed with side tables, on which the manual shows live features.",
+        f"{place / 'shop'} holds purchases alone, from which the manual recommends.",
     ]

@@ -4,7 +4,7 @@ The log is walked in time order. A sample of its requests retrieves from the eve
 as a server would, and each candidate's label is whether the user then took it.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
@@ -29,6 +29,7 @@ from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import LiveSpec, Readings, mixed, uniform
 from lowcross.live.state import LiveState
 from lowcross.live.timeline import Walked
+from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.content import LIVE_ITEMS
 from lowcross.pipeline.in_order import SECONDS, InOrder, Replayer, Window
 from lowcross.pipeline.pipeline import Pipeline
@@ -42,7 +43,7 @@ from lowcross.tables.derived import with_constant
 from lowcross.tables.spool import SpooledSource
 
 LABELS = Labels((Label(TAKEN, "1", "0"),), None, None)
-_REQUESTS = {TRAIN: 40_000, VALID: 3_000}  # about the most that retrieve
+_REQUESTS = {TRAIN: 30_000, VALID: 3_000}  # about the most that retrieve
 _ROWS, _NEGATIVES = 600_000, (24, 64)  # about the training rows in all, and a request's fewest and most
 _POSITIVES = 10  # A request keeps this share of a large basket, since every list counts alike.
 _SOURCE, _REPEATS_SAMPLE, _CHUNK_ROWS = "live(source)", 1_000_000, 1 << 15
@@ -251,31 +252,28 @@ def _label_candidates(
         lateness = (passed + np.cumsum(parts == TRAIN)) / positives.requests[TRAIN]
         drawn = positives.sample(window, TRAIN, 2 * _REQUESTS[TRAIN] * lateness, settings.seed)
         drawn |= positives.sample(window, VALID, _REQUESTS[VALID], settings.seed)
-        passed, kept = passed + np.count_nonzero(parts == TRAIN), {TRAIN: [], VALID: []}  # type: dict[int, list]
+        passed += int(np.count_nonzero(parts == TRAIN))
+        kept: dict[int, list[tuple[np.ndarray, ...]]] = defaultdict(list)
         for number in np.flatnonzero(drawn).tolist():
             (user, time), taken, part = window.request(number), window.taken(number), parts[number]
             replayer.advance(time)
             request = retriever.candidates(user, time)
-            if len(request.items) and not (rows[part] or kept[part]):  # No part may end without a positive.
+            if len(request.items) and not (rows[part] or part in kept):  # No part may end without a positive.
                 request = retriever.catalogue.retrieve(user, time, np.union1d(request.items, taken))
-            labels, draws = (request.items[:, None] == taken).any(axis=1), random.random(len(request.items))
-            is_kept = draws < np.where(
-                labels, _POSITIVES / max(len(taken), 1), negatives / max(len(draws), 1)
-            )
+            labels = (request.items[:, None] == taken).any(axis=1)
+            chances = np.where(labels, _POSITIVES / max(len(taken), 1), negatives / max(len(labels), 1))
+            is_kept = random.random(len(labels)) < chances
             if (labels & is_kept).any():  # Otherwise it tells nothing of the order within a list.
                 seen.add(part, request := request.select(is_kept))
                 kept[part].append(
-                    (np.full(len(request.items), window.firsts[number]), request.items, labels[is_kept])
+                    (window.firsts[number].repeat(is_kept.sum()), request.items, labels[is_kept])
                 )
         for part, requests in kept.items():
-            origins, items, labels = (
-                map(np.concatenate, zip(*requests, strict=True)) if requests else [[]] * 3
-            )
-            for piece in (slice(start, start + _CHUNK_ROWS) for start in range(0, len(items), _CHUNK_ROWS)):
-                chunk = window.chunk.take(origins[piece])
-                columns = {name: chunk[name] for name in [*names, SECONDS]}
-                columns |= {str(settings.item): retriever.ids(items[piece]), TAKEN: pa.array(labels[piece])}
-                rows[part].append(replace(chunk, columns=columns, origins=None))
+            origins, items, labels = map(np.concatenate, zip(*requests, strict=True))
+            contexts = replace(window.chunk, columns={name: window.chunk[name] for name in [*names, SECONDS]})
+            candidates = Batch.of(replace(contexts.take(origins), origins=None))
+            labelled = candidates.with_columns({names[2]: retriever.ids(items), TAKEN: pa.array(labels)})
+            rows[part] += [piece.chunk for piece in labelled.pieces(_CHUNK_ROWS)]
         progress.advance(len(window.chunk))
     if not all(rows.values()):
         raise InputError(

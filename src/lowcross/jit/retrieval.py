@@ -35,7 +35,7 @@ USER_COUNT, VISITS, VARIETY, USER_LAST, USER_FIRST, USUAL_COUNT, USUAL_AGE, SIGN
 
 # How far a retrieval looks, which bounds its time.
 HISTORY_EVENTS = 2000  # of the user
-SEEDS, SEED_EVENTS, STEPS = 24, 3000, 4  # the user's last items, those items' events, and the steps from each
+SEEDS, SEED_EVENTS, STEPS = 24, 2000, 4  # the user's last items, those items' events, and the steps from each
 MOST_PEERS, PEER_EVENTS = 60, 150
 _MOST_TOUCHED = HISTORY_EVENTS + 2 * STEPS * SEED_EVENTS + MOST_PEERS * PEER_EVENTS
 
@@ -128,14 +128,15 @@ def _slot(owners: ndarray, owner: int, touched: ndarray, sums: ndarray) -> np.in
 @inner
 def _best(values: ndarray, count: int, is_open: ndarray, best: ndarray) -> int:
     """Fill `best` with the open rows, from 1 to `count`, of the highest positive values. Returns how many."""
-    size = 0
+    size, least = 0, 0.0
     for row in range(1, count + 1):
-        if values[row] > 0 and is_open[row] and (size < len(best) or values[row] > values[best[-1]]):
+        if values[row] > least and is_open[row]:
             size = min(size + 1, len(best))
             at = size - 1
             while at and values[row] > values[best[at - 1]]:
                 best[at], at = best[at - 1], at - 1
             best[at] = row
+            least = values[best[-1]] if size == len(best) else 0.0
     return size
 
 
@@ -172,10 +173,10 @@ def _read_history(graph: Graph, user: int, now: float, touched: ndarray, sums: n
 def _follow_seeds(
     graph: Graph, user: int, now: float, touched: ndarray, sums: ndarray, peers: ndarray, likeness: ndarray
 ) -> None:
-    """From each of the user's last items to the others who took it lately, and to what they took around it."""
-    links, seeds = graph.links, min(touched[0], SEEDS)
+    """From each of the user's last items to others who took it lately, and to what they took around it."""
+    links, items, times, seeds = graph.links, graph.items, graph.times, min(touched[0], SEEDS)
     for slot in range(1, seeds + 1):
-        seed = touched[slot]
+        seed, is_last = touched[slot], sums[slot, VISITS_AGO] == 1
         looks = min(SEED_EVENTS // max(seeds, 8), graph.items[seed, COUNT])
         weight, event = 0.85 ** (sums[slot, VISITS_AGO] - 1), graph.items[seed, NEWEST]
         for _ in range(looks):
@@ -190,11 +191,12 @@ def _follow_seeds(
                     for step in range(STEPS):
                         if not near:
                             break
-                        row = sums[_slot(graph.items, links[near, ITEM], touched, sums)]
-                        row[NEAR_RECENT] += share
-                        if graph.times[near] > time:
-                            row[AFTER_RECENT] += share * weight / (1 + step)
-                            row[AFTER_LAST] += share * (sums[slot, VISITS_AGO] == 1) / (1 + step) ** 2
+                        item = links[near, ITEM]
+                        row = items[item, SLOT] or _slot(items, item, touched, sums)
+                        sums[row, NEAR_RECENT] += share
+                        if times[near] > time:
+                            sums[row, AFTER_RECENT] += share * weight / (1 + step)
+                            sums[row, AFTER_LAST] += share * is_last / (1 + step) ** 2
                         near = links[near, direction]
             event = links[event, OLDER_OF_ITEM]
 
@@ -207,9 +209,10 @@ def _follow_peer(graph: Graph, peer: int, weight: float, now: float, touched: nd
             moment = graph.times[event]
             slowly = weight * np.exp2((moment - now) * graph.rates[-1])
             quickly = weight * np.exp2((moment - now) * graph.rates[-3])
-        row = sums[_slot(graph.items, graph.links[event, ITEM], touched, sums)]
-        row[PEERS] += slowly
-        row[PEERS_LATELY] += quickly
+        item = graph.links[event, ITEM]
+        row = graph.items[item, SLOT] or _slot(graph.items, item, touched, sums)
+        sums[row, PEERS] += slowly
+        sums[row, PEERS_LATELY] += quickly
         event = graph.links[event, OLDER]
 
 

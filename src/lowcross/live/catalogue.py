@@ -230,7 +230,7 @@ class Catalogue:
     def retrieve(
         self, user: int, time: float, given: np.ndarray, quota: int = 0, repeats: bool = True
     ) -> Retrieved:
-        """The `given` items, and then the best `quota` of each source. NaN is the time of the newest event."""
+        """The `given` items, then the best `quota` of each source. A time of NaN follows the last event."""
         history = np.zeros(self.spec.history, np.int64)
         with self._lock:
             newest = self.newest if self._used else 0.0

@@ -45,7 +45,7 @@ class Names:
 
     def __init__(self, prefix: str, stored: Arrays) -> None:
         self._prefix, self._numbering = prefix, Numbering()
-        self._ids = np.zeros(1, np.dtypes.StringDType())
+        self._ids: np.ndarray = np.zeros(1, np.dtypes.StringDType())
         if f"{prefix}.keys" in stored:
             keys, ends, text = (stored[f"{prefix}.{name}"] for name in ("keys", "ends", "text"))
             buffers = [None, pa.py_buffer(ends.astype(np.int32)), pa.py_buffer(text.astype(np.uint8))]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ WINDOW_ROWS, _SAMPLE_ROWS = 1 << 18, 1_000_000
 
 
 class InOrder:
-    """Keeps timed chunks as sorted runs on disk, and gives their rows back one stretch of time after another."""
+    """Keeps timed chunks as sorted runs on disk, and gives back one stretch of time after another."""
 
     def __init__(self, chunks: Iterable[tuple[Chunk, np.ndarray]], scratch: Path | None = None) -> None:
         self.rows, self.first = 0, np.inf
@@ -46,9 +47,9 @@ class InOrder:
             *np.unique(np.quantile(self.sampled(SECONDS), shares) if len(shares) else []),
             np.inf,
         ]
-        for start, end in zip(edges, edges[1:], strict=False):
-            ranges = ((run, *run[SECONDS].to_numpy().searchsorted([start, end])) for run in self._runs)
-            if parts := [run.take(np.arange(first, last)) for run, first, last in ranges if first < last]:
+        for stretch in pairwise(edges):
+            runs = (run.take(np.arange(*run[SECONDS].to_numpy().searchsorted(stretch))) for run in self._runs)
+            if parts := [run for run in runs if len(run)]:
                 yield concatenate(parts, list(parts[0].columns), parts[0].origin)
 
 

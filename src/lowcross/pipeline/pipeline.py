@@ -1,8 +1,9 @@
 """The one way from raw rows to the network's inputs, for training, scoring, evaluating and serving.
 
-    raw rows, or a request's candidates ─► side tables ─► live features ─► the items' content ─► encode ─► compare within requests
+    raw rows ─► side tables ─► live features ─► the items' content ─► encode ─► compare within requests
 
-`dataset.fit` fits the stages in this order, each on what the ones before it give.
+To recommend, `retrieval` gives the raw rows. `dataset.fit` fits the stages in this order, each on
+what the ones before it give.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence

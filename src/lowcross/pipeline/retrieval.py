@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lowcross.errors import InputError, listing, suggestion
-from lowcross.features.index import id_keys, text_keys
+from lowcross.features.index import id_keys
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.lists import ListFeature
 from lowcross.jit.retrieval import TIMES
 from lowcross.live.catalogue import Catalogue, Positives, Retrieved
+from lowcross.live.names import NO_KEYS
 from lowcross.live.spec import mixed
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.pipeline.wishes import Wishes
@@ -136,14 +137,20 @@ class Retriever:
         draws = mixed(np.arange(_DRAWN), np.array([user]), salt) % size
         rows = np.stack([(size - 1 - np.arange(_DRAWN)) % size, draws], axis=1).ravel()
         items = self.listed_items(rows, time)
-        return np.asarray(items[self.catalogue.counts(items) == 0][:_UNTRIED])
+        untried = dict.fromkeys(items[self.catalogue.counts(items) == 0].tolist())
+        return np.array(list(untried)[:_UNTRIED], np.int64)
 
     def listed_items(self, rows: np.ndarray, time: float) -> np.ndarray:
-        """The distinct items of some rows of the table. One of versions has only those that had begun."""
-        if self._tables and (versions := self._tables[0].versions):
-            rows = rows[~(versions.starts[rows] > time) & ~(versions.ends[rows] <= time)]
-        items = text_keys(self.listed.take(rows))
-        return np.asarray(items[np.sort(np.unique(items, return_index=True)[1])])
+        """The items of some rows of the table. Of versions, only those count that hold at this time."""
+        if not self._tables:
+            return NO_KEYS
+        table = self._tables[0]
+        if table.versions:
+            current = table.versions.at(
+                table.places(table.hashes[rows]), np.full(len(rows), np.nan_to_num(time, nan=1e300))
+            )
+            rows = rows[current == rows]
+        return np.asarray(table.hashes[rows])
 
     def _permits(self, items: np.ndarray) -> np.ndarray:
         permitted = (

@@ -55,7 +55,8 @@ class SideTable:
         self.from_log = [column for column in from_log if column in columns]
         self._lines = Chunk({}, name, np.arange(1, len(ids) + 1)) if lines is None else lines
         newest = versions.newest if versions else np.arange(len(ids))
-        self._index = KeyIndex(text_keys(ids)[newest], newest + 1)
+        self.hashes = text_keys(ids)
+        self._index = KeyIndex(self.hashes[newest], newest + 1)
 
     @property
     def needs(self) -> list[str]:

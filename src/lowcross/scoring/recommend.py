@@ -47,7 +47,7 @@ def by_signal(signals: np.ndarray, column: int) -> np.ndarray:
 
 
 def reasons_for(model: TrainedModel, lists: Lists, places: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """The names and the effects of the strongest reasons for some candidates, each (places, at most count)."""
+    """The names and the effects of some candidates' strongest reasons, each (places, at most count)."""
     if rule := model.pipeline.retrieval.rule:
         return np.full((len(places), 1), rule), lists.scores[places, None]
     return model.reasons().strongest(lists.encoded.codes[places], lists.encoded.values[places], count)
