@@ -14,7 +14,10 @@ import lowcross
 from lowcross import synthetic
 from lowcross.cli import main
 from lowcross.errors import InputError
+from lowcross.live.memory import LiveMemory
+from lowcross.live.state import LiveState
 from lowcross.pipeline import in_order
+from lowcross.pipeline.side_tables import SideTable
 from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
 
@@ -27,7 +30,7 @@ CATEGORY, TAGS = (dict(zip(ITEMS["item_id"], ITEMS[name], strict=True)) for name
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("shop") / "model"
-    lowcross.train(OLD, join=ITEMS, out=out, **OPTIONS)
+    lowcross.train(OLD, join=ITEMS, out=out, **OPTIONS | {"epochs": 6, "drop": "user_id,item_id"})
     return out
 
 
@@ -205,7 +208,7 @@ def test_what_was_just_taken_leaves_the_list_and_new_items_are_explored(folder, 
 
 
 def test_a_model_of_a_labelled_log_recommends_what_it_would_rank_first(live_folder):
-    model, (events, _, items) = lowcross.load(live_folder, threads=1), news()
+    model, (events, (_, items)) = lowcross.load(live_folder, threads=1), news()
     context = {"time": events["time"][5100], "user_id": events["user_id"][5100]}
     lists = lists_of(model, [context], repeats=True, top_k=5)
     candidates = items[["item_id"]].assign(**context, request_id=1)
@@ -218,9 +221,13 @@ def test_a_model_of_a_labelled_log_recommends_what_it_would_rank_first(live_fold
 
 
 def test_a_model_needs_a_catalogue(model):
-    with pytest.raises(InputError, match="`user` and `item`"):
+    with pytest.raises(InputError, match="--user and --item"):
         lowcross.Model(model._trained).recommend()
-    bare = replace(model._trained, pipeline=replace(model._trained.pipeline, tables=()))
-    empty = type(model._live)(type(model._live.state)(model._live.spec), None)
+    table = model._trained.pipeline.tables[0]
+    table = SideTable(
+        table.name, table.key, table.ids[:0], {name: cells[:0] for name, cells in table.columns.items()}
+    )
+    bare = replace(model._trained, pipeline=replace(model._trained.pipeline, tables=(table,)))
+    empty = LiveMemory(LiveState(model._live.spec), None)
     with pytest.raises(InputError, match="catalogue is empty"):
         lowcross.Model(bare, empty).recommend({"user_id": [1]})

@@ -34,7 +34,7 @@ def page(
     if metrics is None and training:
         metrics, measured_in = training["test"] or training["valid"], training
         rows_name = "test rows" if training["test"] else "validation rows"
-    listed = metrics if metrics and "ndcg" in metrics else None
+    listed = metrics if metrics and "coverage" in metrics else None
     metrics = None if listed else metrics
     environment = Environment(
         loader=PackageLoader("lowcross.analysis", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True

@@ -160,7 +160,7 @@ def evaluate(folder: str, require: str | None = None, **arguments: Any) -> Outco
         if "baseline" not in arguments:
             raise InputError("--require needs a --baseline to compare with.")
     result = _load(folder, arguments).evaluate(**arguments)
-    if "ndcg" in result:
+    if "coverage" in result:
         lines: Lines = [*lists.headline(result, "log", result["ranker"]), "", lists.figures_table(result), ""]
     else:
         lines = _evaluated(result, folder, arguments)

@@ -236,7 +236,7 @@ class Catalogue:
             newest = self.newest if self._used else 0.0
             time = newest + self.spec.delay if np.isnan(time) else time
             # Without events the clock stops. Otherwise everything would fade.
-            now = min(max(time, newest), newest + self.spec.usual_wait)
+            now = float(min(max(time, newest), newest + self.spec.usual_wait))
             numbers = self._users.of(np.array([user]))[0], now, self._items.of(given)
             chosen, signals = retrieval.retrieve(self._graph, *numbers, quota, repeats, history)
             items = np.concatenate([given, self._graph.item_keys[chosen[len(given) :]]])
