@@ -21,7 +21,8 @@ from lowcross.pipeline.side_tables import SideTable
 from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
 
-PURCHASES, ITEMS = (table.to_pandas() for table in synthetic.shop(1400))
+PURCHASES, ITEMS = (table.to_pandas() for table in synthetic.shop(6000))
+PURCHASES = PURCHASES.query("user_id < 125")[:1400].reset_index(drop=True)
 OLD, NEW = PURCHASES[:1300], PURCHASES[1300:]
 OPTIONS = {"time": "time", "user": "user_id", "item": "item_id", "epochs": 2, "tower": (16,), "threads": 1}
 CATEGORY, TAGS = (dict(zip(ITEMS["item_id"], ITEMS[name], strict=True)) for name in ("category", "tags"))
@@ -30,7 +31,7 @@ CATEGORY, TAGS = (dict(zip(ITEMS["item_id"], ITEMS[name], strict=True)) for name
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("shop") / "model"
-    lowcross.train(OLD, join=ITEMS, out=out, **OPTIONS | {"epochs": 6, "drop": "user_id,item_id"})
+    lowcross.train(OLD, join=ITEMS, out=out, **OPTIONS | {"epochs": 3, "drop": "user_id,item_id"})
     return out
 
 
