@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,11 +93,17 @@ class _Survey:
     too_old: int = 0  # unknown, and no newer than the events that the ledger has forgotten
     clicks: float = 0  # among the events that are new
     non_clicks: float = 0
+    items: set[int] = field(default_factory=set)  # the first few
 
     def add(self, events: Records, memory: LiveMemory) -> None:
         ledger = memory.state.ledger
         is_new, is_old = ~ledger.holds(events.names), events.times <= ledger.floor
-        clicks = events.clicks[is_new & ~is_old, 0]
+        rows = np.flatnonzero(is_new & ~is_old)
+        if not memory.spec.coarse and memory.spec.user and memory.spec.item:  # Equal rows are one event.
+            rows = rows[np.unique(events.names[rows].sum(axis=1), return_index=True)[1]]
+        clicks = events.clicks[rows, 0]
+        if len(self.items) < 2:
+            self.items.update(np.unique(events.items if memory.spec.item else events.keys[:, 0])[:2].tolist())
         self.blank += int((~is_labelled(events.clicks)).sum())
         self.too_old += int((is_new & is_old).sum())
         self.clicks += float(np.nansum(clicks))
@@ -109,7 +115,9 @@ class _Survey:
         odds = rate / (1 - rate) * training_rate
         kept = given or kept_share(self.clicks, self.non_clicks, odds, [training_rate])
         expected = self.clicks * kept / odds
-        if self.clicks >= _FEWEST_CLICKS and expected > 10 and self.non_clicks < expected / 50:
+        # One item may be clicked nearly every time, but not all of them.
+        is_telling = self.clicks >= _FEWEST_CLICKS and expected > 10 and len(self.items) > 1
+        if is_telling and self.non_clicks < expected / 50:
             raise InputError(
                 f"{name} has {self.clicks:,.0f} new clicks and {self.non_clicks:,.0f} non-clicks, where"
                 f" training's log had {expected:,.0f} to as many clicks. Every score would rise. Give the"
