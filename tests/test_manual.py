@@ -131,6 +131,9 @@ def files(tmp_path_factory):
             rows = rows.rename(columns={"shown_at": "ts"}) if name.startswith("logs/") else rows
             (rows.to_csv if name.endswith(".csv") else rows.to_parquet)(name, index=False)
         printed("train clicks.csv --label click --out model")
+        for name in ("purchases.csv", "new-purchases.csv"):
+            path = Path("lowcross-demo/shop", name)
+            pd.read_csv(path).query("user_id < 60").to_csv(path, index=False)
         with chdir(NEWS):
             for name in ("events.csv", "new-events.csv", "outcomes.csv"):
                 pd.read_csv(name).query("user_id < 20").to_csv(name, index=False)
@@ -244,7 +247,7 @@ def test_every_command_and_flag_in_the_prose_exists():
     of_torchrun = {"--nnodes", "--node-rank", "--master-addr", "--max-restarts"}
     known = set.union(*flags_of.values(), of_torchrun, {"--no-"})
     for span in (span for page in PAGES for span in code_spans(text_of(page))):
-        flags = set(re.findall(r"--[\w-]+", span))
+        flags = set(re.findall(r"(?<!-)--\w[\w-]*", span))
         if command := re.search(r"\blowcross ([a-z]+)", span):
             assert flags <= flags_of[command[1]], span
         elif not re.match(r"benchmarks/|make ", span):

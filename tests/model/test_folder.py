@@ -47,6 +47,7 @@ CHANGES = [
     {"attend": "history=item", "features": "history,item,price"},
     {"value_label": "visits", "position": "colour", "blend": "click=2,visits=1", "focus": "visits"},
     {"given": "bought=click", "label": "click,bought"},
+    {"text": "colour", "request_features": False},
     {"preset": "dcn42"},
     {"preset": "dcn42-prose", "arrangement": "cross-first"},
     {

@@ -63,7 +63,7 @@ def load_encoder(files: Files) -> Encoder:
     if comparison:
         sizes, shifts = (
             [comparison.smallest_size, comparison.largest_size],
-            np.float32(comparison.alone_shifts),
+            np.array(comparison.alone_shifts, np.float32),
         )
         if not all(1 <= int(size) == size < 2**31 for size in sizes) or np.isfinite(shifts).sum() != len(
             labels

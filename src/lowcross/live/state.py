@@ -11,6 +11,7 @@ import numpy as np
 from lowcross.arrays import Arrays
 from lowcross.jit import live
 from lowcross.jit.live import KEY, LAST, NEVER, RECENT, SUMS
+from lowcross.live.catalogue import Catalogue, Positives
 from lowcross.live.identities import FROM_SERVER, UNNUMBERED
 from lowcross.live.ledger import Delivery, Ledger
 from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWING, Records
@@ -22,6 +23,7 @@ _FULLEST = 0.6  # Past this share of a table, searches grow long.
 _SMALLEST = 1024  # rows of a table
 _SHOWINGS_SHARE = _HISTORIES_SHARE = 0.2  # of the state's memory
 _LEDGER_SHARE = 0.25
+_CATALOGUE_SHARE, _POSITIVES_SHARE = 0.1, 0.6  # the catalogue's; the second where it gives every feature
 _MERGED_EVENTS = 10_000  # at a time, so that no reading waits for long
 
 
@@ -122,8 +124,13 @@ class LiveState:
                 raise ValueError(f"the live {name} are not finite")
             return KeyTable(entries, share * spec.memory)
 
-        shares = _HISTORIES_SHARE * bool(spec.history), _SHOWINGS_SHARE * bool(self._shown_keys)
-        rest = 1 - _LEDGER_SHARE - sum(shares)
+        shares = (
+            _HISTORIES_SHARE * bool(spec.history and not spec.positives),
+            _SHOWINGS_SHARE * bool(self._shown_keys),
+        )
+        catalogue_share = _POSITIVES_SHARE if spec.positives else _CATALOGUE_SHARE * spec.recommends
+        self.catalogue = Catalogue(spec, catalogue_share * spec.memory, stored)
+        rest = 1 - _LEDGER_SHARE - catalogue_share - sum(shares)
         self._tables = {
             "counts": table("counts", SUMS + 2 * len(self._rates) * len(spec.base_rates), rest),
             "histories": table("histories", RECENT + 2 * spec.history, shares[0]),
@@ -139,7 +146,11 @@ class LiveState:
     @property
     def nbytes(self) -> int:
         """The memory in use."""
-        return self.ledger.nbytes + sum(table.rows.nbytes for table in self._tables.values())
+        return (
+            self.ledger.nbytes
+            + self.catalogue.nbytes
+            + sum(table.rows.nbytes for table in self._tables.values())
+        )
 
     @property
     def forgotten(self) -> int:
@@ -152,7 +163,7 @@ class LiveState:
             scalars = {"newest": self.newest, "newest_showing": self._newest_showing, "events": self.events}
             arrays = {name: np.array(value) for name, value in scalars.items()}
             arrays |= {name: table.entries() for name, table in self._tables.items()}
-            arrays |= self.ledger.arrays() | self._waiting.arrays()
+            arrays |= self.ledger.arrays() | self._waiting.arrays() | self.catalogue.arrays()
             return arrays | {"forgotten": np.array(self.forgotten)}
 
     def in_zone(self, zone: str) -> "LiveState":
@@ -164,7 +175,7 @@ class LiveState:
             for name in ("counts", "showings"):
                 arrays[name][:, LAST:SUMS] += shift
             arrays["histories"][:, [LAST, *range(RECENT, arrays["histories"].shape[1], 2)]] += shift
-            arrays |= {name: arrays[name] + shift for name in ("newest", "newest_showing")}
+            arrays |= {name: arrays[name] + shift for name in ("newest", "newest_showing", "catalogue.times")}
             arrays["ledger.floor"] = arrays["newest"]
         return LiveState(replace(self.spec, zone=zone), arrays)
 
@@ -179,10 +190,13 @@ class LiveState:
     def hold(self, outcomes: Records) -> None:
         """Take in outcomes once a row is read, or another is held, that is the delay newer than they are."""
         with self._changing:
+            if self.spec.recommends:  # What a user has just taken must leave their lists at once.
+                self.catalogue.add(Positives.among(outcomes))
             self._waiting.add(outcomes)
-            self._release(outcomes.times.max(initial=-np.inf))
+            self.release(outcomes.times.max(initial=-np.inf))
 
-    def _release(self, now: float) -> None:
+    def release(self, now: float) -> None:
+        """Take in the outcomes that it holds, and that a row of this time can know."""
         until = min(now - self.spec.delay, np.nextafter(now, -np.inf))
         if self._waiting.oldest <= until:
             with self._changing:
@@ -195,6 +209,7 @@ class LiveState:
             return other.merged(self)
         with other._changing:
             events, waiting = other.ledger.events(), other._waiting.outcomes()
+        self.catalogue.name_like(other.catalogue)
         delivery = self.ledger.delivery(UNNUMBERED)
         for start in range(0, len(events.times), _MERGED_EVENTS):
             self.observe(events.select(slice(start, start + _MERGED_EVENTS)), delivery)
@@ -205,8 +220,16 @@ class LiveState:
     def read(self, values: Values) -> Readings:
         """What rows see now. A row without a time is taken to follow the newest event."""
         seconds = np.nan_to_num(values[self.spec.time], nan=max(self.newest, 0) + self.spec.delay)
-        self._release(seconds.max(initial=-np.inf))
-        return self.walk(Records.of(self.spec, values | {self.spec.time: seconds}), np.arange(len(seconds)))
+        self.release(seconds.max(initial=-np.inf))
+        rows = Records.of(self.spec, values | {self.spec.time: seconds})
+        return self.catalogue.read(rows) if self.spec.positives else self.walk(rows, np.arange(len(seconds)))
+
+    def item_counts(self, items: np.ndarray) -> np.ndarray:
+        """How many outcomes each of some items has had, whatever their labels."""
+        spec = self.spec
+        values = dict.fromkeys(spec.needs, items) | {spec.time: np.full(len(items), max(self.newest, 0))}
+        statistics = self.walk(Records.of(spec, values), np.arange(len(items))).statistics
+        return statistics[:, spec.keys.index([str(spec.item)]), spec.statistics.index("count_ever")]
 
     def walk(self, records: Records, order: np.ndarray, delivery: Delivery | None = None) -> Readings:
         """Visit the records in this order. Returns what the readings among them saw, in their own order.
@@ -218,6 +241,8 @@ class LiveState:
             if delivery:
                 records, weights = self.ledger.admit(records, order, delivery)
                 self.events += int(np.count_nonzero(records.kinds & (SHOWING | OUTCOME)))
+                if self.spec.recommends:
+                    self.catalogue.add(Positives.among(records))
             with self._lock:
                 outcomes = self._walk_outcomes(records, weights, order)
                 return Readings(*outcomes, self._walk_showings(records, order))
@@ -232,7 +257,7 @@ class LiveState:
         keys, clicks = np.ascontiguousarray(records.keys), np.ascontiguousarray(records.clicks)
         arguments = *visit[:3], keys, clicks, weights, self._rates, self._priors, statistics
         self._tables["counts"].walk(live.walk_counts, self._faded_count, *arguments)
-        if spec.history:  # The user's own key is the first.
+        if spec.history and not spec.positives:  # The user's own key is the first.
             clicked = *visit[:3], keys[:, 0].copy(), records.items * (clicks[:, 0] > 0.5), histories
             self._tables["histories"].walk(live.walk_histories, _last_time, *clicked)
         overdue = np.minimum(records.times - visit.times, NEVER)[visit.outputs >= 0, None]

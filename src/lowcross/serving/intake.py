@@ -12,7 +12,7 @@ from lowcross.eventlog.entries import EVENTS, SHOWN, TABLE, Entry, Record
 from lowcross.eventlog.store import EventLog
 from lowcross.eventlog.upserts import upserted
 from lowcross.features.kinds.time import TimeFeature
-from lowcross.features.label import Label, Labels, is_labelled
+from lowcross.features.label import TAKEN, Label, Labels, is_labelled
 from lowcross.live.coverage import Extent
 from lowcross.live.identities import FROM_SERVER, server_deliveries
 from lowcross.live.memory import LiveMemory
@@ -76,6 +76,8 @@ def take_events(sent: list[Any], served: Served, log: EventLog, received: float)
     """The rows of `/events`. The outcome of a recorded request becomes its whole row."""
     model, labels = served.model, served.model.labels
     rows, requests = records.named_rows(sent, model), recording.RecordedRequests(log, model)
+    if model.settings.positives:
+        rows = [{TAKEN: 1} | row for row in rows]
     outcomes = [index for index, row in enumerate(rows) if recording.is_outcome(row, model)]
     if not served.live and len(outcomes) < len(rows):
         raise InputError(

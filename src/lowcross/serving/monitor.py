@@ -42,7 +42,7 @@ class Monitor:
     def add(self, scored: ScoredBatch) -> None:
         """Take scored rows."""
         if spec := self._pipeline.live:
-            self._note_staleness(bool((spec.overdue(scored.batch.chunk) > spec.usual_wait).any()))
+            self.note_overdue(spec.overdue(scored.batch.chunk).max(initial=0))
         with self._lock:
             self._tally.add(scored.batch)
             self._waiting.append(scored.encoded)
@@ -50,8 +50,9 @@ class Monitor:
             if sum(len(item.codes) + _REQUEST_ROWS for item in self._waiting) >= _GATHERED_ROWS:
                 self._look()
 
-    def _note_staleness(self, stale: bool) -> None:
+    def note_overdue(self, seconds: float) -> None:
         """Warn once each time that events stop coming."""
+        stale = bool(self._pipeline.live and seconds > self._pipeline.live.usual_wait)
         if stale and not self.stale:
             logger.warning(
                 "no event has come for a long time, so the live features are out of date. Send /events."

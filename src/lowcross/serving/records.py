@@ -15,6 +15,7 @@ from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.joins import check_cells
 from lowcross.pipeline.side_tables import SideTable
+from lowcross.scoring.recommend import context_columns
 from lowcross.tables.chunk import Chunk, folded, join_arrays
 from lowcross.tables.records import RecordChunk
 
@@ -114,6 +115,20 @@ def read_candidates(context: Any, records: list[Any], model: TrainedModel, now: 
     return Batch.of(replace(chunk, columns=merged, context=common, inherited=inherited), _ONE_REQUEST)
 
 
+def read_context(context: Record, model: TrainedModel, now: float) -> Chunk:
+    """The one row of a request for which the model finds the candidates."""
+    item, needed = model.settings.item, context_columns(model)
+    columns = _columns(model, [name for name in [*model.pipeline.needs, *needed] if name != item])
+    named = _renamed(context, _model_names(context, columns, CONTEXT))
+    if missing := [name for name in needed if name not in named]:
+        raise InputError(
+            f"{CONTEXT}: column {listing(missing)} is missing. Send its value, or null for a blank."
+            " The items' own columns must come from a table, by --join in training."
+        )
+    rows = _timed([named], now_cell(model, now), blanks_too=True)
+    return _chunk(rows, _columns(model, rows[0]), CONTEXT)
+
+
 def shown_rows(context: Record, candidates: list[Record], model: TrainedModel, now: float) -> list[Record]:
     """Candidates that `read_candidates` has taken, each with the context and the time."""
     shared = _timed(named_rows([context], model), now_cell(model, now), blanks_too=True)[0]
@@ -180,7 +195,8 @@ def missing_columns(records: list[Record], model: TrainedModel) -> list[str]:
     assert pipeline.live
     sent = set(map(folded, set[str]().union(*records)))
     needed = [name for name in pipeline.sources_of(pipeline.live.needs[1:]) if name not in pipeline.joined]
-    return [name for name in (*needed, *model.labels.columns) if records and folded(name) not in sent]
+    labels = [] if model.settings.positives else model.labels.columns
+    return [name for name in (*needed, *labels) if records and folded(name) not in sent]
 
 
 def _sent(columns: Columns, records: list[Record], always: Iterable[str]) -> Columns:
