@@ -131,10 +131,10 @@ def lowcross(*words, **environment):
 
 
 @contextmanager
-def served(*words):
+def served(*words, **environment):
     """Run `lowcross serve` on a free port. Yields the process and the port."""
     command = [*LOWCROSS, "serve", *map(str, words), "--port", "0", "--token", TOKEN]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as server:
         try:
             found = next(filter(None, (re.search(r"127\.0\.0\.1:(\d+) ", line) for line in server.stderr)))
             yield server, int(found[1])

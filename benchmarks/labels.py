@@ -13,7 +13,7 @@ import numpy as np
 from harness import arguments, heading, in_scratch, mean, ratio, row, timed_logs
 
 import lowcross
-from lowcross.dataset.click_log import ClickLog
+from lowcross.dataset.log_files import open_log
 from lowcross.progress import Progress
 from lowcross.schema.config import parse_options, with_preset
 from lowcross.training.job import Job
@@ -33,8 +33,8 @@ def chosen(labels):
 
 def trees_error(files, join, folder):
     """The test error of the better of two objectives, with or without ids, by the validation rows."""
-    log = ClickLog(*files, with_preset(parse_options(chosen(LABELS[::-1]))), Progress(), join)
-    with closing(Job(log, folder)) as job:
+    log = open_log(*files, with_preset(parse_options(chosen(LABELS[::-1]))), join)
+    with closing(Job(log, folder, Progress())) as job:
         dataset, found = job.prepare(), []
         layout, stores = dataset.encoder.layout, (dataset.train, dataset.valid, dataset.test)
         singles = [layout.slots(item)[0] for item in layout.embedded if item.slots == 1 and not item.knots]

@@ -242,7 +242,7 @@ def help_of(command):
 def test_every_command_and_flag_in_the_prose_exists():
     flags_of = {
         command: set(re.findall(r"--[\w-]+", help_of(command)))
-        for command in re.findall(r"(?m)^    (\w+) ", help_of(""))
+        for command in re.findall(r"(?m)^    (\w+)\s", help_of(""))
     }
     of_torchrun = {"--nnodes", "--node-rank", "--master-addr", "--max-restarts"}
     known = set.union(*flags_of.values(), of_torchrun, {"--no-"})
@@ -341,7 +341,9 @@ def test_a_mistake_and_a_gate_that_is_not_met_have_their_exit_statuses(folder):
 
 def test_a_model_folder_holds_the_files_of_the_manual(files):
     names = {re.sub(r"\d+", "N", path.name) for path in (files / NEWS / "ranker").iterdir()}
-    assert names == listed("docs/formats.md", "file")
+    assert names == {
+        name for name in listed("docs/formats.md", "file") if not name.startswith(("content", "text"))
+    }
 
 
 def test_several_labels_give_the_outputs_and_metrics_of_the_manual(folder):

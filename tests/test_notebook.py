@@ -69,7 +69,7 @@ def test_errors_and_warnings_name_keywords(caplog):
     ):
         quick(clicks(), learning_rate="--x")
     quick(clicks().assign(paid=lambda rows: rows["click"]))
-    assert "`drop` paid" in caplog.text and "--" not in caplog.text
+    assert "`trust`" in caplog.text and "--" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ def upgrade_checkpoint(state: dict[str, Any]) -> None:
 def upgrade_invocation(invocation: Any) -> None:
     """What a run was asked to do. A setting that did not exist yet stands at its default."""
     given = invocation["settings"]
+    if invocation["format"] < 3 and given.get("live_memory") == 256e6:  # which was the default
+        del given["live_memory"]
     invocation["settings"] = Settings(**PRESETS[given["preset"]]).as_json() | given
 
 

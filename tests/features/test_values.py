@@ -239,7 +239,10 @@ def test_dressed_numbers_are_not_taken_for_ids(form):
 def test_a_flag_that_is_set_or_blank_counts_as_a_scaled_number():
     frame = clicks(1000)
     frame["paid"] = frame["click"].where(frame["click"] == 1) * 2.5
-    assert quick(frame, numbers="scaled", epochs=8, learning_rate=0.02).report["test"]["auc"] > 0.99
+    assert (
+        quick(frame, trust="paid", numbers="scaled", epochs=8, learning_rate=0.02).report["test"]["auc"]
+        > 0.99
+    )
 
 
 def test_true_and_false_may_come_back_as_one_and_zero():

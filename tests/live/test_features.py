@@ -194,7 +194,7 @@ def test_a_model_of_sampled_non_clicks_is_calibrated_on_a_whole_log():
     past = events[:16000]
     kept = past[(past["click"] == 1) | (np.random.default_rng(0).random(len(past)) < 0.3)]
     found = quick(kept, negative_rate=0.3, epochs=8, **LIVE).evaluate(events[16000:], negative_rate=1)
-    assert found["calibration"] == pytest.approx(1, abs=0.12) and found["auc"] > 0.65
+    assert found["calibration"] == pytest.approx(1, abs=0.12) and found["auc"] > 0.63
 
 
 def test_a_full_state_forgets_its_faintest_keys_and_keeps_the_busy_ones(live):

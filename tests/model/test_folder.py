@@ -111,7 +111,7 @@ CHANGES = [
 
 
 def test_the_changes_cover_every_setting():
-    assert {name for change in CHANGES for name in change} == set(OPTIONS)
+    assert {name for change in CHANGES for name in change} == set(OPTIONS) - {"text_model"}  # test_content.py
 
 
 @pytest.mark.parametrize("change", CHANGES, ids=lambda change: "{}={}".format(*next(iter(change.items()))))

@@ -61,7 +61,7 @@ def parse_options(options: Mapping[str, Any], origin: str = "") -> dict[str, Any
         if name not in OPTIONS:
             hint = suggestion(_ELSEWHERE.get(name, name), [*OPTIONS, *TABLES])
             raise InputError(f"{origin}there is no setting {key!r}. {hint}")
-        if value is not None and (name, value) != ("label", ""):
+        if value is not None and not (name == "label" and isinstance(value, str) and not value):
             parsed[name] = parse_value(name, value, OPTIONS[name].metadata["parse"], origin)
     return parsed
 
