@@ -83,13 +83,13 @@ def drafts(parent: Path, mode: int = 0o777) -> Iterator[Path]:
 def _own_drafts(parent: Path) -> list[Path]:
     """The user's folders of drafts. A new one without a draft is left out, as it may not be locked yet."""
     user = os.getuid() if hasattr(os, "getuid") else 0
-    found = []
+    paths = []
     for folder in parent.glob(f"{_DRAFTS}*"):
         with suppress(OSError):
             status, begun = folder.lstat(), any(entry.name != LOCK for entry in folder.iterdir())
             if status.st_uid == user and (begun or time.time() - status.st_mtime > _LOCKING_SECONDS):
-                found.append(folder)
-    return found
+                paths.append(folder)
+    return paths
 
 
 def recover(parent: Path) -> None:

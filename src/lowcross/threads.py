@@ -70,13 +70,13 @@ def _libraries() -> list[tuple[LibraryThreads, int | None]]:
     After every product, the threads of a BLAS with its own pool spin for a tenth of a second, on cores that
     ours need. Our products through it are small, so it gets one thread.
     """
-    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    libraries = ThreadpoolController().select(user_api="blas").lib_controllers
     return [(LibraryThreads(pa.cpu_count, pa.set_cpu_count), None)] + [
         (
             LibraryThreads(blas.get_num_threads, blas.set_num_threads),
             1 if blas.info().get("threading_layer") == "pthreads" else None,
         )
-        for blas in found
+        for blas in libraries
     ]
 
 

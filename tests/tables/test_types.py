@@ -257,3 +257,8 @@ def test_evenly_spaced_keys_that_pandas_only_describes_are_a_column(tmp_path):
         tmp_path / "items.parquet"
     )
     assert cells_of(tmp_path / "items.parquet", ["item"])["item"] == list(map(str, range(5, 200_005, 2)))
+
+
+@pytest.mark.parametrize("separator", [",", "|", " "])
+def test_a_list_of_single_digits_as_numpy_prints_it(separator):
+    assert cells.tokens(pa.array(["[1 2 3 44 5]"]), separator, 9)[0].to_pylist() == ["1", "2", "3", "44", "5"]

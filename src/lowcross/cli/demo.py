@@ -57,9 +57,9 @@ def run_demo(place: Path, progress: Progress) -> tuple[dict[str, Any], list[str]
     trained = lowcross.train(clicks, label="click", out=report.parent, overwrite=True, progress=progress)
     metrics, explanation = trained.evaluate(new), trained.explain(new, report=report)
     top = [set(cross["fields"]) for cross in explanation["crosses"][: len(synthetic.PLANTED)]]
-    found = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
-    planted = ", ".join(f"{name} ({'found' if seen else 'missed'})" for name, seen in found.items())
-    return {"evaluation": metrics, "planted": found, "report": str(report)} | explanation, [
+    detected = {" × ".join(pair): set(pair) in top for pair in synthetic.PLANTED}
+    planted = ", ".join(f"{name} ({'found' if seen else 'missed'})" for name, seen in detected.items())
+    return {"evaluation": metrics, "planted": detected, "report": str(report)} | explanation, [
         wording.verdict(metrics, "newer rows"),
         f"The log has three planted crosses: {planted}.",
         f"That took {time.perf_counter() - started:.0f} seconds. The report is in {report}",

@@ -41,13 +41,13 @@ def choose_counters(
     best = np.argsort(-evidence, kind="stable")[:most]
     best = best[evidence[best] > least]
     # A sample misses pairs whose values recur only in the whole log. So where all pairs fit, it drops none.
-    found = (candidates[np.sort(best)] if len(pairs) > most or len(labels) == rows else pairs).tolist()
+    counted = (candidates[np.sort(best)] if len(pairs) > most or len(labels) == rows else pairs).tolist()
     for seed in candidates[best[:MOST_SEEDS]] if wanted == AUTO else ():
-        found += [
-            members for members in _grown(seed.tolist(), columns, screened, errors) if members not in found
+        counted += [
+            members for members in _grown(seed.tolist(), columns, screened, errors) if members not in counted
         ]
-    order = max(map(len, found), default=2)
-    padded = np.array([members + [-1] * (order - len(members)) for members in found], np.int64)
+    order = max(map(len, counted), default=2)
+    padded = np.array([members + [-1] * (order - len(members)) for members in counted], np.int64)
     return empty_counters(slots, sizes, padded.reshape(-1, order), [0.5] * count)
 
 
@@ -137,7 +137,9 @@ def _completed(members: list[int], cells: np.ndarray, columns: np.ndarray, scree
         count, settled = distinct(cells), {}
         for place in (int(place) for place in screened if place not in members):
             unrelated = np.roll(columns[place], len(cells) // 2)
-            new, by_chance = (distinct(_joined(cells, own)) - count for own in (columns[place], unrelated))
+            new, by_chance = (
+                distinct(_joined(cells, field)) - count for field in (columns[place], unrelated)
+            )
             if 0.005 * count < new < by_chance / 4:
                 settled[place] = new
         if not settled:

@@ -51,16 +51,16 @@ class KeyCounts:
 
     def add(self, keys: np.ndarray) -> np.ndarray:
         """Count more keys. Returns where each that was new first stands among them."""
-        found, done = [_NO_KEYS], 0
+        pieces, done = [_NO_KEYS], 0
         while done < len(keys):
             if 3 * self._size > 2 * len(self._buckets):
                 self._buckets = _buckets(*self.items(), self._size)
             room = len(self._buckets) * 7 // 8 - self._size  # So many keys fit, even if all are new.
             piece = keys[done : done + room]
             count = lookup.add_keys(self._buckets, piece, _NO_KEYS, new := np.empty(len(piece), np.int64))
-            found.append(done + new[:count])
+            pieces.append(done + new[:count])
             self._size, done = self._size + count, done + len(piece)
-        return np.concatenate(found)
+        return np.concatenate(pieces)
 
     def of(self, keys: np.ndarray) -> np.ndarray:
         """The counts of some keys."""

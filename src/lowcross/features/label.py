@@ -103,14 +103,14 @@ class Labels:
     @cached_property
     def conditions(self) -> list[list[int]]:
         """For each label, the one that it is given, then the one which that is given, and so on."""
-        found: list[list[int]] = [[] for _ in self.items]
-        for label, chain in zip(self.items, found, strict=True):
+        chains: list[list[int]] = [[] for _ in self.items]
+        for label, chain in zip(self.items, chains, strict=True):
             while label.given is not None:
                 chain.append(self.columns.index(label.given))
                 if len(chain) >= len(self):
                     raise ValueError("the labels are given each other")
                 label = self.items[chain[-1]]
-        return found
+        return chains
 
     @property
     def plain(self) -> bool:

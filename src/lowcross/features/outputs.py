@@ -32,17 +32,17 @@ def expectations(
     labels: Labels, logits: Sequence[Tensor], sigmoid: Callable = sigmoid, odds: Callable = odds
 ) -> list[Tensor]:
     """Each label's probability or expected value over all rows, from its logit where its condition holds."""
-    own = [
+    conditional = [
         odds(z) * label.scale + label.low if label.numeric else sigmoid(z)
         for label, z in zip(labels.items, logits, strict=True)
     ]
-    found = []
+    expected = []
     for index, conditions in enumerate(labels.conditions):
-        first, *later = [own[place] for place in (*reversed(conditions), index)]
+        first, *later = [conditional[place] for place in (*reversed(conditions), index)]
         for factor in later:  # In this order, rounding cannot lift a label above its condition.
             first = first * factor
-        found.append(first)
-    return found
+        expected.append(first)
+    return expected
 
 
 def named_outputs(labels: Labels, expected: Sequence[Tensor], blend: Sequence[str]) -> dict[str, Tensor]:

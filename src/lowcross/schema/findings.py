@@ -16,10 +16,10 @@ class Finding(TypedDict):
 
 def finding(check: str, evidence: str, advice: str, *columns: str) -> Finding:
     """What a check found, and what to try."""
-    found = Finding(check=check, evidence=evidence, advice=advice)
+    result = Finding(check=check, evidence=evidence, advice=advice)
     if columns:
-        found["columns"] = list(columns)
-    return found
+        result["columns"] = list(columns)
+    return result
 
 
 def announce(findings: list[Finding]) -> list[Finding]:

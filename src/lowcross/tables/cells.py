@@ -152,7 +152,9 @@ def tokens(cells: pa.Array, separator: str, most: int) -> tuple[pa.Array, np.nda
         written = pc.utf8_trim_whitespace(text(cells))
         printed = pc.and_(pc.starts_with(written, "["), pc.ends_with(written, "]"))
         if pc.any(printed).as_py():  # as Python, JSON or NumPy print a list: ['a', 'b'] or [1 2]
-            commas = pc.replace_substring_regex(written, r"(['\"\d])\s+(['\"\d-])", r"\1,\2")
+            commas = written
+            for _ in range(2):  # Matches cannot overlap, and a single digit belongs to two.
+                commas = pc.replace_substring_regex(commas, r"(['\"\d])\s+(['\"\d-])", r"\1,\2")
             written = pc.if_else(printed, pc.replace_substring(commas, ",", separator), written)
         lists = pc.split_pattern(pc.if_else(canonical(written).is_null(), _NOTHING, written), separator)
         values = pc.utf8_trim(lists.flatten(), LIST_WRAPPERS)
