@@ -171,3 +171,17 @@ def test_plan_suggests_a_text_model_and_a_wrong_one_is_refused(run, tmp_path):
     (tmp_path / "empty").mkdir()
     refused = run("train", "log.csv", "--label", "click", "--text-model", "empty", "--out", "model")
     assert refused.status == 2 and "tokenizer.json" in refused.err
+
+
+def test_no_later_version_of_an_item_changes_a_likeness_or_a_filter(tmp_path):
+    log, items = feed("english")
+    log["time"] = pd.to_datetime(log["time"], unit="s")
+    items = items.assign(shelf=items["item_id"] % 2, valid_from=pd.Timestamp("2020-01-01"))
+    later = items.assign(about=items["about"][::-1].values, shelf=2, valid_from=pd.Timestamp("2100-01-01"))
+    quick(log[:4000], join=[items], out=tmp_path / "model", **LIVE)
+    old, new = (lowcross.load(tmp_path / "model", join=[x]) for x in (items, pd.concat([items, later])))
+    rows = log[4000:4100]
+    assert any(name.startswith("likeness") for name in old.onnx_inputs(rows))
+    np.testing.assert_allclose(new.predict(rows), old.predict(rows), atol=1e-6)
+    lists = new.recommend(rows[["time", "user_id"]][:1], where={"shelf": 1})
+    assert len(lists["item_id"]) == 10 and all(item % 2 for item in np.asarray(lists["item_id"]))

@@ -146,3 +146,28 @@ def test_several_labels_positions_and_a_warm_start_keep_the_comparison():
     options = {"label": ["click", "like"], "position": "position", "learning_rate": 0.01, "epochs": 3}
     model = lowcross.train(log[6000:9000], init=quick(log[:6000], **options, **LIVE))
     assert model.evaluate(log[9000:])["auc"] > 0.8
+
+
+def test_a_session_is_parted_by_its_date_and_its_hour_as_in_training():
+    days = pd.to_datetime(1_700_000_000 + 1013 * LOG["request_id"], unit="s").dt.strftime
+    log = LOG[["price", "click"]].assign(
+        session_id=LOG["request_id"] // 3, date=days("%Y-%m-%d"), hour=days("%H:%M:%S")
+    )
+    model = quick(log[:9000], epochs=4, learning_rate=0.01)
+    expected = model.predict(log[9000:].assign(session_id=LOG["request_id"]))
+    np.testing.assert_allclose(model.predict(log[9000:]), expected, atol=1e-6)
+    assert roc_auc_score(LATER["click"], expected) > 0.8
+
+
+def test_a_log_of_lists_is_compared_when_it_is_scored():
+    log = LOG.assign(time=LOG["time"][0] + MINUTE * LOG["request_id"])
+    lists = log.groupby(["time", "user_id"], as_index=False)[["item_id", "price"]].agg(list)
+    taken = log.loc[log["click"] == 1, ["time", "user_id", "item_id"]]
+    model = quick(lists[:1500], outcomes=taken, epochs=4, learning_rate=0.01, **LIVE)
+    assert model.evaluate(lists[1500:], outcomes=taken)["auc"] > 0.8
+
+
+def test_a_warm_start_on_a_few_requests_compares_them_and_rows_without_one_are_named(ranker, caplog):
+    assert lowcross.train(LATER[:168], init=ranker).report["split"]["request"] == "request_id"
+    ranker.predict(LATER.drop(columns="request_id"), replay=True)
+    assert "lacks 'request_id', so each row is scored alone" in caplog.text

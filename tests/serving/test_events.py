@@ -184,3 +184,20 @@ def test_rows_for_side_tables_reach_every_replica_and_outlive_trimming_and_swaps
     one.tick()
     for server in (one, other, Server(place, events)):
         np.testing.assert_allclose(server.scores(rows), expected, atol=1e-5)
+
+
+def test_rows_sent_for_two_tables_and_for_two_versions_outlive_a_restart(tmp_path):
+    events, (_, items) = news()
+    dated = items[["item_id", "words"]].assign(valid_from=pd.Timestamp("2020-01-01"))
+    quick(events[:5000], join=[items[["item_id", "topic"]], dated], out=tmp_path / "model", **LIVE)
+    server, rows = Server(tmp_path / "model"), PROBE.assign(item_id=9999)
+    expected = server.scores(rows.assign(topic="sport", words=150))
+    server.post("/items", 422, rows=[{"item_id": 5, "topic": "sport", "words": "many"}])
+    for cells in (
+        {"topic": "sport"},
+        {"words": 150, "valid_from": "2021-01-01"},
+        {"words": 1900, "valid_from": "2025-01-01"},
+    ):
+        server.post("/items", rows=[{"item_id": 9999} | cells])
+    for running in (server, Server(tmp_path / "model")):
+        np.testing.assert_allclose(running.scores(rows), expected, atol=1e-6)

@@ -55,7 +55,7 @@ def check_output(out: AnyPath | None, *sources: Source) -> None:
 def _few_rows(data: Any, pipeline: Pipeline) -> Chunk | None:
     """A small table as one chunk, which is quicker to make than a source."""
     request = [
-        name for name in pipeline.request if pipeline.encoder.comparison and name not in pipeline.columns
+        name for name in pipeline.grouping if pipeline.encoder.comparison and name not in pipeline.columns
     ]
     alone = small_chunk(data, pipeline.columns, [*pipeline.joined, *request])
     return alone or small_chunk(data, [*pipeline.columns, *request], pipeline.joined)
@@ -324,9 +324,13 @@ class Model:
             if self._trained.settings.positives:
                 if any([group, by, weight, label, negative_rate]) or not isinstance(baseline, Model | None):
                     raise InputError("to measure lists, `evaluate` takes only a model folder as --baseline.")
-                other = (baseline._trained, require_catalogue(baseline._live)) if baseline else None
+                other = (
+                    (table.updated(baseline._trained), require_catalogue(baseline._live))
+                    if baseline
+                    else None
+                )
                 metrics = evaluate_lists(
-                    self._trained, require_catalogue(self._live), source, progress, other
+                    table.updated(self._trained), require_catalogue(self._live), source, progress, other
                 )
                 return self._result(metrics, metrics=metrics, data=source.name).written_to(report)
             metrics = evaluate(

@@ -13,7 +13,7 @@ from lowcross.dataset.facts import Facts, RowFacts
 from lowcross.dataset.label_survey import LabelSurvey
 from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.split import TEST, TRAIN, VALID, Split, split_rows
-from lowcross.errors import InputError
+from lowcross.errors import InputError, listing
 from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
 from lowcross.features.outputs import blend_weights
@@ -122,10 +122,21 @@ class ClickLog:
 
 
 def read_log(
-    files: LogFiles, progress: Progress, scratch: Path | None = None, earlier: Labels | None = None
+    files: LogFiles,
+    progress: Progress,
+    scratch: Path | None = None,
+    earlier: Labels | None = None,
+    known_request: tuple[str, ...] = (),
 ) -> ClickLog:
-    """Parse the files, and split their rows. The labels of an `earlier` model keep their kinds."""
+    """Parse the files, and split their rows. The labels of an `earlier` model keep their kinds.
+
+    `known_request` holds the columns within which that model compares rows.
+    """
     clock, pipeline = _first_look(files)
+    if lacking := [name for name in known_request if not files.sources[TRAIN].has(name)]:
+        logger.warning(f"the log lacks {listing(lacking)}, by which the --init model knows a request.")
+    elif known_request:
+        pipeline = replace(pipeline, request=known_request)
     request, clock_columns = pipeline.request, clock.columns if clock else []
     names = _used_columns(files, [*request, *pipeline.event, *clock_columns])
     survey, tally = (

@@ -88,9 +88,8 @@ def grow_pipeline(
     if old_pipeline.content.sentences:
         encode_texts(log, old_pipeline.content.sentences, list(old_pipeline.content.meanings))
     request = (old_pipeline if old.comparison else log.pipeline).request
-    pipeline = replace(
-        log.pipeline, request=request, live=old_pipeline.live, content=old_pipeline.content, encoder=encoder
-    )
+    kept = replace(log.pipeline, request=request, moment=old_pipeline.moment)
+    pipeline = replace(kept, live=old_pipeline.live, content=old_pipeline.content, encoder=encoder)
     return Fitted(pipeline, labels, walk, log.keys.findings() + (walk.findings() if walk else []))
 
 

@@ -64,12 +64,9 @@ def choose_optional_inputs(
     if walk:
         reads_history = bool(log.settings.history) or any(likeness.user for likeness in content.likenesses)
         walk = walk.keeping(any(name in encoder.features for name in shown), reads_history)
-    request = pipeline.request
-    if encoder.comparison and log.clock:  # as `at_one_moment` has it
-        request = tuple(dict.fromkeys([*request, log.clock.column]))
-    return replace(
-        pipeline, request=request, live=walk and walk.live.spec, content=content, encoder=encoder
-    ), walk
+    moment = tuple(log.clock.columns) if encoder.comparison and log.clock else ()
+    live = walk and walk.live.spec
+    return replace(pipeline, moment=moment, live=live, content=content, encoder=encoder), walk
 
 
 def _comparison(encoder: Encoder, sample: LabelledBatch, labels: int) -> Comparison:

@@ -176,7 +176,7 @@ def _join(logs: list[Source], rows: Chunk, settings: Settings) -> _Join:
     labels = list(dict.fromkeys(filter(None, [*settings.label.split(","), *settings.value_label])))
     if not (given := [name for name in labels if not log.has(name)]):
         has = f"{log.name} has the label {listing(labels)} already" if labels else "no label is named"
-        raise InputError(f"{has}. Give the outcomes of {rows.origin} a name of their own with --label.")
+        raise InputError(f"{has}. Give --label a new name, such as click, for what {rows.origin} holds.")
     clock = _clock(first, settings)
     table = OutcomeTable(rows, settings, clock, bool(clock and has_hours(clock.read(first))))
     made = log.added if isinstance(log, ExpandedSource) else []

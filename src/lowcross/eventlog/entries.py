@@ -36,6 +36,7 @@ class Entry:
     due: float = 0.0  # the time of day from which a shown row without an outcome is a negative
     added: list[str] = field(default_factory=list)  # the columns that the server added to shown rows
     key: list[str] = field(default_factory=list)  # the columns by which a side table is joined
+    versions: bool = False  # whether that table keeps a key's earlier rows
 
     def events(self) -> tuple[np.ndarray, np.ndarray]:
         """The names and the times. Where they are unknown, the names are 0 and the times NaN."""

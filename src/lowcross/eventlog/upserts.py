@@ -1,4 +1,4 @@
-"""The rows that `/items` and `/users` have sent. The latest of each key is kept, however old it is."""
+"""The rows that `/items` and `/users` have sent. Each is kept until it is replaced."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -28,6 +28,7 @@ class Upsert(NamedTuple):
     key: list[str]  # the columns by which the table is joined
     received: float
     row: Record
+    is_version: bool
 
 
 class Upserts:
@@ -42,14 +43,16 @@ class Upserts:
     def add(self, upserts: Sequence[Upsert]) -> None:
         """Take later rows."""
         for upsert in upserts:
-            name = (*upsert.key, *(spelled(upsert.row[column]) for column in upsert.key))
+            # Rows of one key with other columns may be for another table, so both are kept.
+            name = (*upsert.key, *(spelled(upsert.row[column]) for column in upsert.key), *sorted(upsert.row))
+            name += (json.dumps(upsert),) * upsert.is_version
             self._latest.pop(name, None)
             self._latest[name] = upsert
 
 
 def of_entry(entry: Entry) -> list[Upsert]:
     """The rows of an entry of the kind TABLE."""
-    return [Upsert(entry.key, entry.received, row) for row in entry.rows]
+    return [Upsert(entry.key, entry.received, row, entry.versions) for row in entry.rows]
 
 
 def packed(upserts: Sequence[Upsert]) -> Iterator[bytes]:
@@ -84,11 +87,21 @@ def applied(pipeline: Pipeline, upserts: Sequence[Upsert]) -> Pipeline:
         for now, group in groupby(
             fitting, (lambda upsert: upsert.received) if table.versions else lambda _: 0.0
         ):
-            rows = [upsert.row for upsert in group]
-            cells = {name: [row.get(name) for row in rows] for name in set[str]().union(*rows)}
-            chunk = RecordChunk(cells, f"the rows sent for {table.name}", np.arange(1, len(rows) + 1))
-            try:
-                pipeline = upserted(pipeline, pipeline.tables[number], chunk, now)
-            except InputError as error:  # They were sent for another model.
-                logger.warning(f"{len(rows):,} rows are left out of a side table: {error.message}")
+            pipeline = _with_readable(pipeline, number, [upsert.row for upsert in group], now)
+    return pipeline
+
+
+def _with_readable(pipeline: Pipeline, number: int, rows: list[Record], now: float) -> Pipeline:
+    """The pipeline with those rows that one of its tables can read. Others were for another model."""
+    table = pipeline.tables[number]
+    cells = {name: [row.get(name) for row in rows] for name in set[str]().union(*rows)}
+    try:
+        chunk = RecordChunk(cells, f"the rows sent for {table.name}", np.arange(1, len(rows) + 1))
+        return upserted(pipeline, table, chunk, now)
+    except InputError as error:
+        if len(rows) == 1:
+            logger.warning(f"a row is left out of a side table: {error.message}")
+            return pipeline
+    for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+        pipeline = _with_readable(pipeline, number, half, now)
     return pipeline

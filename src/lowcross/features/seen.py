@@ -12,13 +12,13 @@ import numpy as np
 from lowcross.arrays import save_arrays
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import id_keys, number_keys
+from lowcross.jit.identities import ODD
 from lowcross.stored import Files
 from lowcross.tables.chunk import Chunk
 
 FILE = "seen.safetensors"
 KEPT = 1 << 16
 _IDS, _NUMBERS = 10, 30  # the most columns of each kind that are hashed
-_ODD = 0x5851F42D4C957F2D
 
 
 def row_keys(encoder: Encoder, chunk: Chunk, numbers: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -32,8 +32,8 @@ def row_keys(encoder: Encoder, chunk: Chunk, numbers: np.ndarray, labels: np.nda
     columns = [id_keys(chunk.single(name)) for name in ids[:: len(ids) // _IDS + 1]]
     keys = number_keys(labels[:, 0])
     for column in (*columns, *number_keys(numbers[places[:: len(places) // _NUMBERS + 1]])):
-        keys = (keys ^ (keys >> 29)) * _ODD + column
-    return np.asarray((keys ^ (keys >> 29)) * _ODD)
+        keys = (keys ^ (keys >> 29)) * ODD + column
+    return np.asarray((keys ^ (keys >> 29)) * ODD)
 
 
 @dataclass

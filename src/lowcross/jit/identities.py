@@ -12,14 +12,14 @@ from lowcross.jit.compiler import serial
 NAME, ID = 0, 1  # a hash of the user, the item and the time; and one of the event's own id, or 0
 # The lowest bits of a name tell whether several events may have it: anywhere, or within one batch or file.
 VAGUE, REPEATABLE = 1, 2
-_ODD = 0x5851F42D4C957F2D
+ODD = 0x5851F42D4C957F2D  # mixes hashes. Models store those, so it can never change.
 
 
 @serial
 def _slot(index: ndarray, names: ndarray, column: int, value: int) -> np.int64:
     """The value's place in its table, or the free place where it belongs."""
     size = index.shape[1]
-    at = np.int64((uint64(value * _ODD) >> uint64(32)) * uint64(size) >> uint64(32))
+    at = np.int64((uint64(value * ODD) >> uint64(32)) * uint64(size) >> uint64(32))
     while index[column, at] != 0 and names[index[column, at] - 1, column] != value:
         at = np.int64(at + 1 if at + 1 < size else 0)
     return at
@@ -70,7 +70,7 @@ def place_events(
                 twin = repeats[row, 1] + 1 if repeats[row, 0] == delivery else 0
                 repeats[row, 0], repeats[row, 1] = delivery, twin
             if twin != 0:  # Another event has this name, so this one gets a name of its own.
-                name = ((name ^ (name >> 29)) + twin * _ODD) * 4
+                name = ((name ^ (name >> 29)) + twin * ODD) * 4
                 row = _row(index, names, NAME, name)
         if row < 0 and may_add[i]:
             row, used = used, used + 1

@@ -61,6 +61,7 @@ class Retrieved(NamedTuple):
     signals: np.ndarray  # (items, signals)
     history: np.ndarray  # the user's latest items
     overdue: float  # how much longer than usual there had been no event
+    time: float
 
     def select(self, rows: np.ndarray) -> "Retrieved":
         """Some of the candidates."""
@@ -240,4 +241,4 @@ class Catalogue:
             numbers = self._users.of(np.array([user]))[0], now, self._items.of(given)
             chosen, signals = retrieval.retrieve(self._graph, *numbers, quota, repeats, history)
             items = np.concatenate([given, self._graph.item_keys[chosen[len(given) :]]])
-        return Retrieved(items, signals, history, max(time - now, 0) if self._used else 0.0)
+        return Retrieved(items, signals, history, max(time - now, 0) if self._used else 0.0, time)

@@ -9,14 +9,13 @@ import pyarrow as pa
 from lowcross.features.index import id_keys, number_keys, text_keys
 from lowcross.features.kinds.live import as_cells
 from lowcross.jit import retrieval
-from lowcross.jit.identities import REPEATABLE, VAGUE
+from lowcross.jit.identities import ODD, REPEATABLE, VAGUE
 from lowcross.tables import cells, times
 from lowcross.tables.chunk import Chunk
 
 CLOCK = "live(clock)"  # the column that tells how long events have been overdue
 HISTORY = "recent_items"  # the column of the user's latest clicked items
 EVENT_ID, SPARE_EVENT_ID = "event_id", "lowcross_event_id"  # the second, if the first means something else
-_ODD = 0x5851F42D4C957F2D
 
 Values = dict[str, np.ndarray]  # for some rows: the time column in seconds, and a hash of each other column
 
@@ -199,10 +198,10 @@ class LiveSpec:
         """(rows, keys), with 0 where one of a key's columns is blank."""
         keys = np.empty((len(values[self.time]), len(self.keys)), np.int64)
         for index, (first, *others) in enumerate(self.keys):
-            key = (values[first] + index) * _ODD
+            key = (values[first] + index) * ODD
             filled = values[first] != 0
             for name in others:
-                key = (key + values[name]) * _ODD
+                key = (key + values[name]) * ODD
                 filled &= values[name] != 0
             keys[:, index] = key * filled
         return keys
@@ -234,8 +233,8 @@ def mixed(*columns: np.ndarray) -> np.ndarray:
     """One hash of several. Models store these too."""
     bits = np.ones(len(columns[0]), np.int64)
     for column in columns:
-        bits = (bits + column) * _ODD
-        bits = (bits ^ (bits >> 29 & 2**35 - 1)) * _ODD
+        bits = (bits + column) * ODD
+        bits = (bits ^ (bits >> 29 & 2**35 - 1)) * ODD
     return bits
 
 
@@ -243,5 +242,5 @@ def uniform(seconds: np.ndarray, salt: Any) -> np.ndarray:
     """A number in [0, 1) for each row, which depends only on its time and the salt."""
     bits = (np.rint(np.nan_to_num(seconds).clip(-1e15, 1e15) * 1e3).astype(np.int64) + salt).view(np.uint64)
     for _ in range(3):
-        bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(_ODD)
+        bits = (bits ^ (bits >> np.uint64(31))) * np.uint64(ODD)
     return np.asarray((bits >> np.uint64(11)) / 2**53)

@@ -6,14 +6,13 @@ from lowcross.arrays import Arrays
 from lowcross.features.entities import user_and_item
 from lowcross.features.index import id_keys
 from lowcross.features.kinds.time import TimeFeature
+from lowcross.jit.identities import ODD
 from lowcross.live.spec import LiveSpec
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.schema.settings import BaseSettings
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
-
-_ODD = 0x5851F42D4C957F2D
 
 
 def item_column(pipeline: Pipeline, settings: BaseSettings) -> str | None:
@@ -53,5 +52,5 @@ def live_keys(spec: LiveSpec, chunk: Chunk) -> np.ndarray:
 def joint_keys(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
     """One key for each combination of several."""
     for keys in others:
-        first = first * _ODD + keys
+        first = first * ODD + keys
     return first

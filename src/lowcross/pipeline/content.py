@@ -216,7 +216,8 @@ def _histories(
         parts[-1][rows, lengths[rows] - 1 - slots] = text_keys(ids)
     keys = np.hstack(parts)
     places, filled = np.full(keys.shape, -1, np.int32), keys != 0
-    matches = table.places(keys[filled])
+    seconds = table.versions.clock.of_rows(chunk).repeat(filled.sum(axis=1)) if table.versions else np.nan
+    matches = table.places_at(keys[filled], seconds)
     items = pa.array(matches, mask=matches < 0).dictionary_encode()
     places[filled] = items.indices.fill_null(-1)
     return items.dictionary.to_numpy(), places

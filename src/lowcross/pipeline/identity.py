@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from lowcross.features.index import id_keys
 from lowcross.features.sample import ColumnSample, name_words
+from lowcross.jit.identities import ODD
 from lowcross.schema.settings import Settings
 from lowcross.tables.chunk import Chunk
 
 NO_IDENTITY = 0  # the key of a row that lacks its id, and is therefore never taken for a copy
-_ODD = 0x5851F42D4C957F2D
 _MOST_COMPANIONS, _MOST_TRIED, _MOST_COMPARED = 4, 10, 100  # columns
 _EVENT_ID = re.compile(
     r"(.* )?(event|evt|message|msg|insert|log|dedupe?|idempotency) ?(id|uuid|guid|key)|uuid|guid"
@@ -31,7 +31,7 @@ def event_keys(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
         return np.full(len(chunk), NO_IDENTITY, np.int64)
     keys = ids = id_keys(chunk.single(columns[0]))
     for name in columns[1:]:
-        keys = keys * _ODD + id_keys(chunk.single(name))
+        keys = keys * ODD + id_keys(chunk.single(name))
     return np.where(ids != 0, keys, NO_IDENTITY)
 
 

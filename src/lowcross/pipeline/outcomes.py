@@ -7,25 +7,25 @@ import numpy as np
 
 from lowcross.features.index import id_keys
 from lowcross.features.label import Labels
+from lowcross.jit.identities import ODD
 from lowcross.live.records import LateOutcomes
 from lowcross.tables.chunk import Chunk
 
 # The column of a joined log that tells, for each label, when it happened. It is NaN where that is unknown.
 OUTCOME_TIMES = "outcome(times)"
-_ODD = 0x5851F42D4C957F2D
 
 
 def match_keys(chunk: Chunk, names: Sequence[str]) -> np.ndarray:
     """A hash of each row's cells in these columns, or 0 if all are blank. One blank equals another."""
     keys = np.zeros(len(chunk), np.int64)
     for name in names:
-        keys = keys * _ODD + id_keys(chunk.single(name))
+        keys = keys * ODD + id_keys(chunk.single(name))
     return keys
 
 
 def timed_keys(keys: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """Keys that also tell apart the showings of different times."""
-    return np.asarray((keys * _ODD + np.nan_to_num(seconds + 0.0).view(np.int64)) * (keys != 0))
+    return np.asarray((keys * ODD + np.nan_to_num(seconds + 0.0).view(np.int64)) * (keys != 0))
 
 
 def latest_showings(

@@ -46,6 +46,7 @@ class Pipeline:
     encoder: Encoder = field(default_factory=lambda: Encoder([], []))
     event: tuple[str, ...] = ()  # the columns whose equal values mark the copies of one event; see `identity`
     retrieval: Retrieval = field(default_factory=Retrieval)
+    moment: tuple[str, ...] = ()  # the columns of the time, if rows are compared only within one moment
 
     # Which columns are needed
 
@@ -53,6 +54,11 @@ class Pipeline:
     def joined(self) -> list[str]:
         """The columns that the side tables give."""
         return [name for table in self.tables for name in table.columns]
+
+    @property
+    def grouping(self) -> tuple[str, ...]:
+        """The columns that tell which rows are compared. A row need not have them."""
+        return (*self.request, *self.moment)
 
     @cached_property
     def needs(self) -> list[str]:
@@ -94,7 +100,7 @@ class Pipeline:
         """The raw chunks of one log as batches. If they lack the request's columns, each row stands alone."""
         start = 0
         for chunk in chunks:
-            yield Batch(chunk, start + np.arange(len(chunk)), request_keys(chunk, self.request))
+            yield Batch(chunk, start + np.arange(len(chunk)), request_keys(chunk, self.request, self.moment))
             start += len(chunk)
 
     def complete(self, batch: AnyBatch, names: Collection[str], events: Events = None) -> AnyBatch:
@@ -162,7 +168,7 @@ class Pipeline:
         write_json(
             folder / FILE,
             {"request": self.request, "event": self.event, "tables": len(self.tables), "live": live}
-            | {"retrieval": asdict(self.retrieval)},
+            | {"retrieval": asdict(self.retrieval), "moment": self.moment},
         )
         for number, table in enumerate(self.tables):
             table.save(folder / f"side-{number}.arrow")
@@ -181,4 +187,5 @@ class Pipeline:
             storage.load_encoder(files),
             event=tuple(map(str, saved["event"])),
             retrieval=Retrieval(**saved.get("retrieval", {})),
+            moment=tuple(map(str, saved.get("moment", ()))),
         )

@@ -9,12 +9,12 @@ import pyarrow as pa
 from lowcross.features.comparison import ALONE
 from lowcross.features.index import id_keys
 from lowcross.features.sample import ColumnSample, name_words
+from lowcross.jit.identities import ODD
 from lowcross.live.coverage import usual_period
 from lowcross.schema.settings import Settings
 from lowcross.tables.chunk import Chunk
 
 REQUEST = "request(row)"  # the column that is added to a log of lists, if it has no id for its rows
-_ODD = 0x5851F42D4C957F2D
 _LEAST_REPEATED = 30  # values that must recur, before anything is said of a column
 _LONGEST_VISIT = 3600  # seconds
 _REQUEST = re.compile(
@@ -27,22 +27,27 @@ def is_request_id(name: str) -> bool:
     return bool(_REQUEST.fullmatch(" ".join(name_words(name))))
 
 
-def request_keys(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
-    """A key for each row's request. A row that lacks a value for one of the columns is ALONE."""
+def request_keys(chunk: Chunk, columns: Sequence[str], moment: Sequence[str] = ()) -> np.ndarray:
+    """A key for each row's request. A row that lacks a value for one of the columns is ALONE.
+
+    Rows that differ in a column of the `moment` are parted too, as `at_one_moment` parts them in training.
+    """
     keys = np.full(len(chunk), ALONE, np.int64)
     if not all(name in chunk.columns for name in columns):
         return keys
     filled = np.ones(len(chunk), bool)
     for name in columns:
         hashes = id_keys(chunk.single(name))
-        keys, filled = keys * _ODD + hashes, filled & (hashes != 0)
+        keys, filled = keys * ODD + hashes, filled & (hashes != 0)
+    for name in filter(chunk.columns.__contains__, moment):
+        keys = keys * ODD + id_keys(chunk.single(name))
     return np.where(filled, keys, ALONE)
 
 
 def at_one_moment(requests: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """Keys that part a session's rows by time, since its later rows tell of the earlier ones' labels."""
     return np.where(
-        (requests != ALONE) & np.isfinite(seconds), requests * _ODD + seconds.view(np.int64), ALONE
+        (requests != ALONE) & np.isfinite(seconds), requests * ODD + seconds.view(np.int64), ALONE
     )
 
 

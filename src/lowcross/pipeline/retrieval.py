@@ -82,14 +82,16 @@ class Retriever:
         wishes, repeats = self.wishes, bool(self.wishes.repeats)
         quota = QUOTA * (1 if self.catalogue.spec.positives and not wishes.where else 4)
         request = self.catalogue.retrieve(user, time, self._untried(user, time), quota, repeats)
-        request = request.select(self._permits(request.items) & (repeats | (request.signals[:, TIMES] == 0)))
+        request = request.select(
+            self._permits(request.items, time) & (repeats | (request.signals[:, TIMES] == 0))
+        )
         # Which items a cap lets through depends on their scores, so there must be some to spare.
         needed = wishes.top_k * (3 if wishes.at_most else 1)
-        if len(self.within_caps(request.items, wishes.top_k)) < wishes.top_k or wishes.where:
+        if len(self.within_caps(request.items, wishes.top_k, time)) < wishes.top_k or wishes.where:
             others = self.permitted(user, time)
             others = others[~np.isin(others, request.items)]
             more = np.union1d(
-                self.within_caps(others, needed), np.arange(min(len(others), max(needed, quota)))
+                self.within_caps(others, needed, time), np.arange(min(len(others), max(needed, quota)))
             )
             request = self.catalogue.retrieve(user, time, np.append(request.items, others[more]), 0, repeats)
         return request
@@ -97,24 +99,25 @@ class Retriever:
     def permitted(self, user: int, time: float) -> np.ndarray:
         """Every item that this user may be given, the most popular first."""
         items, levels = self.catalogue.popularity()
-        kept = np.flatnonzero(self._permits(items))
+        kept = np.flatnonzero(self._permits(items, time))
         listed = self.listed_items(np.arange(len(self.listed))[::-1], time)
-        listed = listed[(self.catalogue.counts(listed) == 0) & self._permits(listed)]
+        listed = listed[(self.catalogue.counts(listed) == 0) & self._permits(listed, time)]
         return self._untaken(np.append(items[kept][np.lexsort((items[kept], -levels[kept]))], listed), user)
 
-    def permitted_among(self, items: np.ndarray, user: int) -> np.ndarray:
+    def permitted_among(self, items: np.ndarray, user: int, time: float) -> np.ndarray:
         """Those of some items that this user may be given."""
-        return self._untaken(items[self._permits(items)], user)
+        return self._untaken(items[self._permits(items, time)], user)
 
     def _untaken(self, items: np.ndarray, user: int) -> np.ndarray:
         return items if self.wishes.repeats else items[~np.isin(items, self.catalogue.taken_by(user))]
 
-    def within_caps(self, items: np.ndarray, count: int) -> np.ndarray:
+    def within_caps(self, items: np.ndarray, count: int, time: float) -> np.ndarray:
         """The places of the first items that the caps let through, at most so many."""
         if not self.wishes.at_most:
             return np.arange(min(len(items), count))
         caps = [
-            (*self._values(name, items), Counter[int](), most) for name, most in self.wishes.at_most.items()
+            (*self._values(name, items, time), Counter[int](), most)
+            for name, most in self.wishes.at_most.items()
         ]
         is_open, chosen = np.ones(len(items), bool), list[int]()
         while len(chosen) < count and is_open.any():
@@ -146,18 +149,15 @@ class Retriever:
             return NO_KEYS
         table = self._tables[0]
         if table.versions:
-            current = table.versions.at(
-                table.places(table.hashes[rows]), np.full(len(rows), np.nan_to_num(time, nan=1e300))
-            )
-            rows = rows[current == rows]
+            rows = rows[table.places_at(table.hashes[rows], time) == rows]
         return np.asarray(table.hashes[rows])
 
-    def _permits(self, items: np.ndarray) -> np.ndarray:
+    def _permits(self, items: np.ndarray, time: float) -> np.ndarray:
         permitted = (
             ~np.isin(items, self.wishes.exclude) if len(self.wishes.exclude) else np.ones(len(items), bool)
         )
         for name, wanted in self.wishes.where.items():
-            values, owners = self._values(name, items)
+            values, owners = self._values(name, items, time)
             permitted &= np.bincount(owners[np.isin(values, wanted)], minlength=len(items)) > 0
         return permitted
 
@@ -165,12 +165,13 @@ class Retriever:
     def _rows(table: SideTable, items: np.ndarray) -> pa.Array:
         return pa.array(rows := table.places(items), mask=rows < 0)
 
-    def _values(self, name: str, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _values(self, name: str, items: np.ndarray, time: float) -> tuple[np.ndarray, np.ndarray]:
         """The hash of each value that these items have in a column, and the place of the item that has it."""
         if name == self._item:
             return items, np.arange(len(items))
         table, feature = next(x for x in self._tables if name in x.columns), self._features.get(name)
-        column, owners = table.columns[name].take(self._rows(table, items)), np.arange(len(items))
+        rows = table.places_at(items, time)
+        column, owners = table.columns[name].take(pa.array(rows, mask=rows < 0)), np.arange(len(items))
         if isinstance(feature, ListFeature) and feature.role == "multi":
             column, owners, _ = feature.tokens(column, 4096)
         elif cells.is_list(column):

@@ -76,19 +76,26 @@ class SideTable:
         """The row for each hash of an id, or UNKNOWN_KEY. Of several versions it is the newest."""
         return self._index.find(keys) - 1
 
+    def places_at(self, keys: np.ndarray, seconds: np.ndarray | float) -> np.ndarray:
+        """The same, with the version that held at each time, or NO_VERSION. NaN is after all times."""
+        places = self.places(keys)
+        if not self.versions:
+            return places
+        current = self.versions.at(
+            places.clip(0), np.broadcast_to(np.nan_to_num(seconds, nan=1e300), len(keys))
+        )
+        return np.where(places < 0, places, np.where(current < 0, NO_VERSION, current))
+
     def join(self, batch: AnyBatch, wanted: Collection[str], number: int) -> AnyBatch:
         """The batch with this table's `wanted` columns, if it has the key. `number` names the table there."""
         chunk, names = batch.chunk, [name for name in self.columns if name in wanted]
         if not names or not all(name in chunk.columns for name in self.keys):
             return batch
         keys = id_keys(chunk.single(self.key)) if len(self.keys) == 1 else text_keys(self.ids_of(chunk))
-        matches = np.where(keys == 0, BLANK_KEY, self.places(keys))
-        if self.versions:
-            seconds = self.versions.clock.of_rows(chunk)
-            if batch.times is not None:  # In a log, a row without a time counts as the oldest.
-                seconds = np.where(np.isnan(batch.times), -np.inf, seconds)
-            current = self.versions.at(matches.clip(0), seconds)
-            matches = np.where(matches < 0, matches, np.where(current < 0, NO_VERSION, current))
+        seconds = self.versions.clock.of_rows(chunk) if self.versions else np.nan
+        if self.versions and batch.times is not None:  # In a log, a row without a time counts as the oldest.
+            seconds = np.where(np.isnan(batch.times), -np.inf, seconds)
+        matches = np.where(keys == 0, BLANK_KEY, self.places_at(keys, seconds))
         rows = pa.array(matches, mask=matches < 0)
         columns = {name: self.columns[name].take(rows) for name in names}
         columns |= {

@@ -38,7 +38,7 @@ def explored_list(
     if len(tried := np.setdiff1d(tried, best)):
         # The explored items come first under any cap, and the best of the others fill the list.
         order = np.append(tried, lists.order[~np.isin(lists.order, tried)])
-        kept = order[retriever.within_caps(lists.items[order], top_k)]
+        kept = order[retriever.within_caps(lists.items[order], top_k, time)]
         tried, best = kept[np.isin(kept, tried)], kept[~np.isin(kept, tried)]
         slots = np.flatnonzero(is_explored)[: len(tried)] - np.arange(len(tried))
         best = np.insert(best, slots.clip(max=len(best)), tried)
@@ -59,7 +59,9 @@ def _draw(
     if not count:
         return request.items[:0], {}
     rows = np.append(np.arange(size)[-_POOL:], random.choice(size, min(size, _POOL), replace=False))
-    pool = retriever.permitted_among(np.union1d(retriever.listed_items(rows, time), request.items), user)
+    pool = retriever.permitted_among(
+        np.union1d(retriever.listed_items(rows, time), request.items), user, time
+    )
     if not len(pool):
         return pool, {}
     variances = (retriever.catalogue.counts(pool) + 1) / (recommender.live.state.item_counts(pool) + 1.0) ** 2

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowcross.errors import listing
 from lowcross.features.encoder import Encoded
 from lowcross.live.memory import LiveMemory
 from lowcross.model.trained import TrainedModel
@@ -79,7 +80,12 @@ def columns_to_read(model: TrainedModel, source: Source, also: Sequence[str], re
     """The raw columns that scoring a source takes."""
     pipeline = model.pipeline
     events = event_columns(pipeline, model.labels, source) if replaying and pipeline.live else []
-    names = [*pipeline.encoder.inputs, *also, *events, *filter(source.has, pipeline.request)]
+    names = [*pipeline.encoder.inputs, *also, *events, *filter(source.has, pipeline.grouping)]
+    if pipeline.encoder.comparison and (lacking := [n for n in pipeline.request if not source.has(n)]):
+        logger.warning(
+            f"{source.name} lacks {listing(lacking)}, so each row is scored alone. The model orders a request"
+            " better if it can compare its rows."
+        )
     return pipeline.raw_columns(names, source.has)
 
 

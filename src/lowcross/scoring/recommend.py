@@ -111,8 +111,8 @@ class Recommender:
             scores = by_signal(seen.statistics[:, 0], retrieval.baselines[retrieval.rule])
         order = np.lexsort((items, -scores, owners))
         chosen = [
-            places[self.retriever.within_caps(items[places], self.retriever.wishes.top_k)]
-            for places in np.split(order, np.cumsum(sizes)[:-1])
+            places[self.retriever.within_caps(items[places], self.retriever.wishes.top_k, request.time)]
+            for places, request in zip(np.split(order, np.cumsum(sizes)[:-1]), candidates, strict=True)
         ]
         ids = retrieval.typed(str(spec.item), ids)
         return Lists(contexts, candidates, owners, items, ids, scores, scored.encoded, order, chosen)

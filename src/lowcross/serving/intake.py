@@ -128,7 +128,14 @@ def take_table_rows(sent: list[Any], model: TrainedModel, role: str, received: f
         raise InputError(f"this model has no side table of {role}s. Train it with --join.")
     rows, chunk = records.read_table_rows(sent, model, table)
     upserted(model.pipeline, table, chunk, received)
-    return Intake(Entry(TABLE, received, rows, key=list(table.keys)))
+    # The rows also go into any other table that has their key and some of their columns.
+    tables = [other for other in model.pipeline.tables if other.keys == table.keys and fit(other)[1]]
+    for other in tables:
+        if other is not table:
+            theirs = [row for row in sent if set(map(folded, row)) & set(map(folded, other.columns))]
+            upserted(model.pipeline, other, records.read_table_rows(theirs, model, other)[1], received)
+    versions = any(other.versions for other in tables)
+    return Intake(Entry(TABLE, received, rows, key=list(table.keys), versions=versions))
 
 
 def _timed(rows: list[Record], model: TrainedModel, received: float) -> list[Record]:

@@ -38,7 +38,7 @@ def recorded_rows(shown: Shown, request: str) -> tuple[list[Record], list[str]]:
     model, rows = shown.served.model, []
     settings, pipeline, positions = model.settings, model.pipeline, model.labels.positions
     marks = filter(None, [*pipeline.request, settings.group])
-    defaults: Record = {name: request for name in marks if name not in pipeline.needs}
+    defaults: Record = {name: request for name in marks if name not in (*pipeline.needs, settings.time)}
     defaults |= {settings.weight: 1} if settings.weight else {}
     columns, clock = _noted_columns(model), []
     if not settings.time and not any("time" in map(folded, row) for row in shown.rows):

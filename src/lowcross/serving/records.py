@@ -76,7 +76,7 @@ def _timed(records: list[Record], now: Record, blanks_too: bool) -> list[Record]
 def read_rows(records: list[Any], model: TrainedModel) -> Batch:
     """Rows that each hold every column, or the key by which a side table gives it."""
     pipeline = model.pipeline
-    columns = _columns(model, [*pipeline.needs, *pipeline.request])
+    columns = _columns(model, [*pipeline.needs, *pipeline.grouping])
     named = _timed(
         _with_model_names(records, columns, "rows"),
         now_cell(model, time.time()),

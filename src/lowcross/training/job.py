@@ -85,7 +85,10 @@ class Job:
                 earlier = self.init.pipeline.retrieval if self.init else None
                 return read_positives(self.files, self.progress, self.folder, earlier, self.init_live)
             files = sampled_like(self.init, self.files, self.folder) if self.init else self.files
-            return read_log(files, self.progress, self.folder, self.init.labels if self.init else None)
+            if not (init := self.init):
+                return read_log(files, self.progress, self.folder)
+            request = init.pipeline.request if init.pipeline.encoder.comparison else ()
+            return read_log(files, self.progress, self.folder, init.labels, request)
 
     @property
     def settings(self) -> Settings:
