@@ -153,6 +153,11 @@ def test_the_command_writes_lists_with_reasons_and_gates(folder, model, tmp_path
     assert "A few real lists" in (folder / "report.html").read_text(encoding="utf-8")
 
 
+def test_a_label_that_was_not_named_is_not_taken_for_positives():
+    with pytest.raises(InputError, match="Pass --label click or, if every row is one, --drop click"):
+        lowcross.plan(news()[0], **OPTIONS)
+
+
 def test_random_items_get_the_figures_of_chance():
     random = np.random.default_rng(0)
     log = PURCHASES.assign(user_id=random.integers(2000, size=1400), item_id=random.integers(100, size=1400))

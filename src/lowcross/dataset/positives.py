@@ -4,6 +4,7 @@ The log is walked in time order. A sample of its requests retrieves from the eve
 as a server would, and each candidate's label is whether the user then took it.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from copy import copy
@@ -22,7 +23,7 @@ from lowcross.dataset.live_walk import Walk
 from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, split_rows
 from lowcross.errors import InputError, listing
-from lowcross.features.label import TAKEN, Label, Labels
+from lowcross.features.label import TAKEN, USUAL_PAIRS, Label, Labels, spellings
 from lowcross.jit.retrieval import SIGNALS
 from lowcross.live.catalogue import Positives, Retrieved
 from lowcross.live.memory import LiveMemory
@@ -43,10 +44,11 @@ from lowcross.tables.derived import with_constant
 from lowcross.tables.spool import SpooledSource
 
 LABELS = Labels((Label(TAKEN, "1", "0"),), None, None)
-_REQUESTS = {TRAIN: 30_000, VALID: 3_000}  # about the most that retrieve
+_REQUESTS = {TRAIN: 40_000, VALID: 3_000}  # about the most that retrieve
 _ROWS, _NEGATIVES = 600_000, (24, 64)  # about the training rows in all, and a request's fewest and most
 _POSITIVES = 10  # A request keeps this share of a large basket, since every list counts alike.
 _SOURCE, _REPEATS_SAMPLE, _CHUNK_ROWS = "live(source)", 1_000_000, 1 << 15
+_LABEL_LIKE = re.compile(r"(?i)click|label|target|like|conver|purchas|bought|^y$")
 _NEED_LABELS = ("positive", "given", "position", "weight", "group", "request", "blend", "focus")
 
 
@@ -176,6 +178,13 @@ def _used_columns(files: LogFiles) -> list[str]:
     keys = [name for table in files.tables for name in table.needs]
     names = [str(settings.time), str(settings.user), str(settings.item), *filter(source.has, [*named, *keys])]
     if unused := [name for name in source.columns if name not in (*names, *settings.drop, TAKEN)]:
+        for name in filter(_LABEL_LIKE.search, unused):
+            values = spellings(next(source.chunks([name])).single(name).unique()).drop_null().to_pylist()
+            if set(values) in map(set, USUAL_PAIRS):
+                raise InputError(
+                    f"{name!r} looks like a label, and without --label every row is a positive."
+                    f" Pass --label {name} or, if every row is one, --drop {name}."
+                )
         logger.warning(
             f"without --label every row is a positive, and the model does not read {listing(unused)}."
             " Name a request's context, such as its device, in --trust, and give items' columns by --join."

@@ -83,7 +83,7 @@ class Catalogue:
 
     def __init__(self, spec: LiveSpec, most_bytes: float, stored: Arrays) -> None:
         self.spec, self._most_events = spec, max(int(most_bytes) // _EVENT_BYTES, _SMALLEST)
-        self._lock = threading.RLock()
+        self._lock, self.forgotten = threading.RLock(), 0
         self._user_names, self._item_names = Names("catalogue.user", stored), Names("catalogue.item", stored)
         times, users, items = (stored.get(f"catalogue.{name}", NO_KEYS) for name in Positives._fields)
         if not np.isfinite(times).all() or not len(times) == len(users) == len(items):
@@ -146,6 +146,7 @@ class Catalogue:
             if is_full or np.count_nonzero(events.times < self.newest) > _MANY_LATE:
                 kept = self._most_events * 3 // 4 if is_full else self._most_events
                 events = Positives.joined([self.events(), events])
+                self.forgotten += max(len(events.times) - kept, 0)
                 self._relink(events.select(np.argsort(events.times, kind="stable")[-kept:]))
             elif len(events.times):
                 self._link(events)

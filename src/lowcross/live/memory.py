@@ -75,6 +75,9 @@ class LiveMemory:
         values, clicks = self.spec.event_values(chunk), labels.clicks(labels.read(chunk))
         is_outcome = self.spec.counted(values, clicks, negative_rate)
         events = Records.of(self.spec, values, clicks).as_kind(SHOWING | OUTCOME * is_outcome)
+        # A positive enters its item's click rate only if it completes a showing, whose keys it then takes.
+        if self.spec.positives:
+            events.keys[clicks[:, 0] > 0, 1] = 0
         if self.spec.recommends:
             self.state.catalogue.name(chunk, events)
         return events

@@ -1,6 +1,7 @@
 """Says which live features a model has, and turns raw rows into the keys that they are kept under."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +68,7 @@ class LiveSpec:
         """The catalogue's, which cover the same range in smaller steps."""
         return np.geomspace(self.half_lives[0], self.half_lives[-1], retrieval.HALF_LIVES)
 
-    @property
+    @cached_property
     def signals(self) -> dict[tuple[str, ...], list[str]]:
         """The names of the catalogue's signals in their order, by the columns that they tell of."""
         spans, user, item = (

@@ -155,7 +155,8 @@ class LiveState:
     @property
     def forgotten(self) -> int:
         """How many keys it has forgotten for lack of memory."""
-        return self._forgotten + sum(table.forgotten for table in self._tables.values())
+        events = self.catalogue.forgotten * self.spec.positives
+        return self._forgotten + events + sum(table.forgotten for table in self._tables.values())
 
     def arrays(self) -> Arrays:
         """A copy of everything, from which another state can be made."""
@@ -224,12 +225,16 @@ class LiveState:
         rows = Records.of(self.spec, values | {self.spec.time: seconds})
         return self.catalogue.read(rows) if self.spec.positives else self.walk(rows, np.arange(len(seconds)))
 
-    def item_counts(self, items: np.ndarray) -> np.ndarray:
-        """How many outcomes each of some items has had, whatever their labels."""
+    def item_outcomes(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How often each of some items was shown, and how often it was then clicked."""
         spec = self.spec
         values = dict.fromkeys(spec.needs, items) | {spec.time: np.full(len(items), max(self.newest, 0))}
-        statistics = self.walk(Records.of(spec, values), np.arange(len(items))).statistics
-        return statistics[:, spec.keys.index([str(spec.item)]), spec.statistics.index("count_ever")]
+        readings = self.walk(Records.of(spec, values), np.arange(len(items)))
+        statistics = dict(
+            zip(spec.statistics, readings.statistics[:, spec.keys.index([str(spec.item)])].T, strict=True)
+        )
+        shown, (rate, strength) = statistics["count_ever"].astype(float), self._priors[0]
+        return shown.round(), (rate * shown + statistics["lift_ever"] * (shown + strength)).round().clip(0)
 
     def walk(self, records: Records, order: np.ndarray, delivery: Delivery | None = None) -> Readings:
         """Visit the records in this order. Returns what the readings among them saw, in their own order.

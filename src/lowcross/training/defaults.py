@@ -61,8 +61,9 @@ def resolve(settings: Settings, encoder: Encoder, rows: int, earlier_rows: int =
             "patience": 3.0,
             "weight_decay": 0.01,
         }
-    if settings.positives and large:  # Retrieval's signals say most of it, and are soon learned.
-        chosen |= {"embedding_size": 8, "epochs": 3, "average": 1.0}
+    # Retrieval's signals say most of it, and are soon learned. An id's many rows hold few positives.
+    if settings.positives:
+        chosen |= {"embedding_size": 8, "epochs": 3 if large else 8, "average": 1.0, "id_dropout": 1000.0}
     if settings.model == "lr":
         chosen |= LOOSE | {"learning_rate": 0.01}
     elif settings.model == "fm":  # its products of curves have no weight to tame them
