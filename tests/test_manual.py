@@ -247,7 +247,7 @@ def test_every_command_and_flag_in_the_prose_exists():
     of_torchrun = {"--nnodes", "--node-rank", "--master-addr", "--max-restarts"}
     known = set.union(*flags_of.values(), of_torchrun, {"--no-"})
     for span in (span for page in PAGES for span in code_spans(text_of(page))):
-        flags = set(re.findall(r"--[\w-]+", span))
+        flags = set(re.findall(r"(?<!-)--\w[\w-]*", span))
         if command := re.search(r"\blowcross ([a-z]+)", span):
             assert flags <= flags_of[command[1]], span
         elif not re.match(r"benchmarks/|make ", span):

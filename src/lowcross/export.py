@@ -16,6 +16,7 @@ from lowcross import __version__
 from lowcross.errors import InputError, JobError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.graph_text import trimmed
+from lowcross.features.kinds.live import as_cells
 from lowcross.features.outputs import LARGEST_LOGIT, expectations, named_outputs
 from lowcross.files import drafts, writing
 from lowcross.graph import Body, Graph, Node, Tensors, Value, join
@@ -162,6 +163,9 @@ def _outputs(scorer: Scorer, graph: Graph) -> dict[str, Value]:
     encoder, cells = scorer.encoder, _cells(graph, scorer.encoder)
     comparisons = graph.input(_free_name(_COMPARISONS, encoder), np.float32) if encoder.comparison else None
     matrix = network(*encoder.export(graph, cells, comparisons))
+    if comparisons and encoder.comparison:
+        is_alone = comparisons.columns([encoder.comparison.width - 1]).op("Equal", 0, dtype=bool)
+        matrix += is_alone.cast(np.float32) * encoder.comparison.alone_shifts
     logits = [matrix.columns(index) for index in range(len(scorer.labels))]
     logits[0] += math.log(scorer.settings.negative_rate)
     expected = expectations(
@@ -235,15 +239,16 @@ def _trial_rows(encoder: Encoder) -> dict[str, np.ndarray]:
 
 
 def _difference(scorer: Scorer, path: Path) -> float:
-    rows = _trial_rows(scorer.encoder)
+    rows, features = _trial_rows(scorer.encoder), scorer.encoder.features
     columns = {
-        name: pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), x.shape[1])
+        name: (as_cells(x) if features[name].COMPUTED else pa.array(list(x)))
         if x.ndim > 1
         else pa.array(x, from_pandas=True)
         for name, x in rows.items()
     }
     width = scorer.encoder.comparison.width if scorer.encoder.comparison else 0
     comparisons = np.random.default_rng(0).uniform(-1, 1, (_CHECKED_ROWS, width)).astype(np.float32)
+    comparisons[::4] = 0
     ours = scorer.outputs(
         scorer.score(Chunk(columns, "the trial rows", np.arange(_CHECKED_ROWS) + 1), comparisons)
     )
