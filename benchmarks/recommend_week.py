@@ -1,6 +1,6 @@
 """A simulated week of a shop that lists 30 new items a day, served with and without exploration.
 
-    python benchmarks/recommend_week.py [--requests 1000] [--seeds 3]
+    python benchmarks/recommend_week.py [--requests 600] [--seeds 3]
 
 A user takes an item that is shown with a chance that follows its hidden quality and their taste for its
 category. New items are like the old ones, and no column tells their quality. The best tenth are `good`.
@@ -69,7 +69,7 @@ def week(shop, folder, explore, requests):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=1000, help="a day")
+    parser.add_argument("--requests", type=int, default=600, help="a day")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--threads", type=int)
     arguments, results = parser.parse_args(), {0.0: [], 0.05: []}

@@ -177,7 +177,7 @@ def _outputs(scorer: Scorer, graph: Graph) -> dict[str, Value]:
     )
     for rows in graph.unreadable:
         expected = [value.unless(rows, np.nan) for value in expected]
-    return named_outputs(scorer.labels, expected, scorer.settings.blend)
+    return named_outputs(scorer.labels, expected, scorer.settings)
 
 
 def _model(scorer: Scorer, path: Path, room: int) -> onnx.ModelProto:

@@ -122,6 +122,6 @@ def test_a_full_catalogue_keeps_its_newest_events_within_its_memory():
     assert catalogue.nbytes < 200_000
 
 
-def test_repeats_are_counted_only_across_moments():
-    events = Positives(np.array([1.0, 1, 2, 2]), np.array([1, 1, 1, 2]), np.array([7, 7, 7, 7]))
+def test_repeats_are_counted_only_across_moments_and_for_known_users():
+    events = Positives(np.array([1.0, 1, 2, 2, 3, 4]), np.array([1, 1, 1, 2, 0, 0]), np.full(6, 7))
     assert events.repeated_share() == pytest.approx(1 / 3)

@@ -215,14 +215,15 @@ def _sampled_names(log: ClickLog) -> list[str]:
 def _choose_roles(log: ClickLog, sample: Chunk, sharing: set[str]) -> dict[str, Column]:
     """Every column with its role."""
     settings, chosen = log.settings, chosen_roles(log.files.header, log.settings, log.files.special)
-    special = log.files.special
+    special, clock = log.files.special, log.clock
+    only_orders = clock.column if clock and (clock.form == "number" or settings.positives) else None
 
     def choose(name: str) -> Column:
         if name in special:
             column = Column(name, f"--{special[name]}", role=special[name])
         elif chosen.get(name) == "drop":
             column = Column(name, "left out by --features" if settings.features else "--drop")
-        elif log.clock and (name, "number") == (log.clock.column, log.clock.form) and name not in chosen:
+        elif name == only_orders and name not in chosen:
             column = Column(name, "--time; it only orders the rows")
         elif name in (settings.user, settings.item) and name not in chosen:
             sample.single(name)  # This refuses lists.

@@ -144,7 +144,7 @@ def read_positives(
     sources = {part: SpooledSource(files.sources[TRAIN], chunks, scratch) for part, chunks in rows.items()}
     facts = {part: Facts(map(_facts, chunks), scratch) for part, chunks in rows.items()}
     # The candidates already compare with their request's best, and carry fresher counts than counters do.
-    settings = replace(settings, request_features=False, counters=False, drop=(*settings.drop, clock.column))
+    settings = replace(settings, request_features=False, counters=False)
     split, facts = split_rows(facts, settings, clock, scratch)
     header = replace(files.header, columns=list(dict.fromkeys([*names, *pipeline.joined])))
     return CandidateLog(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lowcross.features.label import Labels
+from lowcross.schema.settings import BaseSettings
 
 PROBABILITY, SCORE = "probability", "score"
 LARGEST_LOGIT = 15.0  # of a numeric label, which keeps its value finite
@@ -45,15 +46,19 @@ def expectations(
     return found
 
 
-def named_outputs(labels: Labels, expected: Sequence[Tensor], blend: Sequence[str]) -> dict[str, Tensor]:
+def named_outputs(
+    labels: Labels, expected: Sequence[Tensor], settings: BaseSettings[Any]
+) -> dict[str, Tensor]:
     """The outputs, in order. The first is the one that `Model.predict` gives."""
+    if settings.positives:  # Nobody knows what was shown, so nobody knows a probability.
+        return {SCORE: expected[0]}
     pairs = list(zip(labels.items, expected, strict=True))
     outputs = dict([(PROBABILITY, value) for label, value in pairs if not label.numeric][:1])
     if not labels.plain:
         outputs |= {
             f"{'value' if label.numeric else PROBABILITY}_{label.column}": value for label, value in pairs
         }
-    if terms := [expected[index] * weight for index, weight in blend_weights(labels, blend).items()]:
+    if terms := [expected[index] * weight for index, weight in blend_weights(labels, settings.blend).items()]:
         outputs[SCORE] = sum(terms[1:], terms[0])
     return outputs
 

@@ -16,7 +16,7 @@ from lowcross.jit import retrieval
 from lowcross.jit.retrieval import COUNT, ITEM, USER, Graph
 from lowcross.live.names import NO_KEYS, Names, Numbering, padded
 from lowcross.live.records import OUTCOME, Records
-from lowcross.live.spec import LiveSpec, Readings
+from lowcross.live.spec import LiveSpec, Readings, mixed
 from lowcross.tables.chunk import Chunk
 
 _LEADERS = 200  # for each half-life
@@ -49,8 +49,9 @@ class Positives(NamedTuple):
 
     def repeated_share(self) -> float:
         """How often a user takes an item that they took at an earlier moment."""
-        pairs = self.users * 3 + self.items
-        distinct = len(np.unique(pairs * 5 + self.times.view(np.int64)))
+        times, users, items = self.select((self.users != 0) & (self.items != 0))
+        pairs = mixed(users, items)
+        distinct = len(np.unique(mixed(pairs, times.view(np.int64))))
         return 1 - len(np.unique(pairs)) / distinct if distinct else 0.0
 
 

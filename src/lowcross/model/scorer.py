@@ -65,10 +65,7 @@ class Scorer:
 
     def outputs(self, logits: np.ndarray) -> Arrays:
         """Every output by its name."""
-        expected = expectations(self.labels, list(logits.T))
-        if self.settings.positives:  # Nobody knows what was shown, so nobody knows a probability.
-            return {SCORE: expected[0]}
-        return named_outputs(self.labels, expected, self.settings.blend)
+        return named_outputs(self.labels, expectations(self.labels, list(logits.T)), self.settings)
 
     @cached_property
     def output_names(self) -> list[str]:

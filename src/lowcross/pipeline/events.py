@@ -62,7 +62,10 @@ def replay(
     """Walk a log in time order, from the fullest of the model's states that is older than the log."""
     spec, names = memory.spec, event_columns(pipeline, labels, source)
     if spec.positives:
-        raise InputError("this model learned from positives alone. Replay a log with `recommend --replay`.")
+        raise InputError(
+            "this model learned from positives alone, so only `recommend --replay` and `evaluate` replay a"
+            " log. Its report explains its scores, and so does `recommend --reasons`."
+        )
     source.find(labels.columns[0], ", the label that live features count")
     if lacking := [name for name in labels.columns if name not in names]:
         logger.warning(f"{source.name} lacks {listing(lacking)}, so their live features get no events.")
