@@ -20,6 +20,7 @@ from lowcross.pipeline import in_order
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
+from lowcross.training import run
 
 PURCHASES, ITEMS = (table.to_pandas() for table in synthetic.shop(6000))
 PURCHASES = PURCHASES.query("user_id < 125")[:1400].reset_index(drop=True)
@@ -211,6 +212,34 @@ def test_what_was_just_taken_leaves_the_list_and_new_items_are_explored(folder, 
         assert len({CATEGORY.get(item) for item in ids(answer)}) == 8 and "item59" not in ids(answer)
     explored = [item["item_id"] for answer in shown for item in answer["items"] if item.get("explored")]
     assert OLD["item_id"].value_counts().reindex(explored).fillna(0).median() < 5
+
+
+def test_a_new_item_that_is_taken_when_shown_earns_a_place_and_survives_a_restart(folder, tmp_path):
+    post, start = server(folder, tmp_path, explore=1e-9), OLD["time"].max()
+    post("/items", rows=[{"item_id": name, "category": "rare"} for name in ("good", "bad")])
+
+    def shown(number, **wishes):
+        context = {"user_id": f"u{number}", "time": str(start + pd.Timedelta(minutes=2 * number))}
+        return post("/recommend", context=context, record=True, **wishes)
+
+    for number in range(8):
+        shown(number)
+        request = shown(number, where={"category": ["rare"]})["request"]
+        post("/events", rows=[{"request": request, "item_id": "good"}] * (number % 2))
+    listed = ids(shown(9))
+    assert "good" in listed and "bad" not in listed
+    post = server(folder, tmp_path, explore=1e-9)
+    assert ids(shown(9)) == listed
+
+
+def test_a_stopped_run_resumes_to_the_same_lists(tmp_path, monkeypatch):
+    log = pd.concat([OLD[:400], OLD[:1].assign(time=pd.Timestamp("2099-01-01", tz="UTC"))])
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(run, "measure", lambda *_: 1 / 0)
+        lowcross.train(log, out=tmp_path / "model", **OPTIONS)
+    resumed = lowcross.train(log, out=tmp_path / "model", resume=True, **OPTIONS)
+    pd.testing.assert_frame_equal(lists_of(resumed), lists_of(lowcross.train(log, **OPTIONS)))
+    assert resumed._live.state.catalogue.newest == OLD["time"][399].timestamp()  # and not the stray date
 
 
 def test_a_model_of_a_labelled_log_recommends_what_it_would_rank_first(live_folder):

@@ -21,6 +21,10 @@ def about(training: Result, data: str | None, model_id: str | None) -> list[tupl
         if more := log["file_count"] - len(log["files"]):
             files += f" and {more:,} more files"
         rows = f"{log['rows']:,} rows, of which {training['training_rows']:,} were for training"
+        if "ranker" in training:
+            rows = (
+                f"{log['rows']:,} positives, which gave {training['training_rows']:,} candidates to train on"
+            )
         facts.append(("Learned from", f"{files}: {rows}"))
         facts.append(("Its dates", " to ".join(log["dates"]) or "not known"))
     elif training:

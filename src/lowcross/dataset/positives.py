@@ -26,8 +26,9 @@ from lowcross.errors import InputError, listing
 from lowcross.features.label import TAKEN, USUAL_PAIRS, Label, Labels, spellings
 from lowcross.jit.retrieval import SIGNALS
 from lowcross.live.catalogue import Positives, Retrieved
+from lowcross.live.coverage import usual_period
 from lowcross.live.memory import LiveMemory
-from lowcross.live.spec import LiveSpec, Readings, mixed, uniform
+from lowcross.live.spec import EVENT_ID, LiveSpec, Readings, mixed, uniform
 from lowcross.live.state import LiveState
 from lowcross.live.timeline import Walked
 from lowcross.pipeline.batch import Batch
@@ -177,7 +178,7 @@ def _used_columns(files: LogFiles) -> list[str]:
     ]
     keys = [name for table in files.tables for name in table.needs]
     names = [str(settings.time), str(settings.user), str(settings.item), *filter(source.has, [*named, *keys])]
-    if unused := [name for name in source.columns if name not in (*names, *settings.drop, TAKEN)]:
+    if unused := [name for name in source.columns if name not in (*names, *settings.drop, TAKEN, EVENT_ID)]:
         for name in filter(_LABEL_LIKE.search, unused):
             values = spellings(next(source.chunks([name])).single(name).unique()).drop_null().to_pylist()
             if set(values) in map(set, USUAL_PAIRS):
@@ -225,13 +226,14 @@ def _remember(positives: PositiveRows, live: LiveMemory, keeps_test: bool, progr
     """Count the parts, and move the model's state. Returns the training events of some users."""
     progress.start("Reading events", positives.log.rows)
     every, some_users = positives.log.rows // _REPEATS_SAMPLE + 1, []
-    delivery = live.state.new_delivery()
+    # One stray date far ahead would become the present, and every other event would fade.
+    delivery, (first, last) = live.state.new_delivery(), usual_period(positives.log.sampled(SECONDS))
     for chunk in positives.log:
         window = Window.of(chunk, positives.start, LABELS)
         parts = positives.parts(window.chunk)
         positives.rows.update(dict(enumerate(np.bincount(parts).tolist())))
         positives.requests.update(dict(enumerate(np.bincount(parts[window.firsts]).tolist())))
-        kept = (parts != TEST) | keeps_test
+        kept = ((parts != TEST) | keeps_test) & (window.events.times <= last + (last - first) / 2)
         live.state.catalogue.name(window.chunk.select(kept), window.events.select(kept))
         live.state.observe(window.events.select(kept), delivery)
         is_sampled = mixed(window.events.keys[:, 0]) % every == 0

@@ -51,7 +51,7 @@ class _Evidence(NamedTuple):
         """Some items of which little is known, and the chance of each in one draw."""
         weights = (self.rates + self.errors)[~self.is_known] ** _GREED
         shares, count = weights / weights.sum(), min(count, len(weights))
-        places = random.choice(len(weights), count, replace=False, p=shares) if count else []
+        places = random.choice(len(weights), count, replace=False, p=shares) if count else np.arange(0)
         return self.items[~self.is_known][places], shares[places]
 
     def proven(self, listed: np.ndarray) -> np.ndarray:
