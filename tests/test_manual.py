@@ -376,6 +376,7 @@ def test_the_server_has_the_routes_and_the_keys_of_the_manual(folder):
     bodies = {
         "/rank": {"context": {"user_id": 7}, "candidates": [{"item_id": 270}, {"item_id": 275}], "top_k": 1},
         "/predict": {"rows": [row], "reasons": 3, "label": "score"},
+        "/recommend": {"context": {"user_id": 7}, "top_k": 20},
         "/events": {"id": "batch-1", "rows": [row | {"click": 1}]},
         "/items": {"rows": [{"item_id": 900, "topic": "sport"}]},
         "/users": {"rows": [{"user_id": 900, "age": 30}]},
