@@ -16,7 +16,7 @@ from lowcross.jit import retrieval
 from lowcross.jit.retrieval import COUNT, ITEM, USER, Graph
 from lowcross.live.names import NO_KEYS, Names, Numbering, padded
 from lowcross.live.records import OUTCOME, Records
-from lowcross.live.spec import LiveSpec, Readings
+from lowcross.live.spec import LiveSpec, Readings, mixed
 from lowcross.tables.chunk import Chunk
 
 _LEADERS = 200  # for each half-life
@@ -49,8 +49,9 @@ class Positives(NamedTuple):
 
     def repeated_share(self) -> float:
         """How often a user takes an item that they took at an earlier moment."""
-        pairs = self.users * 3 + self.items
-        distinct = len(np.unique(pairs * 5 + self.times.view(np.int64)))
+        times, users, items = self.select((self.users != 0) & (self.items != 0))
+        pairs = mixed(users, items)
+        distinct = len(np.unique(mixed(pairs, times.view(np.int64))))
         return 1 - len(np.unique(pairs)) / distinct if distinct else 0.0
 
 
@@ -84,7 +85,7 @@ class Catalogue:
 
     def __init__(self, spec: LiveSpec, most_bytes: float, stored: Arrays) -> None:
         self.spec, self._most_events = spec, max(int(most_bytes) // _EVENT_BYTES, _SMALLEST)
-        self._lock = threading.RLock()
+        self._lock, self.forgotten = threading.RLock(), 0
         self._user_names, self._item_names = Names("catalogue.user", stored), Names("catalogue.item", stored)
         times, users, items = (stored.get(f"catalogue.{name}", NO_KEYS) for name in Positives._fields)
         if not np.isfinite(times).all() or not len(times) == len(users) == len(items):
@@ -147,6 +148,7 @@ class Catalogue:
             if is_full or np.count_nonzero(events.times < self.newest) > _MANY_LATE:
                 kept = self._most_events * 3 // 4 if is_full else self._most_events
                 events = Positives.joined([self.events(), events])
+                self.forgotten += max(len(events.times) - kept, 0)
                 self._relink(events.select(np.argsort(events.times, kind="stable")[-kept:]))
             elif len(events.times):
                 self._link(events)

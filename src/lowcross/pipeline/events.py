@@ -63,7 +63,8 @@ def replay(
     spec, names = memory.spec, event_columns(pipeline, labels, source)
     if spec.positives:
         raise InputError(
-            "this model learned from positives alone, so only `evaluate` and `recommend` can follow a log."
+            "this model learned from positives alone, so only `recommend --replay` and `evaluate` replay a"
+            " log. Its report explains its scores, and so does `recommend --reasons`."
         )
     source.find(labels.columns[0], ", the label that live features count")
     if lacking := [name for name in labels.columns if name not in names]:

@@ -122,9 +122,9 @@ class VectorFeature(Feature):
 def _elements(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """All numbers of some real or written lists, their lengths, and the lists that hold anything else."""
     if not cells.is_list(lists):
-        bare = pc.utf8_trim(cells.canonical(lists), "[]() ,\n")
+        bare = pc.utf8_trim(cells.canonical(lists), "[]() ,\n'")
         bare = pc.if_else(pc.equal(bare, ""), None, bare)
-        lists = pc.split_pattern_regex(bare, r"[\s,;|]+")
+        lists = pc.split_pattern_regex(bare, r"[\s,;|']+")  # A list that was printed has quotes.
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     elements = lists.flatten()
     if pa.types.is_floating(elements.type):
