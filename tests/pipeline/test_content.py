@@ -115,6 +115,8 @@ def test_a_vector_of_another_length_is_refused():
     model = quick(log.merge(items, how="left")[["about", "click"]])
     written = model.predict([{"about": json.dumps(items["about"][0].tolist())}])
     np.testing.assert_allclose(written, model.predict(items[:1]), atol=1e-6)
+    mixed = model.predict([{"about": items["about"][0].tolist()}, {"about": str(items["about"][0].tolist())}])
+    np.testing.assert_allclose(mixed, written[0], atol=1e-6)
     with pytest.raises(InputError, match="is not a vector of 24 numbers"):
         model.predict([{"about": [0.5, 0.25]}])
 

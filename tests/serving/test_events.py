@@ -189,6 +189,7 @@ def test_rows_for_side_tables_reach_every_replica_and_outlive_trimming_and_swaps
 def test_rows_sent_for_two_tables_and_for_two_versions_outlive_a_restart(tmp_path):
     events, (_, items) = news()
     dated = items[["item_id", "words"]].assign(valid_from=pd.Timestamp("2020-01-01"))
+    dated = pd.concat([dated, dated[:9].assign(words=77, valid_from=pd.Timestamp("2022-01-01"))])
     quick(events[:5000], join=[items[["item_id", "topic"]], dated], out=tmp_path / "model", **LIVE)
     server, rows = Server(tmp_path / "model"), PROBE.assign(item_id=9999)
     expected = server.scores(rows.assign(topic="sport", words=150))

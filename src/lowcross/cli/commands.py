@@ -110,7 +110,8 @@ def predict(folder: str, **arguments: Any) -> Outcome:
 def _assignments(name: str, written: list[str], example: str) -> dict[str, str]:
     if not all("=" in text for text in written):
         raise InputError(f"write {flag(name)} as in {example}.")
-    return dict(text.split("=", 1) for text in written)
+    pairs = [text.split("=", 1) for text in written]
+    return {column: ",".join(value for other, value in pairs if other == column) for column, _ in pairs}
 
 
 def recommend(folder: str, data: list[str] | None = None, **arguments: Any) -> Outcome:
@@ -120,7 +121,7 @@ def recommend(folder: str, data: list[str] | None = None, **arguments: Any) -> O
         data or None,
         top_k=parse_value("top_k", arguments.pop("top_k", 10), parsers.count(1, MOST_ITEMS)),
         where={name: values.split(",") for name, values in where.items()},
-        exclude=arguments.pop("exclude", "").split(","),
+        exclude=",".join(arguments.pop("exclude", [])).split(","),
         at_most={name: parse_value("at_most", most, parsers.count(1)) for name, most in at_most.items()},
         **arguments,
     )

@@ -115,7 +115,7 @@ def _build() -> tuple[_Parser, dict[str, _Parser]]:
             kind: dict[str, Any] = {"metavar": placeholder} if placeholder else {"action": "store_true"}
             if placeholder == "DATA":
                 kind |= {"nargs": "+", "action": "extend"}
-            elif key in ("join", "where", "at_most"):
+            elif key in ("join", "where", "exclude", "at_most"):
                 kind["action"] = "append"
             elif key == "repeats":
                 kind["action"] = argparse.BooleanOptionalAction
