@@ -69,9 +69,10 @@ def main():
                 alone = model.predict(test.drop(columns=REQUEST), replay=True)
                 figures.append([
                     within_requests(test, together), together.mean() / rate,
-                    within_requests(test, alone), alone.mean() / rate, in_crowds(model, test, keys["item"]),
+                    within_requests(test, alone), alone.mean() / rate,
+                    in_crowds(model, test, keys["item"]) if name == "ebnerd" else 0.0,
                 ])  # fmt: skip
-            row(name, flags, *map(mean, zip(*figures, strict=True)))
+            row(name, flags, *(mean(values) if any(values) else "" for values in zip(*figures, strict=True)))
 
 
 if __name__ == "__main__":

@@ -266,3 +266,10 @@ def test_a_model_needs_a_catalogue(model):
     empty = LiveMemory(LiveState(model._live.spec), None)
     with pytest.raises(InputError, match="catalogue is empty"):
         lowcross.Model(bare, empty).recommend({"user_id": [1]})
+
+
+def test_the_gate_is_not_passed_on_rows_that_the_model_trained_on(model):
+    weak = lowcross.train(OLD[:300], **OPTIONS | {"epochs": 1})
+    seen = model.evaluate(OLD[300:], baseline=weak)
+    assert [finding["check"] for finding in seen["findings"]] == ["seen-rows"] and seen["verdict"] != "better"
+    assert not model.evaluate(NEW)["findings"]

@@ -158,3 +158,10 @@ def fuzz_dates(seed, rounds):
 
 def test_damaged_dates_are_read_or_refused():
     assert 30 < fuzz_dates(seed=0, rounds=150) < 150
+
+
+def test_epoch_numbers_may_have_written_times_among_them():
+    frame = clicks(300).assign(time=(1_700_000_000 + 997 * np.arange(300)).astype(str))
+    mixed = frame.assign(time=[*frame["time"][:-1], "2023-11-18T09:01:43.000Z"])
+    expected, found = (quick(rows, time="time").predict(frame) for rows in (frame, mixed))
+    np.testing.assert_allclose(found, expected, atol=1e-6)

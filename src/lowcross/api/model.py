@@ -332,6 +332,7 @@ class Model:
                 metrics = evaluate_lists(
                     table.updated(self._trained), require_catalogue(self._live), source, progress, other
                 )
+                announce(metrics["findings"])
                 return self._result(metrics, metrics=metrics, data=source.name).written_to(report)
             metrics = evaluate(
                 table.updated(self._trained),

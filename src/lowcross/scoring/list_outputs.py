@@ -17,9 +17,10 @@ from lowcross.model.report import Metrics
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.events import event_columns
-from lowcross.pipeline.in_order import InOrder
+from lowcross.pipeline.in_order import SECONDS, InOrder
 from lowcross.pipeline.wishes import Wishes
 from lowcross.progress import Progress
+from lowcross.schema.findings import finding
 from lowcross.scoring.list_metrics import MODEL, TOP_K, ListMeasurement
 from lowcross.scoring.recommend import (
     Lists,
@@ -29,6 +30,7 @@ from lowcross.scoring.recommend import (
     reasons_for,
     replay,
 )
+from lowcross.scoring.verdict import BETTER, UNCLEAR
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.writer import TableWriter
@@ -124,8 +126,15 @@ def evaluate_lists(
 ) -> Metrics:
     """Replay a log of positives, and measure every request's list."""
 
+    findings = []
+
     def measured(ranker: TrainedModel, memory: LiveMemory, rules: dict[str, int]) -> ListMeasurement:
         log = _in_order(ranker, memory, source, progress)
+        if ranker is model and memory.state_before(log.sampled(SECONDS)) is None:
+            evidence = (
+                "some rows are as old as those that the model trained on, so these figures may flatter it."
+            )
+            findings.append(finding("seen-rows", evidence, "Evaluate on newer rows."))
         return ListMeasurement(
             replay(ranker, memory, log, Wishes(TOP_K), progress), rules, str(memory.spec.user)
         )
@@ -139,5 +148,7 @@ def evaluate_lists(
                 "the --baseline model has another --time, --user or --item. Give one with the same."
             )
         metrics["baseline"] = measurement.against(measured(*baseline, {}), MODEL, size)
-        metrics["verdict"] = metrics["baseline"]["verdict"]
-    return metrics | {"ranker": model.pipeline.retrieval.rule or "network", "findings": []}
+        verdict = metrics["baseline"]["verdict"]
+        metrics["verdict"] = UNCLEAR if findings and verdict == BETTER else verdict
+        metrics["baseline"]["verdict"] = metrics["verdict"]
+    return metrics | {"ranker": model.pipeline.retrieval.rule or "network", "findings": findings}

@@ -201,7 +201,9 @@ def time_form(sample: ColumnSample) -> str | None:
         return None
     numbers, bad = cells.numbers(filled)
     # Epoch numbers may have written times among them, such as those that the server fills in.
-    is_mixed = 0 < len(bad) < len(filled) and times.written_forms(filled.take(bad), settings.timezone) == ["ymd"]
+    is_mixed = 0 < len(bad) < len(filled) and times.written_forms(filled.take(bad), settings.timezone) == [
+        "ymd"
+    ]
     form = None if len(bad) and not is_mixed else times.numeric_form(np.delete(numbers, bad))
     return form if named or form == "yyyymmdd" else None  # Such long digits are no dates by chance.
 
