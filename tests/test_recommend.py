@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fastapi.testclient import TestClient
+from serving.clients import Server
 from sklearn.metrics import ndcg_score
 from support import news, records
 
@@ -273,3 +274,9 @@ def test_the_gate_is_not_passed_on_rows_that_the_model_trained_on(model):
     seen = model.evaluate(OLD[300:], baseline=weak)
     assert [finding["check"] for finding in seen["findings"]] == ["seen-rows"] and seen["verdict"] != "better"
     assert not model.evaluate(NEW)["findings"]
+
+
+def test_a_non_click_is_not_taken_for_a_positive(folder, tmp_path):
+    server = Server(folder, str(tmp_path / "events.sqlite"))
+    row = {"user_id": 1, "item_id": ITEMS["item_id"][0], "click": 0}
+    assert "Send only what users took" in server.post("/events", 422, rows=[row])["detail"]

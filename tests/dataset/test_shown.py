@@ -109,7 +109,7 @@ def test_without_a_request_an_outcome_goes_to_the_last_showing_before_it(bought,
 
 def test_outcomes_that_come_before_their_showings_suggest_a_zone():
     clicks = FLAT[FLAT["click"] == 1][["time", "user_id", "item_id"]].reset_index(drop=True)
-    early = clicks.assign(time=clicks["time"] - pd.Timedelta(hours=8) * (clicks.index >= 10))
+    early = clicks.assign(time=clicks["time"] - pd.to_timedelta(8 * (clicks.index >= 10), unit="h"))
     with pytest.raises(InputError, match=r"come before their item was shown.*--timezone"):
         joined_rows(SHOWN, outcomes=early, time="time")
 

@@ -140,3 +140,13 @@ def test_a_model_without_live_features_records_and_a_new_one_trains_from_its_log
     lowcross.train(log, init=tmp_path / "model", epochs=1, out=tmp_path / "next")
     with pytest.raises(InputError, match="has not learned"):
         lowcross.train(log, init=tmp_path / "next")
+
+
+def test_an_outcome_may_name_its_request_as_the_log_does(place, tmp_path):
+    server = Server(place)
+    request, shown = server.record(LATER[:5])
+    server.post(
+        "/events", rows=[{"request_id": request, "item_id": int(shown["item_id"].iloc[0]), "click": 1}]
+    )
+    assert write_events(server.feed.log.place, tmp_path / "events.csv")["rows"] == 5
+    assert pd.read_csv(tmp_path / "events.csv")["click"].sum() == 1

@@ -4,7 +4,6 @@ The log is walked in time order. A sample of its requests retrieves from the eve
 as a server would, and each candidate's label is whether the user then took it.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from copy import copy
@@ -23,6 +22,7 @@ from lowcross.dataset.live_walk import Walk
 from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, split_rows
 from lowcross.errors import InputError, listing
+from lowcross.features.entities import LABEL_LIKE
 from lowcross.features.label import TAKEN, USUAL_PAIRS, Label, Labels, spellings
 from lowcross.jit.retrieval import SIGNALS
 from lowcross.live.catalogue import Positives, Retrieved
@@ -49,7 +49,6 @@ _REQUESTS = {TRAIN: 40_000, VALID: 3_000}  # about the most that retrieve
 _ROWS, _NEGATIVES = 600_000, (24, 64)  # about the training rows in all, and a request's fewest and most
 _POSITIVES = 10  # A request keeps this share of a large basket, since every list counts alike.
 _SOURCE, _REPEATS_SAMPLE, _CHUNK_ROWS = "live(source)", 1_000_000, 1 << 15
-_LABEL_LIKE = re.compile(r"(?i)click|label|target|like|conver|purchas|bought|^y$")
 _NEED_LABELS = ("positive", "given", "position", "weight", "group", "request", "blend", "focus")
 
 
@@ -179,7 +178,7 @@ def _used_columns(files: LogFiles) -> list[str]:
     keys = [name for table in files.tables for name in table.needs]
     names = [str(settings.time), str(settings.user), str(settings.item), *filter(source.has, [*named, *keys])]
     if unused := [name for name in source.columns if name not in (*names, *settings.drop, TAKEN, EVENT_ID)]:
-        for name in filter(_LABEL_LIKE.search, unused):
+        for name in filter(LABEL_LIKE.search, unused):
             values = spellings(next(source.chunks([name])).single(name).unique()).drop_null().to_pylist()
             if set(values) in map(set, USUAL_PAIRS):
                 raise InputError(

@@ -1,5 +1,6 @@
 """Knows a log's user and item by their columns' names."""
 
+import re
 from collections.abc import Iterable
 
 from lowcross.features.sample import name_words
@@ -11,6 +12,7 @@ _ITEMS = (
     " content book game offer job hotel"
 ).split()
 _WITHOUT_ID = ("user", "customer", "item", "product", "article", "sku", "asin")
+LABEL_LIKE = re.compile(r"(?i)click|label|target|like|conver|purchas|bought|^y$")
 
 
 def user_and_item(names: Iterable[str]) -> tuple[str | None, str | None]:

@@ -11,6 +11,7 @@ from lowcross.errors import InputError
 from lowcross.eventlog.entries import EVENTS, SHOWN, TABLE, Entry, Record
 from lowcross.eventlog.store import EventLog
 from lowcross.eventlog.upserts import upserted
+from lowcross.features.entities import LABEL_LIKE
 from lowcross.features.kinds.time import TimeFeature
 from lowcross.features.label import TAKEN, Label, Labels, is_labelled
 from lowcross.live.coverage import Extent
@@ -77,7 +78,9 @@ def take_events(sent: list[Any], served: Served, log: EventLog, received: float)
     model, labels = served.model, served.model.labels
     rows, requests = records.named_rows(sent, model), recording.RecordedRequests(log, model)
     if model.settings.positives:
+        _refuse_non_clicks(rows, {TAKEN, *model.settings.drop, *model.settings.trust})
         rows = [{TAKEN: 1} | row for row in rows]
+    rows = recording.with_requests(rows, model)
     outcomes = [index for index, row in enumerate(rows) if recording.is_outcome(row, model)]
     if not served.live and len(outcomes) < len(rows):
         raise InputError(
@@ -95,6 +98,16 @@ def take_events(sent: list[Any], served: Served, log: EventLog, received: float)
     names = entry.events()[0].copy()
     names[outcomes] = shown_names  # The request may have been recorded for another model.
     return Intake(replace(entry, names=names), events)
+
+
+def _refuse_non_clicks(rows: list[Record], known: set[str]) -> None:
+    for name in filter(LABEL_LIKE.search, set[str]().union(*rows) - known):
+        for index, row in enumerate(rows):
+            if row.get(name) == 0:
+                raise InputError(
+                    f"rows[{index}] has a {name!r} of 0, and this model takes every event for a positive."
+                    " Send only what users took."
+                )
 
 
 def take_request(shown: Shown, request: str) -> Intake:

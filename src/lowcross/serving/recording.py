@@ -54,6 +54,18 @@ def recorded_rows(shown: Shown, request: str) -> tuple[list[Record], list[str]]:
     return rows, [*columns, *clock]
 
 
+def with_requests(rows: list[Record], model: TrainedModel) -> list[Record]:
+    """An outcome, which has no time, may give a recorded request's id under the log's own name for it."""
+    for name in model.pipeline.request[:1]:
+        rows = [
+            {REQUEST: row[name]} | row
+            if model.settings.time not in row and _REQUEST_ID.fullmatch(str(row.get(name)))
+            else row
+            for row in rows
+        ]
+    return rows
+
+
 def is_outcome(row: Record, model: TrainedModel) -> bool:
     """Whether a row of `/events` speaks of a recorded request. A whole row may have such a column too."""
     if REQUEST not in row:
