@@ -201,13 +201,15 @@ def _join(logs: list[Source], rows: Chunk, settings: Settings) -> _Join:
     by_time = clock if np.isfinite(moments).any() and not names_request else None
     hashes = match_keys(rows, list(keys.values()))
     hashes, unmatched = _matched(logs, list(keys), hashes, by_time, moments), hashes
-    count = np.count_nonzero(hashes)
-    few = by_time and 0 < count < len(rows) / 3
-    if few and (untimed := np.count_nonzero(_matched(logs, list(keys), unmatched))) > 3 * count:
-        raise InputError(
-            f"{untimed - count:,} outcomes in {rows.origin} come before their item was shown, and only"
-            f" {count:,} after. If one table's times have no zone, give it with --timezone."
-        )
+    if by_time:  # Outcomes from before the log began tell nothing of its zone.
+        during = moments >= np.fmin.reduce(by_time.read(first), initial=np.inf)
+        count = np.count_nonzero(hashes[during])
+        few = 0 < count < during.sum() / 3
+        if few and (untimed := np.count_nonzero(_matched(logs, list(keys), unmatched[during]))) > 3 * count:
+            raise InputError(
+                f"{untimed - count:,} outcomes in {rows.origin} come before their item was shown, and only"
+                f" {count:,} after. If one table's times have no zone, give it with --timezone."
+            )
     _report(log, rows, list(keys), hashes, bool(by_time))
     outcomes = Outcomes.of(hashes, values, seconds)
     return _Join(labels, given, list(keys), by_time, outcomes, settings.positive)
