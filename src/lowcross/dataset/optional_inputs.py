@@ -18,6 +18,7 @@ from lowcross.pipeline.pipeline import Pipeline
 
 _COMPARISON = ""  # its name among the optional inputs, which no column has
 _MOST_FIELDS, _MOST_RIVALS = 128, 500
+_MOST_LIKENESSES = 4  # Each costs a millisecond or two in a request of 500 candidates.
 _MOST_INPUTS = 600  # of the regression that judges them
 
 
@@ -111,6 +112,8 @@ def _keep_supported(
         return values[:, : len(owners)][:, used], first_label(log.labels.clicks(batch.labels))
 
     kept = supported(rows(train), rows(valid), {name: marks[used] for name, marks in groups.items()})
+    surplus = [name for name in kept if name != _COMPARISON][_MOST_LIKENESSES:]
+    kept = [name for name in kept if name not in surplus]
     rejected = {column for name, columns in optional.items() if name not in kept for column in columns}
     return _without(encoder, rejected, comparison if _COMPARISON in kept else None)
 

@@ -18,7 +18,7 @@ Rows = tuple[np.ndarray, np.ndarray]  # inputs and labels
 def supported(train: Rows, valid: Rows, groups: Mapping[str, np.ndarray]) -> list[str]:
     """The groups without which the loss on new rows is higher. Each marks its columns among the inputs.
 
-    They are left out in turn, so that of two groups which tell the same, one stays.
+    They are left out in turn, so that of two groups which tell the same, one stays. The most useful come first.
     """
     centre = train[0].mean(axis=0)
     inputs, held_out = (
@@ -41,12 +41,12 @@ def supported(train: Rows, valid: Rows, groups: Mapping[str, np.ndarray]) -> lis
         # Validation rows are few, so Akaike's estimate from the training rows has an equal say.
         return float(measured + (used.sum() - refitted @ hessian[used] @ weights / 2) / len(inputs))
 
-    used, kept = np.ones(len(weights), bool), []
+    used, kept = np.ones(len(weights), bool), dict[str, float]()
     best = loss(used)
     for name, columns in groups.items():
         without = used & ~np.append(columns, False)
         if (lower := loss(without)) <= best:
             used, best = without, lower
         else:
-            kept.append(name)
-    return kept
+            kept[name] = lower - best
+    return sorted(kept, key=kept.__getitem__, reverse=True)
