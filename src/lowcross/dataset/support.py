@@ -18,7 +18,7 @@ Rows = tuple[np.ndarray, np.ndarray]  # inputs and labels
 def supported(train: Rows, valid: Rows, groups: Mapping[str, np.ndarray]) -> list[str]:
     """The groups without which the loss on new rows is higher. Each marks its columns among the inputs.
 
-    They are left out in turn, so that of two groups which tell the same, one stays. The most useful come first.
+    They are left out in turn, so of two groups that tell the same, one stays. The most useful come first.
     """
     centre = train[0].mean(axis=0)
     inputs, held_out = (
