@@ -107,6 +107,13 @@ def test_without_a_request_an_outcome_goes_to_the_last_showing_before_it(bought,
     assert rows["click"].tolist() == [row == expected for row in range(4)]
 
 
+def test_outcomes_that_end_long_before_the_log_are_refused():
+    clicks = FLAT[FLAT["click"] == 1][[*KEY, "time"]]
+    assert joined_rows(SHOWN, outcomes=clicks[:-3], time="time")["click"].sum() == len(clicks) - 3
+    with pytest.raises(InputError, match="were shown after the last outcome"):
+        joined_rows(SHOWN, outcomes=clicks[: len(clicks) // 2], time="time")
+
+
 def test_outcomes_that_come_before_their_showings_suggest_a_zone():
     clicks = FLAT[FLAT["click"] == 1][["time", "user_id", "item_id"]].reset_index(drop=True)
     early = clicks.assign(time=clicks["time"] - pd.to_timedelta(8 * (clicks.index >= 10), unit="h"))

@@ -211,8 +211,23 @@ def _join(logs: list[Source], rows: Chunk, settings: Settings) -> _Join:
                 f" {count:,} after. If one table's times have no zone, give it with --timezone."
             )
     _report(log, rows, list(keys), hashes, bool(by_time))
+    if clock and len(matched := moments[hashes != 0]) and np.isfinite(matched).all():
+        _refuse_early_end(logs, rows, clock, matched)
     outcomes = Outcomes.of(hashes, values, seconds)
     return _Join(labels, given, list(keys), by_time, outcomes, settings.positive)
+
+
+def _refuse_early_end(logs: list[Source], rows: Chunk, clock: Clock, moments: np.ndarray) -> None:
+    """Rows that were shown after the export of the outcomes would all count as negatives."""
+    # An outcome that has only a date may have come at any time of that day.
+    last, counts = moments.max() + (0 if has_hours(moments) else 86400), np.zeros(2, np.int64)
+    for chunk in (chunk for log in logs for chunk in log.chunks(clock.columns)):
+        counts += np.bincount(clock.read(chunk) > last, minlength=2)
+    if counts[1] > 0.02 * counts[0] and counts[1] * len(moments) > 30 * counts[0]:
+        raise InputError(
+            f"{counts[1]:,} rows were shown after the last outcome in {rows.origin}, and would all count as"
+            " negatives. Export both tables up to the same time, and check --timezone."
+        )
 
 
 def _no_item(rows: Chunk, keys: list[str]) -> InputError:
