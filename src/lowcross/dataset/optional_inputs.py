@@ -15,9 +15,10 @@ from lowcross.features.comparison import ALONE, Comparison
 from lowcross.features.encoder import Encoder
 from lowcross.live.spec import HISTORY
 from lowcross.pipeline.pipeline import Pipeline
+from lowcross.pipeline.requests import is_session_id
 
 _COMPARISON = ""  # its name among the optional inputs, which no column has
-_MOST_FIELDS, _MOST_RIVALS = 128, 500
+_MOST_FIELDS, _LARGEST_REQUEST = 128, 500
 _MOST_LIKENESSES = 4  # Each costs a millisecond or two in a request of 500 candidates.
 _MOST_INPUTS = 600  # of the regression that judges them
 
@@ -27,7 +28,7 @@ def has_requests(log: ClickLog, sample: LabelledBatch) -> bool:
     settings = log.settings
     # Where non-clicks were sampled, a request's size and its showings tell of its labels. So do the later
     # rows of a session, which only their times can set apart.
-    is_session = not log.clock and not settings.request and "session" in "".join(log.pipeline.request).lower()
+    is_session = not log.clock and not settings.request and any(map(is_session_id, log.pipeline.request))
     if not settings.request_features or settings.negative_rate < 1 or is_session:
         return False
     sizes = _sizes(sample)
@@ -80,7 +81,7 @@ def _comparison(encoder: Encoder, sample: LabelledBatch, labels: int) -> Compari
     # A component of a vector has no order in which more is better.
     fields = [encoder.layout.scaled[place] for place in chosen if differing[place] > 0.02]
     sizes = _sizes(sample)
-    largest = int(min(sizes.max(), 2 * np.quantile(sizes[sizes > 1], 0.99), _MOST_RIVALS))
+    largest = int(min(sizes.max(), 2 * np.quantile(sizes[sizes > 1], 0.99), _LARGEST_REQUEST))
     smallest = 1 if (sizes == 1).sum() > 0.02 * len(sample) else 2
     return Comparison(
         [item.name for item in fields if not item.kind.isdigit()], smallest, largest, [0.0] * labels

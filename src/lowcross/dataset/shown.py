@@ -23,7 +23,7 @@ from lowcross.errors import InputError, listing
 from lowcross.features.roles import is_saved_index
 from lowcross.pipeline.outcomes import OUTCOME_TIMES, Outcomes, latest_showings, match_keys, timed_keys
 from lowcross.pipeline.pipeline import Pipeline
-from lowcross.pipeline.requests import REQUEST, find_request, is_request_id, request_keys
+from lowcross.pipeline.requests import REQUEST, find_request, is_request_id, is_session_id, request_keys
 from lowcross.progress import logger
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells
@@ -193,7 +193,7 @@ def _join(logs: list[Source], rows: Chunk, settings: Settings) -> _Join:
     moments = table.shown_seconds()
     moments = np.fmin.reduce(seconds, axis=1) if moments is None else moments
     requests = [name for name in keys if is_request_id(name) or name == settings.request]
-    names_request = any("session" not in folded(name) for name in requests)  # A session may repeat an item.
+    names_request = not all(map(is_session_id, requests))  # A session may repeat an item.
     item = listed_item(log) or settings.item
     lacks_item = item and folded(item) not in map(folded, keys)
     if (names_request or lacks_item) and len(np.unique(match_keys(first, list(keys)))) < 0.7 * len(first):

@@ -12,7 +12,7 @@ from lowcross.features.sample import ColumnSample, name_words
 from lowcross.jit.identities import ODD
 from lowcross.live.coverage import usual_period
 from lowcross.schema.settings import Settings
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, folded
 
 REQUEST = "request(row)"  # the column that is added to a log of lists, if it has no id for its rows
 _LEAST_REPEATED = 30  # values that must recur, before anything is said of a column
@@ -25,6 +25,11 @@ _REQUEST = re.compile(
 def is_request_id(name: str) -> bool:
     """Whether a column is named like the id of a request."""
     return bool(_REQUEST.fullmatch(" ".join(name_words(name))))
+
+
+def is_session_id(name: str) -> bool:
+    """Whether a request's column is named like a session's, which holds several requests."""
+    return "session" in folded(name)
 
 
 def request_keys(chunk: Chunk, columns: Sequence[str], moment: Sequence[str] = ()) -> np.ndarray:
