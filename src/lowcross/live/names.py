@@ -75,5 +75,8 @@ class Names:
         """What restores those of these hashes that have an id."""
         keys = keys[self._numbering.of(keys) > 0]
         _, ends, text = self.of(keys).buffers()
-        arrays = np.frombuffer(ends, np.int32, len(keys) + 1), np.frombuffer(text or b"", np.uint8), keys
-        return {f"{self._prefix}.{name}": x for name, x in zip(("ends", "text", "keys"), arrays, strict=True)}
+        return {
+            f"{self._prefix}.ends": np.frombuffer(ends, np.int32, len(keys) + 1),
+            f"{self._prefix}.text": np.frombuffer(text or b"", np.uint8),
+            f"{self._prefix}.keys": keys,
+        }
