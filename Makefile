@@ -6,14 +6,19 @@ PEERS := .venv-peers/bin
 
 setup: .venv/.installed
 
+.venv/.plain: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@echo 'Compiling the kernels, by way of the demo.'
 	$(BIN)/lowcross demo --quiet --out .venv/demo >/dev/null
-	touch $@
+	touch $@ .venv/.plain
 
-demo: setup
+demo: .venv/.plain
 	$(BIN)/lowcross demo
 
 test: setup

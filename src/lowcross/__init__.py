@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from lowcross.errors import InputError, JobError
 
 if TYPE_CHECKING:
-    from lowcross import nn
+    from lowcross import nn as nn  # It needs an extra, so `import *` leaves it out.
     from lowcross.api.model import Model, load
     from lowcross.api.runs import compare, plan, train, tune
 
 __version__ = "0.3.0"
-__all__ = ["InputError", "JobError", "Model", "compare", "load", "nn", "plan", "train", "tune"]
+__all__ = ["InputError", "JobError", "Model", "compare", "load", "plan", "train", "tune"]
 
 
 def __getattr__(name: str) -> Any:

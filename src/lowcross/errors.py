@@ -66,12 +66,13 @@ class Interrupted(_WrittenWithFlags, KeyboardInterrupt):
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Turn a failed import into the command that mends it."""
+def needs_extra(extra: str, user: str = "") -> Iterator[None]:
+    """Turn a failed import into the command that mends it. `user` names what needs the import."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise MissingExtra(f"{error.name} is not installed. Run: pip install 'lowcross[{extra}]'") from None
+        missing = f"{user} needs {error.name}, which" if user else error.name
+        raise MissingExtra(f"{missing} is not installed. Run: pip install 'lowcross[{extra}]'") from None
 
 
 def first_line(error: BaseException) -> str:

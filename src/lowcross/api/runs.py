@@ -43,6 +43,7 @@ from lowcross.training.fused import suits_kernel
 from lowcross.training.group import ProcessGroup
 from lowcross.training.hardware import choose_device, joined_group
 from lowcross.training.job import Job
+from lowcross.training.loop import check_engine
 from lowcross.training.plan import make_plan
 from lowcross.training.precompile import compiling_ahead
 from lowcross.training.run import train_model
@@ -75,6 +76,7 @@ def _open(
     if earlier and earlier.settings.positives != settings.positives:
         raise InputError("the --init model learned from positives alone. Leave out --label, or train afresh.")
     settings = replace(settings, device=choose_device(settings.device))
+    check_engine(settings)
     return open_log(data, valid, test, settings, stored=earlier.pipeline.tables if earlier else (), **tables)
 
 
@@ -234,11 +236,11 @@ def compare(
     """Train several kinds of model on one split and tabulate them, best first.
 
     Args:
-        models: By default every network, and LightGBM and CatBoost if they are installed.
+        models: By default every network, LightGBM and CatBoost, as far as their libraries are installed.
         seeds: How often each is trained.
         report: Write an HTML report to this file.
     """
-    names = check_models(models and parse_value("models", models, parsers.items(parsers.text)))
+    named = models and parse_value("models", models, parsers.items(parsers.text))
     seeds = parse_value("seeds", seeds, parsers.count(1, 100))
     if options.get("model"):
         raise InputError("`compare` takes --models, with a list such as lr,mlp,lowrank, and not --model.")
@@ -246,6 +248,7 @@ def compare(
     tables, settings = take_tables(chosen), _single_stage(chosen)
     with limited(settings.threads), showing(progress) as shown, _temporary_folder() as scratch:
         files = _open(data, valid, test, settings, tables)
+        names = check_models(named, files.settings)
         check_output(report, *files.sources.values())
         with closing(Job(files, scratch, shown)) as job:
             result = compare_models(job, names, seeds)

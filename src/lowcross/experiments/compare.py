@@ -10,17 +10,20 @@ import numpy as np
 
 from lowcross.dataset.prepare import Dataset
 from lowcross.dataset.store import Store
-from lowcross.errors import InputError, suggestion
+from lowcross.errors import InputError, listing, suggestion
 from lowcross.experiments import trees
 from lowcross.features.outputs import odds
 from lowcross.progress import logger
 from lowcross.schema.findings import announce
-from lowcross.schema.settings import MODELS
+from lowcross.schema.settings import MODELS, Settings
 from lowcross.scoring.metrics import Scored
 from lowcross.scoring.moments import ranked_lists
 from lowcross.training.defaults import regularisations
+from lowcross.training.fused import suits_kernel
+from lowcross.training.hardware import has_pytorch
 from lowcross.training.history import selection_score
 from lowcross.training.job import Job
+from lowcross.training.loop import check_engine
 from lowcross.training.plan import make_plan
 from lowcross.training.too_good import check_too_good
 from lowcross.training.validation import loss_rows, store_logits
@@ -39,14 +42,21 @@ class _Run(NamedTuple):
     selection_score: float = 0.0  # on the validation rows
 
 
-def check_models(names: Sequence[str] | None) -> list[str]:
+def check_models(names: Sequence[str] | None, settings: Settings) -> list[str]:
     """The models to compare: those named, or all that are installed."""
     for name in names or ():
         if name not in (*MODELS, *trees.LIBRARIES):
             raise InputError(f"--models has no {name!r}. {suggestion(name, [*MODELS, *trees.LIBRARIES])}")
         if name in trees.LIBRARIES and name not in trees.installed():
             raise InputError(f"--models {name} needs that library: pip install {name}")
-    return list(dict.fromkeys(names or [*MODELS, *trees.installed()]))
+        if name in MODELS:
+            check_engine(replace(settings, model=name))
+    if names:
+        return list(dict.fromkeys(names))
+    networks = [name for name in MODELS if suits_kernel(replace(settings, model=name)) or has_pytorch()]
+    if left_out := [name for name in MODELS if name not in networks]:
+        logger.warning(f"{listing(left_out)} are left out. To add them, run: pip install 'lowcross[torch]'")
+    return [*networks, *trees.installed()]
 
 
 def compare(job: Job, names: Sequence[str], seeds: int) -> dict[str, Any]:

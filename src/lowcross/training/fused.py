@@ -20,8 +20,10 @@ from lowcross.schema.layout import Field, RowLayout
 from lowcross.schema.settings import AUTO, BaseSettings
 from lowcross.threads import thread_count
 from lowcross.training.engine import MOST_STEPS, Engine, Stretch
+from lowcross.training.hardware import has_pytorch
 
-MOST_WEIGHTS = 1 << 22  # Each worker keeps its own sums of their gradients.
+# Each worker keeps its own sums of the weights' gradients, so more are left to PyTorch if it is installed.
+MOST_WEIGHTS = 1 << 22
 
 
 def is_fusable(spec: NetworkSpec, settings: BaseSettings[Any]) -> bool:
@@ -32,7 +34,7 @@ def is_fusable(spec: NetworkSpec, settings: BaseSettings[Any]) -> bool:
         settings.device != "cpu"
         or settings.optimiser != "sparse"
         or not precise
-        or total - embeddings > MOST_WEIGHTS
+        or (total - embeddings > MOST_WEIGHTS and has_pytorch())
     ):
         return False
     try:

@@ -3,12 +3,14 @@
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from pathlib import Path
 
-from lowcross.errors import InputError
+from lowcross.errors import InputError, needs_extra
 from lowcross.jit.tile import takes_bf16
 from lowcross.model.scorer import Backend
 from lowcross.network.cpu import CpuBackend
+from lowcross.progress import logger
 from lowcross.schema.settings import AUTO
 from lowcross.training.group import ProcessGroup
 
@@ -16,10 +18,21 @@ from lowcross.training.group import ProcessGroup
 _GPU_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvmap", "/dev/kfd")
 
 
-def _may_have_gpu() -> bool:
-    return (
-        "torch" in sys.modules or sys.platform == "win32" or any(Path(name).exists() for name in _GPU_FILES)
-    )
+def has_pytorch() -> bool:
+    """Whether the extra `torch` is installed. If it is, this loads it."""
+    try:
+        import_module("torch")
+    except ModuleNotFoundError:
+        return False
+    return True
+
+
+def _may_use_gpu() -> bool:
+    if not any(Path(name).exists() for name in _GPU_FILES):
+        return ("torch" in sys.modules or sys.platform == "win32") and has_pytorch()
+    if not (installed := has_pytorch()):
+        logger.info("The CPU is used. To use this machine's GPU, run: pip install 'lowcross[torch]'")
+    return installed
 
 
 def choose_device(name: str) -> str:
@@ -27,9 +40,10 @@ def choose_device(name: str) -> str:
     kind, _, index = name.lower().partition(":")
     if name != AUTO and (kind not in ("cpu", "cuda") or not (index or "0").isdigit()):
         raise InputError(f"--device takes auto, cpu, cuda or cuda:N, not {name!r}.")
-    if kind == "cpu" or (name == AUTO and not _may_have_gpu()):
+    if kind == "cpu" or (name == AUTO and not _may_use_gpu()):
         return "cpu"
-    from lowcross.training import devices
+    with needs_extra("torch", f"--device {name}"):
+        from lowcross.training import devices
 
     if name == AUTO:
         return "cuda" if devices.has_working_gpu() else "cpu"
@@ -64,6 +78,7 @@ def joined_group() -> AbstractContextManager[ProcessGroup]:
     """The group that `torchrun` started, or a group of one."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "MASTER_ADDR" not in os.environ:
         return nullcontext(ProcessGroup())
-    from lowcross.training.distributed import torchrun_group
+    with needs_extra("torch", "training in several processes"):
+        from lowcross.training.distributed import torchrun_group
 
     return torchrun_group()

@@ -6,24 +6,26 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from copy import copy
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
 
 from lowcross.arrays import Arrays, reuse_freed_memory, save_arrays
 from lowcross.dataset.prepare import Dataset
-from lowcross.errors import InputError
+from lowcross.errors import InputError, needs_extra
 from lowcross.features.position import REFERENCE
 from lowcross.model.scorer import Scorer
 from lowcross.network.spec import POSITION, POSITION_SCALE, NetworkSpec
 from lowcross.progress import Progress
-from lowcross.schema.settings import ResolvedSettings
+from lowcross.schema.settings import BaseSettings, ResolvedSettings, Settings, flag
 from lowcross.training.batches import Batches, Minibatch
 from lowcross.training.engine import Engine
-from lowcross.training.fused import FusedEngine, is_fusable
+from lowcross.training.fused import FusedEngine, is_fusable, suits_kernel
 from lowcross.training.group import ProcessGroup
-from lowcross.training.hardware import scoring_backend
+from lowcross.training.hardware import has_pytorch, scoring_backend
 from lowcross.training.history import History, Record, selection_score
 from lowcross.training.initial import initial_weights
 from lowcross.training.validation import alone_shifts, judge, loss_rows, store_logits
@@ -36,9 +38,24 @@ def engine_for(spec: NetworkSpec, settings: ResolvedSettings) -> Callable[..., E
     """The fastest kind of engine that can train this network."""
     if is_fusable(spec, settings):
         return FusedEngine
+    check_engine(settings)
     from lowcross.training import autograd, cuda  # They load PyTorch.
 
     return autograd.AutogradEngine if settings.device == "cpu" else cuda.CudaEngine
+
+
+def check_engine(settings: BaseSettings[Any]) -> None:
+    """Refuse settings that train in PyTorch if that is not installed, and name those that are the cause."""
+    if suits_kernel(settings) or has_pytorch():
+        return
+    default = Settings(label=settings.label, device="cpu")
+    causes = [
+        flag(name) + (f" {value}" if isinstance(value, str) else "")
+        for name, value in vars(settings).items()
+        if not suits_kernel(replace(default, **{name: value}))
+    ]
+    with needs_extra("torch", f"training with {' and '.join(causes) or 'these settings'}"):
+        import_module("torch")
 
 
 class Trainer:

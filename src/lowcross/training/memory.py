@@ -9,13 +9,14 @@ from lowcross.dataset import counting, sampling, store
 from lowcross.errors import InputError, megabytes
 from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
-from lowcross.jit.tile import TILE
+from lowcross.jit.tile import TILE, takes_bf16
 from lowcross.network.blocks import CrossSpec
 from lowcross.network.spec import NetworkSpec
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.tables.chunk import chunk_rows
 from lowcross.training import batches
 from lowcross.training.fused import is_fusable, worker_count
+from lowcross.training.hardware import has_pytorch
 
 RUNTIME, PYTORCH = 240 << 20, 280 << 20  # Python with Numba and Arrow in use; and PyTorch's CPU build
 MAX_PARAMETERS = 20_000_000_000
@@ -134,13 +135,13 @@ def fit_memory(
 
 def _leaner(settings: ResolvedSettings) -> Iterator[ResolvedSettings]:
     """Ever leaner settings. Accumulation keeps each step's rows, so it comes before a lower precision."""
-    step = settings.batch_size * settings.accumulate
-    for precision in dict.fromkeys([settings.precision, "bf16" if settings.precision == "fp32" else None]):
-        size = settings.batch_size
-        while precision:
-            yield replace(settings, batch_size=size, accumulate=round(step / size), precision=precision)
-            if (size := -(-size // 2)) < _SMALLEST_BATCH:
-                break
+    step, sizes = settings.batch_size * settings.accumulate, [settings.batch_size]
+    while (size := -(-sizes[-1] // 2)) >= _SMALLEST_BATCH:
+        sizes.append(size)
+    options = [replace(settings, batch_size=size, accumulate=round(step / size)) for size in sizes]
+    yield from options
+    if settings.precision == "fp32" and (takes_bf16() or has_pytorch()):
+        yield from (replace(option, precision="bf16") for option in options)
 
 
 def advice(parts: dict[str, int]) -> str:
