@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import islice
 
 import pyarrow as pa
@@ -13,10 +14,11 @@ from lowcross.errors import InputError
 from lowcross.tables import quotes, summary_words
 from lowcross.tables.dialect import sniff
 from lowcross.tables.part import Part
-from lowcross.tables.text import MAX_LINE, SKIP_REMEDY, TextFile
+from lowcross.tables.text import BLOCK_BYTES, MAX_LINE, SKIP_REMEDY, TextFile
+from lowcross.threads import streamed
 
-_ESCAPED_BLOCKS = 8  # how many blocks with a backslash before a quote are examined
-_FOOTER = 1000  # the most characters in a footer
+_ESCAPED = 1 << 20  # how many characters are examined, of blocks with a backslash before a quote
+_FOOTER = 1000  # the most bytes in a footer
 _PROSE = r"^[^\t,;|]*[^\W\d]{2}(:| [^\W\d]{2})"
 _QUOTE_REMEDY = 'Put that cell in quotes and double its own quotes, as in """Big"" 5"" screen".'
 
@@ -30,59 +32,64 @@ class DelimitedFile(Part):
         self._passed_over: list[str] = []
         self.dialect = sniff(text, expected)
         self.check_width(len(self.dialect.columns))
-        self._block_bytes = max(MAX_LINE, 1024 * len(self.dialect.columns))
-        spans_lines, escaped = self._survey()
-        if quotes.escapes_quotes(escaped, self.dialect.delimiter, len(self.dialect.columns)):
+        if quotes.escapes_quotes(self._survey(), self.dialect.delimiter, len(self.dialect.columns)):
             text.rewrite(map(quotes.unescaped, text.lines()))
             self.dialect = sniff(text, expected)
-            spans_lines, _ = self._survey()
+            self._survey()
         self.columns, self.decimal_comma = self.dialect.columns, self.dialect.decimal_comma
         self.has_header = self.dialect.skipped_lines > 0
-        if spans_lines:
+        if self._spans_lines:
             self._scan(errors="replace")
 
-    def _survey(self) -> tuple[bool, list[str]]:
-        """Whether a cell may span lines, and the first blocks that have a backslash before a quote.
+    def _head(self) -> list[bytes]:
+        """The header and any titles above it."""
+        return [line.encode() for line in islice(self.text.lines(), self.dialect.skipped_lines)]
 
-        It also notes any hint of a total, and the sentences that a blank line sets apart at the end.
+    def _blocks(self) -> Iterator[bytes]:
+        """The lines below the header."""
+        start = sum(map(len, self._head()))
+        for block in self.text.blocks(max(BLOCK_BYTES, 1024 * len(self.dialect.columns))):
+            if start < len(block):
+                yield block[start:]
+            start = max(start - len(block), 0)
+
+    def _survey(self) -> list[str]:
+        """The first blocks that have a backslash before a quote.
+
+        It also notes whether a cell may span lines, any hint of a total, and the sentences that a blank
+        line sets apart at the end.
         """
-        spans_lines = False
-        escaped: list[str] = []
-        head = list(islice(self.text.lines("replace"), self.dialect.skipped_lines))
-        header, start, end = "".join(head[-1:]).strip(), sum(map(len, head)), ""
-        self._hinted = False
-        for block in self.text.blocks():
-            rows, start, end = block[start:], max(start - len(block), 0), end[-_FOOTER:] + block[-_FOOTER:]
-            self._hinted = (
-                self._hinted
-                or summary_words.matches(rows, summary_words.HINT)
-                or (bool(header) and header in rows)
-            )
-            spans_lines = spans_lines or quotes.may_span_lines(block, self.dialect.delimiter)
-            # One character is found many times sooner than two.
-            if len(escaped) < _ESCAPED_BLOCKS and "\\" in block and '\\"' in block:
-                escaped.append(block)
-            self._make_room(block)
-        *body, last = re.split(rf"\n[\s{re.escape(self.dialect.delimiter)}]*\n", end.rstrip())
-        self._footer = {line.strip() for line in last.splitlines() if body and re.search(_PROSE, line)}
-        return spans_lines, escaped
+        head, delimiter = self._head(), self.dialect.delimiter
+        header, end, escaped = b"".join(head[-1:]).strip(), b"".join(head), list[str]()
+        self._hinted = self._spans_lines = False
 
-    def _make_room(self, rows: str) -> None:
-        """Arrow cannot read a row that is longer than its blocks."""
-        if 4 * len(rows) > self._block_bytes:
-            self._block_bytes = max(self._block_bytes, len(rows.encode()))
+        def surveyed(block: bytes) -> bytes:
+            if not self._hinted and (summary_words.hinted(block) or (header and header in block)):
+                self._hinted = True
+            if not self._spans_lines and quotes.may_span_lines(block, delimiter):
+                self._spans_lines = True
+            return block
+
+        for block in streamed(surveyed, self._blocks()):
+            end = end[-_FOOTER:] + block[-_FOOTER:]
+            # One character is found many times sooner than two.
+            if sum(map(len, escaped)) < _ESCAPED and b"\\" in block and b'\\"' in block:
+                escaped.append(block.decode(errors="replace"))
+        *body, last = re.split(rf"\n[\s{re.escape(delimiter)}]*\n", end.decode(errors="replace").rstrip())
+        self._footer = {line.strip() for line in last.splitlines() if body and re.search(_PROSE, line)}
+        return escaped
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
-        if not self.dialect.has_rows:
-            return
         self.bad_rows, self._passed_over = 0, []
+        blocks = self._blocks()
+        if self._spans_lines:
+            blocks = quotes.whole_rows(blocks, self.dialect.delimiter)
         try:
-            with self.text.stream() as stream:
-                for batch in arrow_csv.open_csv(stream, *self._options(names)):
-                    if self.dialect.spaced_quotes:  # To Arrow, a quote after a space is part of the value.
-                        batch = pa.record_batch([pc.utf8_trim(cells, ' "') for cells in batch], names=names)
-                    yield batch
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+            for table, ragged in streamed(partial(self._parse, names), blocks):
+                for row in ragged:
+                    self._judge(row)
+                yield from table.to_batches()
+        except (pa.ArrowException, UnicodeError, csv.Error) as error:
             self._scan(errors="strict")
             raise InputError(f"cannot read {self.path}: {error}.") from None
 
@@ -95,19 +102,20 @@ class DelimitedFile(Part):
     def omissions(self) -> str:
         return self.text.omissions(self.bad_rows)
 
-    def _options(self, names: list[str]) -> tuple[object, ...]:
-        read = arrow_csv.ReadOptions(
-            column_names=self.columns,
-            skip_rows=self.dialect.skipped_lines,
-            encoding=self.text.encoding,
-            block_size=self._block_bytes,
-            use_threads=False,
-        )
+    def _parse(self, names: list[str], block: bytes) -> tuple[pa.Table, list[str]]:
+        """The named columns of some whole rows, and the rows that have the wrong number of cells."""
+        ragged: list[str] = []
+
+        def set_aside(row: arrow_csv.InvalidRow) -> str:
+            ragged.append(row.text)
+            return "skip"
+
+        read = arrow_csv.ReadOptions(column_names=self.columns, block_size=len(block), use_threads=False)
         parse = arrow_csv.ParseOptions(
             delimiter=self.dialect.delimiter,
-            newlines_in_values=True,
+            newlines_in_values=self._spans_lines,
             ignore_empty_lines=len(self.columns) > 1,  # with one column, an empty line is a blank cell
-            invalid_row_handler=self._judge,
+            invalid_row_handler=set_aside,
         )
         convert = arrow_csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()),
@@ -115,7 +123,10 @@ class DelimitedFile(Part):
             null_values=[""],
             strings_can_be_null=True,
         )
-        return read, parse, convert
+        table = arrow_csv.read_csv(pa.BufferReader(block), read, parse, convert)
+        if self.dialect.spaced_quotes:  # To Arrow, a quote after a space is part of the value.
+            table = pa.table([pc.utf8_trim(cells, ' "') for cells in table.columns], names=names)
+        return table, ragged
 
     def _has_text(self, row: str) -> bool:
         return bool(row.strip(" \t\r\n\x1a" + self.dialect.delimiter))
@@ -127,14 +138,14 @@ class DelimitedFile(Part):
             "".join(texts[:1]), summary_words.TOTAL, summary_words.NOTE
         )
 
-    def _judge(self, row: arrow_csv.InvalidRow) -> str:
-        """What becomes of a row with the wrong number of cells. One without any text is no row."""
-        if self._is_summary(row.text):
-            self._passed_over.append(row.text.strip())
-            return "skip"
-        bad = self._has_text(row.text)
-        self.bad_rows += bad
-        return "error" if bad and not self.text.skip_bad else "skip"
+    def _judge(self, row: str) -> None:
+        """Take note of a row with the wrong number of cells. One without any text is no row."""
+        if self._is_summary(row):
+            self._passed_over.append(row.strip())
+        elif self._has_text(row):
+            self.bad_rows += 1
+            if not self.text.skip_bad:
+                raise csv.Error("a row has the wrong number of cells")
 
     def _scan(self, errors: str) -> None:
         """Read the file slowly, to raise an error with the line of its first fault."""
@@ -167,13 +178,11 @@ class DelimitedFile(Part):
 
     def _check(self, record: list[str], lines: list[str], line: int) -> None:
         width = len(self.columns)
-        if len(lines) > 1:
-            self._make_room("".join(lines))
-            if quotes.swallows_rows(record, lines, self.dialect.delimiter, width):
-                raise InputError(
-                    f"{self.path}, line {line}: a quote is never closed in this row, so the lines up to"
-                    f" {line + len(lines) - 1}, which has the next quote, would be lost. {_QUOTE_REMEDY}"
-                )
+        if len(lines) > 1 and quotes.swallows_rows(record, lines, self.dialect.delimiter, width):
+            raise InputError(
+                f"{self.path}, line {line}: a quote is never closed in this row, so the lines up to"
+                f" {line + len(lines) - 1}, which has the next quote, would be lost. {_QUOTE_REMEDY}"
+            )
         is_ragged = len(record) != width and any(map(self._has_text, lines))
         if is_ragged and not self.text.skip_bad and not self._is_summary("".join(lines)):
             joined = f", and a quote joins it to the next {len(lines) - 1:,} lines" if len(lines) > 1 else ""

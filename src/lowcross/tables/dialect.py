@@ -31,7 +31,6 @@ class Dialect:
     skipped_lines: int  # the header and any titles above it
     decimal_comma: bool
     spaced_quotes: bool  # whether a space comes between a separator and a quote
-    has_rows: bool
 
 
 def sniff(text: TextFile, expected: Collection[str]) -> Dialect:
@@ -58,8 +57,7 @@ def sniff(text: TextFile, expected: Collection[str]) -> Dialect:
     columns = positional_names(_width(body)) if header is None else _names(records[header][1], body)
     decimal_comma = _has_decimal_commas(body, delimiter)
     spaced = _has_spaced_quotes(head, delimiter)
-    has_rows = next(islice(text.lines(), skipped, None), None) is not None
-    return Dialect(delimiter, columns, skipped, decimal_comma, spaced, has_rows)
+    return Dialect(delimiter, columns, skipped, decimal_comma, spaced)
 
 
 def _head(text: TextFile) -> list[str]:

@@ -33,10 +33,26 @@ def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[+-]?\d++[.,]?\d*+([eE][+-]?\d+)?", cell))
 
 
-def may_span_lines(block: str, delimiter: str) -> bool:
+def _matches(block: bytes, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(pa.scalar(block), pattern).as_py())
+
+
+def may_span_lines(block: bytes, delimiter: str) -> bool:
     """Whether a quoted cell may go on past the end of a line. False is certain."""
     left_open = rf'(^|[\r\n\x{ord(delimiter):02x}])"([^"\r\n]|"")*([\r\n]|$)'
-    return '"' in block and bool(pc.match_substring_regex(pa.scalar(block), left_open).as_py())
+    return b'"' in block and _matches(block, left_open)
+
+
+def whole_rows(blocks: Iterable[bytes], delimiter: str) -> Iterator[bytes]:
+    """The same lines, in blocks of which none ends within a quoted cell."""
+    ends, waiting = rf"\r\n\x{ord(delimiter):02x}", b""
+    cell = rf'(?:"(?:[^"]|"")*")?(?:[^"{ends}][^{ends}]*)?'
+    for block in blocks:
+        if _matches(waiting := waiting + block, rf"^(?:{cell}[{ends}])*{cell}$"):
+            yield waiting
+            waiting = b""
+    if waiting:
+        yield waiting
 
 
 def swallows_rows(record: list[str], lines: list[str], delimiter: str, width: int) -> bool:

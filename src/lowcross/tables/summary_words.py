@@ -1,5 +1,6 @@
 """The words and marks by which exports set their totals, footers and rules apart. The patterns are RE2's."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,9 +23,19 @@ _RULE = "[-=_*+─┼:]*[-=_*─]{3}[-=_*+─┼: ]*"
 TOTAL = rf"(?is)^[*=#\s-]*(?:{_WORD}(?:{_OF}.*)?|.* {_WORD}:?|.*[合总總小][计計])[*=\s-]*$|^\s*{_RULE}$"
 NOTE = rf"(?i)^\s*{_NOTE}"
 # What the lines of a file must hold for any cell to match those two.
-HINT = rf'(?im){_WORD}(?:{_OF}|[*= -]*(?:["\r\t,;|]|$))|^[ ",;|\t]*(?:{_NOTE}|{_RULE})'
+_HINT = rf'(?im){_WORD}(?:{_OF}|[*= -]*(?:["\r\t,;|]|$))|^[ ",;|\t]*(?:{_NOTE}|{_RULE})'
 
 
 def matches(text: str, *patterns: str) -> bool:
     """Whether any of the patterns is in the text."""
-    return any(pc.match_substring_regex(pa.array([text]), pattern)[0].as_py() for pattern in patterns)
+    return any(pc.match_substring_regex(pa.scalar(text), pattern).as_py() for pattern in patterns)
+
+
+def hinted(lines: bytes) -> bool:
+    """Whether some lines of a file may hold a total, a note or a rule."""
+    codes = np.frombuffer(lines, np.uint8)
+    # Each such word has a letter and then one after f, which numbers, times and hexadecimal ids do not.
+    lower, dashes = codes | 32, codes == ord("-")
+    has_words = ((lower[:-1] >= ord("a")) & (lower[1:] > ord("f"))).any()
+    has_marks = any(mark in lines for mark in b"#=_*") or (dashes[:-1] & dashes[1:]).any()
+    return bool(has_words or has_marks) and matches(lines.decode(errors="replace"), _HINT)

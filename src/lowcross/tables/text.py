@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 
@@ -18,7 +18,7 @@ from lowcross.tables import formats
 
 MAX_LINE = 1 << 20  # characters
 SKIP_REMEDY = "To train or evaluate without such rows, pass --skip-bad-rows."
-_BLOCK = 1 << 17  # characters
+BLOCK_BYTES = 1 << 20
 
 
 class DamagedError(InputError):
@@ -46,15 +46,11 @@ class TextFile:
         """The unpacked bytes, as an Arrow stream."""
         return pa.input_stream(self._readable, compression=self.packing)
 
-    def _open(self, errors: str) -> IO[str]:
-        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        return io.TextIOWrapper(self.stream(), encoding, errors, newline="")
-
     def lines(self, errors: str = "strict") -> Iterator[str]:
         """Each line with its ending. `errors` says what becomes of bytes that the encoding does not allow."""
-        number = 1
+        number, encoding = 1, "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         try:
-            with self._open(errors) as file:
+            with io.TextIOWrapper(self.stream(), encoding, errors, newline="") as file:
                 while line := file.readline(MAX_LINE + 2):
                     if len(line) > MAX_LINE and len(line.rstrip("\r\n")) > MAX_LINE:
                         raise InputError(
@@ -73,18 +69,25 @@ class TextFile:
                 " Copy the file again or, to train or evaluate on what is there, pass --skip-bad-rows."
             ) from None
 
-    def blocks(self) -> Iterator[str]:
-        """Many whole lines at a time, which is far quicker. Bytes that are not text are replaced."""
+    def blocks(self, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+        """Many whole lines at a time, in UTF-8, which is far quicker. A file in UTF-8 is not checked."""
         try:
-            with self._open("replace") as file:
-                while block := file.read(_BLOCK):
-                    rest = file.readline(MAX_LINE + 2)
-                    begun = len(block) - max(block.rfind("\n"), block.rfind("\r")) - 1
-                    if begun + len(rest.rstrip("\r\n")) > MAX_LINE:
+            with pa.transcoding_input_stream(self.stream(), self.encoding, "utf-8") as stream:
+                rest = stream.read(3).removeprefix(codecs.BOM_UTF8)
+                while more := stream.read(size):
+                    # A carriage return at the very end may be the first half of a line's ending.
+                    end = more.rfind(b"\n") + 1 or more.rfind(b"\r", 0, -1) + 1
+                    block = rest + memoryview(more)[: end or None]
+                    if _has_long_line(block):
                         raise OSError("a line is too long")
-                    yield block + rest
+                    rest = more[end:] if end else block
+                    if end:
+                        yield block
+                if rest:
+                    yield rest
         except (OSError, UnicodeError) as error:
-            deque(self.lines("replace"), maxlen=0)  # This meets the same fault, and names its line.
+            # This meets the same fault, and names its line.
+            deque(self.lines("strict" if isinstance(error, UnicodeError) else "replace"), maxlen=0)
             raise InputError(f"cannot read {self.path}: {error}.") from None
 
     def _lines_before_damage(self) -> Iterator[str]:
@@ -111,6 +114,13 @@ class TextFile:
         """What was skipped, given how many whole rows were. The row that damage cut off is one more."""
         count = bad_rows + bool(self.damage)
         return f"{count:,} bad rows were skipped{self.damage}" if count else ""
+
+
+def _has_long_line(block: bytes) -> bool:
+    half = MAX_LINE // 2  # A line over the limit covers one such stretch whole.
+    if all(block.find(b"\n", at, at + half) >= 0 for at in range(0, len(block) - half + 1, half)):
+        return False
+    return any(len(line.decode(errors="replace")) > MAX_LINE for line in block.splitlines())
 
 
 def _codec(encoding: str) -> str:
