@@ -1,5 +1,7 @@
 """The library, /predict, /rank and a replay all take rows through one pipeline."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -13,7 +15,7 @@ import lowcross
 from lowcross.features.index import text_keys
 from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
-from lowcross.tables import spool
+from lowcross.tables import memo, spool
 from lowcross.tables.delimited import DelimitedFile
 
 LATER = "2024-03-09T17:00:00Z"
@@ -49,6 +51,20 @@ def test_every_way_to_score_a_request_gives_one_answer(served, context, candidat
         model.predict([row | {"click": index % 2} for index, row in enumerate(rows)], replay=True),
     ):
         np.testing.assert_allclose(scores, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("most_bytes", [memo.MOST_BYTES, 100])
+def test_a_tables_rows_score_as_their_cells_do_however_often_they_were_met(most_bytes, monkeypatch):
+    monkeypatch.setattr(memo, "MOST_BYTES", most_bytes)
+    (events, (users, items)), random = news(5000), np.random.default_rng(0)
+    items = items.assign(tags=["|".join(random.choice(list("abcdefgh"), 3)) for _ in range(len(items))])
+    model, later = quick(events[:4000], join=[users, items], multi="tags", **LIVE), events[4000:]
+    whole = later.merge(users, how="left").merge(items, how="left")
+    pieces = [np.sort(random.choice(len(later), size)) for size in (1, 30, 300, 30, 1000, 2)]
+    with ThreadPoolExecutor(3) as pool:
+        by_keys = list(pool.map(lambda rows: model.predict(later.iloc[rows]), pieces))
+    for rows, scores in zip(pieces, by_keys, strict=True):
+        np.testing.assert_array_equal(scores, model.predict(whole.iloc[rows]))
 
 
 @pytest.mark.parametrize("options", [{}, LIVE | {"refit": True}], ids=["plain", "live"])

@@ -19,9 +19,11 @@ from lowcross.features.vocabulary import Vocabulary, VocabularyIndex
 from lowcross.graph import Graph, Value, join
 from lowcross.jit import lookup
 from lowcross.schema.layout import EMPTY, UNKNOWN, Field, RowLayout
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, Taken
+from lowcross.tables.memo import Entries, one_each
 
 MAX_SLOTS = 50_000
+_MOST_PARTS = 100  # Each request may part the columns in another way between its context and its candidates.
 
 
 class Encoded(NamedTuple):
@@ -30,6 +32,15 @@ class Encoded(NamedTuple):
     codes: np.ndarray  # (rows, slots)
     values: np.ndarray  # (rows, values)
     numbers: np.ndarray  # (fields, rows): the encoder's `numeric_fields` before scaling, NaN for a blank
+
+
+class _Part(NamedTuple):
+    """An encoder of some columns, and where its codes, values and numbers lie among those of all."""
+
+    encoder: "Encoder"
+    slots: np.ndarray
+    value_columns: np.ndarray
+    numbers: np.ndarray
 
 
 class Encoder:
@@ -41,10 +52,13 @@ class Encoder:
         vocabularies: Sequence[Vocabulary],
         counters: Counters | None = None,
         comparison: Comparison | None = None,
+        index: VocabularyIndex | None = None,
     ) -> None:
         self.columns = {column.name: column for column in columns}
         self.vocabularies, self.counters = list(vocabularies), counters
         self.comparison = comparison
+        self._index = index or VocabularyIndex(vocabularies)
+        self._parts: dict[tuple[str, ...], _Part] = {}
         self.features = {name: c for name, c in self.columns.items() if isinstance(c, Feature)}
         self.inputs = list(self.features)
         self.fields = [item for feature in self.features.values() for item in feature.fields]
@@ -58,7 +72,6 @@ class Encoder:
         self.layout = self._layout(max(int(sizes.sum()), 1))
         scaled = {item.name: place for place, item in enumerate(self.layout.scaled)}
         self.compared_columns = [scaled[name] for name in comparison.fields] if comparison else []
-        self._index = VocabularyIndex(vocabularies)
         self._scaler = Scaler(self.layout.scaled, self.layout.curves)
         owners = np.array([item.vocabulary for item in self.layout.slot_fields], int)
         self._salts, self._limits = self._index.salts[owners], sizes[owners]
@@ -106,6 +119,7 @@ class Encoder:
         other = copy(self)
         other.counters = counters
         other.layout = other._layout(self.layout.table_rows)
+        other._parts = {}
         vars(other).pop("places", None)
         return other
 
@@ -140,7 +154,46 @@ class Encoder:
         return np.concatenate(parts or [np.empty((0, len(chunk)), np.float32)])
 
     def encode(self, chunk: Chunk) -> Encoded:
-        """Encode some rows, each as if it stood alone."""
+        """Encode some rows, each as if it stood alone. A row of a side table or a context is encoded once."""
+        sources: dict[Taken | None, list[str]] = {}
+        for name in self.inputs:
+            sources.setdefault(chunk.taken(name), []).append(name)
+        encoded = self._assembled(chunk, sources) if any(sources) else self._read(chunk)
+        encoded.values[:, self.layout.comparison_columns] = 0
+        self.look_up_counters(encoded.codes, encoded.values)
+        return encoded
+
+    def _assembled(self, chunk: Chunk, sources: Mapping[Taken | None, list[str]]) -> Encoded:
+        codes = np.empty((len(chunk), len(self._salts)), np.int32)
+        values = np.empty((len(chunk), self.layout.value_count), np.float32)
+        numbers = np.empty((len(self.numeric_fields), len(chunk)), np.float32)
+        for taken, names in sources.items():
+            part = self._part(tuple(names))
+            spans, arrays = chunk.entries((part.encoder,), names, part.encoder._entries)
+            rows = spans[:, 0].astype(np.int64)
+            lookup.place_rows(arrays[0], rows, part.slots, codes)
+            lookup.place_rows(arrays[1].view(np.int32), rows, part.value_columns, values.view(np.int32))
+            numbers[part.numbers] = (arrays[2][rows] if taken else arrays[2]).T
+        return Encoded(codes, values, numbers)
+
+    def _part(self, names: tuple[str, ...]) -> _Part:
+        if (part := self._parts.get(names)) is None:
+            encoder = Encoder(map(self.features.__getitem__, names), self.vocabularies, index=self._index)
+            columns = np.empty(encoder.layout.value_count, np.int64)
+            for item in encoder.fields:
+                columns[encoder.layout.value_columns(item)] = self.layout.value_columns(item)
+            numbers = np.flatnonzero([item.column in encoder.features for item in self.numeric_fields])
+            if len(self._parts) >= _MOST_PARTS:
+                self._parts = {}
+            part = self._parts[names] = _Part(encoder, self._slots(encoder.fields), columns, numbers)
+        return part
+
+    def _entries(self, chunk: Chunk) -> Entries:
+        codes, values, numbers = self._read(chunk)
+        return one_each(codes, values, numbers.T)
+
+    def _read(self, chunk: Chunk) -> Encoded:
+        """The codes and the scaled numbers. The other values are left open."""
         layout, rows = self.layout, len(chunk)
         numbers = self.numbers(chunk)
         by_slot = np.empty((len(self._salts), rows), np.int32)
@@ -153,8 +206,6 @@ class Encoder:
             by_slot[slots] = group_codes.reshape(len(slots), rows)
         codes, values = np.ascontiguousarray(by_slot.T), np.empty((rows, layout.value_count), np.float32)
         self._scaler.fill(numbers, self._scaled, layout.number_columns, values)
-        values[:, layout.comparison_columns] = 0
-        self.look_up_counters(codes, values)
         return Encoded(codes, values, numbers)
 
     def compare(self, values: np.ndarray, requests: np.ndarray) -> None:

@@ -26,7 +26,7 @@ class Projection:
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.array(self.centre, np.float32), np.array(self.axes, np.float32).T
+        return np.array(self.centre, np.float32), np.array(self.axes, np.float32)
 
     def centred(self, vectors: np.ndarray) -> np.ndarray:
         """The vectors less their centre."""
@@ -34,4 +34,5 @@ class Projection:
 
     def components(self, vectors: np.ndarray) -> np.ndarray:
         """(rows, elements) -> (rows, components)"""
-        return np.asarray(self.centred(vectors) @ self._arrays[1])
+        # BLAS would round a row's sums by its place among the others.
+        return np.asarray(np.einsum("re,ce->rc", self.centred(vectors), self._arrays[1]))

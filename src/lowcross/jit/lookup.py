@@ -206,6 +206,14 @@ def copy_entries(inputs: ndarray, entries: ndarray, first: int, out: ndarray) ->
 
 
 @in_place
+def place_rows(source: ndarray, rows: ndarray, columns: ndarray, out: ndarray) -> None:
+    """out[:, columns] = source[rows]"""
+    for i in range(len(rows)):
+        for j in range(len(columns)):
+            out[i, uint64(columns[j])] = source[uint64(rows[i]), j]
+
+
+@in_place
 def join_cells(first: ndarray, second: ndarray, cells: ndarray) -> None:
     """Hash each row's pair of values into one of some cells."""
     for i in range(len(cells)):
@@ -258,6 +266,9 @@ def interpolate(
     for i in range(numbers.shape[1]):
         for curve in range(len(sources)):
             value, own = numbers[sources[curve], i], knots[curve]
+            if i and value == numbers[sources[curve], i - 1]:  # as most live features are within a request
+                out[i, uint64(columns[curve])] = out[i - 1, uint64(columns[curve])]
+                continue
             inside = own[0] if value < own[0] else own[-1] if value > own[-1] else value
             below = np.int32(0)
             for knot in range(1, len(own)):  # Counting has no branches, and beats a search.

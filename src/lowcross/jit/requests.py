@@ -1,9 +1,11 @@
 """Kernels that set a row beside the other rows of its request, and beside its user's history."""
 
 import numpy as np
-from numpy import float32, ndarray
+from numpy import float32, ndarray, uint32
 
-from lowcross.jit.compiler import in_place, inner
+from lowcross.jit.compiler import in_place, inner, serial
+
+_BUCKETS = 4096  # of the index of a history's terms
 
 
 @in_place
@@ -42,63 +44,88 @@ def compare_rows(
 @inner
 def _summarise(cosines: ndarray, count: int, out: ndarray) -> None:
     """The mean, the best, the mean of the best three and the newest of some cosines, or zeros for none."""
-    total, first, second, third = 0.0, -1.0, -1.0, -1.0
+    total, first, second, third = float32(0), float32(-1), float32(-1), float32(-1)
+    for place in range(count):
+        total += cosines[place]
     for place in range(count):
         cosine = cosines[place]
-        total += cosine
-        first, second, third = (
-            max(first, cosine),
-            max(second, min(first, cosine)),
-            max(third, min(second, cosine)),
-        )
+        if cosine > third:
+            first, second, third = max(first, cosine), max(second, min(first, cosine)), min(second, cosine)
     if count:
         best = first + (second if count > 1 else 0) + (third if count > 2 else 0)
         out[0], out[1], out[2], out[3] = total / count, first, best / min(count, 3), cosines[0]
 
 
-@in_place
+@serial
 def liken_vectors(
-    candidates: ndarray, histories: ndarray, vectors: ndarray, cosines: ndarray, out: ndarray
+    rows: ndarray,
+    starts: ndarray,
+    spans: ndarray,
+    vectors: ndarray,
+    item_spans: ndarray,
+    item_vectors: ndarray,
+    out: ndarray,
 ) -> None:
     """Summarise the cosines between each row's candidate and the items of its history.
 
-    Both are given as rows of `vectors`, which have length 1. A history is padded with -1.
+    History h belongs to the rows from `rows[h]` on, and has the items from `starts[h]` on. The spans say
+    where the vector of each candidate and of each item lies. Vectors have length 1.
     """
-    for row in range(len(candidates)):
-        candidate, count = vectors[candidates[row]], 0
-        for item in histories[row]:
-            if item >= 0:
-                cosine = float32(0)
+    cosines = np.empty(len(item_spans), float32)
+    for history in range(len(rows) - 1):
+        count = starts[history + 1] - starts[history]
+        for row in range(rows[history], rows[history + 1]):
+            candidate = vectors[spans[row, 0]]
+            for place in range(count):
+                item, cosine = item_vectors[item_spans[starts[history] + place, 0]], float32(0)
                 for axis in range(len(candidate)):
-                    cosine += candidate[axis] * vectors[item, axis]
-                cosines[count] = cosine
-                count += 1
-        _summarise(cosines, count, out[row])
+                    cosine += candidate[axis] * item[axis]
+                cosines[place] = cosine
+            _summarise(cosines, count, out[row])
 
 
-@in_place
+@serial
 def liken_terms(
-    candidates: ndarray,
-    histories: ndarray,
-    offsets: ndarray,
+    rows: ndarray,
+    starts: ndarray,
+    spans: ndarray,
     terms: ndarray,
     weights: ndarray,
-    candidate: ndarray,
-    cosines: ndarray,
+    item_spans: ndarray,
+    item_terms: ndarray,
+    item_weights: ndarray,
     out: ndarray,
 ) -> None:
-    """The same for the rows of a sparse matrix. `candidate` holds a zero for each of its columns."""
-    for row in range(len(candidates)):
-        start, stop, count = offsets[candidates[row]], offsets[candidates[row] + 1], 0
-        for place in range(start, stop):
-            candidate[terms[place]] = weights[place]
-        for item in histories[row]:
-            if item >= 0:
-                cosine = float32(0)
-                for place in range(offsets[item], offsets[item + 1]):
-                    cosine += candidate[terms[place]] * weights[place]
-                cosines[count] = cosine
-                count += 1
-        for place in range(start, stop):
-            candidate[terms[place]] = 0
-        _summarise(cosines, count, out[row])
+    """The same for sparse vectors, which are the hashes of some terms and their weights.
+
+    A history becomes an inverted index, so a candidate meets only the items with which it shares a term.
+    """
+    most = 1  # terms in a history
+    for history in range(len(rows) - 1):
+        size = 1
+        for item in range(starts[history], starts[history + 1]):
+            size += item_spans[item, 1] - item_spans[item, 0]
+        most = max(most, size)
+    # Each bucket is a chain of postings, which count from 1: its term, its item's place, and the next one.
+    heads, postings = np.zeros(_BUCKETS, np.int32), np.empty((most, 3), np.int32)
+    cosines = np.empty(len(item_spans), float32)
+    for history in range(len(rows) - 1):
+        count, used = starts[history + 1] - starts[history], 0
+        for place in range(count):
+            for at in range(item_spans[starts[history] + place, 0], item_spans[starts[history] + place, 1]):
+                bucket, used = item_terms[at] & _BUCKETS - 1, used + 1
+                postings[used, 0], postings[used, 1], postings[used, 2] = at, place, heads[bucket]
+                heads[bucket] = used
+        for row in range(rows[history], rows[history + 1]):
+            for place in range(count):
+                cosines[place] = 0
+            for at in range(spans[row, 0], spans[row, 1]):
+                posting = uint32(heads[terms[at] & _BUCKETS - 1])
+                while posting:
+                    other = uint32(postings[posting, 0])
+                    if item_terms[other] == terms[at]:
+                        cosines[uint32(postings[posting, 1])] += weights[at] * item_weights[other]
+                    posting = uint32(postings[posting, 2])
+            _summarise(cosines, count, out[row])
+        for at in range(1, used + 1):
+            heads[item_terms[postings[at, 0]] & _BUCKETS - 1] = 0

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.features.index import id_keys, number_keys, text_keys
-from lowcross.features.kinds.live import as_cells
+from lowcross.features.kinds.live import as_cells, as_matrix
 from lowcross.jit import retrieval
 from lowcross.jit.identities import ODD, REPEATABLE, VAGUE
 from lowcross.tables import cells, times
@@ -145,15 +145,23 @@ class LiveSpec:
 
     def values(self, chunk: Chunk) -> Values:
         """Read the needed columns. A blank time is NaN, and any other blank is 0."""
-        seconds, bad = times.seconds(chunk.single(self.time), self.time_form, self.zone or "UTC")
-        if len(bad):
-            raise chunk.error(self.time, bad[0], "is not a time. Write it as 2024-03-01 14:30:00.")
-        hashed = {name: self._hashes(chunk, name) for name in self.needs[1:]}
-        return {self.time: np.asarray(seconds, np.float64)} | hashed
+        form, zone = self.time_form, self.zone or "UTC"
+
+        def read_seconds(rows: Chunk) -> np.ndarray:
+            seconds, bad = times.seconds(rows.single(self.time), form, zone)
+            if len(bad):
+                raise rows.error(self.time, bad[0], "is not a time. Write it as 2024-03-01 14:30:00.")
+            return np.asarray(seconds, np.float64)
+
+        values = {self.time: chunk.once((times.seconds, form, zone), self.time, read_seconds)}
+        return values | {name: self._hashes(chunk, name) for name in self.needs[1:]}
 
     def _hashes(self, chunk: Chunk, name: str) -> np.ndarray:
+        def read_numbers(rows: Chunk) -> np.ndarray:
+            return number_keys(rows.parsed(name)[0].clip(-1e38, 1e38).astype(np.float32))
+
         if name in self.numbers:
-            return number_keys(chunk.parsed(name)[0].clip(-1e38, 1e38).astype(np.float32))
+            return chunk.once((number_keys,), name, read_numbers)
         return hashes(chunk, name, self.separators.get(name))
 
     def event_values(self, chunk: Chunk) -> Values:
@@ -193,7 +201,7 @@ class LiveSpec:
 
     def overdue(self, chunk: Chunk) -> np.ndarray:
         """For rows that have those columns, how much longer than usual there had been no event."""
-        return np.asarray(chunk[CLOCK].flatten().to_numpy())
+        return as_matrix(chunk[CLOCK])[:, 0]
 
     def hashed_keys(self, values: Values) -> np.ndarray:
         """(rows, keys), with 0 where one of a key's columns is blank."""
@@ -222,12 +230,16 @@ class LiveSpec:
 
 def hashes(chunk: Chunk, name: str, separator: str | None = None) -> np.ndarray:
     """A hash of each id, or of each list's set of ids. Models store these, so they can never change."""
-    if separator is None:
-        return id_keys(chunk.single(name))
-    ids, rows, _ = cells.tokens(chunk.listed(name), separator, 8)
-    sums = np.zeros(len(chunk), np.int64)
-    np.add.at(sums, rows, text_keys(ids))
-    return sums
+
+    def read(source: Chunk) -> np.ndarray:
+        if separator is None:
+            return id_keys(source.single(name))
+        ids, rows, _ = cells.tokens(source.listed(name), separator, 8)
+        sums = np.zeros(len(source), np.int64)
+        np.add.at(sums, rows, text_keys(ids))
+        return sums
+
+    return chunk.once((hashes, separator), name, read)
 
 
 def mixed(*columns: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.features.comparison import ALONE
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, Taken
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,17 @@ class Batch:
     def __len__(self) -> int:
         return len(self.chunk)
 
-    def with_columns(self, columns: Mapping[str, pa.Array]) -> Self:
+    def with_columns(self, columns: Mapping[str, pa.Array | Taken]) -> Self:
         """The same rows with more columns, which replace any of the same names."""
         return replace(self, chunk=replace(self.chunk, columns={**self.chunk.columns, **columns}))
 
     def pieces(self, size: int) -> Iterator[Self]:
         """A raw batch's rows in order, at most so many at a time."""
+        if 0 < len(self) <= size:
+            yield self
+            return
         for rows in (slice(start, start + size) for start in range(0, len(self), size)):
-            columns = {name: cells[rows] for name, cells in self.chunk.columns.items()}
-            chunk = replace(self.chunk, columns=columns, rows=self.chunk.rows[rows])
+            chunk = self.chunk.sliced(rows)
             yield replace(self, chunk=chunk, places=self.places[rows], requests=self.requests[rows])
 
     def select(self, keep: np.ndarray) -> Self:

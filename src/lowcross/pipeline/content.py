@@ -6,9 +6,9 @@ likened by a cosine: categories, lists and words as TF-IDF vectors, and vectors 
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,8 @@ from lowcross.pipeline.sentences import SentenceEncoder
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.stored import Files, write_json
 from lowcross.tables import cells
-from lowcross.tables.chunk import Chunk, join_arrays
+from lowcross.tables.chunk import Chunk, Taken
+from lowcross.tables.memo import Entries, spans_of
 
 FILES = DESCRIPTION, ARRAYS = "content.json", "content.safetensors"
 STATISTICS = ["mean", "best", "best_three", "last"]  # of the cosines between a candidate and a history
@@ -82,7 +83,7 @@ class TermWeights:
         return np.asarray(self.weights[self._index.find(keys)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Content:
     """The fitted stage. Without any likeness or meaning, it does nothing."""
 
@@ -112,54 +113,62 @@ class Content:
         return replace(self, likenesses=kept, term_weights=weights)
 
     def columns(
-        self, chunk: Chunk, features: Mapping[str, Feature], tables: Sequence[SideTable]
+        self, chunk: Chunk, features: Mapping[str, Feature], tables: Sequence[SideTable], fitted: Any = None
     ) -> dict[str, pa.Array]:
-        """Every column that it adds to a chunk. `features` know how to read the attributes and the lists."""
-        added = {}
-        for name, projection in self.meanings.items():
-            places, vectors = self._sentence_vectors(chunk.single(name))
-            added[meaning_of(name)] = as_cells(projection.components(vectors)[places])
-        histories: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
+        """Every column that it adds to a chunk. `features` know how to read the attributes and the lists.
+
+        What they make of a table's rows is kept for as long as `fitted` lives, if they no longer change.
+        """
+        added, fitted = {}, fitted or replace(self)
+        for name in self.meanings:
+            added[meaning_of(name)] = as_cells(chunk.once((fitted,), name, partial(self._meanings, name)))
+        histories: dict[tuple[Any, ...], _Histories] = {}
         for likeness in self.likenesses:
             name = likeness.attribute
             table = next(table for table in tables if table.key == likeness.key and name in table.columns)
             if (key := (likeness.listed, table)) not in histories:
-                histories[key] = _histories(chunk, likeness, features, table)
-            items, places = histories[key]
-            # The candidates' cells come from the rows, since a new item may bring its own.
-            both = join_arrays(name, [chunk[name], table.columns[name].take(items)])
-            added[likeness.column] = as_cells(self._liken(likeness, features[name], both, places))
+                histories[key] = _histories(chunk, likeness, features, table, fitted)
+            added[likeness.column] = as_cells(
+                self._liken(likeness, features[name], chunk, histories[key], fitted)
+            )
         return added
 
+    def _meanings(self, name: str, chunk: Chunk) -> np.ndarray:
+        places, vectors = self._sentence_vectors(chunk.single(name))
+        return np.asarray(self.meanings[name].components(vectors)[places])
+
     def _liken(
-        self, likeness: Likeness, feature: Feature, both: pa.Array, histories: np.ndarray
+        self, likeness: Likeness, feature: Feature, chunk: Chunk, histories: "_Histories", fitted: Any
     ) -> np.ndarray:
-        """`both` holds the candidates' cells, and then those of the items that `histories` refers to."""
-        rows = len(histories)
-        statistics, cosines = (
-            np.zeros((rows, len(STATISTICS)), np.float32),
-            np.empty(histories.shape[1], np.float32),
-        )
-        if likeness.by_meaning:
-            places, vectors = self._sentence_vectors(both)
-            vectors = self.meanings[feature.name].centred(vectors)
-        elif isinstance(feature, VectorFeature):
-            chunk = Chunk({feature.name: both}, "the items", np.arange(len(both)) + 1)
-            places, vectors = np.arange(len(both)), feature.projection.centred(feature.vectors(chunk))
-        else:
-            places, distinct = _distinct(both)
-            vectors = None
-        places = np.append(places, -1).astype(np.int32)
-        candidates, histories = places[:rows], places[np.where(histories < 0, -1, histories + rows)]
-        if vectors is None:
-            matrix = _tf_idf(*_terms(feature, distinct), len(distinct), self.term_weights[feature.name])
-            liken_terms(
-                candidates, histories, *matrix, np.zeros(len(matrix[1]), np.float32), cosines, statistics
-            )
-        else:
-            lengths = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-            liken_vectors(candidates, histories, np.nan_to_num(vectors / lengths), cosines, statistics)
+        name, is_dense = feature.name, likeness.by_meaning or isinstance(feature, VectorFeature)
+        key = fitted, "likeness", name, is_dense
+        describe = partial(self._directions if is_dense else self._tf_idf, feature)
+        # The candidates' cells come from the rows, since a new item may bring its own.
+        spans, arrays = chunk.entries(key, [name], describe)
+        item_spans, item_arrays = histories.items.entries(key, [name], describe)
+        statistics = np.zeros((len(chunk), len(STATISTICS)), np.float32)
+        kernel, bounds = liken_vectors if is_dense else liken_terms, (histories.rows, histories.starts)
+        kernel(*bounds, spans, *arrays, item_spans, *item_arrays, statistics)
         return statistics
+
+    def _directions(self, feature: Feature, chunk: Chunk) -> Entries:
+        """Each cell's vector, centred and of length 1."""
+        if isinstance(feature, VectorFeature):
+            places, vectors = np.arange(len(chunk)), feature.projection.centred(feature.vectors(chunk))
+        else:
+            places, vectors = self._sentence_vectors(chunk.single(feature.name))
+            vectors = self.meanings[feature.name].centred(vectors)
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+        return spans_of(places, places + 1), [np.nan_to_num(vectors / lengths)]
+
+    def _tf_idf(self, feature: Feature, chunk: Chunk) -> Entries:
+        """The hash and the weight of each cell's terms. A cell's weights have length 1."""
+        places, distinct = _distinct(chunk[feature.name])
+        keys, rows = _terms(feature, distinct)
+        weights = self.term_weights[feature.name].of(keys)
+        weights /= np.sqrt(np.bincount(rows, weights**2))[rows].astype(np.float32)
+        offsets = np.searchsorted(rows, np.arange(len(distinct) + 1))
+        return spans_of(offsets[places], offsets[places + 1]), [keys, weights]
 
     def _sentence_vectors(self, texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         """Each text's place among some vectors. The last of those is for a blank, and is NaN."""
@@ -202,25 +211,38 @@ class Content:
         )
 
 
+class _Histories(NamedTuple):
+    """Successive rows with the same history, such as those of one request, share it."""
+
+    rows: np.ndarray  # where each history's rows begin, and where the last one's end
+    starts: np.ndarray  # the same for its items
+    items: Taken  # each history's, newest first
+
+
 def _histories(
-    chunk: Chunk, likeness: Likeness, features: Mapping[str, Feature], table: SideTable
-) -> tuple[np.ndarray, np.ndarray]:
-    """The table's rows that are in any history, and each history as places among those, newest first."""
+    chunk: Chunk, likeness: Likeness, features: Mapping[str, Feature], table: SideTable, fitted: Any
+) -> _Histories:
     parts = [as_matrix(chunk[HISTORY])[:, :LIVE_ITEMS]] if likeness.user else []
-    if likeness.listed:
-        feature = features[likeness.listed]
-        assert isinstance(feature, ListFeature)
-        ids, rows, slots = feature.tokens(feature.column(chunk), LISTED_ITEMS)
-        lengths = np.bincount(rows, minlength=len(chunk))
-        parts.append(np.zeros((len(chunk), lengths.max(initial=0)), np.int64))
-        parts[-1][rows, lengths[rows] - 1 - slots] = text_keys(ids)
+    if name := likeness.listed:
+        parts.append(chunk.once((fitted, "history"), name, partial(_listed_items, features[name])))
     keys = np.hstack(parts)
-    places, filled = np.full(keys.shape, -1, np.int32), keys != 0
-    seconds = table.versions.clock.of_rows(chunk).repeat(filled.sum(axis=1)) if table.versions else np.nan
-    matches = table.places_at(keys[filled], seconds)
-    items = pa.array(matches, mask=matches < 0).dictionary_encode()
-    places[filled] = items.indices.fill_null(-1)
-    return items.dictionary.to_numpy(), places
+    seconds = table.versions.clock.of_rows(chunk) if table.versions else np.zeros(len(chunk))
+    is_first = np.ones(len(chunk), bool)
+    is_first[1:] = (keys[1:] != keys[:-1]).any(axis=1) | (seconds[1:] != seconds[:-1])
+    firsts = np.flatnonzero(is_first)
+    owners, slots = np.nonzero(keys := keys[firsts])
+    matches = table.places_at(keys[owners, slots], seconds[firsts[owners]])
+    starts = np.searchsorted(owners[matches >= 0], np.arange(len(firsts) + 1))
+    return _Histories(np.append(firsts, len(chunk)), starts, Taken(table.cells, matches[matches >= 0]))
+
+
+def _listed_items(feature: Feature, chunk: Chunk) -> np.ndarray:
+    """The hashes of each list's items, newest first and padded with 0."""
+    assert isinstance(feature, ListFeature)
+    ids, rows, slots = feature.tokens(feature.column(chunk), LISTED_ITEMS)
+    keys = np.zeros((len(chunk), LISTED_ITEMS), np.int64)
+    keys[rows, np.bincount(rows, minlength=len(chunk))[rows] - 1 - slots] = text_keys(ids)
+    return keys
 
 
 def _distinct(values: pa.Array) -> tuple[np.ndarray, pa.Array]:
@@ -242,11 +264,3 @@ def _terms(feature: Feature, values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     order = np.lexsort((keys, rows))
     first = np.diff(keys[order] + rows[order], prepend=0) != 0
     return keys[order][first], rows[order][first]
-
-
-def _tf_idf(keys: np.ndarray, rows: np.ndarray, count: int, idf: TermWeights) -> tuple[np.ndarray, ...]:
-    """A sparse matrix with `count` rows of length 1, as its offsets, its columns and its values."""
-    weights = idf.of(keys)
-    weights /= np.sqrt(np.bincount(rows, weights**2))[rows].astype(np.float32)
-    columns = np.array(pa.array(keys).dictionary_encode().indices)
-    return np.searchsorted(rows, np.arange(count + 1)), columns, weights

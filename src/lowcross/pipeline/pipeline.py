@@ -116,7 +116,8 @@ class Pipeline:
             batch = replace(batch, times=values[events.spec.time])
             batch = batch.with_columns(events.spec.as_columns(events.state.read(values)))
         if any(name in names for name in self.content.needs):
-            batch = batch.with_columns(self.content.columns(batch.chunk, self.encoder.features, self.tables))
+            added = self.content.columns(batch.chunk, self.encoder.features, self.tables, self.encoder)
+            batch = batch.with_columns(added)
         return batch
 
     def apply(

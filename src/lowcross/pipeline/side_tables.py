@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lowcross.features.index import KeyIndex, id_keys, text_keys
+from lowcross.features.index import KeyIndex, text_keys
+from lowcross.live.spec import hashes
 from lowcross.pipeline.batch import AnyBatch
 from lowcross.pipeline.versions import RowTime, Versions
 from lowcross.tables import cells
-from lowcross.tables.chunk import Chunk, join_arrays
+from lowcross.tables.chunk import Chunk, Taken, join_arrays
 
 UNKNOWN_KEY, BLANK_KEY, NO_VERSION = -1, -2, -3  # in the place of a row of the table
 
@@ -63,7 +65,7 @@ class SideTable:
         """The log's columns that choose a row."""
         return [*self.keys, self.versions.clock.column] if self.versions else list(self.keys)
 
-    @property
+    @cached_property
     def cells(self) -> Chunk:
         """The columns as a chunk, whose errors name the table's file and row."""
         return replace(self._lines, columns=self.columns)
@@ -91,16 +93,13 @@ class SideTable:
         chunk, names = batch.chunk, [name for name in self.columns if name in wanted]
         if not names or not all(name in chunk.columns for name in self.keys):
             return batch
-        keys = id_keys(chunk.single(self.key)) if len(self.keys) == 1 else text_keys(self.ids_of(chunk))
+        keys = hashes(chunk, self.key) if len(self.keys) == 1 else text_keys(self.ids_of(chunk))
         seconds = self.versions.clock.of_rows(chunk) if self.versions else np.nan
         if self.versions and batch.times is not None:  # In a log, a row without a time counts as the oldest.
             seconds = np.where(np.isnan(batch.times), -np.inf, seconds)
         matches = np.where(keys == 0, BLANK_KEY, self.places_at(keys, seconds))
-        rows = pa.array(matches, mask=matches < 0)
-        columns = {name: self.columns[name].take(rows) for name in names}
-        columns |= {
-            name: _filled(name, chunk[name], columns[name]) for name in names if name in chunk.columns
-        }
+        rows = Taken(self.cells, np.maximum(matches, -1))
+        columns = {name: _filled(chunk, name, rows) if name in chunk.columns else rows for name in names}
         joined_from = {**chunk.joined_from, **dict.fromkeys(names, self.cells)}
         chunk = replace(chunk, columns={**chunk.columns, **columns}, joined_from=joined_from)
         return replace(batch, chunk=chunk, matches={**batch.matches, number: matches})
@@ -109,6 +108,7 @@ class SideTable:
 
     def _with(self, columns: dict[str, pa.Array], from_log: Sequence[str]) -> "SideTable":
         table = copy(self)
+        vars(table).pop("cells", None)
         table.columns, table.from_log = columns, [name for name in dict.fromkeys(from_log) if name in columns]
         return table
 
@@ -120,13 +120,10 @@ class SideTable:
         """The table with columns that were copied from the log."""
         return self._with(self.columns | columns, [*self.from_log, *columns])
 
-    def _cells_for(self, ids: pa.Array, names: Sequence[str]) -> dict[str, pa.Array]:
-        places = self.places(text_keys(ids))
-        return {name: self.columns[name].take(pa.array(places, mask=places < 0)) for name in names}
-
     def replaced_by(self, new: "SideTable") -> "SideTable":
         """The new table. It takes the columns that it lacks from this one, for the keys that both have."""
-        carried = self._cells_for(new.ids, [name for name in self.columns if name not in new.columns])
+        rows = Taken(self.cells, self.places(new.hashes))
+        carried = {name: rows.cells(name) for name in self.columns if name not in new.columns}
         return new._with(new.columns | carried, self.from_log)
 
     def upserted(self, rows: Chunk, now: float) -> "SideTable":
@@ -152,8 +149,9 @@ class SideTable:
         origins = np.append(np.arange(size), size + added)  # among the table's rows, followed by the new
         origins[places[changed]] = size + changed
         given = {name: rows[name] for name in self.columns if name in rows.columns}
-        for name, kept in self._cells_for(ids, self.from_log).items():
-            given[name] = _filled(name, given[name], kept) if name in given else kept
+        kept = Taken(self.cells, self.places(text_keys(ids)))
+        for name in self.from_log:
+            given[name] = _filled(rows, name, kept) if name in given else kept.cells(name)
         columns = {
             name: join_arrays(name, [column, _typed_like(column, given.get(name, pa.nulls(len(rows))))]).take(
                 origins
@@ -215,12 +213,19 @@ class SideTable:
         return cls(about["name"], about["key"], ids, columns, about["from_log"], versions, lines)
 
 
-def _filled(name: str, given: pa.Array, stored: pa.Array) -> pa.Array:
+def _filled(chunk: Chunk, name: str, stored: Taken) -> pa.Array | Taken:
     """A row's own cell wins, so a new item can bring its attributes along. The table fills the blanks."""
-    blank = cells.mask((given if pa.types.is_nested(given.type) else cells.canonical(given)).is_null())
+
+    def are_blank(rows: Chunk) -> np.ndarray:
+        is_typed = pa.types.is_nested(rows[name].type) or cells.is_number(rows[name])
+        return cells.mask((rows[name] if is_typed else cells.canonical(rows[name])).is_null(nan_is_null=True))
+
+    blank = chunk.once((_filled,), name, are_blank)
     if not blank.any():
-        return given
-    return join_arrays(name, [given, stored]).take(np.arange(len(given)) + len(given) * blank)
+        return chunk.taken(name) or chunk[name]
+    return join_arrays(name, [chunk[name], stored.cells(name)]).take(
+        np.arange(len(chunk)) + len(chunk) * blank
+    )
 
 
 def _typed_like(column: pa.Array, new: pa.Array) -> pa.Array:

@@ -21,7 +21,7 @@ from lowcross.pipeline.retrieval import Retriever
 from lowcross.pipeline.wishes import Wishes
 from lowcross.progress import Progress
 from lowcross.scoring.passes import score
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, Taken
 
 _BATCH_REQUESTS = 128
 
@@ -102,7 +102,9 @@ class Recommender:
         model, spec, sizes = self.model, self.live.spec, [len(request.items) for request in candidates]
         owners, items = np.arange(len(sizes)).repeat(sizes), np.concatenate([x.items for x in candidates])
         ids, seen = self.retriever.ids(items), as_readings(candidates)
-        batch = Batch(contexts.take(owners), np.arange(len(owners)), owners + 1)
+        rows = replace(contexts, columns={}).take(owners)
+        batch = Batch(rows, np.arange(len(owners)), owners + 1)
+        batch = batch.with_columns(dict.fromkeys(contexts.columns, Taken(contexts, owners)))
         batch = batch.with_columns({str(spec.item): ids} | (spec.as_columns(seen) if spec.positives else {}))
         scored = score(model, batch, None if spec.positives else self.live)
         outputs, retrieval = model.scorer.outputs(scored.logits), model.pipeline.retrieval

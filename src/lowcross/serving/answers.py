@@ -25,6 +25,7 @@ BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 MAX_ROWS = 10_000
 MAX_EXPLAINED = 100  # rows, since each takes as long as scoring a thousand
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
+_QUICK_BYTES = 1 << 18  # of a body that is parsed in a few milliseconds
 
 
 class Served(NamedTuple):
@@ -59,7 +60,7 @@ def parse_json(body: bytes) -> Any:
         raise Refusal(413, f"the body has over {MAX_BRACKETS:,} lists and objects. Send fewer rows.")
     try:
         # The parser holds the interpreter's lock except in a hook, so this one lets /health answer meanwhile.
-        return json.loads(body, object_hook=lambda record: record)
+        return json.loads(body, object_hook=(lambda record: record) if len(body) > _QUICK_BYTES else None)
     except (ValueError, RecursionError) as error:
         raise Refusal(400, f"the body is not JSON: {error}.") from None
 
@@ -164,10 +165,13 @@ def rank(served: Served, body: bytes) -> Answer:
     scores = _Scores(served, rows, content, min(len(rows), most or MAX_ROWS))
     outputs = scores.outputs
     order = np.argsort(-outputs[SCORE if SCORE in outputs else next(iter(outputs))], kind="stable")[:most]
-    columns = {"index": order.tolist()} | {name: values[order].tolist() for name, values in outputs.items()}
+    columns = {name: values[order].tolist() for name, values in outputs.items()}
     if scores.reason_count:
         columns["reasons"] = scores.reasons(order)
-    ranking = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    ranking = [{"index": index} for index in order.tolist()]
+    for name, cells in columns.items():
+        for entry, cell in zip(ranking, cells, strict=True):
+            entry[name] = cell
     about = {"reasons_for": scores.explained} if scores.reason_count else {}
     shown = None
     if is_recorded(content):

@@ -4,6 +4,8 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import repeat
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.joins import check_cells
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.scoring.recommend import context_columns
-from lowcross.tables.chunk import Chunk, folded, join_arrays
+from lowcross.tables.chunk import Chunk, Taken, folded, join_arrays
 from lowcross.tables.records import RecordChunk
 
 CONTEXT = "context"
@@ -95,7 +97,7 @@ def read_candidates(context: Any, records: list[Any], model: TrainedModel, now: 
     shared = _renamed(context, _model_names(context, columns, CONTEXT))
     (shared,) = _timed([shared], now_cell(model, now), blanks_too=bool(pipeline.live))
     named = _with_model_names(records, columns, "candidates")
-    for index, (record, row) in enumerate(zip(records, named, strict=True)):
+    for index, (record, row) in enumerate(() if all(named) else zip(records, named, strict=True)):
         if record and not row:
             hint = suggestion(next(iter(record))[:100], columns)
             raise InputError(f"candidates[{index}]: none of its columns is the model's. {hint}")
@@ -104,14 +106,14 @@ def read_candidates(context: Any, records: list[Any], model: TrainedModel, now: 
         raise Refusal(413, "the context is too long for so many candidates. Shorten it, or send fewer.")
     chunk = _chunk(named, _sent(columns, named, set(pipeline.columns) - shared.keys()), "candidates")
     common = _chunk([shared], _sent(columns, [shared], ()), CONTEXT)
-    merged, inherited = dict(chunk.columns), {}
+    merged, inherited, repeated = dict(chunk.columns), {}, Taken(common, np.zeros(len(named), np.int64))
     for name in shared:
         if name in merged:
             inherited[name] = np.array([name not in row for row in named])
             cells = join_arrays(name, [common[name], chunk[name]])
+            merged[name] = cells.take(np.where(inherited[name], 0, chunk.rows))
         else:
-            inherited[name], cells = np.ones(len(named), bool), common[name]
-        merged[name] = cells.take(np.where(inherited[name], 0, chunk.rows))
+            inherited[name], merged[name] = np.ones(len(named), bool), repeated
     return Batch.of(replace(chunk, columns=merged, context=common, inherited=inherited), _ONE_REQUEST)
 
 
@@ -227,6 +229,8 @@ def _renamed(record: Record, names: Mapping[str, str]) -> Record:
 
 def _with_model_names(records: list[Any], columns: Columns, origin: str) -> list[Record]:
     """The records under the model's column names. One that has none of those columns becomes empty."""
+    if set(map(type, records)) <= {dict} and columns.keys() >= set[str]().union(*records):
+        return records
     named = []
     known: dict[tuple[str, ...], dict[str, str] | None] = {}  # None if these keys need no renaming
     for index, record in enumerate(records):
@@ -241,6 +245,8 @@ def _with_model_names(records: list[Any], columns: Columns, origin: str) -> list
 
 
 def _require(records: list[Record], needed: set[str], order: Iterable[str], origin: str) -> None:
+    if all(all(map(contains, records, repeat(name))) for name in needed):
+        return
     for index, record in enumerate(records):
         if not record.keys() >= needed:
             missing = listing(name for name in order if name in needed and name not in record)

@@ -20,6 +20,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse
 from prometheus_client.registry import Collector
+from pydantic_core import to_json
 
 from lowcross import __version__
 from lowcross.errors import InputError, Refusal, listing
@@ -114,7 +115,8 @@ def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0)
             raise
         answered.labels(route, status).inc()
         latency.labels(route).observe(time.perf_counter() - started)
-        text = json.dumps(content | {"model": served.id})
+        # An error may quote text that is not Unicode, which only the slower writer can escape.
+        text = (to_json if status == 200 else json.dumps)(content | {"model": served.id})
         return Response(text, status, _REFUSAL_HEADERS.get(status), "application/json")
 
     @app.post(

@@ -1,9 +1,9 @@
 """A chunk is some rows of one file or frame. It knows their origin, so an error can name its cell."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from lowcross.errors import InputError, listing
 from lowcross.tables import cells
 from lowcross.tables.layouts import lists_like
+from lowcross.tables.memo import Entries, Key, Memo, one_each
 
 CHUNK_CELLS = 1 << 20
 
@@ -32,6 +33,37 @@ def positional_names(count: int) -> list[str]:
     return [f"column{index}" for index in range(count)]
 
 
+@dataclass(frozen=True, eq=False)
+class Taken:
+    """Stands in a chunk for the columns that repeat the rows of a side table, or a request's context.
+
+    What a stage makes of such cells, it works out once for each row of the `source`.
+    """
+
+    source: "Chunk"
+    places: np.ndarray  # in the source, or -1 for blanks
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Taken":
+        return Taken(self.source, self.places[rows])
+
+    def cells(self, name: str) -> pa.Array:
+        """One of the columns."""
+        return self.source[name].take(pa.array(self.places, mask=self.places < 0))
+
+    def entries(self, key: Key, names: Sequence[str], compute: Callable[["Chunk"], Entries]) -> Entries:
+        """What `compute` makes of these columns. It must treat each row by itself."""
+        source = self.source
+        if len(source) == 1 and not self.places.any():  # A context is not met again.
+            spans, arrays = compute(source)
+            return spans.take(self.places, axis=0), arrays
+
+        def compute_rows(rows: np.ndarray) -> Entries:
+            columns = {name: Taken(source, rows).cells(name) for name in names}
+            return compute(replace(replace(source, columns={}).take(rows % len(source)), columns=columns))
+
+        return source.memo.entries(key, self.places, compute_rows)
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Named columns of equal length. Indexing gives one as an Arrow array."""
@@ -48,7 +80,28 @@ class Chunk:
         return len(self.rows)
 
     def __getitem__(self, name: str) -> pa.Array:
-        return self.columns[name]
+        column = self.columns[name]
+        return column.cells(name) if isinstance(column, Taken) else column
+
+    def taken(self, name: str) -> Taken | None:
+        """Where a column's cells come from, if they repeat another chunk's."""
+        return column if isinstance(column := self.columns[name], Taken) else None
+
+    def entries(self, key: Key, names: Sequence[str], compute: Callable[["Chunk"], Entries]) -> Entries:
+        """What `compute` makes of some columns, which are all its own or all taken from one source."""
+        return taken.entries(key, names, compute) if (taken := self.taken(names[0])) else compute(self)
+
+    def once(self, key: Key, name: str, compute: Callable[["Chunk"], np.ndarray]) -> np.ndarray:
+        """An array with an entry for each cell of a column. For taken cells, it is worked out once."""
+        if not (taken := self.taken(name)):
+            return compute(self)
+        spans, (array,) = taken.entries((*key, name), [name], lambda rows: one_each(compute(rows)))
+        return array.take(spans[:, 0], axis=0)
+
+    @cached_property
+    def memo(self) -> Memo:
+        """For the chunks that take its rows. One row more stands for blanks."""
+        return Memo(len(self) + 1)
 
     def select(self, keep: np.ndarray) -> "Chunk":
         """The rows where `keep` is true."""
@@ -57,14 +110,24 @@ class Chunk:
     def take(self, places: np.ndarray) -> "Chunk":
         """The rows at these places."""
         indices = pa.array(places, pa.int64())
+        moved = cache(lambda taken: taken[places])  # The columns of one source go on sharing one.
         return Chunk(
-            {name: self[name].take(indices) for name in self.columns},
+            {
+                name: moved(x) if (x := self.taken(name)) else self[name].take(indices)
+                for name in self.columns
+            },
             self.origin,
             self.rows[places],
             self.decimal_comma,
             origins=None if self.origins is None else self.origins.take(indices),
             joined_from=self.joined_from,
         )
+
+    def sliced(self, rows: slice) -> "Chunk":
+        """Some successive rows of a raw chunk, without a copy."""
+        moved = cache(lambda taken: taken[rows])
+        columns = {name: moved(x) if isinstance(x, Taken) else x[rows] for name, x in self.columns.items()}
+        return replace(self, columns=columns, rows=self.rows[rows])
 
     def place(self, index: int) -> str:
         """Where a row is, as an error says it."""

@@ -20,6 +20,7 @@ from lowcross.tables.layouts import lists_of, plain
 NOT_CONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 _NOTHING = type(None)
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
+_TYPES = {frozenset([str]): pa.string(), frozenset([int]): pa.int64(), frozenset([bool]): pa.bool_()}
 
 
 @contextmanager
@@ -51,8 +52,8 @@ def to_arrow(values: Any) -> Any:
     values = list(values)
     kinds = set(map(type, values)) - {_NOTHING}
     if kinds <= {str, float} or kinds <= {int, float} or kinds == {bool}:
-        with suppress(*NOT_CONVERTIBLE):
-            return pa.array(values, from_pandas=True)
+        with suppress(*NOT_CONVERTIBLE):  # Arrow's own guess of a type takes longer than a few cells do.
+            return pa.array(values, _TYPES.get(frozenset(kinds)), from_pandas=True)
     values = [None if _is_blank(cell) else cell for cell in values]
     if any(issubclass(kind, _LISTS) for kind in kinds):
         return _with_lists(values)

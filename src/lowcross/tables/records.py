@@ -6,13 +6,14 @@ So the columns stay as they came, and several are converted in one call when the
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from lowcross.tables.chunk import Chunk, folded
+from lowcross.tables.chunk import Chunk, Taken, folded
 from lowcross.tables.frames import FRAME_NAME
 from lowcross.tables.layouts import plain
 from lowcross.tables.objects import NOT_CONVERTIBLE, converting, to_arrow
@@ -24,10 +25,17 @@ class RecordChunk(Chunk):
     """A chunk whose columns may also be lists of cells, NumPy's numbers or pandas' Arrow strings."""
 
     def __getitem__(self, name: str) -> pa.Array:
-        if isinstance(column := self.columns[name], pa.Array):
-            return column
-        with converting(self.origin):
-            return plain(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else to_arrow(column))
+        if isinstance(column := self.columns[name], pa.Array | Taken):
+            return super().__getitem__(name)
+        if name not in self._converted:
+            with converting(self.origin):
+                is_chunked = isinstance(column, pa.ChunkedArray)
+                self._converted[name] = plain(column.combine_chunks() if is_chunked else to_arrow(column))
+        return self._converted[name]
+
+    @cached_property
+    def _converted(self) -> dict[str, pa.Array]:
+        return {}
 
     def _of_kind(self, names: Iterable[str], kind: type) -> list[Any]:
         """The named columns if all are of this kind, and otherwise none."""

@@ -58,7 +58,9 @@ class ChunkSpool:
         self._spool = Spool(folder)
         self._headers: list[Chunk] = []  # each chunk without its cells and the numbers of its rows
         for chunk in chunks:
-            self._spool.append(pa.record_batch([chunk.rows, *chunk.columns.values()], ["", *chunk.columns]))
+            self._spool.append(
+                pa.record_batch([chunk.rows, *map(chunk.__getitem__, chunk.columns)], ["", *chunk.columns])
+            )
             self._headers.append(replace(chunk, columns={}, rows=np.empty(0)))
 
     def __iter__(self) -> Iterator[Chunk]:

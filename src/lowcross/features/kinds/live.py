@@ -22,7 +22,8 @@ def as_cells(matrix: np.ndarray) -> pa.Array:
 
 def as_matrix(cells: pa.Array) -> np.ndarray:
     """The reverse of `as_cells`."""
-    return np.asarray(cells.flatten().to_numpy().reshape(-1, cells.type.list_size))
+    matrix = cells.values.to_numpy().reshape(-1, cells.type.list_size)  # It holds a slice's other rows too.
+    return np.asarray(matrix[cells.offset : cells.offset + len(cells)])
 
 
 @dataclass
