@@ -159,7 +159,7 @@ def test_pairs_share_their_budget_under_the_highest_cap_that_fits(sizes, budget)
 def test_a_full_tally_keeps_the_frequent_values():
     tally = ValueCounts(most=10)
     for piece in range(40):
-        tally.add(np.float32([*range(100 + 5000 * piece, 5100 + 5000 * piece), 1, 1, 1, 2, 2]))
+        tally.add(np.float32([*range(100 + 5000 * piece, 5100 + 5000 * piece), 1, 2]), np.r_[[1] * 5000, 3, 2])
     values, counts = tally.result()
     assert tally.capped and len(values) == 10
     assert (values[:2].to_pylist(), counts[:2].tolist()) == ([1, 2], [120, 80])
@@ -168,7 +168,7 @@ def test_a_full_tally_keeps_the_frequent_values():
 def test_the_spellings_of_one_id_are_counted_together():
     tally = ValueCounts(most=10)
     pieces = [["7", " 7", None, "a"], ["7.0", "NA", "", "TRUE"], ["null", "true", "7"]]
-    assert [tally.add(pa.array(piece)) for piece in pieces] == [1, 2, 1]
+    assert [tally.add(pa.array(piece), np.ones(len(piece), int)) for piece in pieces] == [1, 2, 1]
     values, counts = tally.result()
     assert dict(zip(values.to_pylist(), counts, strict=True)) == {"7": 4, None: 4, "true": 2, "a": 1}
 

@@ -14,7 +14,7 @@ from lowcross.dataset.label_survey import LabelSurvey
 from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.split import TEST, TRAIN, VALID, Split, split_rows
 from lowcross.errors import InputError, listing
-from lowcross.features.index import id_keys
+from lowcross.features.index import coded, id_keys
 from lowcross.features.label import Labels
 from lowcross.features.outputs import blend_weights
 from lowcross.features.position import Positions
@@ -31,7 +31,7 @@ from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.spool import SpooledSource
-from lowcross.threads import prefetched
+from lowcross.threads import prefetched, streamed
 
 _POSITION_SAMPLE = 2000  # rows of each chunk
 
@@ -156,7 +156,7 @@ def read_log(
             )
         )
         surveyed, blank = [*files.labels, *filter(None, [files.settings.position])], 0
-        for batch in pipeline.batches(progress.track("Reading", chunks)):
+        for batch in pipeline.batches(progress.track("Reading", streamed(coded, chunks))):
             joined = pipeline.complete(batch, surveyed).chunk
             labelled = survey.add(joined) if part == TRAIN else survey.labelled(joined)
             if part == TRAIN and files.settings.position:

@@ -5,7 +5,7 @@ a clock the folds are random, and a row sees every other fold. With one they are
 sees only the earlier ones. Rows that are scored see the counts of all training rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -61,19 +61,20 @@ def count_clicks(encoder: Encoder, store: Store, out: StoreWriter, log: ClickLog
         counters.describe(piece.entries, encoder.layout.counter_columns.start, values)
         return piece.arrays | {"values": values}
 
+    def add(pieces: Iterable[_Piece], sign: int) -> None:
+        for piece in pieces:
+            add_counts(counts, piece.entries, sign * piece.amounts)
+
     def counted() -> Iterator[Arrays]:
-        for piece in () if by_time else streamed(looked_up, store.pieces(size)):
-            add_counts(counts, piece.entries, piece.amounts)
+        add(() if by_time else streamed(looked_up, store.pieces(size)), 1)
         for period in np.unique(
             np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()])
         ):
             rows = list(_rows_of(store, period, size))
             kept, rest = parallel_map(looked_up, rows[:_KEPT_PIECES]), rows[_KEPT_PIECES:]
-            for piece in () if by_time else chain(kept, streamed(looked_up, rest)):
-                add_counts(counts, piece.entries, -piece.amounts)
+            add(() if by_time else chain(kept, streamed(looked_up, rest)), -1)
             yield from map(described, chain(kept, streamed(looked_up, rest)))
-            for piece in chain(kept, streamed(looked_up, rest)):
-                add_counts(counts, piece.entries, piece.amounts)
+            add(chain(kept, streamed(looked_up, rest)), 1)
 
     for arrays in prefetched(counted()):
         out.append(**arrays)

@@ -242,7 +242,7 @@ def _choose_roles(log: ClickLog, sample: Chunk, sharing: set[str]) -> dict[str, 
 
 
 def _fit_scales(feature: Feature, sample: Chunk, statistics: Statistics, settings: Settings) -> None:
-    for item, values in zip(feature.fields, feature.training_values(sample), strict=True):
+    for item, values in zip(feature.fields, feature.read([feature], sample), strict=True):
         finite, counted = values[np.isfinite(values)], item in statistics.owners
         low, high = statistics.ranges[item]
         if feature.COMPUTED:  # The sample stands for all rows, which spares computing them twice.

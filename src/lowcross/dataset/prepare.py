@@ -189,8 +189,8 @@ def _store_rows(
             pieces.append((part, piece, keys[rows]))
         return pieces
 
-    writers, seen = [StoreWriter(folder / name) for name in PART_NAMES], [SeenRows() for _ in PART_NAMES]
-    totals = LabelTotals(labels, settings.negative_rate)
+    writers = [StoreWriter(folder / name, lasting=folder.name != _UNCOUNTED) for name in PART_NAMES]
+    totals, seen = LabelTotals(labels, settings.negative_rate), [SeenRows() for _ in PART_NAMES]
     for pieces in streamed(encoded, log.batches(pipeline, [*inputs, *also], "Encoding")):
         for part, arrays, keys in pieces:
             writers[part].append(**arrays)
@@ -248,7 +248,7 @@ def _fill_counters(
         not encoder.counters.counts.any()
     ):  # Counts that are carried over keep the scale that the network knows.
         encoder = encoder.with_counters(replace(encoder.counters, base_rates=base_rates))
-    writers = [StoreWriter(folder / name) for name in PART_NAMES]
+    writers = [StoreWriter(folder / name, lasting=True) for name in PART_NAMES]
     encoder = encoder.with_counters(count_clicks(encoder, uncounted[TRAIN], writers[TRAIN], log))
     for store, writer in zip(uncounted[VALID:], writers[VALID:], strict=True):
         copy_with_counters(encoder, store, writer)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from lowcross.dataset.value_counts import ValueCounts
 from lowcross.errors import InputError, megabytes
 from lowcross.features.kinds.base import Feature
 from lowcross.schema.layout import Field
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, Coded, Taken, chunk_rows
 from lowcross.threads import parallel_map
 
 
@@ -28,41 +28,61 @@ class Statistics:
         self.counts = {owner: ValueCounts(settings.max_values) for owner in owners.values()}
         self.blanks: dict[Field, int] = defaultdict(int)
         self.ranges: dict[Field, tuple[float, float]] = defaultdict(lambda: (np.inf, -np.inf))
-        features = [feature for feature in features if not feature.COMPUTED]
-        families: dict[str, list[Feature]] = {}  # Features that share counts take turns on one thread.
-        for feature in features:
-            families.setdefault(
-                owners.get(feature.fields[0], feature.name) if feature.fields else "", []
-            ).append(feature)
-        numeric = [feature.name for feature in features if feature.role == "numeric"]
+        self._settings, features = settings, [feature for feature in features if not feature.COMPUTED]
         names = [feature.name for feature in features]
+        # A side table's rows are read once, at the end. Until then, this counts how often each is met and
+        # how often it trains. The last place is for the rows of the log that have none.
+        uses: dict[tuple[str, ...], tuple[Chunk, np.ndarray]] = {}
         for batch in log.batches(log.pipeline, names, "Counting values"):
-            batch = log.pipeline.complete(batch, names)
-            for chunk, trains in (
-                (batch.chunk.select(batch.trains), True),
-                (batch.chunk.select(~batch.trains), False),
-            ):
-                if len(chunk):
-                    parallel_map(chunk.parsed, numeric)
-                    for feature in features:  # Held-out rows must be readable too, but they are not counted.
-                        feature.adapt(chunk, settings)
-                    parallel_map(partial(self._add, chunk), list(families.values()) if trains else [])
-            if settings.memory and settings.device == "cpu":  # On a GPU, the budget is for its own memory.
-                self._check_memory(settings.memory)
+            chunk, trains = log.pipeline.complete(batch, names).chunk, batch.trains.astype(np.int64)
+            joined, own = defaultdict[Taken, list[str]](list), []
+            for feature in features:
+                # Times adapt to the hours of the log's rows.
+                if type(taken := chunk.taken(feature.name)) is Taken and feature.role != "time":
+                    joined[taken].append(feature.name)
+                else:
+                    own.append(feature)
+            for taken, columns in joined.items():
+                if (key := tuple(columns)) not in uses:
+                    uses[key] = taken.source, np.zeros((2, len(taken.source) + 1), np.int64)
+                uses[key][1][0, taken.places] = 1
+                np.add.at(uses[key][1][1], taken.places, trains)
+            self._add(own, chunk, trains)
+        for key, (table, (met, repeats)) in uses.items():
+            used, size = np.flatnonzero(met), chunk_rows(len(key))
+            for rows in np.split(used, range(size, len(used), size)):
+                chunk = Taken(table, np.where(rows < len(table), rows, -1)).chunk(key)
+                self._add([feature for feature in features if feature.name in key], chunk, repeats[rows])
         self._results = dict(
             zip(self.counts, parallel_map(ValueCounts.result, list(self.counts.values())), strict=True)
         )
 
-    def _add(self, chunk: Chunk, features: list[Feature]) -> None:
+    def _add(self, features: list[Feature], chunk: Chunk, repeats: np.ndarray) -> None:
+        """Count each row so many times. Held-out rows, which count 0 times, must be readable too."""
+        parallel_map(chunk.parsed, [feature.name for feature in features if feature.role == "numeric"])
+        families = defaultdict[str, list[Feature]](list)  # Features that share counts take turns on one thread.
         for feature in features:
-            for item, values in zip(feature.fields, feature.training_values(chunk), strict=True):
-                if isinstance(values, np.ndarray):
-                    finite, (low, high) = values[np.isfinite(values)], self.ranges[item]
-                    self.ranges[item] = float(finite.min(initial=low)), float(finite.max(initial=high))
-                if item in self.owners:
-                    self.blanks[item] += self.counts[self.owners[item]].add(values)
-                else:
-                    self.blanks[item] += int(np.isnan(values).sum())
+            feature.adapt(chunk, self._settings)
+            if feature.fields:
+                families[self.owners.get(feature.fields[0], feature.name)].append(feature)
+        parallel_map(lambda family: [self._count(x, chunk, repeats) for x in family], list(families.values()))
+        if self._settings.memory and self._settings.device == "cpu":  # A GPU's budget is for its own memory.
+            self._check_memory(self._settings.memory)
+
+    def _count(self, feature: Feature, chunk: Chunk, repeats: np.ndarray) -> None:
+        counted = None
+        if isinstance(column := chunk.taken(feature.name), Coded):
+            with suppress(InputError):  # Only the rows themselves tell where a bad cell is.
+                totals = np.bincount(column.places, repeats, len(column.source)).astype(np.int64)
+                counted = feature.counted(column.source, totals)
+        for item, (values, times) in zip(feature.fields, counted or feature.counted(chunk, repeats), strict=True):
+            if isinstance(values, np.ndarray):
+                finite, (low, high) = values[np.isfinite(values) & (times > 0)], self.ranges[item]
+                self.ranges[item] = float(finite.min(initial=low)), float(finite.max(initial=high))
+            if item in self.owners:
+                self.blanks[item] += self.counts[self.owners[item]].add(values, times)
+            else:
+                self.blanks[item] += int(times[np.isnan(values)].sum())
 
     def _check_memory(self, budget: float) -> None:
         held = sum(counts.nbytes for counts in self.counts.values())

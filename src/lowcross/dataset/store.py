@@ -3,35 +3,50 @@
 import json
 import mmap
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from lowcross.arrays import Arrays
+from lowcross.files import flush
 
 DESCRIPTION = "store.json"
 BLOCK_BYTES = 16 << 20  # a pass in order holds this much at a time
+_FLUSHED_BYTES = 32 << 20
 
 
 class StoreWriter:
-    """Appends rows to a new store: one flat file for each named array."""
+    """Appends rows to a new store: one flat file for each named array.
 
-    def __init__(self, folder: Path) -> None:
+    A `lasting` store goes to the disk as it grows, so that little is left to wait for at the end.
+    """
+
+    def __init__(self, folder: Path, lasting: bool) -> None:
         folder.mkdir(parents=True)
         self.folder, self.rows = folder, 0
         self.arrays: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._flusher = ThreadPoolExecutor(1, "lowcross-flusher")  # It only waits for the disk.
+        self._flushes: list[Future] = []
+        self._lasting, self._unflushed = lasting, 0
 
     def append(self, **arrays: np.ndarray) -> None:
         """Add the same number of rows to each array."""
         for name, array in arrays.items():
             self.arrays[name] = (array.dtype.str, array.shape[1:])
             with (self.folder / name).open("ab") as file:
-                file.write(np.ascontiguousarray(array).reshape(-1).data)
+                self._unflushed += file.write(np.ascontiguousarray(array).reshape(-1).data)
         self.rows += len(array)
+        if self._lasting and self._unflushed > _FLUSHED_BYTES and all(x.done() for x in self._flushes[-1:]):
+            self._flushes += [self._flusher.submit(flush, self.folder / name) for name in arrays]
+            self._unflushed = 0
 
     def finish(self) -> "Store":
         """Open what was written."""
+        self._flusher.shutdown()
+        for flushed in self._flushes:
+            flushed.result()
         (self.folder / DESCRIPTION).write_text(json.dumps({"rows": self.rows, "arrays": self.arrays}))
         return Store(self.folder, self.rows, self.arrays)
 

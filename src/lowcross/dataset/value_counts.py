@@ -23,21 +23,22 @@ class ValueCounts:
         """The memory in use."""
         return self._counts.nbytes + sum(batch.get_total_buffer_size() for batch in self._spellings)
 
-    def add(self, values: pa.Array | np.ndarray) -> int:
-        """Count more cells, and return how many of them are blank. The blank is a value too."""
-        keys = number_keys(values) if isinstance(values, np.ndarray) else text_keys(values)
+    def add(self, values: pa.Array | np.ndarray, repeats: np.ndarray) -> int:
+        """Count more cells, each so many times, and return how many are blank. The blank is a value too."""
+        used = np.flatnonzero(repeats)
+        keys = (number_keys(values) if isinstance(values, np.ndarray) else text_keys(values))[used]
         blanks_before = self._counts.of(self._blank_keys).sum()
-        if len(new := self._counts.add(keys)) or not self._spellings:
+        if len(new := self._counts.add(keys, repeats[used])) or not self._spellings:
             if isinstance(values, np.ndarray):
                 # Adding 0 turns -0 into 0.
-                distinct = pa.array(values[new] + np.float32(0), from_pandas=True)
+                distinct = pa.array(values[used[new]] + np.float32(0), from_pandas=True)
             else:
-                distinct = canonical_ids(values.take(new))
+                distinct = canonical_ids(values.take(used[new]))
             self._spellings.append(pa.record_batch({"key": keys[new], "value": distinct}))
             if distinct.null_count:
                 self._blank_keys = np.union1d(self._blank_keys, keys[new][cells.mask(distinct.is_null())])
         blanks = int(self._counts.of(self._blank_keys).sum() - blanks_before)
-        self.total += len(values)
+        self.total += int(repeats.sum())
         if len(self._counts) > 2 * self.most:
             kept, self.capped = _ranked(self._table())[: self.most], True
             self._counts = KeyCounts(kept["key"].to_numpy(), kept["count"].to_numpy())

@@ -29,6 +29,7 @@ class Counters:
     def __post_init__(self) -> None:
         self._starts = (np.cumsum(self.sizes) - self.sizes).astype(np.int32)
         self._index = KeyIndex(self.keys, len(self.salts) + np.arange(len(self.keys)))
+        self._combined = np.isin(np.arange(len(self.slots)), self.combinations).astype(np.int64)
         self.inputs = len(self.base_rates) + 2  # that each counter gives
         self.width = self.inputs * (len(self.slots) + len(self.combinations))
 
@@ -44,7 +45,7 @@ class Counters:
 
     def _keys(self, entries: np.ndarray) -> np.ndarray:
         keys = np.empty((len(self.combinations), len(entries)), np.int64)
-        room = np.empty(len(self.slots), np.int64)
+        room = self._combined.copy()
         lookup.combination_keys(entries, self.salts, self.combinations, OWNER_BITS, room, keys)
         return keys
 

@@ -1,14 +1,19 @@
 """Hashes values to 64-bit keys, and looks keys up or counts them, quickly for one row or a million."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lowcross.jit import lookup
 from lowcross.tables import cells
+from lowcross.tables.chunk import Chunk
 
 _NO_ROWS, _NO_KEYS = np.zeros(1, np.int32), np.empty(0, np.int64)
+_NULL_KEY = 0x6A09E667F3BCC908  # at random, so that it is as unlikely as any hash to be that of a value
 _LEAST_ROOM = 500  # keys
+LEAST_CODED = 12_000  # rows of a chunk. With fewer, a call for each column costs more than coding saves.
 
 
 def _buckets(keys: np.ndarray, values: np.ndarray, room: int) -> np.ndarray:
@@ -49,15 +54,15 @@ class KeyCounts:
     def nbytes(self) -> int:
         return self._buckets.nbytes
 
-    def add(self, keys: np.ndarray) -> np.ndarray:
-        """Count more keys. Returns where each that was new first stands among them."""
+    def add(self, keys: np.ndarray, amounts: np.ndarray = _NO_KEYS) -> np.ndarray:
+        """Count more keys, once each or by positive `amounts`. Returns where each that was new first stands among them."""
         pieces, done = [_NO_KEYS], 0
         while done < len(keys):
             if 3 * self._size > 2 * len(self._buckets):
                 self._buckets = _buckets(*self.items(), self._size)
             room = len(self._buckets) * 7 // 8 - self._size  # So many keys fit, even if all are new.
-            piece = keys[done : done + room]
-            count = lookup.add_keys(self._buckets, piece, _NO_KEYS, new := np.empty(len(piece), np.int64))
+            piece, added = keys[done : done + room], amounts[done : done + room]
+            count = lookup.add_keys(self._buckets, piece, added, new := np.empty(len(piece), np.int64))
             pieces.append(done + new[:count])
             self._size, done = self._size + count, done + len(piece)
         return np.concatenate(pieces)
@@ -110,6 +115,33 @@ def id_keys(values: pa.Array) -> np.ndarray:
     if not pa.types.is_integer(values.type) and len(odd := _untidy(written)):
         keys[odd] = text_keys(cells.canonical(written.take(odd)))
     return keys
+
+
+def column_keys(chunk: Chunk, name: str) -> np.ndarray:
+    """The `id_keys` of a column that must hold one value a cell."""
+    return chunk.once((id_keys,), name, lambda rows: id_keys(rows.single(name)))
+
+
+def coded(chunk: Chunk) -> Chunk:
+    """The chunk with each column of text or integers coded, if its cells repeat. Each is then read once."""
+    if len(chunk) < LEAST_CODED:
+        return chunk
+    columns = dict(chunk.columns)
+    buckets, firsts = np.empty(2 << len(chunk).bit_length(), np.int32), np.empty(len(chunk), np.int32)
+    for name in columns:
+        if (values := chunk[name]).type == pa.string():
+            keys = text_keys(values)
+        elif pa.types.is_integer(values.type):
+            keys = np.array(values.cast(pa.int64(), safe=False).fill_null(0))
+        else:
+            continue
+        if values.null_count:
+            keys[cells.mask(values.is_null())] = _NULL_KEY
+        buckets.fill(0)
+        count = lookup.number_distinct(keys, buckets, firsts, places := np.empty(len(chunk), np.int32))
+        if count < 0.7 * len(chunk):
+            columns[name] = chunk.coded(name, values.take(firsts[:count]), places)
+    return replace(chunk, columns=columns)
 
 
 def canonical_ids(values: pa.Array) -> pa.Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowcross.arrays import save_arrays
 from lowcross.features.encoder import Encoder
-from lowcross.features.index import id_keys, number_keys
+from lowcross.features.index import column_keys, number_keys
 from lowcross.jit.identities import ODD
 from lowcross.stored import Files
 from lowcross.tables.chunk import Chunk
@@ -29,7 +29,7 @@ def row_keys(encoder: Encoder, chunk: Chunk, numbers: np.ndarray, labels: np.nda
         for place, item in enumerate(encoder.numeric_fields)
         if not encoder.features[item.column].COMPUTED
     ]
-    columns = [id_keys(chunk.single(name)) for name in ids[:: len(ids) // _IDS + 1]]
+    columns = [column_keys(chunk, name) for name in ids[:: len(ids) // _IDS + 1]]
     keys = number_keys(labels[:, 0])
     for column in (*columns, *number_keys(numbers[places[:: len(places) // _NUMBERS + 1]])):
         keys = (keys ^ (keys >> 29)) * ODD + column

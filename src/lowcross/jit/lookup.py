@@ -93,6 +93,25 @@ def find_keys(buckets: ndarray, keys: ndarray, found: ndarray) -> None:
         found[i] = buckets[_place(buckets, keys, i), 1]
 
 
+@in_place
+def number_distinct(keys: ndarray, buckets: ndarray, firsts: ndarray, places: ndarray) -> int:
+    """Give each key its place among the distinct ones, list where those first stand, and count them.
+
+    `buckets` starts as zeros. It holds only places, from 1, so that it stays in the cache.
+    """
+    count, mask = 0, uint64(len(buckets) - 1)
+    for i in range(len(keys)):
+        at = (uint64(keys[i]) * uint64(0x9E3779B97F4A7C15) >> uint64(40)) & mask
+        while buckets[at] and keys[uint64(firsts[uint64(buckets[at] - 1)])] != keys[i]:
+            at = (at + uint64(1)) & mask
+        if not buckets[at]:
+            firsts[count] = i
+            count += 1
+            buckets[at] = count
+        places[i] = buckets[at] - 1
+    return count
+
+
 @serial
 def table_rows(codes: ndarray, limits: ndarray, unknown_rows: ndarray) -> ndarray:
     """Each code's row in the embedding table. One past its slot's limit is unknown; an empty slot stays."""
@@ -131,18 +150,21 @@ def single_entries(codes: ndarray, slots: ndarray, starts: ndarray, entries: nda
 def combination_keys(
     entries: ndarray, salts: ndarray, combinations: ndarray, owner_bits: int, own: ndarray, keys: ndarray
 ) -> None:
-    """For each combination and row, the sum of its members' salts below its own number, or -1 for entry 0."""
+    """For each combination and row, the sum of its members' salts below its own number, or -1 for entry 0.
+
+    `own` is room for each slot's salt. It starts as 0 for the slots that are in no combination.
+    """
     for i in range(len(entries)):
         for place in range(len(own)):
-            if i + 2 < len(entries):
-                prefetch(salts, entries[i + 2, place])
-            own[place] = salts[entries[i, place]] if entries[i, place] else -(1 << owner_bits)
+            if own[place]:
+                prefetch(salts, entries[min(i + 2, len(entries) - 1), place])
+                own[place] = 1 + salts[entries[i, place]] if entries[i, place] else -(1 << owner_bits)
         for index in range(len(combinations)):
             total = 0
             for member in range(combinations.shape[1]):
                 if combinations[index, member] < 0:
                     break
-                total += own[combinations[index, member]]
+                total += own[combinations[index, member]] - 1
             keys[index, i] = -1 if total < 0 else total + (index << owner_bits)
 
 
@@ -243,10 +265,11 @@ def add_counts(counts: ndarray, entries: ndarray, amounts: ndarray) -> None:
     """Add each row's `amounts` to the counts of all its entries, but for entry 0."""
     for i in range(len(entries)):
         for counter in range(entries.shape[1]):
-            if i + 1 < len(entries):
-                prefetch(counts, entries[i + 1, counter])
-            for column in range(amounts.shape[1] if entries[i, counter] else 0):
-                counts[entries[i, counter], column] += amounts[i, column]
+            prefetch(counts, entries[min(i + 2, len(entries) - 1), counter])
+            entry = uint64(entries[i, counter])
+            for column in range(0, amounts.shape[1] if entry else 0, 2):
+                counts[entry, uint64(column)] += amounts[i, uint64(column)]
+                counts[entry, uint64(column + 1)] += amounts[i, uint64(column + 1)]
 
 
 @in_place

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lowcross.features.index import id_keys, number_keys, text_keys
+from lowcross.features.index import column_keys, number_keys, text_keys
 from lowcross.features.kinds.live import as_cells, as_matrix
 from lowcross.jit import retrieval
 from lowcross.jit.identities import ODD, REPEATABLE, VAGUE
@@ -230,10 +230,10 @@ class LiveSpec:
 
 def hashes(chunk: Chunk, name: str, separator: str | None = None) -> np.ndarray:
     """A hash of each id, or of each list's set of ids. Models store these, so they can never change."""
+    if separator is None:
+        return column_keys(chunk, name)
 
     def read(source: Chunk) -> np.ndarray:
-        if separator is None:
-            return id_keys(source.single(name))
         ids, rows, _ = cells.tokens(source.listed(name), separator, 8)
         sums = np.zeros(len(source), np.int64)
         np.add.at(sums, rows, text_keys(ids))

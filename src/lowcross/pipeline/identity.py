@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
-from lowcross.features.index import id_keys
+from lowcross.features.index import column_keys, id_keys
 from lowcross.features.sample import ColumnSample, name_words
 from lowcross.jit.identities import ODD
 from lowcross.schema.settings import Settings
@@ -29,9 +29,9 @@ def event_keys(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
     """A key for each row, which the copies of one event share. Without the columns, it is NO_IDENTITY."""
     if not columns or not all(name in chunk.columns for name in columns):
         return np.full(len(chunk), NO_IDENTITY, np.int64)
-    keys = ids = id_keys(chunk.single(columns[0]))
+    keys = ids = column_keys(chunk, columns[0])
     for name in columns[1:]:
-        keys = keys * ODD + id_keys(chunk.single(name))
+        keys = keys * ODD + column_keys(chunk, name)
     return np.where(ids != 0, keys, NO_IDENTITY)
 
 
@@ -46,8 +46,8 @@ def find_event(
     """
     samples = {
         name: ColumnSample(name, chunk, settings)
-        for name, values in chunk.columns.items()
-        if name not in dates and not pa.types.is_nested(values.type) and not _DELIVERY.search(name.lower())
+        for name in chunk.columns
+        if name not in dates and not pa.types.is_nested(chunk[name].type) and not _DELIVERY.search(name.lower())
     }
     ids = [name for name, sample in samples.items() if sample.named_like_id or _is_event_id(name)]
     texts = [name for name in samples if chunk[name].type == pa.string() and name not in ids]

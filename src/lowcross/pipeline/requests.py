@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.features.comparison import ALONE
-from lowcross.features.index import id_keys
+from lowcross.features.index import column_keys, id_keys
 from lowcross.features.sample import ColumnSample, name_words
 from lowcross.jit.identities import ODD
 from lowcross.live.coverage import usual_period
@@ -42,10 +42,10 @@ def request_keys(chunk: Chunk, columns: Sequence[str], moment: Sequence[str] = (
         return keys
     filled = np.ones(len(chunk), bool)
     for name in columns:
-        hashes = id_keys(chunk.single(name))
+        hashes = column_keys(chunk, name)
         keys, filled = keys * ODD + hashes, filled & (hashes != 0)
     for name in filter(chunk.columns.__contains__, moment):
-        keys = keys * ODD + id_keys(chunk.single(name))
+        keys = keys * ODD + column_keys(chunk, name)
     return np.where(filled, keys, ALONE)
 
 

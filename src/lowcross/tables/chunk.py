@@ -44,11 +44,16 @@ class Taken:
     places: np.ndarray  # in the source, or -1 for blanks
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Taken":
-        return Taken(self.source, self.places[rows])
+        return replace(self, places=self.places[rows])
 
     def cells(self, name: str) -> pa.Array:
         """One of the columns."""
         return self.source[name].take(pa.array(self.places, mask=self.places < 0))
+
+    def chunk(self, names: Sequence[str]) -> "Chunk":
+        """Some of the columns, whose errors name the source's rows."""
+        lines = replace(self.source, columns={}).take(self.places % len(self.source))
+        return replace(lines, columns={name: self.cells(name) for name in names})
 
     def entries(self, key: Key, names: Sequence[str], compute: Callable[["Chunk"], Entries]) -> Entries:
         """What `compute` makes of these columns. It must treat each row by itself."""
@@ -56,12 +61,18 @@ class Taken:
         if len(source) == 1 and not self.places.any():  # A context is not met again.
             spans, arrays = compute(source)
             return spans.take(self.places, axis=0), arrays
+        return source.memo.entries(key, self.places, lambda rows: compute(Taken(source, rows).chunk(names)))
 
-        def compute_rows(rows: np.ndarray) -> Entries:
-            columns = {name: Taken(source, rows).cells(name) for name in names}
-            return compute(replace(replace(source, columns={}).take(rows % len(source)), columns=columns))
 
-        return source.memo.entries(key, self.places, compute_rows)
+class Coded(Taken):
+    """Stands for one column of a spool. Its `source` holds the distinct cells, which belong to no row."""
+
+    def cells(self, name: str) -> pa.Array:
+        return self.source[name].take(self.places)
+
+    def entries(self, key: Key, names: Sequence[str], compute: Callable[["Chunk"], Entries]) -> Entries:
+        spans, arrays = compute(self.source)
+        return spans.take(self.places, axis=0), arrays
 
 
 @dataclass(frozen=True)
@@ -89,13 +100,25 @@ class Chunk:
 
     def entries(self, key: Key, names: Sequence[str], compute: Callable[["Chunk"], Entries]) -> Entries:
         """What `compute` makes of some columns, which are all its own or all taken from one source."""
-        return taken.entries(key, names, compute) if (taken := self.taken(names[0])) else compute(self)
+        if not (taken := self.taken(names[0])):
+            return compute(self)
+        if not isinstance(taken, Coded):
+            return taken.entries(key, names, compute)
+        with suppress(InputError):  # Only the rows themselves tell where a bad cell is.
+            if len(taken.source) < len(self):
+                return taken.entries(key, names, compute)
+        return compute(replace(self, columns={name: self[name] for name in names}))
+
+    def coded(self, name: str, distinct: pa.Array, places: np.ndarray) -> Coded:
+        """What stands for a column of these rows, given its distinct cells and each row's place among them."""
+        source = Chunk({name: distinct}, self.origin, np.zeros(len(distinct), np.int8), self.decimal_comma)
+        return Coded(source, places)
 
     def once(self, key: Key, name: str, compute: Callable[["Chunk"], np.ndarray]) -> np.ndarray:
         """An array with an entry for each cell of a column. For taken cells, it is worked out once."""
-        if not (taken := self.taken(name)):
+        if not self.taken(name):
             return compute(self)
-        spans, (array,) = taken.entries((*key, name), [name], lambda rows: one_each(compute(rows)))
+        spans, (array,) = self.entries((*key, name), [name], lambda rows: one_each(compute(rows)))
         return array.take(spans[:, 0], axis=0)
 
     @cached_property
@@ -166,7 +189,13 @@ class Chunk:
 
     def parsed(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """`cells.numbers` of a column, which is worked out once."""
-        if name not in self._parsed:
+        if name in self._parsed:
+            return self._parsed[name]
+        if isinstance(taken := self.taken(name), Coded):
+            numbers, bad = taken.source.parsed(name)
+            bad = np.flatnonzero(np.isin(taken.places, bad)) if len(bad) else bad
+            self._parsed[name] = numbers.take(taken.places), bad
+        else:
             self._parsed[name] = cells.numbers(self.single(name), self.decimal_comma)
         return self._parsed[name]
 
@@ -191,7 +220,18 @@ class Chunk:
 
 def concatenate(chunks: Sequence[Chunk], names: Sequence[str], origin: str) -> Chunk:
     """The named columns of several chunks, as one."""
-    columns = {name: join_arrays(name, [chunk[name] for chunk in chunks]) for name in names}
+
+    @cache  # The columns of one source go on sharing one.
+    def rejoined(*pieces: Taken) -> Taken:
+        return Taken(pieces[0].source, np.concatenate([piece.places for piece in pieces]))
+
+    def column(name: str) -> pa.Array | Taken:
+        pieces = [chunk.taken(name) for chunk in chunks]
+        if all(type(piece) is Taken and piece.source is pieces[0].source for piece in pieces):  # type: ignore[union-attr]
+            return rejoined(*pieces)
+        return join_arrays(name, [chunk[name] for chunk in chunks])
+
+    columns = {name: column(name) for name in names}
     rows = np.concatenate([chunk.rows for chunk in chunks])
     files, origins = np.unique([chunk.origin for chunk in chunks], return_inverse=True)
     origins = pa.DictionaryArray.from_arrays(origins.repeat([len(chunk) for chunk in chunks]), files)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.files import writing
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, Coded
 from lowcross.tables.header import find_column
 from lowcross.tables.source import Source
 
@@ -52,23 +52,35 @@ class Spool:
 
 
 class ChunkSpool:
-    """Chunks that can be gone through many times."""
+    """Chunks that can be gone through many times. A coded column stays coded."""
 
     def __init__(self, chunks: Iterable[Chunk], folder: Path | None = None) -> None:
         self._spool = Spool(folder)
-        self._headers: list[Chunk] = []  # each chunk without its cells and the numbers of its rows
+        self._headers: list[Chunk] = []  # each chunk without its rows. Of a column, it tells if it is coded.
         for chunk in chunks:
-            self._spool.append(
-                pa.record_batch([chunk.rows, *map(chunk.__getitem__, chunk.columns)], ["", *chunk.columns])
-            )
-            self._headers.append(replace(chunk, columns={}, rows=np.empty(0)))
+            coded = {name: isinstance(chunk.taken(name), Coded) for name in chunk.columns}
+            columns = [_dictionary(chunk.columns[name], name) if coded[name] else chunk[name] for name in coded]
+            self._spool.append(pa.record_batch([chunk.rows, *columns], ["", *coded]))
+            self._headers.append(replace(chunk, columns=coded, rows=np.empty(0)))
 
     def __iter__(self) -> Iterator[Chunk]:
+        return self.read()
+
+    def read(self, names: Sequence[str] | None = None) -> Iterator[Chunk]:
+        """The chunks with the named columns, or with all."""
         for header, batch in zip(self._headers, self._spool, strict=True):
-            rows, *columns = batch.columns
-            yield replace(
-                header, columns=dict(zip(batch.schema.names[1:], columns, strict=True)), rows=np.array(rows)
-            )
+            columns, numbers = {}, {name: number for number, name in enumerate(header.columns, 1)}
+            for name in header.columns if names is None else names:
+                cells = batch.column(numbers[stored := find_column(name, numbers, header.origin)])
+                if header.columns[stored]:
+                    cells = header.coded(name, cells.dictionary, cells.indices.to_numpy().astype(np.int64))
+                columns[name] = cells
+            yield replace(header, columns=columns, rows=np.array(batch.column(0)))
+
+
+def _dictionary(column: Coded, name: str) -> pa.Array:
+    places = column.places.astype(np.min_scalar_type(len(column.source)))
+    return pa.DictionaryArray.from_arrays(places, column.source[name], safe=False)
 
 
 class SpooledSource(Source):
@@ -79,11 +91,7 @@ class SpooledSource(Source):
         self._chunks = ChunkSpool(chunks, folder)
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        names = [*names, *self.carried]
-        for chunk in self._chunks:
-            yield replace(
-                chunk, columns={name: chunk[find_column(name, chunk.columns, chunk.origin)] for name in names}
-            )
+        return self._chunks.read([*names, *self.carried])
 
     def report_omissions(self, blank_labels: int) -> None:
         """Whoever filled the spool has reported them."""

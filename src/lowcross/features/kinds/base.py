@@ -76,9 +76,9 @@ class Feature(Column, ABC):
     def adapt(self, chunk: Chunk, settings: Settings) -> None:
         """Learn from more of the log whatever is needed to read it."""
 
-    def training_values(self, chunk: Chunk) -> Sequence[Any]:
-        """What is counted for each field: float32 numbers, or ids as text."""
-        return list(self.read([self], chunk))
+    def counted(self, chunk: Chunk, repeats: np.ndarray) -> Sequence[tuple[Any, np.ndarray]]:
+        """For each field, its float32 numbers or its ids as text, and the `repeats` of each one's row."""
+        return [(values, repeats) for values in self.read([self], chunk)]
 
     def is_quantity(self, item: Field) -> bool:
         """Whether the field is scaled as a number. Otherwise it is only looked up."""

@@ -35,8 +35,8 @@ class CategoricalFeature(Feature):
     def make_fields(self, sample: ColumnSample) -> list[Field]:
         return [Field(self.name, self.name, "id", slots=1)]
 
-    def training_values(self, chunk: Chunk) -> list[pa.Array]:
-        return [cells.text(chunk.single(self.name))]
+    def counted(self, chunk: Chunk, repeats: np.ndarray) -> list[tuple[pa.Array, np.ndarray]]:
+        return [(cells.text(chunk.single(self.name)), repeats)]
 
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> Ids:

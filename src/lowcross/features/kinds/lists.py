@@ -81,8 +81,9 @@ class ListFeature(Feature):
         cut = f"{self.long_cells:,} long cells keep their last {self.slots} (--max-length)"
         return cut if self.long_cells else ""
 
-    def training_values(self, chunk: Chunk) -> list[pa.Array]:
-        return [self.read([self], chunk).text]
+    def counted(self, chunk: Chunk, repeats: np.ndarray) -> list[tuple[pa.Array, np.ndarray]]:
+        values, places = self.read([self], chunk)
+        return [(values, np.tile(repeats, self.slots)[places])]
 
     def column(self, chunk: Chunk) -> pa.Array:
         """Its column, which must be of a type that it can split."""
