@@ -27,11 +27,19 @@ def in_keywords(message: str) -> str:
     return _FLAG.sub(keyword, message)
 
 
+def without_credentials(text: str) -> str:
+    """The text without the `key:secret@` of any bucket's URL in it."""
+    return re.sub(r"\b((?:s3a?|gs)://)(?!anonymous@)[^\s/@:]*(?::\S*?)?@(?![^\s/]*@)", r"\1", text)
+
+
 class _WrittenWithFlags(BaseException):
+    def __init__(self, message: str) -> None:
+        super().__init__(without_credentials(message))
+
     @property
     def message(self) -> str:
         """The message as the command and the server show it."""
-        return str(self.args[0]) if self.args else ""
+        return str(self.args[0])
 
     def __str__(self) -> str:
         return in_keywords(self.message)

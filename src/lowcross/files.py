@@ -7,6 +7,7 @@ import ctypes
 import errno
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -20,6 +21,7 @@ from filelock import FileLock
 from lowcross.errors import InputError
 
 AnyPath = str | os.PathLike[str]
+DataPath = os.PathLike[str]  # `Path` gives the local file, and `str` its name, which may be a URL
 
 LOCK = "lowcross.lock"
 _DRAFTS = ".lowcross-drafts-"
@@ -29,14 +31,19 @@ _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's headers
 
 
-def digest(path: Path) -> str:
+def digest(path: DataPath) -> str:
     """A file's SHA-256."""
-    with path.open("rb") as file:
+    with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def as_path(name: AnyPath) -> Path:
     """A path that the user gave, in which ~ is their home folder."""
+    if scheme := re.match(r"[a-z][a-z0-9]+(?=:/)", str(name)):  # A `Path` keeps only one of the slashes.
+        raise InputError(
+            f"{scheme[0]}:// is not taken here. Tables may be s3:// or gs:// URLs, given as text. Models,"
+            " configs and outputs are local paths."
+        )
     return Path(name).expanduser()
 
 

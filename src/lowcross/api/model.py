@@ -64,7 +64,7 @@ def _few_rows(data: Any, pipeline: Pipeline) -> Chunk | None:
 class Model:
     """A network with its encoder. Get one from `lowcross.train` or `lowcross.load`.
 
-    `data` is everywhere a path, a glob, a folder or a list of those; a pandas, Polars or Arrow table;
+    `data` is everywhere a path, a glob, a folder, a URL or a list of those; a pandas, Polars or Arrow table;
     a dict of columns; or a list of dicts, one for each row.
     """
 

@@ -12,6 +12,7 @@ from lowcross.api.logs import write_events
 from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
 from lowcross.errors import InputError, listing, megabytes, needs_extra
+from lowcross.files import as_path
 from lowcross.progress import Progress
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
@@ -268,7 +269,7 @@ def serve(
         from lowcross.serving.server import serve as run_server
     arguments["explore"] = parse_value("explore", arguments.get("explore", 0), parsers.number(0, 1))
     run_server(
-        Path(folder),
+        as_path(folder),
         host,
         parse_value("port", port, parsers.count(0, 65535)),
         backend_on(device),
@@ -280,5 +281,5 @@ def serve(
 def demo(progress: Progress, out: str = "lowcross-demo") -> Outcome:
     from lowcross.cli.demo import run_demo
 
-    result, lines = run_demo(Path(out), progress)
+    result, lines = run_demo(as_path(out), progress)
     return result, ["", *_explained(result), "", *lines]

@@ -10,7 +10,7 @@ from lowcross.errors import InputError, suggestion
 from lowcross.schema.parsers import size, switch
 from lowcross.schema.settings import MOST_ITEMS, OPTIONS, SECTIONS, flag
 
-_DATA = "files, folders or globs: Parquet, or delimited text or JSON Lines (also gzip, bz2, zstd)"
+_DATA = "files, folders or globs, also in s3:// or gs://, of Parquet, delimited text or JSON Lines"
 # Each argument that is not a setting: its placeholder (None for a switch) and its help.
 _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "valid": ("DATA", "the rows that decide when to stop (default: a tenth of DATA)"),

@@ -81,7 +81,7 @@ class ClickLog:
 
     def description(self) -> dict[str, Any]:
         """The data's files, its rows and, if it has dates, the first and the last."""
-        files = [part.path.name for part in self.sources[TRAIN].parts if part.path]
+        files = [Path(part.path).name for part in self.sources[TRAIN].parts if part.path]
         span = self.split.span if self.clock and self.clock.form != "number" else ()
         dates = [str(np.datetime64(int(seconds), "s"))[:16].replace("T", " ") for seconds in span]
         return {"files": files[:3], "file_count": len(files), "rows": self.rows, "dates": dates}

@@ -19,6 +19,7 @@ from lowcross.pipeline.versions import RowTime
 from lowcross.progress import logger
 from lowcross.schema.settings import Settings
 from lowcross.tables.header import Header
+from lowcross.tables.remote import as_written
 from lowcross.tables.source import Source
 
 _NAMING_A_COLUMN = ("weight", "group", "time", "user", "item", "position", "request")
@@ -39,7 +40,7 @@ class LogFiles:
     @property
     def outcome_paths(self) -> list[str]:
         """The files of the outcomes."""
-        return [str(part.path) for part in (self.outcomes.parts if self.outcomes else ()) if part.path]
+        return [as_written(part.path) for part in (self.outcomes.parts if self.outcomes else ()) if part.path]
 
     @property
     def special(self) -> dict[str, str]:

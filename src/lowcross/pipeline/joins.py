@@ -1,6 +1,7 @@
 """Reads what the user gave `--join`, and checks it against the log or against a model's stored tables."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -27,6 +28,7 @@ from lowcross.schema.settings import Settings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk, concatenate, folded
 from lowcross.tables.header import find_column
+from lowcross.tables.remote import as_written, is_url
 from lowcross.tables.source import Source
 
 _CHECKED_ROWS = 1 << 16  # at a time
@@ -43,7 +45,10 @@ def _entries(join: Any) -> list[tuple[Any, list[str]]]:
     several = isinstance(join, list | tuple) and not _is_pair(join)
     entries = []
     for entry in join if several else [join]:
-        if isinstance(entry, str | os.PathLike) and not as_path(entry).exists():
+        if is_url(entry):  # Other colons come before a secret, a port or the minutes of a time.
+            written = re.fullmatch(r"(.*):([^\d/@&?:][^/@&?:]*)", entry)
+            entry = written.groups() if written else entry
+        elif isinstance(entry, str | os.PathLike) and not as_path(entry).exists():
             path, _, key = str(entry).rpartition(":")
             entry = (path, key) if len(path) > 1 and "/" not in key else entry
         data, key = entry if isinstance(entry, tuple) else (entry, [])
@@ -56,13 +61,13 @@ def _is_pair(join: Sequence[Any]) -> bool:
     if not isinstance(join, tuple) or len(join) != 2:
         return False
     names = join[1] if isinstance(join[1], list | tuple) else [join[1]]
-    return all(isinstance(name, str) and not as_path(name).suffix for name in names)
+    return all(isinstance(name, str) and not (is_url(name) or Path(name).suffix) for name in names)
 
 
 def written_paths(join: Any) -> list[str]:
     """The tables that are files, as `--join` takes them."""
     return [
-        f"{data}:{','.join(key)}" if key else str(data)
+        as_written(data) + (f":{','.join(key)}" if key else "")
         for data, key in _entries(join)
         if isinstance(data, str | os.PathLike)
     ]

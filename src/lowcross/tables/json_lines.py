@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from math import inf
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -31,7 +32,7 @@ Block = dict[int, str]  # lines by their numbers
 def is_json(text: TextFile, first_line: str) -> bool:
     """Whether a file is JSON, by its name or by its first line that is not blank."""
     looks_like_json = re.fullmatch(r'\{\s*+".*\}|[\[{]|\[\s*+\{\s*+".*', first_line.strip())
-    return formats.suffixes(text.path)[0] in formats.JSON_LINES or bool(looks_like_json)
+    return formats.suffixes(Path(text.path))[0] in formats.JSON_LINES or bool(looks_like_json)
 
 
 class JsonLinesFile(Part):

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError
+from lowcross.files import DataPath
 from lowcross.tables import structs
 from lowcross.tables.chunk import chunk_rows
 from lowcross.tables.part import Part
@@ -17,7 +17,7 @@ from lowcross.tables.part import Part
 class ParquetFile(Part):
     """As in a frame, the named levels of an index that pandas saved are the first columns."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: DataPath) -> None:
         self.path, self.name = path, str(path)
         with self._opened() as file:
             schema, rows = file.schema_arrow, file.metadata.num_rows

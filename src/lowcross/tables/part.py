@@ -4,12 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 import pyarrow as pa
 
 from lowcross.errors import InputError, listing
-from lowcross.files import digest
+from lowcross.files import DataPath, digest
 from lowcross.progress import logger
 from lowcross.tables import summaries
 
@@ -21,7 +20,7 @@ class Part(ABC):
 
     name: str
     columns: list[str]
-    path: Path | None = None
+    path: DataPath | None = None
     has_header = True
     decimal_comma = False
     omits_blanks = False  # whether a column is left out when all its cells are blank

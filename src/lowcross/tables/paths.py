@@ -1,31 +1,34 @@
-"""Finds the files that paths, folders and globs stand for, and the columns that their folders' names hold."""
+"""Finds the files that paths, folders, globs and URLs stand for, and the columns in their folders' names."""
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from lowcross.errors import InputError, listing
-from lowcross.files import as_path
+from lowcross.files import DataPath, as_path
 from lowcross.progress import logger
 from lowcross.tables import formats
+from lowcross.tables.remote import Bucket, Download, is_url
 
 _DATA = (*formats.DELIMITED, *formats.PARQUET, *formats.JSON_LINES)
 # What marks the top folder of a table that keeps the files of its earlier versions.
 _VERSIONED = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json*": "an Iceberg"}
 
 
-def expand_paths(data: Any) -> list[Path] | None:
-    """The files that paths, folders and globs stand for, in order; None if the data is a frame."""
+def expand_paths(data: Any) -> list[DataPath] | None:
+    """The files that paths, folders, globs and URLs stand for, in order; None if the data is a frame."""
     entries = [data] if isinstance(data, str | os.PathLike) else data
     if not isinstance(entries, list | tuple) or not all(isinstance(e, str | os.PathLike) for e in entries):
         return None
-    files: list[Path] = []
+    files: list[DataPath] = []
     for entry in entries:
-        path = as_path(entry)
-        if path.exists() and not path.is_dir():
+        if is_url(entry):
+            files += _download(Bucket(entry))
+        elif (path := as_path(entry)).exists() and not path.is_dir():
             if len(entries) == 1 or not _is_marker(Path(path.name)):  # A shell's * matches markers too.
                 files.append(path)
         else:
@@ -35,9 +38,9 @@ def expand_paths(data: Any) -> list[Path] | None:
     return files
 
 
-def partition_values(path: Path) -> dict[str, str | None]:
+def partition_values(path: DataPath) -> dict[str, str | None]:
     """The columns that a file has by lying in folders such as region=north, as Hive and Spark write them."""
-    levels = (folder.partition("=") for folder in path.parts[:-1])
+    levels = (folder.partition("=") for folder in Path(str(path)).parts[:-1])
     return {
         unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for key, equals, value in levels
@@ -46,7 +49,7 @@ def partition_values(path: Path) -> dict[str, str | None]:
 
 
 def _search(path: Path, entry: str) -> list[Path]:
-    """The data files of a folder or a glob. A warning names the other files, apart from markers."""
+    """The data files of a folder or a glob."""
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     if not matches:
         raise InputError(f"{entry} does not exist. Check the path.")
@@ -55,10 +58,31 @@ def _search(path: Path, entry: str) -> list[Path]:
     every = dict.fromkeys(
         file for match in matches for file in (sorted(_walk(match)) if match.is_dir() else [match])
     )
-    _refuse_versioned_tables({file.absolute().parent for file in every})
-    files = [file for file in every if not _is_marker(file.relative_to(top))]
-    files = [file for file in files if not file.is_file() or file.stat().st_size]
-    matched = set(matches)
+    _refuse_versioned_tables(map(Path.absolute, every))
+    files = [file for file in every if not file.is_file() or file.stat().st_size]
+    return _choose(entry, top, set(matches), files)
+
+
+def _download(bucket: Bucket) -> list[Download]:
+    """The same for a URL, which may also name one object."""
+    path, entry = bucket.path, bucket.name(bucket.path)
+    with bucket.reading():
+        if bucket.size(path) is not None:
+            return bucket.download([path])
+        matches = [path] if bucket.exists(path) else bucket.glob(path)
+        if not matches:
+            root = Path(path.parts[0])
+            missing = entry if bucket.exists(root) else f"the bucket {bucket.name(root)}"
+            raise InputError(f"{missing} does not exist. Check the URL.")
+        top = next(folder for folder in (path, *path.parents) if bucket.exists(folder))
+        files = [file for file in dict.fromkeys(chain(*map(bucket.walk, matches))) if bucket.size(file)]
+        _refuse_versioned_tables(files, bucket.holds, bucket.name)
+        return bucket.download(_choose(entry, top, set(matches), files))
+
+
+def _choose(entry: str, top: Path, matched: set[Path], files: list[Path]) -> list[Path]:
+    """Those of the files that hold data. A warning names the others, apart from markers."""
+    files = [file for file in files if not _is_marker(file.relative_to(top))]
     shown = [file for file in files if not _is_passed_over(file.relative_to(top), file in matched)]
     chosen = [file for file in shown if file in matched or _is_data(file)]
     if not chosen:  # A .json file is data only if it stands alone. Beside other data, it is metadata.
@@ -113,11 +137,18 @@ def _is_marker(file: Path) -> bool:
     return any(map(_is_set_aside, file.parts)) and not (file.suffix and _is_data(file))
 
 
-def _refuse_versioned_tables(folders: set[Path]) -> None:
-    for folder in sorted({above for below in folders for above in (below, *below.parents)}):
+def _holds(folder: Path, pattern: str) -> bool:
+    return bool(glob.glob(pattern, root_dir=folder))  # noqa: PTH207
+
+
+def _refuse_versioned_tables(
+    files: Iterable[Path], holds: Callable[[Path, str], bool] = _holds, name: Callable[[Path], str] = str
+) -> None:
+    folders = {file.parent for file in files}
+    for folder in sorted({above for below in folders for above in (below, *below.parents) if above.parts}):
         for marker, kind in _VERSIONED.items():
-            if glob.glob(marker, root_dir=folder):  # noqa: PTH207
+            if holds(folder, marker):
                 raise InputError(
-                    f"{folder} is {kind} table, whose files also hold deleted and replaced rows. Export its"
-                    " current rows to Parquet, or read it with its own library and pass the frame."
+                    f"{name(folder)} is {kind} table, whose files also hold deleted and replaced rows. Export"
+                    " its current rows to Parquet, or read it with its own library and pass the frame."
                 )

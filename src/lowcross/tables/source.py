@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.errors import InputError, listing
+from lowcross.files import DataPath
 from lowcross.progress import logger
 from lowcross.tables import formats
 from lowcross.tables.chunk import Chunk, chunk_rows, folded
@@ -26,12 +27,12 @@ from lowcross.tables.paths import expand_paths, partition_values
 from lowcross.tables.text import TextFile
 
 
-def _open(path: Path, encoding: str, expected: Collection[str], skip_bad: bool) -> Part | None:
+def _open(path: DataPath, encoding: str, expected: Collection[str], skip_bad: bool) -> Part | None:
     """The reader that a file's content calls for, or None if the file is empty."""
-    if path.exists() and not path.is_file():
+    if Path(path).exists() and not Path(path).is_file():
         raise InputError(f"{path} is a pipe or a device, and data is read more than once. Save it to a file.")
     try:
-        with path.open("rb") as file:
+        with Path(path).open("rb") as file:
             start = file.read(16)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None

@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from lowcross.errors import InputError
+from lowcross.files import DataPath
 from lowcross.tables import formats
 
 MAX_LINE = 1 << 20  # characters
@@ -28,7 +29,7 @@ class DamagedError(InputError):
 class TextFile:
     """With `skip_bad`, a damaged packed file gives its whole lines before the damage."""
 
-    def __init__(self, path: Path, packing: str | None, encoding: str, skip_bad: bool) -> None:
+    def __init__(self, path: DataPath, packing: str | None, encoding: str, skip_bad: bool) -> None:
         self.path, self.packing, self.skip_bad = path, packing, skip_bad
         self.encoding = _codec(encoding)
         self.damage = ""  # the end of the warning about skipped rows, if the packed data is damaged
