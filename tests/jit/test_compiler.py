@@ -1,16 +1,50 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 from support import python
 
 import lowcross
 
 
-def test_a_cached_kernel_is_rebuilt_when_a_file_that_it_calls_changes(tmp_path):
-    package = shutil.copytree(
+@pytest.fixture
+def package(tmp_path):
+    return shutil.copytree(
         Path(lowcross.__file__).parent, tmp_path / "lowcross", ignore=shutil.ignore_patterns("__pycache__")
     )
+
+
+@pytest.mark.parametrize("home_is_writable", [False, True])
+def test_kernels_in_a_folder_that_cannot_be_written_are_read(package, tmp_path, home_is_writable):
+    command = [sys.executable, "-c"]
+    if os.geteuid() == 0:  # Root gives up its right to write anywhere.
+        if not shutil.which("setpriv"):
+            pytest.skip("needs setpriv, or a user other than root")
+        command = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override", *command]
+    (home := tmp_path / "home").mkdir()
+    environment = os.environ | {"XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
+    source = package / "jit/sample.py"
+    source.write_text("from lowcross.jit.compiler import serial\n@serial\ndef twice(x):\n    return 2 * x\n")
+
+    def start(value):
+        """Whether the kernel awaited caching, its result, and whether it was read from a cache."""
+        script = "from lowcross.jit import compiler; from lowcross.jit.sample import twice as f;"
+        script += f"print(compiler.awaits_caching(f), f({value}), bool(f.stats.cache_hits))"
+        return subprocess.check_output([*command, script], cwd=tmp_path, env=environment, text=True).strip()
+
+    assert start(1) == "True 2 False"
+    os.utime(source, (1e9, 1e9))  # An image keeps only whole seconds.
+    for folder in [source.parent / "__pycache__", *[home] * (not home_is_writable)]:
+        folder.chmod(0o555)
+    assert start(1) == "False 2 True"
+    assert start(1.5) == "False 3.0 False"  # What the image lacks is kept wherever it can be.
+    assert start(1.5) == f"False 3.0 {home_is_writable}"
+
+
+def test_a_cached_kernel_is_rebuilt_when_a_file_that_it_calls_changes(package, tmp_path):
     header = "from lowcross.jit.compiler import serial\n"
     caller = "from lowcross.jit.callee import inner\n@serial\ndef outer():\n    return inner()\n"
     (package / "jit/caller.py").write_text(header + caller)

@@ -13,6 +13,8 @@ from typing import Any
 import numba
 from numba.core.codegen import get_host_cpu_features
 
+from lowcross.jit.cache import KernelCache
+
 # A `Threaded` kernel keeps its sums by blocks of this many rows, so they do not depend on the thread count.
 BLOCK = 64
 # The instructions that Numba compiles for: the host's, unless NUMBA_CPU_NAME or NUMBA_CPU_FEATURES says less.
@@ -50,10 +52,9 @@ def _compile(function: Callable[..., Any], variant: str, **options: Any) -> Any:
     checksum = _source_checksum(Path(function.__code__.co_filename))
     function = FunctionType(function.__code__, function.__globals__)
     function.__qualname__ += f"_{variant}_{checksum:08x}"
-    try:
-        return numba.njit(function, cache=True, **_OPTIONS, **options)
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(function, **_OPTIONS, **options)
+    kernel = numba.njit(function, **_OPTIONS, **options)
+    kernel._cache = KernelCache(function)
+    return kernel
 
 
 def serial(function: Callable[..., Any]) -> Any:
@@ -73,8 +74,7 @@ def inner(function: Callable[..., Any]) -> Any:
 
 def awaits_caching(kernel: Any) -> bool:
     """Whether a kernel has a cache, and is not in it yet."""
-    folder = kernel.stats.cache_path
-    return bool(folder) and not any(Path(folder).glob(f"*{kernel.py_func.__qualname__}*.nbi"))
+    return kernel._cache.awaits_kernel()
 
 
 class Threaded:
