@@ -53,10 +53,10 @@ def week(shop, folder, explore, requests):
         for second in np.linspace(day * DAY, (day + 1) * DAY, requests, endpoint=False):
             user = int(shop.random.integers(USERS))
             context = {"user_id": user, "time": str(START + pd.Timedelta(seconds=int(second)))}
-            answer, _, shown = recommend(
+            text, _, shown = recommend(
                 watcher.current, body(context=context, top_k=TOP_K, record=True), explore
             )
-            request = watcher.feed.record(shown)
+            answer, request = json.loads(text), watcher.feed.record(watcher.current, shown)
             items = np.array([item["item_id"] for item in answer["items"]])
             earned |= {item["item_id"] for item in answer["items"] if "explored" not in item}
             chances.append(shop.chances[user, items])

@@ -37,3 +37,20 @@ def test_the_quota_and_the_affinity_bound_the_cpus(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
     assert cpus.allowed_cpus() == expected
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [("max", 2_048_000), (1_500_000, 500_000), (10**9, 2_048_000)]
+)
+def test_spare_memory_is_the_machines_or_the_containers(limit, expected, tmp_path, monkeypatch):
+    (process := tmp_path / "self").mkdir()
+    (process / "cgroup").write_text("0::/")
+    (process / "mountinfo").write_text(f"37 36 0:33 / {tmp_path} rw shared:9 - {V2}\n")
+    for name, content in (
+        ("memory.max", limit),
+        ("memory.current", 10**6),
+        ("meminfo", "MemAvailable:  2000 kB"),
+    ):
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(cpus, "PROCESS", process)
+    assert cpus.spare_memory() == expected

@@ -1,14 +1,20 @@
-"""Counts the CPUs that this process may use, within its affinity and its container's quota."""
+"""Counts the CPUs and the memory that this process may use, within its container's limits."""
 
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 # The files that hold a control group's quota and period, by the kind of file system: version 1, then 2.
 _QUOTA_FILES = {"cgroup": ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cgroup2": ("cpu.max",)}
+# The same for its limit of memory, and the memory that it uses.
+_MEMORY_FILES = {
+    "cgroup": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+    "cgroup2": ("memory.max", "memory.current"),
+}
 PROCESS = Path("/proc/self")
 
 
@@ -21,22 +27,45 @@ def allowed_cpus() -> int:
 @cache
 def _quota(process: Path) -> int | None:
     """The smallest quota of the process's control groups and their ancestors, rounded up to whole CPUs."""
-    quotas = []
+    limits = _limits(process, "cpu", _QUOTA_FILES)
+    return min((math.ceil(quota / period) for quota, period in limits if quota > 0), default=None)
+
+
+def resident_memory() -> float:
+    """The bytes that this process holds, or 0 where the system does not tell."""
+    return _bytes(PROCESS / "status", "VmRSS") or 0
+
+
+def spare_memory() -> float:
+    """The bytes that are still free for it, or infinity where the system does not tell."""
+    spare = [limit - used for limit, used in _limits(PROCESS, "memory", _MEMORY_FILES)]
+    return min([_bytes(PROCESS.parent / "meminfo", "MemAvailable") or math.inf, *spare])
+
+
+def _bytes(path: Path, name: str) -> int | None:
+    with suppress(OSError):
+        if found := re.search(rf"{name}:\s*(\d+) kB", path.read_text(errors="replace")):
+            return 1024 * int(found[1])
+    return None
+
+
+def _limits(process: Path, controller: str, files: Mapping[str, tuple[str, ...]]) -> list[tuple[int, int]]:
+    """The two numbers in the files of each control group that has a limit."""
+    limits = []
     with suppress(OSError, ValueError):  # Only Linux has control groups.
-        for folder, names in _control_groups(process):
-            with suppress(OSError, ValueError):  # A group without a quota lacks the file, or says "max".
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                if quota > 0:
-                    quotas.append(math.ceil(quota / period))
-    return min(quotas, default=None)
+        for folder, kind in _control_groups(process, controller):
+            with suppress(OSError, ValueError):  # A group without a limit lacks the file, or says "max".
+                first, second = map(int, " ".join((folder / n).read_text() for n in files[kind]).split())
+                limits.append((first, second))
+    return limits
 
 
-def _control_groups(process: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """The folder of each group that holds the process, with the names of its quota files."""
+def _control_groups(process: Path, controller: str) -> Iterator[tuple[Path, str]]:
+    """The folder of each group that holds the process, with the kind of its file system."""
     groups = {}
     for line in (process / "cgroup").read_text(errors="replace").splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = Path(group)
     for line in (process / "mountinfo").read_text(errors="replace").splitlines():
         mount, _, system = line.partition(" - ")
@@ -45,4 +74,4 @@ def _control_groups(process: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
             # A container may see only its own part of the tree, mounted as if it were the whole.
             below = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else Path()
             for level in (below, *below.parents):
-                yield place / level, _QUOTA_FILES[kind]
+                yield place / level, kind

@@ -116,7 +116,7 @@ def test_the_server_joins_by_a_rows_time_and_takes_the_present_for_a_row_without
     newest = PRICES["price"][3]
     rows = [{"item_id": 0, "time": str(PRICES["valid_from"][1])}, {"item_id": 0, "time": None}]
     priced = [row | {"price": price} for row, price in zip(rows, [PRICES["price"][1], newest], strict=True)]
-    answer = answers.predict(served, json.dumps({"rows": rows}).encode()).content["probabilities"]
+    answer = json.loads(answers.predict(served, json.dumps({"rows": rows}).encode()).text)["probabilities"]
     assert answer == pytest.approx(loaded.predict(priced))
 
 

@@ -6,6 +6,7 @@ import time
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic_core import to_json
 
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError, Refusal, listing
@@ -19,11 +20,12 @@ from lowcross.pipeline.batch import Batch
 from lowcross.schema.settings import MOST_ITEMS
 from lowcross.scoring.passes import score
 from lowcross.serving.monitor import Monitor
-from lowcross.serving.records import read_candidates, read_rows, shown_rows
+from lowcross.serving.records import now_cell, read_candidates, read_rows, shown_rows
 
 BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 MAX_ROWS = 10_000
 MAX_EXPLAINED = 100  # rows, since each takes as long as scoring a thousand
+MAX_RECORDED = 100  # candidates that are taken to be shown, if no "top_k" says how many are
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
 _QUICK_BYTES = 1 << 18  # of a body that is parsed in a few milliseconds
 
@@ -40,7 +42,6 @@ class Served(NamedTuple):
 class Shown(NamedTuple):
     """What a user is shown, in its order. The server records it before it answers."""
 
-    served: Served
     time: float  # of day
     rows: list[Record]  # each with its context
     chances: list[float]  # that each row had of being shown
@@ -49,9 +50,18 @@ class Shown(NamedTuple):
 class Answer(NamedTuple):
     """What a route makes of a request."""
 
-    content: dict[str, Any]
+    text: bytes  # a JSON object
     rows: int  # that were scored, or taken as events
-    shown: Shown | None = None
+    shown: Shown | None
+
+    @classmethod
+    def of(cls, content: dict[str, Any], rows: int, shown: Shown | None = None) -> "Answer":
+        """The answer with this content, which is not empty."""
+        return cls(to_json(content), rows, shown)
+
+    def with_keys(self, more: dict[str, str]) -> bytes:
+        """The text, with more keys at its end."""
+        return self.text[:-1] + b"," + to_json(more)[1:]
 
 
 def parse_json(body: bytes) -> Any:
@@ -154,7 +164,7 @@ def predict(served: Served, body: bytes) -> Answer:
         answer["outputs"] = outputs
     if scores.reason_count:
         answer |= {"reasons": scores.reasons(slice(None)), "reasons_for": scores.explained}
-    return Answer(answer, len(rows))
+    return Answer.of(answer, len(rows))
 
 
 def rank(served: Served, body: bytes) -> Answer:
@@ -162,6 +172,8 @@ def rank(served: Served, body: bytes) -> Answer:
     content = parse(body, "candidates")
     most, context, now = count(content, "top_k"), content.get("context", {}), time.time()
     rows = read_candidates(context, content["candidates"], served.model, now)
+    if is_recorded(content):
+        _check_shown(len(rows), most)
     scores = _Scores(served, rows, content, min(len(rows), most or MAX_ROWS))
     outputs = scores.outputs
     order = np.argsort(-outputs[SCORE if SCORE in outputs else next(iter(outputs))], kind="stable")[:most]
@@ -176,8 +188,22 @@ def rank(served: Served, body: bytes) -> Answer:
     shown = None
     if is_recorded(content):
         best = shown_rows(context, [content["candidates"][index] for index in order], served.model, now)
-        shown = Shown(served, now, best, [1.0] * len(best))
-    return Answer({"ranking": ranking} | about, len(rows), shown)
+        shown = Shown(now, best, [1.0] * len(best))
+    return Answer.of({"ranking": ranking} | about, len(rows), shown)
+
+
+def _check_shown(candidates: int, top_k: int | None) -> None:
+    """Every recorded row without a click is learned as a negative, so it must really have been shown."""
+    if (shown := min(candidates, top_k or candidates)) > (MOST_ITEMS if top_k else MAX_RECORDED):
+        raise InputError(
+            f'"record" would store {shown:,} candidates as shown. Set "top_k" to the number of places that'
+            f" the user sees, which is at most {MOST_ITEMS:,}."
+        )
+
+
+def required_columns(model: TrainedModel) -> list[str]:
+    """What a row to score must have. One without its time is scored as of now."""
+    return [name for name in model.pipeline.columns if name not in now_cell(model, 0)]
 
 
 def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
@@ -186,7 +212,6 @@ def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
     any_value = {"type": ["string", "number", "boolean", "null"]}
     cells = {name: features[name].JSON_SCHEMA if name in features else any_value for name in pipeline.needs}
     row = {"type": "object", "properties": cells}
-    required = [name for name in pipeline.columns if name != model.settings.time]
     event = {
         name: cells[name] for name in (pipeline.sources_of(pipeline.live.needs) if pipeline.live else ())
     }
@@ -200,7 +225,7 @@ def schemas(model: TrainedModel) -> dict[str, dict[str, Any]]:
         "/predict": {
             "type": "object",
             "required": ["rows"],
-            "properties": {"rows": rows | {"items": row | {"required": required}}, **why},
+            "properties": {"rows": rows | {"items": row | {"required": required_columns(model)}}, **why},
         },
         "/rank": {
             "type": "object",

@@ -17,9 +17,10 @@ from lowcross.eventlog import snapshots, store
 from lowcross.eventlog.store import EventLog, Full, Unavailable
 from lowcross.progress import logger
 from lowcross.serving import follower as following
-from lowcross.serving.answers import Answer, Shown, parse
+from lowcross.serving.answers import Answer, Served, Shown, parse
 from lowcross.serving.follower import Follower
 from lowcross.serving.intake import Intake, take_events, take_request, take_table_rows
+from lowcross.serving.monitor import Monitor
 from lowcross.serving.recording import new_request_id
 from lowcross.serving.records import missing_columns
 
@@ -45,6 +46,15 @@ class Feed:
         """What is wrong with the log, if anything is."""
         damaged = [f"{count:,} damaged batches were left out"] if (count := self.follower.damaged) else []
         return "; ".join(dict.fromkeys([*self._problems.copy().values(), *damaged]))
+
+    @property
+    def can_read(self) -> bool:
+        return "reading" not in self._problems
+
+    def copy(self) -> tuple[Monitor, Follower]:
+        """The present model's monitor, and a follower that can go on from here in another process."""
+        with self._lock:
+            return self.follower.served.monitor, self.follower.copy()
 
     @contextmanager
     def _using_log(self, activity: str) -> Iterator[None]:
@@ -161,20 +171,20 @@ class Feed:
             answer["missing"] = missing
         if too_old := int((intake.entry.events()[1] <= floor).sum()):
             answer["too_old"] = too_old
-        return Answer(answer, answer["rows"])
+        return Answer.of(answer, answer["rows"])
 
     def post_table_rows(self, role: str, body: bytes) -> Answer:
         """Answer `/items` or `/users`. The `role` is "item" or "user"."""
         rows, follower = parse(body, "rows")["rows"], self.follower
         with _refusing("Send the rows again."):
             self._store(None, take_table_rows(rows, follower.served.model, role, time.time()), follower)
-        return Answer({"rows": len(rows)}, 0)
+        return Answer.of({"rows": len(rows)}, 0)
 
-    def record(self, shown: Shown) -> str:
+    def record(self, served: Served, shown: Shown) -> str:
         """Store what a request shows, and return its id."""
         request, follower = new_request_id(), self.follower
-        intake = take_request(shown, request)
-        if follower.served.id != shown.served.id:  # The model was swapped since it ranked.
+        intake = take_request(served, shown, request)
+        if follower.served.id != served.id:  # The model was swapped since it ranked.
             intake = Intake(intake.entry)
         with _refusing('Send the request again, or without "record".'):
             self._store(request, intake, follower)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -15,11 +16,13 @@ from lowcross.eventlog import snapshots, upserts
 from lowcross.eventlog.entries import TABLE, Damaged, Entry
 from lowcross.eventlog.store import EventLog
 from lowcross.eventlog.upserts import Upsert, Upserts
+from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import LiveSpec
 from lowcross.live.state import LiveState
 from lowcross.progress import logger
 from lowcross.serving.answers import Served
 from lowcross.serving.intake import Events, Intake, events_of
+from lowcross.serving.monitor import Monitor
 
 SNAPSHOT_ROWS = 100_000  # A snapshot is due after this many rows.
 ENTRY_ROWS = 10  # Replaying an entry takes as long as this many more rows do.
@@ -59,6 +62,13 @@ class Follower:
         self._upsert(other._upserts.all())
         if other.served.live:
             self._join(other.served.live.state)
+
+    def copy(self) -> "Follower":
+        """One that only scores, from a live state of its own."""
+        other, (model, live, name, _) = copy(self), self.served
+        live, monitor = live and LiveMemory(copy(live.state), None), Monitor(model.pipeline, None, False)
+        other.served, other._upserts = Served(model, live, name, monitor), Upserts()
+        return other
 
     def _join(self, state: LiveState) -> None:
         """Go on with the events of this state and the model's."""

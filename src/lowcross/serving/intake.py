@@ -110,10 +110,10 @@ def _refuse_non_clicks(rows: list[Record], known: set[str]) -> None:
                 )
 
 
-def take_request(shown: Shown, request: str) -> Intake:
+def take_request(served: Served, shown: Shown, request: str) -> Intake:
     """The rows that a recorded request shows."""
-    served, model = shown.served, shown.served.model
-    (rows, noted), negatives = recording.recorded_rows(shown, request), _negatives(model.labels)
+    model = served.model
+    (rows, noted), negatives = recording.recorded_rows(served, shown, request), _negatives(model.labels)
     entry = Entry(SHOWN, shown.time, rows, negatives=negatives, added=noted)
     if served.live:
         entry, events = _with_events(entry, [row | negatives for row in rows], served)

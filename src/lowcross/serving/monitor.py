@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from lowcross.features.encoder import Encoded
 from lowcross.live.memory import LiveMemory
 from lowcross.pipeline.pipeline import Pipeline
-from lowcross.pipeline.tally import Tally
+from lowcross.pipeline.side_tables import UNKNOWN_KEY
 from lowcross.progress import logger
 from lowcross.schema.layout import UNKNOWN
 from lowcross.scoring.drift import Drift
@@ -23,32 +24,59 @@ _GATHERED_ROWS = 2000  # Small requests are looked at together, which spares eac
 _REQUEST_ROWS = 10  # Each request counts for this many more rows, which bounds how many are kept waiting.
 
 
-class Monitor:
-    """Gathers the figures of one model from the rows that it scores."""
+class Counts(NamedTuple):
+    """What some rows lacked."""
 
-    def __init__(self, pipeline: Pipeline, live: LiveMemory | None) -> None:
-        self._pipeline, self._live, self._tally = pipeline, live, Tally(pipeline)
-        self.stale = False
+    ids: np.ndarray  # for each column of ids, those that training never saw
+    keys: np.ndarray  # for each side table, the keys that it lacked
+    overdue: float  # how much longer than usual there had been no event
+
+
+class Monitor:
+    """Gathers the figures of one model from the rows that it scores. A copy starts afresh."""
+
+    def __init__(self, pipeline: Pipeline, live: LiveMemory | None, judges_drift: bool = True) -> None:
+        self._pipeline, self._live, self._judges_drift = pipeline, live, judges_drift
+        self.stale, self._overdue = False, 0.0
         encoder = pipeline.encoder
         ids = [f.fields[0] for f in encoder.features.values() if not (f.NUMERIC or f.COMPUTED)]
         self._id_slots = {item.column: encoder.layout.slots(item)[0] for item in ids}
-        self._unknown_ids = np.zeros(len(ids), np.int64)
+        self._unknown_ids, self._unknown_keys = np.zeros(len(ids), int), np.zeros(len(pipeline.tables), int)
         self._drift = Drift(pipeline)
         self._drifted = set[str]()  # the columns that drifted in the window before this one
         self._waiting: list[Encoded] = []
         self._chunks: list[Chunk] = []
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Monitor, (self._pipeline, self._live, self._judges_drift)
+
     def add(self, scored: ScoredBatch) -> None:
         """Take scored rows."""
-        if spec := self._pipeline.live:
-            self.note_overdue(spec.overdue(scored.batch.chunk).max(initial=0))
+        spec, keys = self._pipeline.live, np.zeros_like(self._unknown_keys)
+        for number, matches in scored.batch.matches.items():
+            keys[number] = np.count_nonzero(matches == UNKNOWN_KEY)
+        ids = (scored.encoded.codes.T[list(self._id_slots.values())] == UNKNOWN).sum(axis=1)
+        self.add_counts(Counts(ids, keys, spec.overdue(scored.batch.chunk).max(initial=0) if spec else 0))
+        if self._judges_drift:
+            with self._lock:
+                self._waiting.append(scored.encoded)
+                self._chunks.append(scored.batch.chunk)
+                if sum(len(item.codes) + _REQUEST_ROWS for item in self._waiting) >= _GATHERED_ROWS:
+                    self._look()
+
+    def add_counts(self, counts: Counts) -> None:
+        """Take those of rows that were scored here or elsewhere."""
         with self._lock:
-            self._tally.add(scored.batch)
-            self._waiting.append(scored.encoded)
-            self._chunks.append(scored.batch.chunk)
-            if sum(len(item.codes) + _REQUEST_ROWS for item in self._waiting) >= _GATHERED_ROWS:
-                self._look()
+            self._unknown_ids += counts.ids
+            self._unknown_keys += counts.keys
+        self.note_overdue(counts.overdue)
+
+    def take_counts(self) -> Counts:
+        """Give up the counts so far, for another monitor to add."""
+        counts = Counts(self._unknown_ids.copy(), self._unknown_keys.copy(), self._overdue)
+        self._unknown_ids[:] = self._unknown_keys[:] = 0
+        return counts
 
     def note_overdue(self, seconds: float) -> None:
         """Warn once each time that events stop coming."""
@@ -57,7 +85,7 @@ class Monitor:
             logger.warning(
                 "no event has come for a long time, so the live features are out of date. Send /events."
             )
-        self.stale = stale
+        self.stale, self._overdue = stale, seconds
 
     def _look(self) -> None:
         if not self._waiting:
@@ -65,7 +93,6 @@ class Monitor:
         codes, _, numbers = zip(*self._waiting, strict=True)
         rows = Encoded(np.concatenate(codes), np.empty(0), np.hstack(numbers))
         chunks, self._waiting, self._chunks = self._chunks, [], []
-        self._unknown_ids += (rows.codes[:, list(self._id_slots.values())] == UNKNOWN).sum(axis=0)
         self._drift.add(rows, *chunks)
         if self._drift.rows >= WINDOW_ROWS:
             self._drifted = set(self._drift.columns())
@@ -87,8 +114,8 @@ class Monitor:
             "lowcross_unknown_keys", "Keys that a side table lacked", labels=["column"]
         )
         unknown = Counter[str]()
-        for number, table in enumerate(self._pipeline.tables):
-            unknown[table.key] += self._tally.unknown[number]
+        for table, count in zip(self._pipeline.tables, self._unknown_keys.tolist(), strict=True):
+            unknown[table.key] += count
         for name, count in unknown.items():
             keys.add_metric([name], count)
         drift = GaugeMetricFamily("lowcross_drift", "1 if a column differs from training", labels=["column"])

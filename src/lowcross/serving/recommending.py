@@ -45,10 +45,11 @@ def recommend(served: Served, body: bytes, explore: float) -> Answer:
         for name, score, is_explored in zip(ids, lists.scores[places].tolist(), explored, strict=True)
     ]
     if reasons and items:
-        for entry, why in zip(
+        for entry, strongest in zip(
             items, answers.as_reasons(*reasons_for(model, lists, places, reasons)), strict=True
         ):
-            entry["reasons"] = why
+            entry["reasons"] = strongest
     rows = records.shown_rows(context, [{item: name} for name in ids], model, now) if is_recorded else []
-    shown = Shown(served, now, rows, chances.tolist()) if is_recorded else None
-    return Answer({"items": items}, len(lists.items), shown)
+    shown = Shown(now, rows, chances.tolist()) if is_recorded else None
+    why = {} if items else {"detail": recommender.retriever.why_empty()}
+    return Answer.of({"items": items} | why, len(lists.items), shown)

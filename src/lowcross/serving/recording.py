@@ -9,7 +9,7 @@ from lowcross.errors import InputError, listing
 from lowcross.eventlog.entries import Damaged, Entry, Record, spelled
 from lowcross.eventlog.store import KEPT_SECONDS, EventLog
 from lowcross.model.trained import TrainedModel
-from lowcross.serving.answers import Shown
+from lowcross.serving.answers import Served, Shown
 from lowcross.serving.records import stamp
 from lowcross.tables.chunk import folded
 from lowcross.tables.times import DAY
@@ -30,12 +30,12 @@ def _noted_columns(model: TrainedModel) -> list[str]:
     return [f"lowcross_{name}" if name in taken else name for name in _NOTED]
 
 
-def recorded_rows(shown: Shown, request: str) -> tuple[list[Record], list[str]]:
+def recorded_rows(served: Served, shown: Shown, request: str) -> tuple[list[Record], list[str]]:
     """The rows, and the columns that the server noted.
 
     Each row also gets those that the model's own log had, so that it can train on from these.
     """
-    model, rows = shown.served.model, []
+    model, rows = served.model, []
     settings, pipeline, positions = model.settings, model.pipeline, model.labels.positions
     marks = filter(None, [*pipeline.request, settings.group])
     defaults: Record = {name: request for name in marks if name not in (*pipeline.needs, settings.time)}
@@ -45,7 +45,7 @@ def recorded_rows(shown: Shown, request: str) -> tuple[list[Record], list[str]]:
         clock, defaults["time"] = ["time"], stamp(shown.time)
     for index, (row, chance) in enumerate(zip(shown.rows, shown.chances, strict=True)):
         row = defaults | {name: cell for name, cell in row.items() if name not in model.labels.columns}
-        row |= zip(columns, (request, index + 1, shown.served.id, chance), strict=True)
+        row |= zip(columns, (request, index + 1, served.id, chance), strict=True)
         if positions and not isinstance(positions.values[0], str):
             row[positions.column] = int(positions.values[0]) + index
         if (spec := pipeline.live) and (row.get(spec.event) is None or not spec.item):

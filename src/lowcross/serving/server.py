@@ -7,7 +7,7 @@ import os
 import socket
 import time
 import traceback
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -20,17 +20,20 @@ from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse
 from prometheus_client.registry import Collector
-from pydantic_core import to_json
 
 from lowcross import __version__
 from lowcross.errors import InputError, Refusal, listing
 from lowcross.model.scorer import Backend
+from lowcross.network.cpu import CpuBackend
 from lowcross.progress import logger
 from lowcross.serving import answers, connections, recommending
+from lowcross.serving.answers import Answer, Served
 from lowcross.serving.bodies import Bodies
 from lowcross.serving.docs_page import docs_page
 from lowcross.serving.token import check_token, kept_token
 from lowcross.serving.watch import Watcher, server_file
+from lowcross.serving.workers import Handler, Scorers, collect_garbage_seldom
+from lowcross.threads import thread_count
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _REFUSAL_HEADERS = {
@@ -38,17 +41,6 @@ _REFUSAL_HEADERS = {
     408: {"Connection": "close"},
     503: {"Retry-After": "1"},
 }
-
-Handler = Callable[[answers.Served, bytes], answers.Answer]
-
-
-class _Lane:
-    """Handles requests one at a time, off the event loop, which keeps memory flat."""
-
-    def __init__(self, rows: prometheus.Counter) -> None:
-        self.rows = rows
-        self.turn = asyncio.Lock()
-        self.worker = ThreadPoolExecutor(1, "lowcross-server")
 
 
 class _ModelMetrics(Collector):
@@ -61,17 +53,21 @@ class _ModelMetrics(Collector):
         return self.watcher.current.monitor.metrics()
 
 
-def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0) -> FastAPI:
-    """The application. Events have a lane of their own, so a slow event log holds up no score.
+def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0, workers: int = 0) -> FastAPI:
+    """The application. Events have a thread of their own, so a slow event log holds up no score.
 
-    Without a token it refuses every call that writes.
+    Without a token it refuses every call that writes. Under load it starts up to so many `workers`.
     """
     registry = prometheus.CollectorRegistry()
     registry.register(_ModelMetrics(watcher))
     prometheus.ProcessCollector(registry=registry)
     answered = prometheus.Counter("lowcross_requests", "Requests", ["route", "status"], registry=registry)
-    scoring = _Lane(prometheus.Counter("lowcross_rows", "Rows scored", registry=registry))
-    taking = _Lane(prometheus.Counter("lowcross_events", "Events taken", registry=registry))
+    scored = prometheus.Counter("lowcross_rows", "Rows scored", registry=registry)
+    taken = prometheus.Counter("lowcross_events", "Events taken", registry=registry)
+    scorers = Scorers(watcher, workers)
+    writer, writing = ThreadPoolExecutor(1, "lowcross-server"), asyncio.Lock()
+    processes = prometheus.Gauge("lowcross_processes", "The server and its workers", registry=registry)
+    processes.set_function(lambda: 1 + len(scorers.workers))
     latency = prometheus.Histogram(
         "lowcross_request_seconds", "Time to answer", ["route"], buckets=_BUCKETS, registry=registry
     )
@@ -79,44 +75,46 @@ def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0)
 
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        with scoring.worker, taking.worker, watcher.watching():
+        with scorers.running(), writer, watcher.watching():
             yield
 
     app = FastAPI(lifespan=lifespan, docs_url=None, redoc_url=None)
     bodies = Bodies()
 
-    async def answer(request: Request, route: str, lane: _Lane, handle: Handler) -> Response:
+    async def take_turn(request: Request, served: Served, handle: Handler, writes: bool) -> Answer:
+        """A body is read only in its turn, which keeps memory flat."""
+        async with bodies.receive(request) as body:
+            waits = writing.locked() if writes else scorers.are_busy
+            async with writing if writes else scorers.turn() as worker:
+                if waits and await request.is_disconnected():
+                    raise Refusal(400, "the connection closed before the request's turn came.")
+                run = handle if writes else partial(scorers.answer, worker, handle)
+                threads = writer if writes else scorers.threads
+                return await asyncio.wrap_future(threads.submit(lambda: run(served, body.read())))
+
+    async def answer(request: Request, route: str, handle: Handler, writes: bool = False) -> Response:
         started, served = time.perf_counter(), watcher.current
-        authorization = request.headers.get("authorization", "")
+        authorization, keys = request.headers.get("authorization", ""), {"model": served.id}
         try:
-            if lane is taking:
+            if writes:
                 check_token(authorization, token)
-            async with bodies.receive(request) as body:
-                waits = lane.turn.locked()
-                async with lane.turn:
-                    if waits and await request.is_disconnected():
-                        raise Refusal(400, "the connection closed before the request's turn came.")
-                    work = lane.worker.submit(lambda: handle(served, body.read()))
-                    content, rows, shown = await asyncio.wrap_future(work)
-                if shown:
-                    check_token(authorization, token)
-                    content["request"] = await asyncio.wrap_future(
-                        taking.worker.submit(watcher.feed.record, shown)
-                    )
-            lane.rows.inc(rows)
-            status = 200
+            result = await take_turn(request, served, handle, writes)
+            if result.shown:
+                check_token(authorization, token)
+                recording = writer.submit(watcher.feed.record, served, result.shown)
+                keys = {"request": await asyncio.wrap_future(recording)} | keys
+            (taken if writes else scored).inc(result.rows)
+            status, text = 200, result.with_keys(keys)
         except InputError as error:
             status = error.status if isinstance(error, Refusal) else 422
-            content = {"detail": error.message}
-            # The worker's future and the error refer to each other, which would keep the parsed body alive.
+            text = json.dumps({"detail": error.message} | keys).encode()
+            # The thread's future and the error refer to each other, which would keep the parsed body alive.
             traceback.clear_frames(error.__traceback__)
         except Exception:
             answered.labels(route, 500).inc()
             raise
         answered.labels(route, status).inc()
         latency.labels(route).observe(time.perf_counter() - started)
-        # An error may quote text that is not Unicode, which only the slower writer can escape.
-        text = (to_json if status == 200 else json.dumps)(content | {"model": served.id})
         return Response(text, status, _REFUSAL_HEADERS.get(status), "application/json")
 
     @app.post(
@@ -126,7 +124,7 @@ def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0)
         " Send `reasons` to get that many of the columns or crosses that moved each row most.",
     )
     async def predict(request: Request) -> Response:
-        return await answer(request, "/predict", scoring, answers.predict)
+        return await answer(request, "/predict", answers.predict)
 
     @app.post(
         "/rank",
@@ -135,7 +133,7 @@ def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0)
         " With `record`, the ranking is stored as shown, and the answer has its `request` id.",
     )
     async def rank(request: Request) -> Response:
-        return await answer(request, "/rank", scoring, answers.rank)
+        return await answer(request, "/rank", answers.rank)
 
     @app.post(
         "/recommend",
@@ -144,7 +142,7 @@ def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0)
         " `reasons` and `record` are as in /rank.",
     )
     async def recommend(request: Request) -> Response:
-        return await answer(request, "/recommend", scoring, partial(recommending.recommend, explore=explore))
+        return await answer(request, "/recommend", partial(recommending.recommend, explore=explore))
 
     @app.post(
         "/events",
@@ -152,7 +150,7 @@ def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0)
         " Each event, and each batch's `id`, counts only once.",
     )
     async def events(request: Request) -> Response:
-        return await answer(request, "/events", taking, lambda _, body: watcher.feed.post_events(body))
+        return await answer(request, "/events", lambda _, body: watcher.feed.post_events(body), writes=True)
 
     def table_route(role: str) -> None:
         @app.post(
@@ -160,7 +158,7 @@ def create_app(watcher: Watcher, token: str | None = None, explore: float = 0.0)
         )
         async def table_rows(request: Request) -> Response:
             return await answer(
-                request, f"/{role}s", taking, lambda _, body: watcher.feed.post_table_rows(role, body)
+                request, f"/{role}s", lambda _, body: watcher.feed.post_table_rows(role, body), writes=True
             )
 
     table_route("item")
@@ -214,6 +212,7 @@ def http_server(app: FastAPI) -> uvicorn.Server:
         timeout_keep_alive=connections.IDLE_SECONDS,
         log_level="warning",
         access_log=False,
+        proxy_headers=False,
         timeout_graceful_shutdown=math.ceil(2 * connections.GRACE_SECONDS),  # for a request being scored
     )
     return uvicorn.Server(config)
@@ -229,6 +228,7 @@ def serve(
     **sources: Any,
 ) -> None:
     """Answer requests until Ctrl-C or SIGTERM. `sources` are a `Watcher`'s own arguments."""
+    collect_garbage_seldom()
     watcher = Watcher(folder, backend, **sources)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -244,6 +244,8 @@ def serve(
     logger.info(
         f"Serving model {watcher.current.id} on http://{host}:{listener.getsockname()[1]} (see /docs)."
     )
-    logger.info(f"A row to score needs {listing(watcher.current.model.pipeline.columns)}.")
+    if required := answers.required_columns(watcher.current.model):
+        logger.info(f"A row to score needs {listing(required)}.")
+    workers = thread_count() - 1 if isinstance(backend, CpuBackend) else 0
     with listener, suppress(KeyboardInterrupt):
-        http_server(create_app(watcher, token, explore)).run([listener])
+        http_server(create_app(watcher, token, explore, workers)).run([listener])

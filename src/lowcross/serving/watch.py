@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ class Watcher:
         self.backend = backend or CpuBackend()
         self.refused = ""
         self._seen = self._stamps()
-        follower, log = self._load(), open_log(events or server_file(folder, "events.sqlite"), lossy_events)
+        self.open_log = partial(open_log, events or server_file(folder, "events.sqlite"), lossy_events)
+        follower, log = self._load(), self.open_log()
         if _is_mounted(folder):
             logger.warning(
                 f"{folder} is itself mounted, so a swap reaches this server only when it is started again."
@@ -131,7 +133,7 @@ class Watcher:
         stop, feed = threading.Event(), self.feed
         works = (self.check, POLL_SECONDS), (feed.poll, EVENT_SECONDS), (feed.save_if_due, POLL_SECONDS)
         threads = [
-            threading.Thread(target=_repeat, args=(work, seconds, stop), name="lowcross-watcher", daemon=True)
+            threading.Thread(target=repeat, args=(work, seconds, stop), name="lowcross-watcher", daemon=True)
             for work, seconds in works
         ]
         for thread in threads:
@@ -145,7 +147,7 @@ class Watcher:
             feed.save_if_due(stopping=True)
 
 
-def _repeat(work: Callable[[], None], seconds: float, stop: threading.Event) -> None:
+def repeat(work: Callable[[], None], seconds: float, stop: threading.Event) -> None:
     """Repeat the work until `stop` is set. Of several failures in a row, the first is logged."""
     failing = False
     while not stop.wait(seconds):
