@@ -99,7 +99,7 @@ def test_a_replay_does_not_see_the_later_events_that_the_model_holds(model, fold
     pd.testing.assert_frame_equal(lists_of(later, NEW, replay=True), lists_of(model, NEW, replay=True))
 
 
-def test_filters_exclusions_and_caps_still_give_a_full_list(model):
+def test_filters_exclusions_and_caps_still_give_a_full_list(model, caplog):
     user = {"user_id": ["somebody new"]}
     everything = lists_of(model, user, top_k=1000)["item_id"].tolist()
     assert sorted(everything) == sorted(ITEMS["item_id"])
@@ -110,7 +110,9 @@ def test_filters_exclusions_and_caps_still_give_a_full_list(model):
     assert (
         lists_of(model, user, top_k=12, at_most={"category": 2})["item_id"].tolist() == firsts[:12].tolist()
     )
+    assert "empty" not in caplog.text
     assert lists_of(model, user, where={"category": ["no such"]}).empty
+    assert "1 of 1 lists are empty: no item has a 'category' that was asked for" in caplog.text
 
 
 def test_a_filter_reaches_items_that_no_source_would_give(model, folder):
@@ -196,6 +198,7 @@ def test_the_server_gives_the_lists_of_a_replay(folder, model, tmp_path):
         np.testing.assert_allclose([item["score"] for item in answer["items"]], listed["score"], rtol=1e-4)
     ranked = post("/rank", context=row, candidates=[{"item_id": item} for item in ids(answer)])["ranking"]
     assert [item["index"] for item in ranked] == list(range(10))
+    assert "no item has a 'tags'" in post("/recommend", context=row, where={"tags": ["no such"]})["detail"]
     assert "'where'" in post("/recommend", 422, context=row, wher={})["detail"]
     assert "'user_id' is missing" in post("/recommend", 422, context={})["detail"]
 

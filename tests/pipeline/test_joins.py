@@ -197,3 +197,11 @@ def test_a_named_index_is_a_column_also_in_a_small_frame(joined):
     indexed = lowcross.Model(joined._trained.joining(ITEMS.set_index("item_id")))
     for index in (["time"], ["user_id", "item_id"], ["topic"]):
         np.testing.assert_array_equal(indexed.predict(rows.set_index(index)), joined.predict(rows))
+
+
+def test_one_new_user_is_no_sign_of_keys_that_are_written_otherwise(live_folder, caplog):
+    model, items = lowcross.load(live_folder), range(200, 260)
+    model.predict([{"time": None, "user_id": "new", "item_id": item} for item in items])
+    assert "lacks" not in caplog.text
+    model.predict([{"time": None, "user_id": f"new {item}", "item_id": item} for item in items])
+    assert "60 of 60 rows have a 'user_id' that" in caplog.text

@@ -1,5 +1,7 @@
 """Recorded requests, their outcomes, and the log as a table that trains the next model."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -71,6 +73,14 @@ def test_only_what_is_returned_is_recorded_and_it_has_no_label_before_the_delay(
     assert table["item_id"].tolist() == best and table["click"].fillna(-1).tolist() == [-1, 1, -1]
     with pytest.raises(InputError, match="delay has passed"):
         lowcross.train(place.with_name("model.events.sqlite"), init=place)
+
+
+def test_more_candidates_than_anybody_is_shown_are_not_recorded(place):
+    server, candidates = Server(place), [{"item_id": item} for item in range(5000)]
+    rank = partial(server.post, "/rank", context={"user_id": 1}, candidates=candidates, record=True)
+    assert 'Set "top_k"' in rank(422)["detail"] and 'Set "top_k"' in rank(422, top_k=5000)["detail"]
+    assert not server.feed.log.read(0)
+    assert len(rank(top_k=300)["ranking"]) == 300 and len(server.feed.log.read(0)) == 1
 
 
 def test_a_purchase_implies_its_click_and_positions_count_as_in_training(tmp_path):

@@ -84,7 +84,14 @@ def walk_counts(
         time, output = times[record], outputs[record]
         if output < 0 and added + keys.shape[1] > room:
             return step, added
+        # The rows of a request read many of the same keys.
+        before = order[max(step - 1, 0)]
+        follows = step > 0 and output >= 0 and outputs[before] >= 0 and times[before] == time
         for k in range(keys.shape[1]):
+            if follows and keys[record, k] == keys[before, k]:
+                for column in range(out.shape[2]):
+                    out[uint64(output), k, column] = out[uint64(outputs[before]), k, column]
+                continue
             home = _home(bits, keys[coming, k])
             for row in range(home, home + 3):  # A row spans cache lines, and a search may pass a few rows.
                 prefetch(bits, row)

@@ -203,11 +203,15 @@ class Catalogue:
         with self._lock:
             return np.asarray(self._graph.items[self._items.of(items), COUNT])
 
-    def popularity(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every item that was taken, and the logarithm of its faded count up to a constant."""
+    def items(self) -> np.ndarray:
+        """Every item that was taken."""
         with self._lock:
-            used = slice(1, self._items.used + 1)
-            return self._graph.item_keys[used].copy(), self._graph.levels[used, -3].copy()
+            return self._graph.item_keys[1 : self._items.used + 1].copy()
+
+    def levels(self, items: np.ndarray) -> np.ndarray:
+        """The logarithm of each item's faded count up to a constant, which is -inf if nobody took it."""
+        with self._lock:
+            return np.asarray(self._graph.levels[:, -3][self._items.of(items)])
 
     def taken_by(self, user: int) -> np.ndarray:
         """Every item that a user took."""

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.arrays import save_arrays
-from lowcross.features.index import KeyIndex, text_keys
+from lowcross.features.index import KeyIndex, id_keys, text_keys
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.lists import ListFeature
 from lowcross.features.kinds.live import as_cells, as_matrix
@@ -255,11 +255,10 @@ def _distinct(values: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 def _terms(feature: Feature, values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The hash and the cell of each term. A term that a cell repeats counts once."""
-    if isinstance(feature, ListFeature):
-        terms, rows, _ = feature.tokens(values, _MOST_TERMS)
-    else:
-        terms = cells.canonical(values)
-        terms, rows = terms.drop_null(), np.flatnonzero(cells.mask(terms.is_valid()))
+    if not isinstance(feature, ListFeature):
+        rows = np.flatnonzero(keys := id_keys(values))
+        return keys[rows], rows
+    terms, rows, _ = feature.tokens(values, _MOST_TERMS)
     keys = text_keys(terms)
     order = np.lexsort((keys, rows))
     first = np.diff(keys[order] + rows[order], prepend=0) != 0

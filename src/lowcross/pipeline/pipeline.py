@@ -16,12 +16,13 @@ import numpy as np
 from lowcross.features import storage
 from lowcross.features.comparison import ALONE
 from lowcross.features.encoder import Encoded, Encoder
+from lowcross.features.index import id_keys
 from lowcross.live.memory import LiveMemory
 from lowcross.live.spec import LiveSpec
 from lowcross.live.timeline import Walked
 from lowcross.pipeline.batch import AnyBatch, Batch
 from lowcross.pipeline.content import Content
-from lowcross.pipeline.requests import request_keys
+from lowcross.pipeline.requests import at_one_moment, request_keys
 from lowcross.pipeline.retrieval import Retrieval
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.pipeline.spanning import Spanning, compare_spanning
@@ -100,7 +101,10 @@ class Pipeline:
         """The raw chunks of one log as batches. If they lack the request's columns, each row stands alone."""
         start = 0
         for chunk in chunks:
-            yield Batch(chunk, start + np.arange(len(chunk)), request_keys(chunk, self.request, self.moment))
+            requests = request_keys(chunk, self.request)
+            for name in filter(chunk.columns.__contains__, self.moment):
+                requests = at_one_moment(requests, id_keys(chunk.single(name)))
+            yield Batch(chunk, start + np.arange(len(chunk)), requests)
             start += len(chunk)
 
     def complete(self, batch: AnyBatch, names: Collection[str], events: Events = None) -> AnyBatch:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lowcross.features.comparison import ALONE
-from lowcross.features.index import column_keys, id_keys
+from lowcross.features.index import id_keys
 from lowcross.features.sample import ColumnSample, name_words
 from lowcross.jit.identities import ODD
 from lowcross.live.coverage import usual_period
@@ -32,27 +32,25 @@ def is_session_id(name: str) -> bool:
     return "session" in folded(name)
 
 
-def request_keys(chunk: Chunk, columns: Sequence[str], moment: Sequence[str] = ()) -> np.ndarray:
-    """A key for each row's request. A row that lacks a value for one of the columns is ALONE.
-
-    Rows that differ in a column of the `moment` are parted too, as `at_one_moment` parts them in training.
-    """
+def request_keys(chunk: Chunk, columns: Sequence[str]) -> np.ndarray:
+    """A key for each row's request. A row that lacks a value for one of the columns is ALONE."""
     keys = np.full(len(chunk), ALONE, np.int64)
     if not all(name in chunk.columns for name in columns):
         return keys
     filled = np.ones(len(chunk), bool)
     for name in columns:
-        hashes = column_keys(chunk, name)
+        hashes = id_keys(chunk.single(name))
         keys, filled = keys * ODD + hashes, filled & (hashes != 0)
-    for name in filter(chunk.columns.__contains__, moment):
-        keys = keys * ODD + column_keys(chunk, name)
     return np.where(filled, keys, ALONE)
 
 
-def at_one_moment(requests: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """Keys that part a session's rows by time, since its later rows tell of the earlier ones' labels."""
+def at_one_moment(requests: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Keys that part a session's rows by time, since its later rows tell of the earlier ones' labels.
+
+    The moments are seconds, or the hashes of cells.
+    """
     return np.where(
-        (requests != ALONE) & np.isfinite(seconds), requests * ODD + seconds.view(np.int64), ALONE
+        (requests != ALONE) & np.isfinite(moments), requests * ODD + moments.view(np.int64), ALONE
     )
 
 

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lowcross.errors import InputError, listing, suggestion
-from lowcross.features.index import id_keys
+from lowcross.features.index import KeyIndex, id_keys
 from lowcross.features.kinds.base import Feature
 from lowcross.features.kinds.lists import ListFeature
 from lowcross.jit.retrieval import TIMES
@@ -20,12 +21,14 @@ from lowcross.live.spec import mixed
 from lowcross.pipeline.side_tables import SideTable
 from lowcross.pipeline.wishes import Wishes
 from lowcross.tables import cells
-from lowcross.tables.chunk import Chunk
+from lowcross.tables.chunk import Chunk, Taken
 
 QUOTA = 40  # candidates from each source
 _LEAST_REPEATED = 0.05  # If this share of events are repeats, people return to items.
 FEW_EVENTS = 5  # An item is new until it was taken this often.
 _DRAWN, _UNTRIED = 64, 20  # listed items that a request looks at, and the most untried ones that it keeps
+_SORTED = 20  # For each item that caps must let through, so many are looked at before all are.
+_FEW_KEYS = 8
 _WHOLE = 1000  # A model that saw what was shown scores so many listed items, and needs no choice among them.
 
 
@@ -85,31 +88,58 @@ class Retriever:
         request = request.select(
             self._permits(request.items, time) & (repeats | (request.signals[:, TIMES] == 0))
         )
-        # Which items a cap lets through depends on their scores, so there must be some to spare.
-        needed = wishes.top_k * (3 if wishes.at_most else 1)
-        if len(self.within_caps(request.items, wishes.top_k, time)) < wishes.top_k or wishes.where:
-            others = self.permitted(user, time)
-            others = others[~np.isin(others, request.items)]
-            more = np.union1d(
-                self.within_caps(others, needed, time), np.arange(min(len(others), max(needed, quota)))
-            )
-            request = self.catalogue.retrieve(user, time, np.append(request.items, others[more]), 0, repeats)
+        is_thin = wishes.where and len(request.items) < quota
+        if is_thin or len(self.within_caps(request.items, wishes.top_k, time)) < wishes.top_k:
+            more = self._more(request.items, quota, user, time)
+            request = self.catalogue.retrieve(user, time, np.append(request.items, more), 0, repeats)
         return request
 
-    def permitted(self, user: int, time: float) -> np.ndarray:
-        """Every item that this user may be given, the most popular first."""
-        items, levels = self.catalogue.popularity()
-        kept = np.flatnonzero(self._permits(items, time))
-        listed = self.listed_items(np.arange(len(self.listed))[::-1], time)
-        listed = listed[(self.catalogue.counts(listed) == 0) & self._permits(listed, time)]
-        return self._untaken(np.append(items[kept][np.lexsort((items[kept], -levels[kept]))], listed), user)
+    def _more(self, items: np.ndarray, quota: int, user: int, time: float) -> np.ndarray:
+        """The most popular permitted items besides these."""
+        # Which items a cap lets through depends on their scores, so there must be some to spare.
+        needed = self.wishes.top_k * (3 if self.wishes.at_most else 1)
+        permitted, levels = self.permitted(user, time)
+        for count in (len(items) + max(_SORTED * needed, quota), len(permitted)):
+            others = _most_popular(permitted, levels, count)
+            others = others[~np.isin(others, items)]
+            passed = self.within_caps(others, needed, time)
+            if len(passed) >= self.wishes.top_k or count >= len(permitted):
+                break
+        return others[np.union1d(passed, np.arange(min(len(others), max(needed, quota))))]
+
+    def permitted(self, user: int, time: float) -> tuple[np.ndarray, np.ndarray]:
+        """Every item that this user may be given, with its level of popularity."""
+        wishes = self.wishes
+        if name := next((name for name in wishes.where if name != self._item), None):
+            table = self._table_of(name)
+            values, rows = table.values(name, partial(self._split, name))
+            rows = rows[_among(values, wishes.where[name])]
+            items = _items_at(table, rows[np.diff(rows, prepend=-1) > 0][::-1], time)
+        else:
+            items = self.listed_items(np.arange(len(self.listed))[::-1], time)
+            taken = self.catalogue.items()
+            items = np.append(taken, items[self.catalogue.counts(items) == 0])
+        levels = self.catalogue.levels(items)
+        kept = self._permits(items, time, name) & self._are_open(items, user)
+        if name and table is not self._tables[0]:  # Only the first table lists items that nobody has taken.
+            kept &= (levels > -np.inf) | (self._tables[0].places_at(items, time) >= 0)
+        return items[kept], levels[kept]
 
     def permitted_among(self, items: np.ndarray, user: int, time: float) -> np.ndarray:
         """Those of some items that this user may be given."""
-        return self._untaken(items[self._permits(items, time)], user)
+        return np.asarray(items[self._permits(items, time) & self._are_open(items, user)])
 
-    def _untaken(self, items: np.ndarray, user: int) -> np.ndarray:
-        return items if self.wishes.repeats else items[~np.isin(items, self.catalogue.taken_by(user))]
+    def _are_open(self, items: np.ndarray, user: int) -> np.ndarray:
+        return ~_among(items, NO_KEYS if self.wishes.repeats else self.catalogue.taken_by(user))
+
+    def why_empty(self) -> str:
+        """What to tell a user whose list has no item."""
+        for name in self.wishes.where.keys() - {self._item}:
+            table = self._table_of(name)
+            if not _among(table.values(name, partial(self._split, name))[0], self.wishes.where[name]).any():
+                examples = listing(table.columns[name].drop_null()[:3].to_pylist())
+                return f"no item has a {name!r} that was asked for. The items have values such as {examples}."
+        return "every item is filtered out, is excluded, or was taken by the user before."
 
     def within_caps(self, items: np.ndarray, count: int, time: float) -> np.ndarray:
         """The places of the first items that the caps let through, at most so many."""
@@ -145,20 +175,15 @@ class Retriever:
 
     def listed_items(self, rows: np.ndarray, time: float) -> np.ndarray:
         """The items of some rows of the table. Of versions, only those count that hold at this time."""
-        if not self._tables:
-            return NO_KEYS
-        table = self._tables[0]
-        if table.versions:
-            rows = rows[table.places_at(table.hashes[rows], time) == rows]
-        return np.asarray(table.hashes[rows])
+        return _items_at(self._tables[0], rows, time) if self._tables else NO_KEYS
 
-    def _permits(self, items: np.ndarray, time: float) -> np.ndarray:
-        permitted = (
-            ~np.isin(items, self.wishes.exclude) if len(self.wishes.exclude) else np.ones(len(items), bool)
-        )
-        for name, wanted in self.wishes.where.items():
+    def _permits(self, items: np.ndarray, time: float, checked: str | None = None) -> np.ndarray:
+        """Whether the wishes let each through. They are known to pass the filter by the `checked` column."""
+        permitted = ~_among(items, self.wishes.exclude)
+        for name in self.wishes.where.keys() - {checked}:
             values, owners = self._values(name, items, time)
-            permitted &= np.bincount(owners[np.isin(values, wanted)], minlength=len(items)) > 0
+            is_wanted = _among(values, self.wishes.where[name])
+            permitted &= np.bincount(owners[is_wanted], minlength=len(items)) > 0
         return permitted
 
     @staticmethod
@@ -169,12 +194,38 @@ class Retriever:
         """The hash of each value that these items have in a column, and the place of the item that has it."""
         if name == self._item:
             return items, np.arange(len(items))
-        table, feature = next(x for x in self._tables if name in x.columns), self._features.get(name)
-        rows = table.places_at(items, time)
-        column, owners = table.columns[name].take(pa.array(rows, mask=rows < 0)), np.arange(len(items))
+        table = self._table_of(name)
+        return self._split(name, Taken(table.cells, table.places_at(items, time)).cells(name))
+
+    def _table_of(self, name: str) -> SideTable:
+        return next(table for table in self._tables if name in table.columns)
+
+    def _split(self, name: str, column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        feature, owners = self._features.get(name), np.arange(len(column))
         if isinstance(feature, ListFeature) and feature.role == "multi":
             column, owners, _ = feature.tokens(column, 4096)
         elif cells.is_list(column):
             column, owners = column.flatten(), pc.list_parent_indices(column).to_numpy()
         values = id_keys(column)
         return values[values != 0], owners[values != 0]
+
+
+def _items_at(table: SideTable, rows: np.ndarray, time: float) -> np.ndarray:
+    if table.versions:
+        rows = rows[table.places_at(table.hashes[rows], time) == rows]
+    return np.asarray(table.hashes[rows])
+
+
+def _among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin`, which would sort all the keys unless the others are few."""
+    if len(others) <= _FEW_KEYS:
+        return np.isin(keys, others)
+    return KeyIndex(others := np.unique(others), np.ones(len(others)), 8 * len(others)).find(keys) > 0
+
+
+def _most_popular(items: np.ndarray, levels: np.ndarray, count: int) -> np.ndarray:
+    """So many items, the best first. Those that nobody has taken stay in their order."""
+    taken, untaken = np.flatnonzero(levels > -np.inf), items[levels == -np.inf]
+    if len(taken) > count:
+        taken = taken[levels[taken] >= np.partition(levels[taken], -count)[-count]]
+    return np.append(items[taken[np.lexsort((items[taken], -levels[taken]))]], untaken[:count])[:count]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import asdict, replace
@@ -22,6 +22,8 @@ from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk, Taken, join_arrays
 
 UNKNOWN_KEY, BLANK_KEY, NO_VERSION = -1, -2, -3  # in the place of a row of the table
+
+Values = tuple[np.ndarray, np.ndarray]  # the hash of each value in some cells, and its cell's place
 
 
 def key_ids(chunk: Chunk, names: Sequence[str]) -> pa.Array:
@@ -57,7 +59,7 @@ class SideTable:
         self.from_log = [column for column in from_log if column in columns]
         self._lines = Chunk({}, name, np.arange(1, len(ids) + 1)) if lines is None else lines
         newest = versions.newest if versions else np.arange(len(ids))
-        self.hashes = text_keys(ids)
+        self.hashes, self._values = text_keys(ids), dict[str, Values]()
         self._index = KeyIndex(self.hashes[newest], newest + 1)
 
     @property
@@ -69,6 +71,12 @@ class SideTable:
     def cells(self) -> Chunk:
         """The columns as a chunk, whose errors name the table's file and row."""
         return replace(self._lines, columns=self.columns)
+
+    def values(self, name: str, split: Callable[[pa.Array], Values]) -> Values:
+        """What `split` makes of a whole column. The first result is kept."""
+        if name not in self._values:
+            self._values[name] = split(self.columns[name])
+        return self._values[name]
 
     def ids_of(self, chunk: Chunk) -> pa.Array:
         """The keys of some rows of the log, as `ids` writes them."""
@@ -109,6 +117,7 @@ class SideTable:
     def _with(self, columns: dict[str, pa.Array], from_log: Sequence[str]) -> "SideTable":
         table = copy(self)
         vars(table).pop("cells", None)
+        table._values = {}
         table.columns, table.from_log = columns, [name for name in dict.fromkeys(from_log) if name in columns]
         return table
 

@@ -1,6 +1,6 @@
 """Counts the rows that lacked something on their way through the pipeline: a key, or fresh events."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from lowcross.pipeline.side_tables import BLANK_KEY, NO_VERSION, UNKNOWN_KEY
 from lowcross.schema.findings import Finding, finding
 from lowcross.tables import times
 
+_FEW_KEYS = 10  # Rows with fewer are a few users' candidates, and one new user says nothing of a table.
+
 
 class Tally:
     """Takes the batches that a pipeline has completed."""
@@ -23,6 +25,7 @@ class Tally:
         self._keyed, self.unknown = Counter[int](), Counter[int]()
         self._unversioned = Counter[int]()  # the rows whose key had no version at their time
         self._examples: dict[int, Any] = {}
+        self._keys = defaultdict[int, set[int | str]](set)  # the first few distinct ones, known or not
         self.rows = self.stale = self._early = 0
         self._longest_wait = 0.0
 
@@ -34,8 +37,12 @@ class Tally:
             self._keyed[number] += int((matches != BLANK_KEY).sum())
             self.unknown[number] += len(unknown)
             self._unversioned[number] += int((matches == NO_VERSION).sum())
-            if len(unknown) and number not in self._examples:
-                self._examples[number] = self._tables[number].ids_of(batch.chunk.take(unknown[:1]))[0].as_py()
+            if len(keys := self._keys[number]) < _FEW_KEYS:
+                keys.update(np.unique(matches[matches >= 0])[:_FEW_KEYS].tolist())
+            if len(unknown) and (len(keys) < _FEW_KEYS or number not in self._examples):
+                ids = self._tables[number].ids_of(batch.chunk).take(unknown).unique()[:_FEW_KEYS].to_pylist()
+                keys.update(ids)
+                self._examples.setdefault(number, ids[0])
         if self._events is not None:
             spec = self._events.spec
             overdue = spec.overdue(batch.chunk)
@@ -70,7 +77,9 @@ class Tally:
         findings = [
             finding("unknown-keys", self._unknown_keys(number), advice, *self._tables[number].keys)
             for number, rows in self._keyed.items()
-            if rows >= 30 and self.unknown[number] >= 0.2 * rows
+            if rows >= 30
+            and self.unknown[number] >= 0.2 * rows
+            and len(self._keys[number]) >= min(_FEW_KEYS, len(self._tables[number].ids) / 2)
         ]
         for number, rows in self._unversioned.items():
             if rows >= max(0.2 * self._keyed[number], 30):

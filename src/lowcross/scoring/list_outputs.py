@@ -19,7 +19,7 @@ from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.events import event_columns
 from lowcross.pipeline.in_order import SECONDS, InOrder
 from lowcross.pipeline.wishes import Wishes
-from lowcross.progress import Progress
+from lowcross.progress import Progress, logger
 from lowcross.schema.findings import finding
 from lowcross.scoring.list_metrics import MODEL, TOP_K, ListMeasurement
 from lowcross.scoring.recommend import (
@@ -74,12 +74,13 @@ class ListTable:
         for number in range(1, reasons + 1):
             self.computed |= {f"reason_{number}": pa.string(), f"reason_{number}_effect": pa.float64()}
 
-    def _lists(self, wishes: Wishes, progress: Progress) -> Iterator[Lists]:
+    def _lists(self, recommender: Recommender, progress: Progress) -> Iterator[Lists]:
         model, live, source = self._model, self._live, self._source
-        recommender = Recommender(model, live, wishes)
         if source and self._replaying:
             log = _in_order(model, live, source, progress)
-            yield from (batch.lists for batch in replay(model, live, log, wishes, progress))
+            yield from (
+                batch.lists for batch in replay(model, live, log, recommender.retriever.wishes, progress)
+            )
         else:
             for contexts in progress.track("Recommending", _contexts(model, live, source)):
                 yield from recommender.recommend(contexts)
@@ -87,8 +88,10 @@ class ListTable:
     def _pieces(
         self, wishes: Wishes, progress: Progress
     ) -> Iterator[tuple[list[pa.Array], list[np.ndarray]]]:
-        for lists in self._lists(wishes, progress):
+        recommender, empty = Recommender(self._model, self._live, wishes), 0
+        for lists in self._lists(recommender, progress):
             self.lists += len(lists.chosen)
+            empty += sum(not len(chosen) for chosen in lists.chosen)
             places = np.concatenate(lists.chosen)
             ranks = np.concatenate([np.arange(len(chosen)) + 1 for chosen in lists.chosen])
             requests = [lists.contexts[name].take(lists.owners[places]) for name in self._requests]
@@ -97,6 +100,10 @@ class ListTable:
                 names, effects = reasons_for(self._model, lists, places, self._reasons)
                 why[: 2 * names.shape[1] : 2], why[1 : 2 * names.shape[1] : 2] = names.T, effects.T
             yield [*requests, pa.array(ranks), lists.ids.take(places)], [lists.scores[places], *why]
+        if empty:
+            logger.warning(
+                f"{empty:,} of {self.lists:,} lists are empty: {recommender.retriever.why_empty()}"
+            )
 
     def columns(self, wishes: Wishes, progress: Progress) -> Arrays:
         """All of it in memory."""

@@ -62,7 +62,7 @@ def require_catalogue(live: LiveMemory | None) -> LiveMemory:
 
 def catalogue_size(model: TrainedModel, live: LiveMemory) -> int:
     """How many items could be recommended."""
-    return len(Recommender(model, live, Wishes(repeats=True)).retriever.permitted(0, np.nan))
+    return len(Recommender(model, live, Wishes(repeats=True)).retriever.permitted(0, np.nan)[0])
 
 
 def context_columns(model: TrainedModel) -> list[str]:

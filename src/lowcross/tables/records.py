@@ -4,9 +4,10 @@ Converting a column to Arrow has a fixed cost, which is most of the time that on
 So the columns stay as they came, and several are converted in one call when their cells are plain.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -16,26 +17,39 @@ import pyarrow as pa
 from lowcross.tables.chunk import Chunk, Taken, folded
 from lowcross.tables.frames import FRAME_NAME
 from lowcross.tables.layouts import plain
+from lowcross.tables.memo import Key
 from lowcross.tables.objects import NOT_CONVERTIBLE, converting, to_arrow
 
 MOST_CELLS = 30_000  # past this, converting column by column is as quick
+_FEW_CELLS = 50  # Python writes so many integers sooner than Arrow starts to.
 
 
+@dataclass(frozen=True)
 class RecordChunk(Chunk):
     """A chunk whose columns may also be lists of cells, NumPy's numbers or pandas' Arrow strings."""
+
+    # Each column with what was made of it, by its identity. A copy with more columns shares this.
+    _made: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict, kw_only=True, repr=False)
+
+    def _kept(self, key: Key, name: str, compute: Callable[[], Any]) -> Any:
+        column = self.columns[name]
+        if (key := (*key, id(column), name)) not in self._made:
+            self._made[key] = column, compute()
+        return self._made[key][1]
 
     def __getitem__(self, name: str) -> pa.Array:
         if isinstance(column := self.columns[name], pa.Array | Taken):
             return super().__getitem__(name)
-        if name not in self._converted:
+
+        def convert() -> pa.Array:
             with converting(self.origin):
                 is_chunked = isinstance(column, pa.ChunkedArray)
-                self._converted[name] = plain(column.combine_chunks() if is_chunked else to_arrow(column))
-        return self._converted[name]
+                return plain(column.combine_chunks() if is_chunked else to_arrow(column))
 
-    @cached_property
-    def _converted(self) -> dict[str, pa.Array]:
-        return {}
+        return self._kept((to_arrow,), name, convert)
+
+    def once(self, key: Key, name: str, compute: Callable[[Chunk], np.ndarray]) -> np.ndarray:
+        return np.asarray(self._kept(key, name, partial(super().once, key, name, compute)))
 
     def _of_kind(self, names: Iterable[str], kind: type) -> list[Any]:
         """The named columns if all are of this kind, and otherwise none."""
@@ -73,21 +87,15 @@ def _joined(lists: list[list[Any]]) -> list[Any]:
 
 
 def _plain_text(ids: list[Any]) -> pa.Array | None:
-    """Some ids as text, if each is a string, an integer or a blank."""
-    with suppress(*NOT_CONVERTIBLE):
-        text = pa.array(ids, pa.string(), from_pandas=True)
-        # Arrow takes bytes too, which stand for themselves only if they are printable ASCII.
-        data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
-        if data.min(initial=0x20) >= 0x20 and data.max(initial=0) < 0x7F:
-            return text
+    """Some ids as text, if each is a string, an integer, a truth value or a blank."""
     types = set(map(type, ids))
     with suppress(*NOT_CONVERTIBLE):
-        if types <= {int, type(None)}:
+        if types <= {int, type(None)} and len(ids) > _FEW_CELLS:
             return pa.array(ids, pa.int64()).cast(pa.string())
-        if types <= {str, int, float, type(None)}:
-            return pa.array(
-                [str(cell) if type(cell) is int else cell for cell in ids], pa.string(), from_pandas=True
-            )
+        if types <= {str, int, bool, float, type(None)}:
+            if not types.isdisjoint((int, bool)):
+                ids = [str(cell).lower() if isinstance(cell, int) else cell for cell in ids]
+            return pa.array(ids, pa.string(), from_pandas=True)
     return None
 
 

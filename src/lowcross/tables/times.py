@@ -138,7 +138,7 @@ def read(values: pa.Array, form: str, zone: str) -> Times:
     naive = np.zeros(len(values), bool)
     if is_temporal(values):
         stamps = values if pa.types.is_timestamp(values.type) else values.cast(pa.timestamp("s"))
-        ticks = stamps.cast(pa.int64()).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        ticks = stamps.view(pa.int64()).to_numpy(zero_copy_only=False)
         return Times(
             ticks / PER_SECOND[stamps.type.unit], naive | (not stamps.type.tz), np.empty(0, np.int64)
         )
