@@ -9,6 +9,8 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from lowcross.jit.product import repeated
+
 _INDEX = ir.IntType(64)
 
 
@@ -117,8 +119,7 @@ def add_scaled(
         whole = builder.and_(count, _INDEX(-8))
         for lanes, start, stop in ((8, _INDEX(0), whole), (1, whole, count)):
             vector = ir.VectorType(ir.FloatType(), lanes)
-            first = builder.insert_element(vector(None), factor, _INDEX(0))
-            factors = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+            factors = repeated(builder, factor, lanes)
             with cgutils.for_range_slice(builder, start, stop, _INDEX(lanes)) as (at, _):
                 to, of = (
                     builder.bitcast(builder.gep(array, [at]), vector.as_pointer())

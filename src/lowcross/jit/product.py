@@ -20,13 +20,19 @@ LANES = 2 * VECTOR
 HAS_FAST_PAIRS = "avx512bf16" in CPU_FEATURES and "amx-bf16" not in CPU_FEATURES
 
 
-def _multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
+def multiply_add(builder: Any, total: Any, left: Any, right: Any) -> Any:
     """total + left * right on vectors. An integer lane is a pair of bfloat16, and both products are added."""
     if left.type == total.type:
         return builder.fadd(total, builder.fmul(left, right, flags=["contract"]), flags=["contract"])
     signature = ir.FunctionType(total.type, [total.type, left.type, right.type])
     dot = cgutils.get_or_insert_function(builder.module, signature, "llvm.x86.avx512bf16.dpbf16ps.512")
     return builder.call(dot, [total, left, right])
+
+
+def repeated(builder: Any, value: Any, lanes: int = VECTOR) -> Any:
+    """A vector with this value in every lane."""
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
 @intrinsic
@@ -46,14 +52,13 @@ def multiply_patch(_context: Any, left: Any, right: Any, out: Any, _row: Any, _c
 
         rows = [builder.add(row, index(offset)) for offset in range(ROWS)]
         columns = [column, builder.add(column, index(VECTOR))]
-        zeros, first = (ir.VectorType(kind, VECTOR)(None) for kind in (ir.FloatType(), ir.IntType(32)))
+        zeros = ir.VectorType(ir.FloatType(), VECTOR)(None)
         sums = {(i, j): cgutils.alloca_once_value(builder, zeros) for i in rows for j in columns}
         with cgutils.for_range(builder, builder.extract_value(arrays[1].shape, 0)) as loop:
             for (i, j), total in sums.items():
                 lanes = builder.load(vector(1, loop.index, j), align=4)
-                factor = builder.insert_element(lanes, builder.load(element(0, i, loop.index)), index(0))
-                repeated = builder.shuffle_vector(factor, factor, first)
-                builder.store(_multiply_add(builder, builder.load(total), repeated, lanes), total)
+                factor = repeated(builder, builder.load(element(0, i, loop.index)))
+                builder.store(multiply_add(builder, builder.load(total), factor, lanes), total)
         for (i, j), total in sums.items():
             place, value = vector(2, i, j), builder.load(total)
             added = builder.fadd(builder.load(place, align=4), value)

@@ -17,6 +17,7 @@ from lowcross.jit.compiler import BLOCK, inner
 from lowcross.jit.dense import activate, activate_backward, add_dots, dots_backward, gate, gate_backward
 from lowcross.jit.intrinsics import matrix
 from lowcross.jit.product import HAS_FAST_PAIRS, LANES, ROWS, VECTOR, multiply_patch, pair, transpose_square
+from lowcross.jit.sparse import sparse_outer, sparse_product
 from lowcross.network.spec import NORM_EPSILON
 
 TILE = BLOCK  # rows
@@ -30,8 +31,10 @@ SKEW = 16
     PAIR_ROWS,
     PRODUCT,
     PAIRED_PRODUCT,
+    SPARSE_PRODUCT,
     OUTER,
     PAIRED_OUTER,
+    SPARSE_OUTER,
     GATE,
     GATE_BACKWARD,
     ACTIVATE,
@@ -40,7 +43,7 @@ SKEW = 16
     NORMALISE_BACKWARD,
     DOTS,
     DOTS_BACKWARD,
-) = range(14)
+) = range(16)
 ADDING, FIRST_LAYER = 1, 2  # the flags of GATE_BACKWARD
 
 _gate, _gate_backward = gate.serial, gate_backward.serial
@@ -179,6 +182,10 @@ def run(
             _product(first, panels, weight, n, other, m, c)
         elif kind == PAIRED_PRODUCT:
             _paired_product(matrix(paired_tiles, a, TILE, stride), paired_panels, weight, n, other, m, c)
+        elif kind == SPARSE_PRODUCT:
+            sparse_product(first, panels, weight, n, other, m, c, tiles)
+        elif kind == SPARSE_OUTER:
+            sparse_outer(first, n, other, m, sums, weight, tiles)
         elif kind == OUTER:
             _outer(first, n, other, m, sums, weight, tiles)
         elif kind == PAIRED_OUTER:

@@ -32,14 +32,14 @@ class Tile:
     start: int
     width: int  # with its padding
     grad: "Tile | None" = None
+    sparse: bool = False  # whether ReLU has left it, and so its gradient, mostly zeros
     pairs: dict[int, "Tile"] = field(default_factory=dict)  # its copies in bfloat16
 
 
 class _Matrix(NamedTuple):
     start: int
-    inputs: int  # with padding, as are the outputs
-    outputs: int
-    transposed: bool  # whether the weight's own shape is (outputs, inputs)
+    rows: int  # with padding, as are the columns
+    columns: int
 
 
 class Program:
@@ -85,17 +85,16 @@ class Program:
         self.transposes, self.size = np.array(self._transposes, np.int64), _padded(self.size, SQUARE)
 
     def panels(self, flat: Any, name: str) -> Any:
-        """A padded matrix as a view of a flat array or tensor: (inputs, panels, LANES outputs)."""
-        start, inputs, outputs, _ = self.matrices[name]
-        return flat[start : start + inputs * outputs].reshape(-1, inputs, LANES).swapaxes(0, 1)
+        """A padded matrix as a view of a flat array or tensor: (rows, panels, LANES columns)."""
+        start, rows, columns = self.matrices[name]
+        return flat[start : start + rows * columns].reshape(-1, rows, LANES).swapaxes(0, 1)
 
     def read(self, flat: Any, name: str) -> Any:
         """One weight's part of a flat array or tensor, in the weight's own shape."""
         if name in self.places:
             return flat[self.places[name]].reshape(self.shapes[name])
-        (_, inputs, outputs, transposed), (rows, columns) = self.matrices[name], self.shapes[name]
-        matrix = self.panels(flat, name).reshape(inputs, outputs)
-        return (matrix.T if transposed else matrix)[:rows, :columns]
+        rows, columns = self.shapes[name]
+        return self.panels(flat, name).reshape(self.matrices[name][1:])[:rows, :columns]
 
     # Blocks
 
@@ -148,18 +147,18 @@ class Program:
     # Layers
 
     def _linear(self, x: Tile, name: str, transposed: bool = False) -> Tile:
-        """x·weight"""
-        weight, _, outputs, _ = self._matrix(name, transposed)
-        out = self._tile(outputs)
-        self._product(x, weight, out, add=False)
+        """x·weight, or x·weight.T"""
+        weight, rows, columns = self._matrix(name)
+        order = -1 if transposed else 1
+        forth, back = (weight, self.matrix_size + weight)[::order]
+        out = self._tile(rows if transposed else columns)
+        self._product(x, forth, out, add=False)
 
         def backward() -> None:
             assert out.grad
-            factors = [self._rounded(tile, op.PAIR_ROWS) if self.paired else tile for tile in (x, out.grad)]
-            self._emit(
-                op.PAIRED_OUTER if self.paired else op.OUTER, x.width, outputs, *factors, weight=weight
-            )
-            self._product(out.grad, self.matrix_size + weight, *self._gradient(x))
+            out.grad.sparse = out.sparse
+            self._outer(*(x, out.grad)[::order], weight=weight)
+            self._product(out.grad, back, *self._gradient(x))
 
         self._backward.append(backward)
         return out
@@ -167,6 +166,7 @@ class Program:
     def _activate(self, x: Tile, bias_name: str, dropout: float, layer: int) -> Tile:
         """dropout(relu(x + bias)), in place"""
         bias, threshold = self._vectors(bias_name), int(dropout * 2**32)
+        x.sparse = True
         self._emit(op.ACTIVATE, x.width, threshold, x, layer * DROPOUT_SALT, weight=bias)
         self._backward.append(
             lambda: self._emit(op.ACTIVATE_BACKWARD, x.width, threshold, self._gradient(x)[0], x, weight=bias)
@@ -233,8 +233,14 @@ class Program:
     def _product(self, x: Tile, panels: int, out: Tile, add: bool) -> None:
         if self.paired:
             x, panels = self._rounded(x, op.PAIR_COLUMNS), panels // 2
-        kind = op.PAIRED_PRODUCT if self.paired else op.PRODUCT
+        kind = op.PAIRED_PRODUCT if self.paired else op.SPARSE_PRODUCT if x.sparse else op.PRODUCT
         self._emit(kind, x.width, out.width, x, out, add, weight=panels)
+
+    def _outer(self, left: Tile, right: Tile, weight: int) -> None:
+        if self.paired:
+            left, right = self._rounded(left, op.PAIR_ROWS), self._rounded(right, op.PAIR_ROWS)
+        kind = op.PAIRED_OUTER if self.paired else op.SPARSE_OUTER if left.sparse else op.OUTER
+        self._emit(kind, left.width, right.width, left, right, weight=weight)
 
     # Memory
 
@@ -259,11 +265,11 @@ class Program:
         self.size = _padded(self.size)
         return start
 
-    def _matrix(self, name: str, transposed: bool) -> _Matrix:
-        """Place a matrix as panels of LANES outputs."""
-        inputs, outputs = map(_padded, self.shapes[name][:: -1 if transposed else 1])
+    def _matrix(self, name: str) -> _Matrix:
+        """Place a matrix as panels of LANES columns."""
+        rows, columns = map(_padded, self.shapes[name])
         first = len(self._transposes)
-        squares = first + np.arange(inputs * outputs // SQUARE).reshape(inputs // LANES, -1)
+        squares = first + np.arange(rows * columns // SQUARE).reshape(rows // LANES, -1)
         self._transposes += squares.T.ravel().tolist()
-        self.matrices[name] = _Matrix(first * SQUARE, inputs, outputs, transposed)
+        self.matrices[name] = _Matrix(first * SQUARE, rows, columns)
         return self.matrices[name]
