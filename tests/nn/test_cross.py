@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,9 +8,10 @@ from backends import meta_as_gpu, use_kernels
 from support import python
 from torch._subclasses import FakeTensorMode
 
-from lowcross.nn import CrossNet, tiled
+from lowcross.nn import CrossNet, fused, tiled
 from lowcross.nn.cross import VectorCrossNet
-from lowcross.nn.lean import fusable
+from lowcross.nn.fused import FusedStack
+from lowcross.nn.lean import stack_type
 from lowcross.nn.tracing import being_traced
 
 NORMS = [None, "batch", "layer", "both"]
@@ -82,6 +84,25 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
             assert (ours - theirs).double().norm() <= 1e-4 * theirs.double().norm() + 1e-6
 
 
+def is_fused(net, x):
+    return stack_type(x, [layer.lean_weights() for layer in net.layers]) is FusedStack
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_strips_of_columns_agree_with_the_twin_on_any_number_of_threads(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    rows, width, layers, rank, threads = random.integers([256, 17, 1, 1, 1], [400, 300, 5, 40, 9]).tolist()
+    monkeypatch.setattr(fused, "MOST_UNCUT", 0)
+    monkeypatch.setattr(fused, "STRIP", 64)
+    monkeypatch.setattr(fused, "torch", SimpleNamespace(**vars(torch) | {"get_num_threads": lambda: threads}))
+    net = scrambled(width, layers, rank, [None, "batch"][seed % 2], torch.float32)
+    x, upstream = torch.randn(2, rows, width) / 2
+    assert is_fused(net, x)
+    expected = everything(plain_twin(net).double(), x.double(), upstream)
+    for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
+        assert (ours - theirs).double().norm() <= 1e-4 * theirs.double().norm() + 1e-6
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "layers", "rank"), [(512, 64, 1, 16), (577, 131, 3, 5), (600, 20, 2, 33)]
 )
@@ -89,16 +110,16 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
 def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank, norm):
     net, (x, upstream) = scrambled(width, layers, rank, norm, torch.float32), torch.randn(2, rows, width) / 2
     net.eval()  # BatchNorm is then folded into the weights.
-    assert fusable(x, layers, rank)
+    assert is_fused(net, x)
     expected = everything(plain_twin(net).double(), x.double(), upstream)
     for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
 
 
-@pytest.mark.parametrize(("width", "rank"), [(70, 8), (130, 70)])
+@pytest.mark.parametrize(("width", "rank"), [(70, 8), (130, 70), (900, 8)])
 def test_the_fused_kernel_in_bfloat16_is_off_by_rounding_alone(width, rank):
     net, (x, upstream) = scrambled(width, 2, rank, None, torch.float32), torch.randn(2, 520, width).bfloat16()
-    assert fusable(x, 2, rank)
+    assert is_fused(net, x)
     expected = everything(plain_twin(net).double(), x.double(), upstream.double())
     for ours, theirs in zip(everything(net, x, upstream), expected, strict=True):
         assert (ours - theirs).norm() <= 2**-7 * theirs.norm()

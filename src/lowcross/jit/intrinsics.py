@@ -43,20 +43,36 @@ def store(_context: Any, array: Any, _value: Any) -> Any:
     return array.dtype(array, numba.float32), generate
 
 
+def _prefetch(context: Any, builder: Any, kind: Any, array: Any, row: Any, byte: Any) -> None:
+    fields = context.make_array(kind)(context, builder, array)
+    offset = builder.add(builder.mul(row, builder.extract_value(fields.strides, 0)), byte)
+    pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+    address = builder.gep(builder.bitcast(fields.data, pointer), [offset])
+    signature = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+    hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], signature)
+    builder.call(hint, [address, word(0), word(3), word(1)])  # for reading, into every level, data
+
+
 @intrinsic
 def prefetch(_context: Any, array: Any, _row: Any) -> Any:
     """Start fetching the first cache line of `array[row]`, so that a later random access does not wait."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        fields = context.make_array(array)(context, builder, arguments[0])
-        offset = builder.mul(arguments[1], builder.extract_value(fields.strides, 0))
-        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        address = builder.gep(builder.bitcast(fields.data, byte), [offset])
-        signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
-        hint = builder.module.declare_intrinsic("llvm.prefetch", [byte], signature)
-        builder.call(hint, [address, word(0), word(3), word(1)])  # for reading, into every level, data
+        _prefetch(context, builder, array, *arguments, _INDEX(0))
 
     return numba.void(array, numba.int64), generate
+
+
+@intrinsic
+def prefetch_row(_context: Any, array: Any, _row: Any, _columns: Any) -> Any:
+    """The same for `array[row, :columns]`."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        size = builder.mul(arguments[2], _INDEX(array.dtype.bitwidth // 8))
+        with cgutils.for_range_slice(builder, _INDEX(0), size, _INDEX(64)) as (byte, _):
+            _prefetch(context, builder, array, *arguments[:2], byte)
+
+    return numba.void(array, numba.int64, numba.int64), generate
 
 
 @intrinsic
@@ -71,24 +87,37 @@ def eight_bytes(_context: Any, data: Any, _start: Any) -> Any:
     return numba.uint64(data, numba.int64), generate
 
 
+def _view(context: Any, builder: Any, kind: Any, data: Any, rows: Any, columns: Any) -> Any:
+    view, size = context.make_array(kind)(context, builder), _INDEX(kind.dtype.bitwidth // 8)
+    strides = [builder.mul(columns, size), size]
+    context.populate_array(
+        view, data=data, shape=[rows, columns], strides=strides, itemsize=size, meminfo=None
+    )
+    return view._getvalue()
+
+
 @intrinsic
 def matrix(_context: Any, memory: Any, _start: Any, _rows: Any, _columns: Any) -> Any:
     """memory[start:] as a (rows, columns) array. Unlike `reshape` it checks nothing, and costs nothing."""
     kind = numba.types.Array(memory.dtype, 2, "C")
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        flat, view = (
-            context.make_array(memory)(context, builder, arguments[0]),
-            context.make_array(kind)(context, builder),
-        )
-        strides = [builder.mul(arguments[3], flat.itemsize), flat.itemsize]
-        data = builder.gep(flat.data, [arguments[1]])
-        context.populate_array(
-            view, data=data, shape=list(arguments[2:]), strides=strides, itemsize=flat.itemsize, meminfo=None
-        )
-        return view._getvalue()
+        flat = context.make_array(memory)(context, builder, arguments[0])
+        return _view(context, builder, kind, builder.gep(flat.data, [arguments[1]]), *arguments[2:])
 
     return kind(memory, numba.int64, numba.int64, numba.int64), generate
+
+
+@intrinsic
+def matrix_at(_context: Any, _address: Any, element: Any, _rows: Any, _columns: Any) -> Any:
+    """The same for the memory at an address, which holds elements of this type."""
+    kind = numba.types.Array(element.dtype, 2, "C")
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        data = builder.inttoptr(arguments[0], context.get_data_type(kind.dtype).as_pointer())
+        return _view(context, builder, kind, data, *arguments[2:])
+
+    return kind(numba.int64, element, numba.int64, numba.int64), generate
 
 
 @intrinsic

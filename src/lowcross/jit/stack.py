@@ -1,79 +1,129 @@
-"""Carries the rows of a lean cross stack to and from `jit.tile`, which does the arithmetic."""
+"""Carries a lean cross stack's tensors to and from `jit.tile`, which does the arithmetic.
+
+The stack's columns are cut into strips, and a strip's rows into tiles, so that all the work of a tile stays
+in one core's cache. A link tells the kernel of one contiguous tensor: it is a row of the numbers below.
+"""
 
 from numba import prange
-from numpy import float32, ndarray
+from numpy import float32, ndarray, uint16
 
-from lowcross.jit.compiler import Threaded, in_place, inner
-from lowcross.jit.intrinsics import load, matrix, store
+from lowcross.jit.compiler import Threaded, inner
+from lowcross.jit.intrinsics import add_scaled, load, matrix, matrix_at, prefetch_row, store
 from lowcross.jit.product import LANES
-from lowcross.jit.tile import SKEW, TILE, fill_panels, run
+from lowcross.jit.tile import SKEW, SQUARE, TILE, fill_panels, run
 
-
-@in_place
-def fill_all_panels(
-    weights: ndarray, panels: ndarray, transposes: ndarray, paired: bool, spare: ndarray
-) -> None:
-    """Copy every matrix, and its transpose, to where products read them."""
-    for square in range(len(transposes)):
-        fill_panels(weights, panels, transposes, paired, square, spare)
-
-
-@inner
-def _stride(rows: ndarray) -> int:
-    return -(-rows.shape[1] // LANES) * LANES | SKEW
+# PLACE is among a worker's tiles or weights, where the tensor has SPAN columns or, for a weight, SPAN rows.
+KIND, ADDRESS, ROWS, COLUMNS, BYTES, CUT, PLACE, SPAN = range(8)
+# The kinds. Workers that share the rows of a SUM or a GRADIENT each add to a copy of their own.
+READ, WRITE, SUM, WEIGHT, GRADIENT = range(5)
+NOT_CUT = -1  # CUT is otherwise the axis that runs along the stack's width.
+_AHEAD = 4  # rows are fetched before their use, since a strip's rows lie too far apart for the processor
 
 
 @inner
-def _read(rows: ndarray, first: int, tiles: ndarray, place: int) -> None:
-    """Fill a tile with the rows from `first` on, which may be bfloat16, and pad it with zeros."""
-    tile = matrix(tiles, place, TILE, _stride(rows))
+def _strip(link: ndarray, first_column: int, columns: int, copy: int) -> tuple[int, int, int]:
+    """The address, rows and columns of a tensor's part in one strip."""
+    address = link[ADDRESS] + copy * link[ROWS] * link[COLUMNS] * link[BYTES]
+    if link[CUT] == 0:
+        return (
+            address + first_column * link[COLUMNS] * link[BYTES],
+            min(columns, link[ROWS] - first_column),
+            link[COLUMNS],
+        )
+    if link[CUT] == 1:
+        return address + first_column * link[BYTES], link[ROWS], min(columns, link[COLUMNS] - first_column)
+    return address, link[ROWS], link[COLUMNS]
+
+
+@inner
+def _move_weight(kind: int, tensor: ndarray, columns: int, flat: ndarray, start: int, span: int) -> None:
+    """Put a weight into panels, or add its gradient's panels to a tensor and clear them."""
+    for first in range(0, columns, LANES):
+        panel, count = matrix(flat, start + first * span, span, LANES), min(LANES, columns - first)
+        for i in range(len(tensor)):
+            if kind == GRADIENT:
+                add_scaled(tensor, i, first, 1, panel, i, 0, count)
+            for j in range(count):
+                panel[i, j] = 0
+            if kind == WEIGHT:
+                add_scaled(panel, i, 0, 1, tensor, i, first, count)
+
+
+@inner
+def _move_rows(kind: int, rows: ndarray, columns: int, tile: ndarray) -> None:
+    """Fill a tile with some rows, which may be bfloat16, and pad it with zeros. Or move it to those rows."""
     for i in range(TILE):
-        filled = rows.shape[1] if first + i < len(rows) else 0
-        for j in range(filled):
-            tile[i, j] = load(rows[first + i, j])
-        for j in range(filled, tile.shape[1]):
-            tile[i, j] = float32(0)
-
-
-@inner
-def _write(rows: ndarray, first: int, tiles: ndarray, place: int) -> None:
-    """The reverse of `_read`."""
-    tile = matrix(tiles, place, TILE, _stride(rows))
-    for i in range(min(TILE, len(rows) - first)):
-        for j in range(rows.shape[1]):
-            rows[first + i, j] = store(rows, tile[i, j])
+        filled = columns if i < len(rows) else 0
+        if i + _AHEAD < len(rows):
+            prefetch_row(rows, i + _AHEAD, columns)
+        if kind == READ:
+            for j in range(filled):
+                tile[i, j] = load(rows[i, j])
+            padding = matrix(tile, i * tile.shape[1] + filled, 1, tile.shape[1] - filled)
+            for j in range(padding.shape[1]):
+                padding[0, j] = 0
+        elif kind == WRITE:
+            for j in range(filled):
+                rows[i, j] = store(rows, tile[i, j])
+        else:
+            for j in range(filled):
+                rows[i, j] = store(rows, load(rows[i, j]) + tile[i, j])
 
 
 @Threaded
 def sweep(
     program: ndarray,
-    places: ndarray,
-    x0: ndarray,
-    grad: ndarray,
-    out: ndarray,
-    projections: ndarray,
+    links: ndarray,
+    transposes: ndarray,
+    paired: bool,
+    rows: int,
+    strip_columns: int,
+    strips: int,
+    column_parts: int,
+    tiles: ndarray,
     weights: ndarray,
     panels: ndarray,
-    tiles: ndarray,
     sums: ndarray,
 ) -> None:
-    """Run a program over all rows. `tiles` and `sums` have a row for each worker.
+    """Run a program on every tile of every strip. The last four arrays have a row for each worker.
 
-    `places` holds the tiles of x0, `grad`, `out` and each layer's projection. The forward pass has no rows
-    of `grad`, and writes the projections. The backward pass reads them, and its `out` is x0's gradient.
+    The workers share the strips in `column_parts`, and those of one part share the rows.
     """
-    workers, count = len(tiles), -(-len(x0) // TILE)
-    for worker in prange(workers):
-        memory = tiles[worker]
-        for index in range(count * worker // workers, count * (worker + 1) // workers):
-            first = index * TILE
-            _read(x0, first, memory, places[0])
-            if len(grad):
-                _read(grad, first, memory, places[1])
-                for layer in range(len(projections)):
-                    _read(projections[layer], first, memory, places[3 + layer])
-            run(program, memory, weights, panels, sums[worker], 0, 0)
-            _write(out, first, memory, places[2])
-            if not len(grad):
-                for layer in range(len(projections)):
-                    _write(projections[layer], first, memory, places[3 + layer])
+    row_parts, count = len(tiles) // column_parts, -(-rows // TILE)
+    for worker in prange(len(tiles)):
+        row_part, column_part = divmod(int(worker), column_parts)
+        first_tile, last_tile = count * row_part // row_parts, count * (row_part + 1) // row_parts
+        for strip in range(strips * column_part // column_parts, strips * (column_part + 1) // column_parts):
+            first_column = strip * strip_columns
+            for link in links:
+                if link[KIND] == WEIGHT:
+                    address, height, width = _strip(link, first_column, strip_columns, 0)
+                    tensor = matrix_at(address, float32, height, link[COLUMNS])
+                    _move_weight(WEIGHT, tensor, width, weights[worker], link[PLACE], link[SPAN])
+                    last = min(
+                        (link[PLACE] + link[SPAN] * -(-width // LANES) * LANES) // SQUARE, len(transposes)
+                    )
+                    for square in range(link[PLACE] // SQUARE, last):
+                        fill_panels(
+                            weights[worker], panels[worker], transposes, paired, square, tiles[worker]
+                        )
+            for index in range(first_tile, last_tile):
+                for leaving in range(2):
+                    if leaving:
+                        run(program, tiles[worker], weights[worker], panels[worker], sums[worker], 0, 0)
+                    for link in links:
+                        if link[KIND] <= SUM and (link[KIND] != READ) == leaving:
+                            copy = column_part if link[KIND] == SUM else 0
+                            address, _, width = _strip(link, first_column, strip_columns, copy)
+                            address += index * TILE * link[COLUMNS] * link[BYTES]
+                            shape = min(TILE, rows - index * TILE), link[COLUMNS]
+                            tile = matrix(tiles[worker], link[PLACE], TILE, link[SPAN] | SKEW)
+                            if link[BYTES] == 2:
+                                _move_rows(link[KIND], matrix_at(address, uint16, *shape), width, tile)
+                            else:
+                                _move_rows(link[KIND], matrix_at(address, float32, *shape), width, tile)
+            for link in links:
+                if link[KIND] == GRADIENT:
+                    address, height, width = _strip(link, first_column, strip_columns, row_part)
+                    tensor = matrix_at(address, float32, height, link[COLUMNS])
+                    _move_weight(GRADIENT, tensor, width, sums[worker], link[PLACE], link[SPAN])

@@ -36,6 +36,19 @@ class Tile:
     pairs: dict[int, "Tile"] = field(default_factory=dict)  # its copies in bfloat16
 
 
+Line = list[int]  # an instruction and its operands
+
+
+@dataclass
+class Stage:
+    """A layer's output and its instructions. `backward` gives the gradients of all but a matrix."""
+
+    out: Tile
+    forward: list[Line] = field(default_factory=list)
+    backward: list[Line] = field(default_factory=list)
+    outer: list[Line] = field(default_factory=list)  # for the matrix's gradient
+
+
 class _Matrix(NamedTuple):
     start: int
     rows: int  # with padding, as are the columns
@@ -52,7 +65,7 @@ class Program:
         paired: Whether products are in bfloat16.
 
     Attributes:
-        replay: `forward`, for one who has kept the cross layers' `projections` and fills them again.
+        stages: For one who runs a part of the programs: the layers of the network, each by its weight's name.
         transposes: For each square of the matrices, the place of its transpose among the squares.
     """
 
@@ -66,10 +79,9 @@ class Program:
         self.matrix_size = self.size = sum(_padded(rows) * _padded(columns) for rows, columns in matrices)
         self.matrices: dict[str, _Matrix] = {}
         self.places: dict[str, Any] = {}  # of the other weights, each as a slice or an index
-        self.projections: list[Tile] = []
-        self._lines: list[list[int]] = []
-        self._projecting: set[int] = set()  # the lines that make the projections
-        self._backward: list[Callable[[], None]] = []
+        self.stages: dict[str, Stage] = {}
+        self._lines: list[Line] = []
+        self._backward: list[Callable[[], object]] = []
         self._transposes: list[int] = []
         self.tile_size = SQUARE  # The first square is spare room for transposing.
 
@@ -77,24 +89,19 @@ class Program:
         steps = [partial(self._write, name, block) for name, block, _ in operations]
         self.output = follow(operations, steps, x0=self.x0, ids=None, values=None, positions=None)
         self.forward, self._lines = np.array(self._lines), []
-        self.replay = np.delete(self.forward, sorted(self._projecting), axis=0)
         self.grad_output = self._gradient(self.output)[0]
         for add_instructions in reversed(self._backward):
             add_instructions()
         self.backward, self.grad_x0 = np.array(self._lines), self._gradient(self.x0)[0]
         self.transposes, self.size = np.array(self._transposes, np.int64), _padded(self.size, SQUARE)
 
-    def panels(self, flat: Any, name: str) -> Any:
-        """A padded matrix as a view of a flat array or tensor: (rows, panels, LANES columns)."""
-        start, rows, columns = self.matrices[name]
-        return flat[start : start + rows * columns].reshape(-1, rows, LANES).swapaxes(0, 1)
-
-    def read(self, flat: Any, name: str) -> Any:
-        """One weight's part of a flat array or tensor, in the weight's own shape."""
+    def read(self, flat: np.ndarray, name: str) -> np.ndarray:
+        """One weight's part of a flat array, in the weight's own shape."""
         if name in self.places:
             return flat[self.places[name]].reshape(self.shapes[name])
-        rows, columns = self.shapes[name]
-        return self.panels(flat, name).reshape(self.matrices[name][1:])[:rows, :columns]
+        (start, rows, columns), shape = self.matrices[name], self.shapes[name]
+        panels = flat[start : start + rows * columns].reshape(-1, rows, LANES)
+        return panels.swapaxes(0, 1).reshape(rows, columns)[: shape[0], : shape[1]]
 
     # Blocks
 
@@ -118,10 +125,7 @@ class Program:
         x = x0
         for layer in (f"{prefix}.layers.{index}" for index in range(cross.layers)):
             if cross.rank:
-                first_line = len(self._lines)
-                self.projections.append(self._linear(x, f"{layer}.down"))
-                self._projecting.update(range(first_line, len(self._lines)))
-                term = self._linear(self.projections[-1], f"{layer}.up")
+                term = self._linear(self._linear(x, f"{layer}.down"), f"{layer}.up")
             else:
                 term = self._linear(x, f"{layer}.weight")
             x = self._gate(x0, term, f"{layer}.bias", x)
@@ -152,13 +156,14 @@ class Program:
         order = -1 if transposed else 1
         forth, back = (weight, self.matrix_size + weight)[::order]
         out = self._tile(rows if transposed else columns)
-        self._product(x, forth, out, add=False)
+        stage = self.stages[name] = Stage(out)
+        stage.forward = self._product(x, forth, out, add=False)
 
         def backward() -> None:
             assert out.grad
             out.grad.sparse = out.sparse
-            self._outer(*(x, out.grad)[::order], weight=weight)
-            self._product(out.grad, back, *self._gradient(x))
+            stage.outer = self._outer(*(x, out.grad)[::order], weight=weight)
+            stage.backward = self._product(out.grad, back, *self._gradient(x))
 
         self._backward.append(backward)
         return out
@@ -176,13 +181,16 @@ class Program:
     def _gate(self, x0: Tile, term: Tile, bias_name: str, x: Tile) -> Tile:
         """x0 * (term + bias) + x"""
         bias, out = self._vectors(bias_name), self._tile(x.width)
-        self._emit(op.GATE, x.width, 0, out, x0, term, x, weight=bias)
+        stage = self.stages[bias_name] = Stage(out)
+        stage.forward = [self._emit(op.GATE, x.width, 0, out, x0, term, x, weight=bias)]
 
         def backward() -> None:
             assert out.grad
             grad_x0, written = self._gradient(x0)
             flags = op.ADDING * written + op.FIRST_LAYER * (x is x0)
-            self._emit(op.GATE_BACKWARD, x.width, flags, out.grad, x0, term, grad_x0, weight=bias)
+            stage.backward = [
+                self._emit(op.GATE_BACKWARD, x.width, flags, out.grad, x0, term, grad_x0, weight=bias)
+            ]
             term.grad = Tile(term.start, term.width)
             if x is not x0:  # The residual hands the gradient on as it is.
                 x.grad = Tile(out.grad.start, x.width)
@@ -218,9 +226,10 @@ class Program:
 
     # Instructions
 
-    def _emit(self, kind: int, n: int, m: int, *operands: Tile | int, weight: int = 0) -> None:
+    def _emit(self, kind: int, n: int, m: int, *operands: Tile | int, weight: int = 0) -> Line:
         places = [item.start if isinstance(item, Tile) else item for item in operands]
         self._lines.append([kind, n, m, *places, *[0] * (4 - len(places)), weight])
+        return self._lines[-1]
 
     def _rounded(self, x: Tile, kind: int) -> Tile:
         """x in pairs of bfloat16. Each such copy is made once."""
@@ -230,17 +239,21 @@ class Program:
             self._emit(kind, x.width, 0, x, x.pairs[kind])
         return x.pairs[kind]
 
-    def _product(self, x: Tile, panels: int, out: Tile, add: bool) -> None:
+    def _product(self, x: Tile, panels: int, out: Tile, add: bool) -> list[Line]:
+        first = len(self._lines)
         if self.paired:
             x, panels = self._rounded(x, op.PAIR_COLUMNS), panels // 2
         kind = op.PAIRED_PRODUCT if self.paired else op.SPARSE_PRODUCT if x.sparse else op.PRODUCT
         self._emit(kind, x.width, out.width, x, out, add, weight=panels)
+        return self._lines[first:]
 
-    def _outer(self, left: Tile, right: Tile, weight: int) -> None:
+    def _outer(self, left: Tile, right: Tile, weight: int) -> list[Line]:
+        first = len(self._lines)
         if self.paired:
             left, right = self._rounded(left, op.PAIR_ROWS), self._rounded(right, op.PAIR_ROWS)
         kind = op.PAIRED_OUTER if self.paired else op.SPARSE_OUTER if left.sparse else op.OUTER
         self._emit(kind, left.width, right.width, left, right, weight=weight)
+        return self._lines[first:]
 
     # Memory
 

@@ -12,7 +12,7 @@ from lowcross.network.spec import Rank, choose_rank
 from lowcross.nn.layouts import as_crossnet
 from lowcross.nn.lean import lean_cross
 from lowcross.nn.norm import BatchNorm
-from lowcross.nn.tiled import LayerWeights
+from lowcross.nn.stack import LayerWeights
 from lowcross.nn.tracing import being_traced, has_hooks
 
 

@@ -1,7 +1,7 @@
 """The lean cross stack keeps only x0 and each layer's projection, h = x·down, for the backward pass.
 
 A layer's term is h·up + bias, so the wide tensors of all layers can be replayed from those. This file
-joins that to autograd. The work is done by one fused kernel where it applies, and else by `TiledStack`.
+joins that to autograd. The work is done by `FusedStack` where it applies, and else by `TiledStack`.
 """
 
 from collections.abc import Sequence
@@ -12,18 +12,13 @@ import torch
 from torch import Tensor
 
 from lowcross.kernels import suits_numba
-from lowcross.network.blocks import CrossSpec
 from lowcross.network.spec import NORM_EPSILON
-from lowcross.nn.tiled import LayerTensors, LayerWeights, TiledStack
+from lowcross.nn.stack import LayerTensors, LayerWeights, LeanStack
+from lowcross.nn.tiled import TiledStack
 
-LEAST_FUSED_ROWS = 512  # A smaller batch does not repay packing the weights.
-MOST_FUSED_WEIGHTS = 1 << 21  # Each thread of the fused kernel keeps its own copy of their gradients.
-
-
-def fusable(x0: Tensor, layers: int, rank: int) -> bool:
-    """Whether the fused kernel serves a stack of this size."""
-    weights = 2 * layers * rank * x0.shape[1]
-    return suits_numba(x0) and len(x0) >= LEAST_FUSED_ROWS and weights <= MOST_FUSED_WEIGHTS
+LEAST_FUSED_ROWS = 256  # A smaller batch does not repay packing the weights.
+# LayerNorm needs whole rows, so that each thread of the fused kernel keeps a copy of all weights.
+MOST_NORMED_WEIGHTS = 1 << 21
 
 
 def _autocasting(x: Tensor) -> bool:
@@ -55,29 +50,27 @@ def lean_cross(x0: Tensor, weights: Sequence[LayerWeights]) -> Tensor:
     return _LeanCross.apply(x0.contiguous(), weights, *tensors)
 
 
-def _fused_stack(x0: Tensor, weights: Sequence[LayerWeights], layers: list[LayerTensors]) -> Any:
-    """The fused kernel's pass, or None. BatchNorm in training needs all rows at once, which it never has."""
-    rank, norms = layers[0].down.shape[1], [layer.layer_norm for layer in weights if layer.layer_norm]
-    known_norms = len(norms) in (0, len(layers)) and all(norm.eps == NORM_EPSILON for norm in norms)
-    if (
-        not known_norms
-        or any(layer.gain is not None for layer in layers)
-        or not fusable(x0, len(layers), rank)
-    ):
-        return None
-    from lowcross.kernels.fused_cross import FusedStack  # It loads Numba, which a GPU never needs.
+def stack_type(x0: Tensor, weights: Sequence[LayerWeights]) -> Any:
+    """The `LeanStack` that runs these layers on x0."""
+    if not suits_numba(x0) or len(x0) < LEAST_FUSED_ROWS:
+        return TiledStack
+    if any(layer.layer_norm for layer in weights):
+        usual = all(layer.layer_norm and layer.layer_norm.eps == NORM_EPSILON for layer in weights)
+        batch_norm = any(layer.batch_norm and layer.batch_norm.uses_batch(len(x0)) for layer in weights)
+        if batch_norm or not usual or sum(2 * layer.down.numel() for layer in weights) > MOST_NORMED_WEIGHTS:
+            return TiledStack
+    from lowcross.nn.fused import FusedStack  # It loads Numba, which a GPU never needs.
 
-    cross = CrossSpec(x0.shape[1], len(layers), rank, "layer" if norms else None)
-    return FusedStack(cross, [item for layer in layers for item in layer if item is not None], x0.dtype)
+    return FusedStack
 
 
 class _LeanCross(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x0: Tensor, weights: Sequence[LayerWeights], *tensors: Any) -> Tensor:
-        layers = _layers(x0, tensors)
-        ctx.weights, ctx.fused = weights, _fused_stack(x0, weights, layers)
-        out, projections = ctx.fused.forward(x0) if ctx.fused else TiledStack(x0, weights, layers).forward()
-        ctx.save_for_backward(x0, projections, *tensors)
+        ctx.weights, ctx.stack_type = weights, stack_type(x0, weights)
+        stack: LeanStack = ctx.stack_type(x0, weights, _layers(x0, tensors))
+        out = stack.forward()
+        ctx.save_for_backward(x0, stack.projections, *tensors)
         return out
 
     @staticmethod
@@ -89,11 +82,8 @@ class _LeanCross(torch.autograd.Function):
             wanted = [item for item, needed in zip(inputs, ctx.needs_input_grad, strict=True) if needed]
             computed = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
             return tuple(next(computed) if needed else None for needed in ctx.needs_input_grad)
-        if ctx.fused:
-            grad_x0, grads = ctx.fused.backward(x0, projections, grad)
-            return grad_x0, None, *(None if item is None else grads.pop(0) for item in tensors)
         with _without_autocast(x0):
-            grad_x0, grads = TiledStack(x0, ctx.weights, _layers(x0, tensors), projections).backward(grad)
+            grad_x0, grads = ctx.stack_type(x0, ctx.weights, _layers(x0, tensors), projections).backward(grad)
         return grad_x0, None, *(item for layer in grads for item in layer)
 
 

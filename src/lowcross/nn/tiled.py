@@ -1,54 +1,20 @@
 """Runs the lean cross stack in tiles of rows, on any device and with any norms.
 
-The backward pass replays one tile at a time from x0 and the layers' projections. BatchNorm needs nothing
-wide either, because the statistics of a layer's term follow from those of its projection.
+The backward pass replays one tile at a time from x0 and the layers' projections.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowcross.kernels import backend_for
-from lowcross.nn.norm import BatchNorm
+from lowcross.nn.stack import LayerTensors, LayerWeights, LeanStack
 
 # What the replayed tensors of a tile may take. A GPU needs large tiles to be kept busy.
 CPU_TILE_BYTES = 24 << 20
 GPU_TILE_BYTES = 256 << 20
-
-
-class LayerWeights(NamedTuple):
-    """One layer, as `lean_cross` takes it."""
-
-    down: Tensor
-    up: Tensor
-    bias: Tensor
-    batch_norm: BatchNorm | None
-    layer_norm: nn.LayerNorm | None
-
-
-class LayerTensors(NamedTuple):
-    """One layer's tensors, or their gradients. `gain` is BatchNorm's weight; with it `bias` is its bias."""
-
-    down: Any
-    up: Any
-    bias: Any
-    gain: Any = None
-    out_gain: Any = None  # LayerNorm's weight
-    out_bias: Any = None
-
-
-def _fold(projection: Tensor, up: Tensor, gain: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
-    """BatchNorm(h·up) as h·up' + bias'. Returns up', bias', and the batch's mean and variance."""
-    projection = projection.to(up.dtype)
-    centre = projection.mean(dim=0)
-    covariance = (projection - centre).T @ (projection - centre) / len(projection)  # (rank, rank)
-    mean = centre @ up
-    variance = ((covariance @ up) * up).sum(dim=0).clamp(min=0)
-    scale = gain * torch.rsqrt(variance + eps)
-    return up * scale, bias - mean * scale, mean, variance
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -59,8 +25,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-class TiledStack:
-    """The state of one pass. Factors are in x0's dtype; biases, norms and sums are at least float32."""
+class TiledStack(LeanStack):
+    """Factors are in x0's dtype; biases, norms and sums are at least float32."""
 
     def __init__(
         self,
@@ -69,15 +35,7 @@ class TiledStack:
         layers: list[LayerTensors],
         projections: Tensor | None = None,
     ) -> None:
-        self.x0, self.modules, self.layers = x0, modules, layers
-        self.depth = len(layers)
-        rank = self.layers[0].down.shape[1]
-        self.projections = x0.new_empty(self.depth, len(x0), rank) if projections is None else projections
-        self.downs = [layer.down.to(x0.dtype) for layer in self.layers]
-        self.ups = [layer.up.to(x0.dtype) for layer in self.layers]
-        self.biases = [layer.bias for layer in self.layers]
-        self.batch_norm = any(layer.gain is not None for layer in self.layers)
-        self.layer_norm = self.layers[0].out_gain is not None
+        super().__init__(x0, modules, layers, projections, x0.dtype)
         row_bytes = ((3 if self.layer_norm else 2) * self.depth + 1) * x0.shape[1] * x0.element_size()
         most = max(32, (CPU_TILE_BYTES if x0.is_cpu else GPU_TILE_BYTES) // row_bytes)
         tiles = math.ceil(len(x0) / most)
@@ -88,18 +46,6 @@ class TiledStack:
 
     def scratch(self) -> Tensor:
         return self.x0.new_empty(self.tile, self.x0.shape[1])
-
-    def folded(self, index: int, projection: Tensor, layer: LayerTensors) -> tuple[Tensor, ...]:
-        norm = self.modules[index].batch_norm
-        assert norm is not None
-        return _fold(projection, layer.up, layer.gain, layer.bias, norm.eps)
-
-    def fold_batch_norm(self, index: int) -> tuple[Tensor, Tensor]:
-        """Put BatchNorm into the layer's factor and bias. Returns the term's mean and variance."""
-        up, bias, mean, variance = self.folded(index, self.projections[index], self.layers[index])
-        self.ups[index] = up.to(self.x0.dtype)
-        self.biases[index] = bias
-        return mean, variance
 
     def normalise(self, index: int, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """LayerNorm's output, and each row's mean and inverse deviation."""
@@ -120,8 +66,7 @@ class TiledStack:
             x = self.normalise(index, x)[0] if self.layer_norm else x
         return x
 
-    def forward(self) -> tuple[Tensor, Tensor]:
-        """The output, and the projections that the backward pass needs."""
+    def forward(self) -> Tensor:
         x0, out, scratch = self.x0, torch.empty_like(self.x0), self.scratch()
         torch.mm(x0, self.downs[0], out=self.projections[0])
         for index, layer in enumerate(self.layers):
@@ -135,16 +80,7 @@ class TiledStack:
                     x.copy_(self.normalise(index, x)[0])
                 if index + 1 < self.depth:  # the next projection, while the tile is still in cache
                     torch.mm(x, self.downs[index + 1], out=self.projections[index + 1, rows])
-        return out, self.projections
-
-    def track(self, module: LayerWeights, mean: Tensor, variance: Tensor) -> None:
-        """Update BatchNorm's running statistics as its own forward pass would."""
-        norm: Any = module.batch_norm
-        norm.num_batches_tracked += 1
-        momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
-        unbiased = variance * len(self.x0) / (len(self.x0) - 1)
-        norm.running_mean.lerp_((mean + module.bias).to(norm.running_mean.dtype), momentum)
-        norm.running_var.lerp_(unbiased.to(norm.running_var.dtype), momentum)
+        return out
 
     def backward(self, grad: Tensor) -> tuple[Tensor, list[LayerTensors]]:
         self.grads = [
@@ -239,16 +175,3 @@ class TiledStack:
                 self.term_backward(index, rows, grad_term, grad_term.sum(dim=0, dtype=self.biases[0].dtype))
             if self.layers[index].gain is not None:
                 self.unfold_gradients(index)
-
-    def unfold_gradients(self, index: int) -> None:
-        """Turn the gradients of the folded factor and bias into those of what they were folded from."""
-        layer, grads = self.layers[index], self.grads[index]
-        sources = (self.projections[index], layer.up, layer.gain)
-        projection, up, gain = (item.detach().requires_grad_() for item in sources)
-        with torch.enable_grad():
-            folded = self.folded(index, projection, layer._replace(up=up, gain=gain))[:2]
-        grad_projection, grad_up, grad_gain = torch.autograd.grad(
-            folded, (projection, up, gain), (grads.up, grads.bias)
-        )
-        self.grad_projections[index] += grad_projection
-        self.grads[index] = grads._replace(up=grad_up, gain=grad_gain)
