@@ -116,7 +116,7 @@ def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, r
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
 
 
-@pytest.mark.parametrize(("width", "rank"), [(70, 8), (130, 70), (900, 8)])
+@pytest.mark.parametrize(("width", "rank"), [(70, 8), (130, 70), (1400, 100)])
 def test_the_fused_kernel_in_bfloat16_is_off_by_rounding_alone(width, rank):
     net, (x, upstream) = scrambled(width, 2, rank, None, torch.float32), torch.randn(2, 520, width).bfloat16()
     assert is_fused(net, x)

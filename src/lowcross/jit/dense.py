@@ -7,8 +7,8 @@ import numpy as np
 from numba import prange
 from numpy import float32, ndarray, uint32
 
-from lowcross.jit.compiler import BLOCK, Threaded, inner
-from lowcross.jit.intrinsics import load, store
+from lowcross.jit.compiler import BLOCK, Threaded
+from lowcross.jit.intrinsics import load, noise, store
 
 
 @Threaded
@@ -48,14 +48,6 @@ def gate_backward(
                 sums[block, j] += value
 
 
-@inner
-def _noise(place: int) -> uint32:
-    """Random bits that depend on nothing but a number."""
-    bits = uint32(uint32(place) * uint32(0x9E3779B1))
-    bits = uint32(uint32(bits ^ (bits >> uint32(15))) * uint32(0x85EBCA6B))
-    return uint32(uint32(bits ^ (bits >> uint32(13))) * uint32(0xC2B2AE35))
-
-
 @Threaded
 def activate(x: ndarray, bias: ndarray, dropout: float, seed: int) -> None:
     """x = dropout(relu(x + bias)). The mask is a hash of the seed and the element's place."""
@@ -65,7 +57,7 @@ def activate(x: ndarray, bias: ndarray, dropout: float, seed: int) -> None:
         for j in range(len(bias)):
             value = load(x[i, j]) + bias[j]
             x[i, j] = store(
-                x, float32(0) if (value < 0) | (_noise(start + uint32(j)) < threshold) else value * scale
+                x, float32(0) if (value < 0) | (noise(start + uint32(j)) < threshold) else value * scale
             )
 
 

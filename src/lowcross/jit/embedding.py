@@ -125,15 +125,15 @@ def sum_by_id(
     grad: ndarray,
     ids: ndarray,
     starts: ndarray,
-    part: int,
-    parts: int,
+    owners: ndarray,
+    owner: int,
     places: ndarray,
     rows: ndarray,
     sums: ndarray,
 ) -> int:
     """From the gradient of x0's embeddings, list the distinct table `rows` and the `sums` of their gradients.
 
-    Threads divide the ids into `parts`, and each takes one. Returns how many rows it has listed.
+    It takes the fields of one `owner`. Returns how many rows it has listed.
     """
     size, count = sums.shape[1], 0
     dense = grad.shape[1] - (len(starts) - 1) * size
@@ -141,13 +141,14 @@ def sum_by_id(
         places[at] = -1
     for i in range(len(ids)):
         for field in range(len(starts) - 1):
+            if owners[field] != owner:
+                continue
             share = _share(ids, i, starts[field], starts[field + 1])
             for slot in range(starts[field], starts[field + 1]):
                 row = ids[i, slot]
-                mixed = row * 0x9E3779B97F4A7C1 >> 16
-                if row < 0 or (mixed & 0xFFFF) * parts >> 16 != part:
+                if row < 0:
                     continue
-                at = mixed >> 16 & len(places) - 1
+                at = row * 0x9E3779B97F4A7C1 >> 32 & len(places) - 1
                 while places[at] >= 0 and rows[places[at]] != row:
                     at = at + 1 & len(places) - 1
                 if places[at] < 0:

@@ -43,14 +43,18 @@ def store(_context: Any, array: Any, _value: Any) -> Any:
     return array.dtype(array, numba.float32), generate
 
 
-def _prefetch(context: Any, builder: Any, kind: Any, array: Any, row: Any, byte: Any) -> None:
-    fields = context.make_array(kind)(context, builder, array)
-    offset = builder.add(builder.mul(row, builder.extract_value(fields.strides, 0)), byte)
-    pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-    address = builder.gep(builder.bitcast(fields.data, pointer), [offset])
-    signature = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-    hint = builder.module.declare_intrinsic("llvm.prefetch", [pointer], signature)
-    builder.call(hint, [address, word(0), word(3), word(1)])  # for reading, into every level, data
+@intrinsic
+def noise(_context: Any, _place: Any) -> Any:
+    """Random bits that depend on nothing but a number. Numba's own arithmetic would widen them to 64."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        bits = builder.mul(arguments[0], word(0x9E3779B1))
+        for shift, factor in ((15, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, word(shift))), word(factor))
+        return bits
+
+    return numba.uint32(numba.uint32), generate
 
 
 @intrinsic
@@ -58,21 +62,15 @@ def prefetch(_context: Any, array: Any, _row: Any) -> Any:
     """Start fetching the first cache line of `array[row]`, so that a later random access does not wait."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        _prefetch(context, builder, array, *arguments, _INDEX(0))
+        fields = context.make_array(array)(context, builder, arguments[0])
+        offset = builder.mul(arguments[1], builder.extract_value(fields.strides, 0))
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        address = builder.gep(builder.bitcast(fields.data, byte), [offset])
+        signature = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [byte], signature)
+        builder.call(hint, [address, word(0), word(3), word(1)])  # for reading, into every level, data
 
     return numba.void(array, numba.int64), generate
-
-
-@intrinsic
-def prefetch_row(_context: Any, array: Any, _row: Any, _columns: Any) -> Any:
-    """The same for `array[row, :columns]`."""
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        size = builder.mul(arguments[2], _INDEX(array.dtype.bitwidth // 8))
-        with cgutils.for_range_slice(builder, _INDEX(0), size, _INDEX(64)) as (byte, _):
-            _prefetch(context, builder, array, *arguments[:2], byte)
-
-    return numba.void(array, numba.int64, numba.int64), generate
 
 
 @intrinsic

@@ -8,7 +8,7 @@ from numba import prange
 from numpy import float32, ndarray, uint16
 
 from lowcross.jit.compiler import Threaded, inner
-from lowcross.jit.intrinsics import add_scaled, load, matrix, matrix_at, prefetch_row, store
+from lowcross.jit.intrinsics import add_scaled, load, matrix, matrix_at, store
 from lowcross.jit.product import LANES
 from lowcross.jit.tile import SKEW, SQUARE, TILE, fill_panels, run
 
@@ -17,7 +17,6 @@ KIND, ADDRESS, ROWS, COLUMNS, BYTES, CUT, PLACE, SPAN = range(8)
 # The kinds. Workers that share the rows of a SUM or a GRADIENT each add to a copy of their own.
 READ, WRITE, SUM, WEIGHT, GRADIENT = range(5)
 NOT_CUT = -1  # CUT is otherwise the axis that runs along the stack's width.
-_AHEAD = 4  # rows are fetched before their use, since a strip's rows lie too far apart for the processor
 
 
 @inner
@@ -54,8 +53,6 @@ def _move_rows(kind: int, rows: ndarray, columns: int, tile: ndarray) -> None:
     """Fill a tile with some rows, which may be bfloat16, and pad it with zeros. Or move it to those rows."""
     for i in range(TILE):
         filled = columns if i < len(rows) else 0
-        if i + _AHEAD < len(rows):
-            prefetch_row(rows, i + _AHEAD, columns)
         if kind == READ:
             for j in range(filled):
                 tile[i, j] = load(rows[i, j])

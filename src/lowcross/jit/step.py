@@ -70,6 +70,7 @@ class Scratch(NamedTuple):
     grads: Vector
     grad_embeddings: Matrix  # (rows of a step, x0's embedded columns)
     arrivals: Integers
+    owners: Integers  # for each field, the worker that updates its rows of the table
     tiles: Matrix
     sums: Matrix
     knots: Curves
@@ -236,8 +237,8 @@ def train(
                 scratch.grad_embeddings,
                 steps.ids[start:stop],
                 network.starts,
+                scratch.owners,
                 worker,
-                workers,
                 scratch.places[worker],
                 rows,
                 row_grads,

@@ -119,7 +119,14 @@ def merge_repeats(ids: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
     rows, sums = torch.empty_like(ids), torch.empty_like(grads)
     places = np.empty(embedding.places_for(len(ids)), np.int32)
     count = embedding.sum_by_id(
-        grads.numpy(), ids[:, None].numpy(), np.arange(2), 0, 1, places, rows.numpy(), sums.numpy()
+        grads.numpy(),
+        ids[:, None].numpy(),
+        np.arange(2),
+        np.zeros(1, np.int64),
+        0,
+        places,
+        rows.numpy(),
+        sums.numpy(),
     )
     return rows[:count], sums[:count]
 

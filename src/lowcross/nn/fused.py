@@ -1,20 +1,22 @@
 """Runs a lean cross stack on a CPU, with the training step's own instructions.
 
-A narrow stack takes one sweep over the rows each way. A wide one would not stay in the cache, so it is cut
+A small stack takes one sweep over the rows each way. A large one would not stay in the cache, so it is cut
 into strips of columns. Only the projections tie the strips together, so a sweep ends wherever one is summed:
 once a layer on the way forward, and once a layer on the way back. BatchNorm is folded between those sweeps.
 """
 
+import ctypes
 import math
+import mmap
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lowcross.jit.stack import GRADIENT, NOT_CUT, READ, SUM, WEIGHT, WRITE, sweep
 from lowcross.jit.product import LANES
+from lowcross.jit.stack import GRADIENT, NOT_CUT, READ, SUM, WEIGHT, WRITE, sweep
 from lowcross.jit.tile import GATE, TILE, takes_bf16
 from lowcross.kernels.cpu import launch
 from lowcross.network.blocks import CrossSpec
@@ -22,8 +24,9 @@ from lowcross.network.operations import Operation
 from lowcross.network.program import Line, Program, Tile
 from lowcross.nn.stack import LayerTensors, LayerWeights, LeanStack
 
-MOST_UNCUT = 768  # columns
+MOST_UNCUT = 1 << 19  # weights
 STRIP = 256  # columns at most, and at least half as many where threads share the strips
+_LEAST_HUGE = 4 << 20  # bytes
 # The names that a program gives to the tensors of a layer.
 _NAMES = LayerTensors("down", "up", "bias", None, "layer_norm.weight", "layer_norm.bias")
 Link = tuple[int, ...]
@@ -32,6 +35,16 @@ Link = tuple[int, ...]
 @lru_cache(maxsize=64)
 def _program(cross: CrossSpec, paired: bool) -> Program:
     return Program([Operation("cross", cross, ("x0",))], cross.width, paired)
+
+
+def _fresh_like(x: Tensor) -> Tensor:
+    """An empty tensor. As NumPy does, it asks Linux for huge pages, since small ones are slow to fault in."""
+    out = torch.empty_like(x)
+    if out.nbytes >= _LEAST_HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return out
 
 
 class FusedStack(LeanStack):
@@ -46,7 +59,8 @@ class FusedStack(LeanStack):
     ) -> None:
         super().__init__(x0, modules, layers, projections, torch.float32)
         (rows, width), threads = x0.shape, torch.get_num_threads()
-        self.uncut = self.layer_norm or (width <= MOST_UNCUT and not self.batch_norm)
+        small = sum(2 * down.numel() for down in self.downs) <= MOST_UNCUT
+        self.uncut = self.layer_norm or (small and not self.batch_norm)
         self.columns, self.column_parts = width, 1
         if not self.uncut:
             most = max(2 * width // STRIP, 1)
@@ -64,16 +78,15 @@ class FusedStack(LeanStack):
             [program.stages[f"cross.layers.{index}.{name}"] for index in range(self.depth)]
             for name in _NAMES[:3]
         )
-        sizes = (
-            program.tile_size,
-            program.size,
-            program.matrix_size * (1 if program.paired else 2),
-            program.size,
-        )
-        self.memory = [self.projections.new_zeros(self.row_parts * self.column_parts, size) for size in sizes]
+        memory = partial(self.projections.new_empty, self.row_parts * self.column_parts)
+        tiles, panels = memory(program.tile_size), memory(program.matrix_size * (1 if program.paired else 2))
+        if self.layer_norm or not self.uncut:  # Then some of what the instructions read is never written.
+            tiles.zero_()
+        sums = memory(0 if projections is None else program.size)
+        self.memory = tiles, memory(program.size).zero_(), panels, sums.zero_()
 
     def forward(self) -> Tensor:
-        program, out = self.program, torch.empty_like(self.x0)
+        program, out = self.program, _fresh_like(self.x0)
         if self.uncut:
             links = [
                 self._rows(WRITE, h, stage.out)
@@ -105,7 +118,7 @@ class FusedStack(LeanStack):
         torch.sum(parts, dim=0, out=self.projections[index])
 
     def backward(self, grad: Tensor) -> tuple[Tensor, list[LayerTensors]]:
-        program, grad, grad_x0 = self.program, grad.contiguous(), torch.empty_like(self.x0)
+        program, grad, grad_x0 = self.program, grad.contiguous(), _fresh_like(self.x0)
         self.grads = [LayerTensors(None, None, None) for _ in self.layers]
         known = [line for stage in self.down_stages for line in stage.forward]
         links = [

@@ -74,6 +74,13 @@ def _compiled(spec: NetworkSpec, program: Program, clip: float) -> kernel.Compil
     )
 
 
+def _owners(layout: RowLayout, workers: int) -> np.ndarray:
+    """A worker for each field, so that all have about as many slots. Fields of one vocabulary share one."""
+    vocabularies = np.array([item.vocabulary or 0 for item in layout.embedded], np.int64)
+    slots = np.bincount(vocabularies, np.diff(layout.slot_starts)).astype(np.int64)
+    return ((slots.cumsum() - slots) * workers // max(slots.sum(), 1))[vocabularies]
+
+
 def worker_count(step_rows: int) -> int:
     """How many threads share a step."""
     return min(thread_count(), -(-step_rows // TILE))
@@ -116,6 +123,7 @@ class FusedEngine(Engine):
             grads=aligned_zeros((program.size,)),
             grad_embeddings=aligned_zeros((rows, spec.width - spec.layout.dense)),
             arrivals=np.zeros(1, np.int64),
+            owners=_owners(spec.layout, workers),
             tiles=aligned_zeros((workers, program.tile_size)),
             sums=aligned_zeros((workers, program.size)),
             knots=aligned_zeros((workers, *self.dense_shapes[CURVES])),
