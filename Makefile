@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+LOWEST := .venv-lowest/bin
+pytest = OMP_WAIT_POLICY=passive $(1)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo test lint peers benchmark
+.PHONY: setup demo test lowest lint peers benchmark
 
 setup: .venv/.installed
 
@@ -22,7 +24,17 @@ demo: .venv/.plain
 	$(BIN)/lowcross demo
 
 test: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(call pytest,$(BIN))
+
+# The same tests on the lowest versions that the package admits: each >= of pyproject.toml becomes ==.
+lowest: .venv-lowest/.installed
+	$(call pytest,$(LOWEST))
+
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -oE '[a-z0-9-]+>=[0-9.]+' pyproject.toml | tr '>' '=' > .venv-lowest/constraints.txt
+	$(LOWEST)/pip install --quiet --constraint .venv-lowest/constraints.txt --editable '.[dev]'
+	touch $@
 
 lint: setup
 	$(BIN)/ruff check .
