@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,13 @@ def save_arrays(arrays: Mapping[str, np.ndarray], path: Path, metadata: dict[str
         raise OSError(number, reason, str(path)) from None
 
 
+def unique(values: np.ndarray) -> np.ndarray:
+    """`np.unique` of integers. It sorts them, which is many times quicker than NumPy's own way."""
+    ordered = np.sort(values)
+    return np.asarray(ordered[np.diff(ordered, prepend=~ordered[:1]) != 0])
+
+
+@cache
 def reuse_freed_memory() -> None:
     """Once it has freed a large block, glibc keeps freed memory for reuse instead of faulting it in anew."""
     np.empty(30 << 20, np.uint8)

@@ -159,6 +159,19 @@ def streamed(work: Callable[[Item], Result], items: Iterable[Item]) -> Generator
             yield running.popleft().result()
 
 
+@contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """Do some work on a second thread while the block runs or, without such a thread, after it."""
+    if thread_count() == 1:
+        yield
+        work()
+        return
+    with _pool(1) as pool:
+        done = pool.submit(work)
+        yield
+        done.result()
+
+
 def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
     """Yield the same items. Given a second thread, each is made on it while the one before is in use."""
     if thread_count() == 1:

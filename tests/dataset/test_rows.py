@@ -159,7 +159,9 @@ def test_pairs_share_their_budget_under_the_highest_cap_that_fits(sizes, budget)
 def test_a_full_tally_keeps_the_frequent_values():
     tally = ValueCounts(most=10)
     for piece in range(40):
-        tally.add(np.float32([*range(100 + 5000 * piece, 5100 + 5000 * piece), 1, 2]), np.r_[[1] * 5000, 3, 2])
+        tally.add(
+            np.float32([*range(100 + 5000 * piece, 5100 + 5000 * piece), 1, 2]), np.r_[[1] * 5000, 3, 2]
+        )
     values, counts = tally.result()
     assert tally.capped and len(values) == 10
     assert (values[:2].to_pylist(), counts[:2].tolist()) == ([1, 2], [120, 80])

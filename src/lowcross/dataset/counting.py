@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowcross.arrays import Arrays
+from lowcross.arrays import Arrays, unique
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.store import Store, StoreWriter
 from lowcross.features.counters import OWNER_BITS, Counters
@@ -67,9 +67,7 @@ def count_clicks(encoder: Encoder, store: Store, out: StoreWriter, log: ClickLog
 
     def counted() -> Iterator[Arrays]:
         add(() if by_time else streamed(looked_up, store.pieces(size)), 1)
-        for period in np.unique(
-            np.concatenate([np.unique(store["periods"][block]) for block in store.blocks()])
-        ):
+        for period in unique(np.concatenate([unique(store["periods"][block]) for block in store.blocks()])):
             rows = list(_rows_of(store, period, size))
             kept, rest = parallel_map(looked_up, rows[:_KEPT_PIECES]), rows[_KEPT_PIECES:]
             add(() if by_time else chain(kept, streamed(looked_up, rest)), -1)

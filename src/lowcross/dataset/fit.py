@@ -77,9 +77,9 @@ def fit_pipeline(log: ClickLog) -> Fitted:
 
     encoder = _fit_encoder(log, columns, shared, rows.chunk)
     pipeline = replace(log.pipeline, live=walk and walk.live.spec, content=content, encoder=encoder)
-    pipeline, walk = choose_optional_inputs(log, pipeline, walk, rows, compares)
-    encoder = pipeline.encoder
     encoded = encoder.encode(rows.chunk)
+    pipeline, walk = choose_optional_inputs(log, pipeline, walk, rows, encoded.values, compares)
+    encoder = pipeline.encoder  # Optional inputs are only scaled, so the codes still hold.
     findings += log.keys.findings() + (walk.findings() if walk else [])
     labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:

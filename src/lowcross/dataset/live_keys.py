@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lowcross.arrays import unique
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.clock import Clock
 from lowcross.dataset.pairs import LEAST_EVIDENCE, first_label, pair_evidence
@@ -93,7 +94,7 @@ def _is_coarse(log: ClickLog, sample: Chunk, moments: np.ndarray) -> bool:
     if (moments % 900).any():
         return False
     names = filter(None, [log.settings.user, log.settings.item, log.settings.time])
-    return len(np.unique(mixed(*(hashes(sample, str(name)) for name in names)))) < len(sample)
+    return len(unique(mixed(*(hashes(sample, str(name)) for name in names)))) < len(sample)
 
 
 def _half_lives(moments: np.ndarray, delay: float, span: float) -> list[float]:
@@ -133,7 +134,7 @@ def _keys(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: n
         varied = [
             (index, name)
             for index, (name, values) in enumerate(coarse.items(), len(owners))
-            if len(np.unique(ids * len(ids) + values)) > 1.02 * (ids.max() + 1)
+            if len(unique(ids * len(ids) + values)) > 1.02 * (ids.max() + 1)
         ]
         pairs = np.array([(place, index) for index, _ in varied], int).reshape(-1, 2)
         evidence = pair_evidence(stacked, labels, pairs)

@@ -67,7 +67,7 @@ class Walk(NamedTuple):
         spec = replace(old.spec, showing_half_lives=half_lives, history=old.spec.history * history)
         if spec == old.spec:
             return self
-        trained = old.trained and LiveState(spec, old.trained).arrays()
+        trained = old.trained and old.trained | LiveState(spec).unused_tables()
         return Walk(self.timeline, LiveMemory(LiveState(spec, old.state.arrays()), trained))
 
 
@@ -99,13 +99,16 @@ def walk_log(log: ClickLog, spec: LiveSpec, earlier: LiveMemory | None = None) -
             kept.observe(events.select(~log.only_measured(batch)), delivery)
     trained_until, period = trained.period()[1], given.period()
     start = earlier.state_before(log.split.training_times) if earlier else None
-    copies = timeline.walk(
-        LiveState(spec) if start is None else start, log.progress, [trained_until, period[1]]
+    walked = LiveState(spec) if start is None else start
+    copies = timeline.walk(walked, log.progress, [trained_until, *[period[1]] * (kept is None)])
+    state = (
+        kept if kept is not None else LiveState(spec, copies[period[1]]) if period[1] in copies else walked
     )
-    state = LiveState(spec, copies[period[1]]) if kept is None else kept
+    before_validation = None
+    if trained_until < state.newest:
+        before_validation = copies.get(trained_until) or walked.arrays()
     state.catalogue.name_like(named)
     timeline.complete(state, period[1])
-    before_validation = copies[trained_until] if trained_until < state.newest else None
     return Walk(timeline, LiveMemory(state, before_validation))
 
 

@@ -40,28 +40,39 @@ def _sizes(sample: LabelledBatch) -> np.ndarray:
 
 
 def choose_optional_inputs(
-    log: ClickLog, pipeline: Pipeline, walk: Walk | None, sample: LabelledBatch, compares: bool
+    log: ClickLog,
+    pipeline: Pipeline,
+    walk: Walk | None,
+    sample: LabelledBatch,
+    values: np.ndarray,
+    compares: bool,
 ) -> tuple[Pipeline, Walk | None]:
-    """The pipeline and the walk with those inputs that help. `compares` is what `has_requests` gave."""
+    """The pipeline and the walk with those inputs that help.
+
+    `values` are those of the encoded sample, and `compares` is what `has_requests` gave.
+    """
     # A likeness needs its attribute and its list, which may have proved useless as features.
     encoder = pipeline.encoder
     readable = {*encoder.inputs, HISTORY}
     likenesses = [x.column for x in pipeline.content.likenesses if readable >= {x.column, *x.needs}]
     unreadable = {x.column for x in pipeline.content.likenesses}.difference(likenesses)
-    encoder = _without(
-        encoder, unreadable, _comparison(encoder, sample, len(log.labels)) if compares else None
-    )
+    values = values[:, np.flatnonzero([item.column not in unreadable for item in encoder.layout.scaled])]
+    encoder = _without(encoder, unreadable, None)
+    if compares:
+        encoder = _without(encoder, (), _comparison(encoder, sample, values, len(log.labels)))
     pipeline = replace(pipeline, content=pipeline.content.keeping(likenesses), encoder=encoder)
     shown = pipeline.live.shown_columns if pipeline.live else []
     if (likenesses or compares) and log.split.sizes[VALID]:
         measured = replace(log, everything_trains=False)
         valid = sample_rows(measured, pipeline, encoder.inputs, VALID, walk and walk.timeline)
-        train = sample.select(~np.isin(sample.places, valid.places))
+        trains = ~np.isin(sample.places, valid.places)
+        train = _rows(log, encoder, sample.select(trains), values[trains])
+        held_out = _rows(log, encoder, valid, encoder.encode(valid.chunk).values)
         # Showings tell most in their comparison, so the two stay or go together.
         optional = {name: [name] for name in reversed(likenesses)} | (
             {_COMPARISON: shown} if compares else {}
         )
-        encoder = _keep_supported(encoder, optional, train, valid, log)
+        encoder = _keep_supported(encoder, optional, train, held_out)
     content = pipeline.content.keeping(encoder.inputs)
     if walk:
         reads_history = bool(log.settings.history) or any(likeness.user for likeness in content.likenesses)
@@ -71,12 +82,11 @@ def choose_optional_inputs(
     return replace(pipeline, moment=moment, live=live, content=content, encoder=encoder), walk
 
 
-def _comparison(encoder: Encoder, sample: LabelledBatch, labels: int) -> Comparison:
+def _comparison(encoder: Encoder, sample: LabelledBatch, values: np.ndarray, labels: int) -> Comparison:
     """Compare the numbers that often differ between the rows of one request."""
-    values = encoder.encode(sample.chunk).values
     order = np.argsort(sample.requests, kind="stable")
     together = (np.diff(sample.requests[order]) == 0) & (sample.requests[order][1:] != ALONE)
-    differing = (np.diff(values[order, encoder.layout.scaled_columns], axis=0) != 0)[together].mean(axis=0)
+    differing = (np.diff(values[order], axis=0) != 0)[together].mean(axis=0)
     chosen = np.sort(np.argsort(-differing, kind="stable")[:_MOST_FIELDS])
     # A component of a vector has no order in which more is better.
     fields = [encoder.layout.scaled[place] for place in chosen if differing[place] > 0.02]
@@ -88,13 +98,15 @@ def _comparison(encoder: Encoder, sample: LabelledBatch, labels: int) -> Compari
     )
 
 
-def _keep_supported(
-    encoder: Encoder,
-    optional: dict[str, list[str]],
-    train: LabelledBatch,
-    valid: LabelledBatch,
-    log: ClickLog,
-) -> Encoder:
+def _rows(log: ClickLog, encoder: Encoder, batch: LabelledBatch, values: np.ndarray) -> Rows:
+    """The scaled numbers among some rows' values, then their comparisons; and their first label."""
+    inputs = np.zeros((len(batch), encoder.layout.comparison_columns.stop), np.float32)
+    inputs[:, encoder.layout.scaled_columns] = values[:, encoder.layout.scaled_columns]
+    encoder.compare(inputs, batch.requests)
+    return inputs, first_label(log.labels.clicks(batch.labels))
+
+
+def _keep_supported(encoder: Encoder, optional: dict[str, list[str]], train: Rows, valid: Rows) -> Encoder:
     """The encoder without the comparison and the `optional` groups of columns that validation rows reject."""
     layout, comparison = encoder.layout, encoder.comparison
     owners = [item.column for item in layout.scaled]
@@ -106,13 +118,8 @@ def _keep_supported(
         groups[_COMPARISON] |= np.arange(len(owners)) >= len(layout.scaled)
     # Of a very wide table, the regression takes all optional inputs and only the first of the others.
     used = np.any(list(groups.values()), axis=0) | (np.arange(len(owners)) < _MOST_INPUTS)
-
-    def rows(batch: LabelledBatch) -> Rows:
-        values = encoder.encode(batch.chunk).values
-        encoder.compare(values, batch.requests)
-        return values[:, : len(owners)][:, used], first_label(log.labels.clicks(batch.labels))
-
-    kept = supported(rows(train), rows(valid), {name: marks[used] for name, marks in groups.items()})
+    train, valid = ((inputs.compress(used, axis=1), labels) for inputs, labels in (train, valid))
+    kept = supported(train, valid, {name: marks[used] for name, marks in groups.items()})
     surplus = [name for name in kept if name != _COMPARISON][_MOST_LIKENESSES:]
     kept = [name for name in kept if name not in surplus]
     rejected = {column for name, columns in optional.items() if name not in kept for column in columns}
@@ -120,8 +127,10 @@ def _keep_supported(
 
 
 def _without(encoder: Encoder, columns: Collection[str], comparison: Comparison | None) -> Encoder:
+    if not columns and comparison is encoder.comparison:
+        return encoder
     if comparison:
         gone = {item.name for item in encoder.fields if item.column in columns}
         comparison = replace(comparison, fields=[name for name in comparison.fields if name not in gone])
     kept = [column for name, column in encoder.columns.items() if name not in columns]
-    return Encoder(kept, encoder.vocabularies, comparison=comparison)
+    return Encoder(kept, encoder.vocabularies, comparison=comparison, index=encoder.index)

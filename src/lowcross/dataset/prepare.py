@@ -23,7 +23,8 @@ from lowcross.features.encoder import Encoder
 from lowcross.features.label import Labels
 from lowcross.features.seen import SeenRows, row_keys
 from lowcross.features.storage import load_labels, save_labels
-from lowcross.files import new_folder
+from lowcross.files import flush, new_folder
+from lowcross.live.memory import FILE as LIVE_FILE
 from lowcross.live.memory import LiveMemory
 from lowcross.pipeline.circumstances import circumstances, live_keys
 from lowcross.pipeline.pipeline import Pipeline
@@ -32,7 +33,7 @@ from lowcross.schema.findings import Finding
 from lowcross.schema.layout import UNKNOWN
 from lowcross.stored import read_files, write_json
 from lowcross.tables.chunk import Chunk
-from lowcross.threads import streamed
+from lowcross.threads import meanwhile, streamed
 
 _SUMMARY, _UNCOUNTED = "dataset.json", "uncounted"
 
@@ -104,7 +105,9 @@ def encode_log(log: ClickLog, fitted: Fitted, folder: Path, earlier: Earlier | N
     with new_folder(folder) as draft:
         # Counters can be looked up only when all rows are counted, so the rows are first stored without them.
         place = draft / _UNCOUNTED if encoder.counters else draft
-        stores, totals, seen = _store_rows(log, fitted, place, earlier)
+        live = fitted.walk and fitted.walk.live
+        with meanwhile(lambda: live and _keep(live, draft)):
+            stores, totals, seen = _store_rows(log, fitted, place, earlier)
         _require_rows(log, stores, totals, warm=bool(earlier and earlier.score))
         if log.settings.weight:
             _rescale_weights(stores, totals.usual_weight())
@@ -115,14 +118,9 @@ def encode_log(log: ClickLog, fitted: Fitted, folder: Path, earlier: Earlier | N
         if encoder.counters:
             encoder, stores = _fill_counters(encoder, stores, totals.base_rates(), log, draft)
         learned = seen[TRAIN].remembering(earlier.seen if earlier else SeenRows(), held_out=seen[VALID])
-        pipeline, live = (
-            replace(fitted.pipeline, tables=(), encoder=encoder),
-            fitted.walk and fitted.walk.live,
-        )
+        pipeline = replace(fitted.pipeline, tables=(), encoder=encoder)
         pipeline.save(draft)
         learned.save(draft)
-        if live:
-            live.save(draft)
         save_labels(log.labels, draft)
         summary = {
             "base_rates": totals.base_rates(),
@@ -147,6 +145,11 @@ def encode_log(log: ClickLog, fitted: Fitted, folder: Path, earlier: Earlier | N
         learned,
         live,
     )
+
+
+def _keep(live: LiveMemory, folder: Path) -> None:
+    live.save(folder)
+    flush(folder / LIVE_FILE)
 
 
 def _store_rows(

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lowcross.arrays import unique
 from lowcross.dataset.clock import Clock, choose_clock, date_columns, has_hours
 from lowcross.dataset.outcome_table import OutcomeTable, read_whole
 from lowcross.dataset.request_lists import (
@@ -125,7 +126,7 @@ def _marks_requests(flat: Chunk | None, settings: Settings) -> bool:
     clock = _clock(flat, settings)
     seconds = clock.read(flat) if clock else np.empty(0)
     columns = find_request(flat, replace(settings, request=None), clock.column if clock else None, seconds)
-    return len(np.unique(request_keys(flat, columns))) > 0.99 * len(np.unique(flat.rows))
+    return len(unique(request_keys(flat, columns))) > 0.99 * len(unique(flat.rows))
 
 
 def _one_item_each(table: Chunk, log: Source, settings: Settings) -> Chunk:
@@ -196,7 +197,7 @@ def _join(logs: list[Source], rows: Chunk, settings: Settings) -> _Join:
     names_request = not all(map(is_session_id, requests))  # A session may repeat an item.
     item = listed_item(log) or settings.item
     lacks_item = item and folded(item) not in map(folded, keys)
-    if (names_request or lacks_item) and len(np.unique(match_keys(first, list(keys)))) < 0.7 * len(first):
+    if (names_request or lacks_item) and len(unique(match_keys(first, list(keys)))) < 0.7 * len(first):
         raise _no_item(rows, list(keys))
     by_time = clock if np.isfinite(moments).any() and not names_request else None
     hashes = match_keys(rows, list(keys.values()))
@@ -288,7 +289,7 @@ def _report(log: Source, rows: Chunk, keys: list[str], matched: np.ndarray, by_t
             f" The first outcome has {theirs}, and the first row {ours}. Check that both cover the same"
             " period and write those columns alike, and rename any that means something else in each."
         )
-    repeats = count - len(np.unique(matched[matched != 0]))
+    repeats = count - len(unique(matched[matched != 0]))
     notes = [f"{count:,} of {len(rows):,} outcomes match a row that was shown, by {how}."]
     if count < len(rows):
         notes.append(f"The first that matches none is in {rows.place(int((matched == 0).argmax()))}.")

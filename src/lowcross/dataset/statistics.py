@@ -60,7 +60,9 @@ class Statistics:
     def _add(self, features: list[Feature], chunk: Chunk, repeats: np.ndarray) -> None:
         """Count each row so many times. Held-out rows, which count 0 times, must be readable too."""
         parallel_map(chunk.parsed, [feature.name for feature in features if feature.role == "numeric"])
-        families = defaultdict[str, list[Feature]](list)  # Features that share counts take turns on one thread.
+        families = defaultdict[str, list[Feature]](
+            list
+        )  # Features that share counts take turns on one thread.
         for feature in features:
             feature.adapt(chunk, self._settings)
             if feature.fields:
@@ -75,7 +77,9 @@ class Statistics:
             with suppress(InputError):  # Only the rows themselves tell where a bad cell is.
                 totals = np.bincount(column.places, repeats, len(column.source)).astype(np.int64)
                 counted = feature.counted(column.source, totals)
-        for item, (values, times) in zip(feature.fields, counted or feature.counted(chunk, repeats), strict=True):
+        for item, (values, times) in zip(
+            feature.fields, counted or feature.counted(chunk, repeats), strict=True
+        ):
             if isinstance(values, np.ndarray):
                 finite, (low, high) = values[np.isfinite(values) & (times > 0)], self.ranges[item]
                 self.ranges[item] = float(finite.min(initial=low)), float(finite.max(initial=high))

@@ -57,7 +57,7 @@ class Encoder:
         self.columns = {column.name: column for column in columns}
         self.vocabularies, self.counters = list(vocabularies), counters
         self.comparison = comparison
-        self._index = index or VocabularyIndex(vocabularies)
+        self.index = index or VocabularyIndex(vocabularies)
         self._parts: dict[tuple[str, ...], _Part] = {}
         self.features = {name: c for name, c in self.columns.items() if isinstance(c, Feature)}
         self.inputs = list(self.features)
@@ -74,8 +74,8 @@ class Encoder:
         self.compared_columns = [scaled[name] for name in comparison.fields] if comparison else []
         self._scaler = Scaler(self.layout.scaled, self.layout.curves)
         owners = np.array([item.vocabulary for item in self.layout.slot_fields], int)
-        self._salts, self._limits = self._index.salts[owners], sizes[owners]
-        self.unknown_rows, self.blank_codes = self.first_rows[owners], self._index.blank_codes[owners]
+        self._salts, self._limits = self.index.salts[owners], sizes[owners]
+        self.unknown_rows, self.blank_codes = self.first_rows[owners], self.index.blank_codes[owners]
         self._group_by_kind()
 
     def _layout(self, table_rows: int) -> RowLayout:
@@ -178,7 +178,7 @@ class Encoder:
 
     def _part(self, names: tuple[str, ...]) -> _Part:
         if (part := self._parts.get(names)) is None:
-            encoder = Encoder(map(self.features.__getitem__, names), self.vocabularies, index=self._index)
+            encoder = Encoder(map(self.features.__getitem__, names), self.vocabularies, index=self.index)
             columns = np.empty(encoder.layout.value_count, np.int64)
             for item in encoder.fields:
                 columns[encoder.layout.value_columns(item)] = self.layout.value_columns(item)
@@ -198,11 +198,11 @@ class Encoder:
         numbers = self.numbers(chunk)
         by_slot = np.empty((len(self._salts), rows), np.int32)
         number_salts = self._salts[self._number_slots, None]
-        by_slot[self._number_slots] = self._index.number_codes(numbers[self._looked_up], number_salts)
+        by_slot[self._number_slots] = self.index.number_codes(numbers[self._looked_up], number_salts)
         for group, slots in self._id_groups:
             text, places = group[0].read(group, chunk)
             group_codes = np.full(len(slots) * rows, EMPTY, np.int32)
-            group_codes[places] = self._index.text_codes(text, self._salts[slots].repeat(rows)[places])
+            group_codes[places] = self.index.text_codes(text, self._salts[slots].repeat(rows)[places])
             by_slot[slots] = group_codes.reshape(len(slots), rows)
         codes, values = np.ascontiguousarray(by_slot.T), np.empty((rows, layout.value_count), np.float32)
         self._scaler.fill(numbers, self._scaled, layout.number_columns, values)

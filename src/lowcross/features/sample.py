@@ -33,7 +33,8 @@ def name_words(name: str) -> list[str]:
 
 def separator_among_ids(filled: pa.Array, given: str | None = None) -> str | None:
     """The mark that joins ids in some of these cells, where others hold such ids alone, if there is one."""
-    marks = [*filter(None, [given]), *LIST_MARKS] if filled.type == pa.string() else []
+    written = cells.characters(filled) if filled.type == pa.string() else b""
+    marks = [mark for mark in (given, *LIST_MARKS) if mark and mark.encode() in written]
     return next((mark for mark in marks if _joins_ids(filled, mark)), None)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lowcross.arrays import save_arrays
+from lowcross.arrays import save_arrays, unique
 from lowcross.features.encoder import Encoder
 from lowcross.features.index import column_keys, number_keys
 from lowcross.jit.identities import ODD
@@ -50,9 +50,7 @@ class SeenRows:
 
     def add(self, keys: np.ndarray) -> None:
         """Take more rows."""
-        # A stable sort only has to merge these two runs.
-        ordered = np.sort(np.concatenate([self.keys, np.sort(self.sampled(keys))]), kind="stable")
-        self.keys = ordered[np.diff(ordered, prepend=~ordered[:1]) != 0][:KEPT]  # `np.unique` is far slower.
+        self.keys = unique(np.concatenate([self.keys, self.sampled(keys)]))[:KEPT]
 
     def remembering(self, earlier: "SeenRows", held_out: "SeenRows") -> "SeenRows":
         """These rows and the earlier ones. The `held_out` rows tell how often a new row equals one."""

@@ -286,20 +286,21 @@ def interpolate(
 
     Each curve's knots rise, and are padded by repeating the last.
     """
-    for i in range(numbers.shape[1]):
+    for start in range(0, numbers.shape[1], 32):  # So many rows of `out` stay in the cache.
         for curve in range(len(sources)):
-            value, own = numbers[sources[curve], i], knots[curve]
-            if i and value == numbers[sources[curve], i - 1]:  # as most live features are within a request
-                out[i, uint64(columns[curve])] = out[i - 1, uint64(columns[curve])]
-                continue
-            inside = own[0] if value < own[0] else own[-1] if value > own[-1] else value
-            below = np.int32(0)
-            for knot in range(1, len(own)):  # Counting has no branches, and beats a search.
-                below = np.int32(below + (own[knot] < inside))
-            left, right = np.float64(own[below]), np.float64(own[below + 1])
-            part = (inside - left) / (right - left) if right > left else 0.0
-            level = levels[curve, below] + part * (levels[curve, below + 1] - levels[curve, below])
-            out[i, columns[curve]] = level if value == value else blanks[curve]
+            given, own, heights, column = numbers[sources[curve]], knots[curve], levels[curve], columns[curve]
+            low, high, before, level = own[0], own[-1], float32(np.nan), 0.0
+            for i in range(start, min(start + 32, len(given))):
+                value = given[uint64(i)]
+                if value != before:  # Most live features are equal within a request.
+                    inside, below = min(max(value, low), high), uint64(0)
+                    for step in (16, 8, 4, 2, 1):  # a search of the 33 knots that has no branches
+                        below += uint64(step) * uint64(own[below + uint64(step)] < inside)
+                    above, left = below + uint64(1), np.float64(own[below])
+                    part = (inside - left) / max(own[above] - left, 1e-300)
+                    level = heights[below] + part * (heights[above] - heights[below])
+                    before, level = value, level if value == value else blanks[curve]
+                out[uint64(i), uint64(column)] = level
 
 
 @in_place

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lowcross.arrays import Arrays
+from lowcross.arrays import Arrays, unique
 from lowcross.jit import retrieval
 from lowcross.jit.retrieval import COUNT, ITEM, USER, Graph
 from lowcross.live.names import NO_KEYS, Names, Numbering, padded
@@ -51,8 +51,8 @@ class Positives(NamedTuple):
         """How often a user takes an item that they took at an earlier moment."""
         times, users, items = self.select((self.users != 0) & (self.items != 0))
         pairs = mixed(users, items)
-        distinct = len(np.unique(mixed(pairs, times.view(np.int64))))
-        return 1 - len(np.unique(pairs)) / distinct if distinct else 0.0
+        distinct = len(unique(mixed(pairs, times.view(np.int64))))
+        return 1 - len(unique(pairs)) / distinct if distinct else 0.0
 
 
 class Retrieved(NamedTuple):

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from lowcross.arrays import Arrays
+from lowcross.arrays import Arrays, unique
 from lowcross.features.index import KeyIndex
 from lowcross.tables import cells
 
@@ -30,7 +30,7 @@ class Numbering:
         """The same, after giving a number to each key that has none."""
         if (numbers := self.of(keys)).all():
             return numbers
-        new, first = np.unique(keys[numbers == 0]), self.used + 1
+        new, first = unique(keys[numbers == 0]), self.used + 1
         if first + len(new) > len(self.keys):
             self.keys = padded(self.keys, (first + len(new)) * 3 // 2)
             self._index = KeyIndex(self.keys[1:first], np.arange(1, first), len(self.keys))

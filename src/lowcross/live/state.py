@@ -167,6 +167,11 @@ class LiveState:
             arrays |= self.ledger.arrays() | self._waiting.arrays() | self.catalogue.arrays()
             return arrays | {"forgotten": np.array(self.forgotten)}
 
+    def unused_tables(self) -> Arrays:
+        """Those of the `arrays` that stay empty under this spec."""
+        used = {"histories": self.spec.history and not self.spec.positives, "showings": self._shown_keys}
+        return {name: self._tables[name].entries() for name in used if not used[name]}
+
     def in_zone(self, zone: str) -> "LiveState":
         """A copy that takes times without a zone to be in this one. If its own had none, they were too."""
         arrays = self.arrays()

@@ -110,6 +110,7 @@ class Timeline(Walked):
     def __init__(self, spec: LiveSpec, scratch: Path | None = None) -> None:
         self.spec = spec
         self.rows = 0
+        self.end = -np.inf  # the moment of the last event
         self._runs: list[_Run] = []
         self._waiting: list[np.ndarray] = []
         self._late: list[np.ndarray] = []
@@ -146,9 +147,9 @@ class Timeline(Walked):
         if late:
             records["clicks"] = late.first
             self._add_late(records[late.rows], late, counted[late.rows])
-        self._waiting.append(records[counted | bool(self.spec.shown_keys)])
+        self._waiting.append(records.compress(counted | bool(self.spec.shown_keys)))
         for results in self._results:
-            readings, delay = records.copy(), self.spec.delay * (results.reading == READS_OUTCOMES)
+            readings, delay = self._joined([records]), self.spec.delay * (results.reading == READS_OUTCOMES)
             # A reading never shares its moment with an event, and never sees one of its own time.
             moments = np.nextafter(events.times - delay - lags, np.inf)
             readings["moment"] = np.minimum(moments, np.nextafter(events.times, -np.inf))
@@ -177,13 +178,18 @@ class Timeline(Walked):
         return self._runs[-1].first_row + self._runs[-1].rows if self._runs else 0
 
     def _write_run(self) -> None:
-        records = np.concatenate(self._waiting)
+        records = self._joined(self._waiting)
         records = records.take(np.argsort(records["moment"]))
         self._waiting = []
+        self.end = records["moment"][records["kinds"] & (SHOWING | OUTCOME) > 0].max(initial=self.end)
         first = self._written_rows()
         self._runs.append(_Run(first, self.rows - first, len(records), self._records.tell()))
         self._records.write(records.view(np.uint8).data)
         self._moments.append(records["moment"][:: max(WINDOW_RECORDS // _WINDOW_SAMPLES, 1)].copy())
+
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        """As bytes, since NumPy would copy records a field at a time."""
+        return np.concatenate([part.view(np.uint8) for part in parts]).view(self._record)
 
     def _read_records(self, run: _Run, start: int, stop: int) -> np.ndarray:
         self._records.seek(run.offset + start * self._record.itemsize)
@@ -213,7 +219,7 @@ class Timeline(Walked):
     def _load(self, runs: list[int], starts: np.ndarray, stops: np.ndarray) -> _Window:
         """A range of records from each of these runs. `starts` and `stops` have an entry for every run."""
         parts = [self._read_records(self._runs[index], starts[index], stops[index]) for index in runs]
-        records = np.concatenate([part.view(np.uint8) for part in parts]).view(self._record)
+        records = self._joined(parts)
         return _Window(
             [self._runs[index] for index in runs],
             parts,
@@ -222,14 +228,14 @@ class Timeline(Walked):
         )
 
     def walk(self, state: LiveState, progress: Progress, pauses: Sequence[float] = ()) -> dict[float, Arrays]:
-        """Move a state through the whole log. Returns a copy of it at each of the moments in `pauses`."""
+        """Move a state through the whole log. Returns a copy of it at each pause before the `end`."""
         if self.rows > self._written_rows():
             self._write_run()
         progress.start("Replaying events", self.rows)
         copies, delivery = {}, state.new_delivery()
 
         def walked() -> Iterator[tuple[_Window, Readings]]:
-            for window in prefetched(self._windows(pauses)):
+            for window in prefetched(self._windows([pause for pause in pauses if pause < self.end])):
                 if isinstance(window, float):
                     copies[window] = state.arrays()
                 else:

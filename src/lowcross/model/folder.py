@@ -15,7 +15,7 @@ from lowcross import __version__, migrations
 from lowcross.arrays import save_arrays
 from lowcross.errors import InputError
 from lowcross.features import background, seen, storage
-from lowcross.files import digest, located, new_folder, recover
+from lowcross.files import digest, flush, located, new_folder, recover
 from lowcross.live import memory
 from lowcross.live.memory import LiveMemory
 from lowcross.model.provenance import Provenance, identity
@@ -28,6 +28,7 @@ from lowcross.schema.config import parse_options, to_toml
 from lowcross.schema.settings import ResolvedSettings
 from lowcross.stored import FORMAT, Files, read_files, write_json
 from lowcross.tables.records import blank_row
+from lowcross.threads import meanwhile
 
 MANIFEST, SETTINGS = "manifest.json", "settings.json"
 WEIGHTS, HISTORY = "weights.safetensors", "training.json"
@@ -86,7 +87,9 @@ def save_model(
         save_arrays(model.scorer.weights, draft / WEIGHTS)
         write_json(draft / SETTINGS, asdict(model.settings))
         write_json(draft / HISTORY, model.report.as_dict() | {"origin": asdict(origin)})
-        checksums = {path.name: digest(path) for path in sorted(draft.iterdir())}
+        paths = sorted(draft.iterdir())
+        with meanwhile(lambda: list(map(flush, paths))):
+            checksums = {path.name: digest(path) for path in paths}
         write_json(draft / MANIFEST, {"format": FORMAT, "lowcross": __version__, "sha256": checksums})
         (draft / CONFIG).write_text(to_toml(origin.given, origin.joins, origin.outcomes), encoding="utf-8")
         (draft / REPORT).write_text(page(saved_as := model_id(draft)), encoding="utf-8")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowcross.arrays import unique
 from lowcross.errors import InputError, listing
 from lowcross.features.label import Labels, is_labelled
 from lowcross.features.sampling import kept_share
@@ -108,7 +109,7 @@ class _Survey:
             rows = rows[np.unique(events.names[rows].sum(axis=1), return_index=True)[1]]
         clicks = events.clicks[rows, 0]
         if len(self.items) < 2:
-            self.items.update(np.unique(events.items if memory.spec.item else events.keys[:, 0])[:2].tolist())
+            self.items.update(unique(events.items if memory.spec.item else events.keys[:, 0])[:2].tolist())
         self.blank += int((~is_labelled(events.clicks)).sum())
         self.too_old += int((is_new & is_old).sum())
         self.clicks += float(np.nansum(clicks))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pyarrow as pa
 
+from lowcross.arrays import unique
 from lowcross.features.index import column_keys, id_keys
 from lowcross.features.sample import ColumnSample, name_words
 from lowcross.jit.identities import ODD
@@ -47,7 +48,9 @@ def find_event(
     samples = {
         name: ColumnSample(name, chunk, settings)
         for name in chunk.columns
-        if name not in dates and not pa.types.is_nested(chunk[name].type) and not _DELIVERY.search(name.lower())
+        if name not in dates
+        and not pa.types.is_nested(chunk[name].type)
+        and not _DELIVERY.search(name.lower())
     }
     ids = [name for name, sample in samples.items() if sample.named_like_id or _is_event_id(name)]
     texts = [name for name in samples if chunk[name].type == pa.string() and name not in ids]
@@ -79,7 +82,7 @@ def _is_event_id(name: str) -> bool:
 
 
 def _distinct(keys: np.ndarray) -> int:
-    return len(np.unique(keys[keys != NO_IDENTITY]))
+    return len(unique(keys[keys != NO_IDENTITY]))
 
 
 def _are_copies(keys: np.ndarray, labels: np.ndarray, chunk: Chunk, compared: Sequence[str]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from lowcross.arrays import unique
 from lowcross.features.label import Labels
 from lowcross.live.catalogue import Positives
 from lowcross.live.memory import LiveMemory
@@ -81,7 +82,7 @@ class Window(NamedTuple):
     def taken(self, number: int) -> np.ndarray:
         """The items that the user took in a request."""
         items = Positives.among(self.events.select(slice(*self.bounds[number : number + 2]))).items
-        return np.unique(items[items != 0])
+        return unique(items[items != 0])
 
 
 class Replayer:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from lowcross.arrays import unique
 from lowcross.features.comparison import ALONE
 from lowcross.features.index import id_keys
 from lowcross.features.sample import ColumnSample, name_words
@@ -87,7 +88,7 @@ def find_request(chunk: Chunk, settings: Settings, clock: str | None, seconds: n
         return (settings.group,)
     moment = (settings.user, clock) if settings.user and settings.user in chunk.columns else (clock,)
     keys = request_keys(chunk, moment)
-    if (seconds % 60).any() and _repeats(keys) and len(np.unique(keys)) < 0.8 * len(keys):
+    if (seconds % 60).any() and _repeats(keys) and len(unique(keys)) < 0.8 * len(keys):
         return moment
     ids = [name for name in single if ColumnSample(name, chunk, settings).named_like_id]
     return next(((name,) for name in ids[:50] if never_returns(chunk[name], seconds)), ())

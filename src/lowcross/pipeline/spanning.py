@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from lowcross.arrays import unique
 from lowcross.features.comparison import ALONE, Comparison
 from lowcross.features.index import KeyIndex
 from lowcross.features.kinds.live import as_cells, as_matrix
@@ -41,8 +42,8 @@ def compare_spanning(
     scratch: Path | None = None,
 ) -> Spanning | None:
     """`encode` gives the compared values of a raw batch."""
-    keys = np.sort(np.concatenate([[ALONE], *(np.unique(batch.requests) for batch in batches())]))
-    keys = np.unique(keys[1:][(keys[1:] == keys[:-1]) & (keys[1:] != ALONE)])
+    keys = np.sort(np.concatenate([[ALONE], *(unique(batch.requests) for batch in batches())]))
+    keys = unique(keys[1:][(keys[1:] == keys[:-1]) & (keys[1:] != ALONE)])
     if not len(keys):
         return None
     index, spool, places = KeyIndex(keys, np.ones(len(keys), np.int64)), Spool(scratch), list[np.ndarray]()

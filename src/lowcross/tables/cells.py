@@ -15,7 +15,7 @@ from lowcross.zones import zone_name
 BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n", "?")
 BLANK_PATTERN = r"(?i)\s*(" + "|".join(map(re.escape, BLANKS)) + r")\s*"
 LIST_WRAPPERS = "[]'\" "  # what a printed list leaves around its values
-_BLANKS, _TRUTHS = pa.array(BLANKS), pa.array(["true", "false"])
+_BLANKS, _WORDS = pa.array(BLANKS), pa.array([*BLANKS, "true", "false"])
 _NOTHING = pa.scalar(None, pa.string())
 _NOT_TEXT = re.compile("[\0-\x1f\x7f\ufffd]")
 # How Spark and Arrow write a decimal zero, and how Spark writes a float of ten million or more.
@@ -106,20 +106,26 @@ def printed(lists: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise("['", pc.binary_join(lists_like(lists, values), "','"), "']", "")
 
 
+def characters(strings: pa.Array) -> bytes:
+    """The bytes of all the strings, and perhaps more. It is far quicker to rule a character out in these."""
+    return bytes(strings.buffers()[2] or b"")
+
+
 def canonical(cells: pa.Array) -> pa.Array:
     """Each id's one spelling: trimmed, 7 for 7.0, true for TRUE, and null for every way to write a blank."""
+    if pa.types.is_integer(cells.type):
+        return text(cells)
     ids = pc.utf8_trim_whitespace(text(cells))
-    lower = pc.ascii_lower(ids)
-    ids = pc.if_else(pc.is_in(lower, _BLANKS), _NOTHING, pc.if_else(pc.is_in(lower, _TRUTHS), lower, ids))
-    if pc.any(pc.or_(pc.match_substring(ids, ".0"), pc.match_substring(ids, ",0"))).as_py():
+    written, lower = characters(ids), pc.ascii_lower(ids)
+    if pc.any(words := pc.is_in(lower, _WORDS)).as_py():
+        ids = pc.if_else(pc.is_in(lower, _BLANKS), _NOTHING, pc.if_else(words, lower, ids))
+    if (b"." in written and b".0" in written) or (b"," in written and b",0" in written):
         ids = pc.replace_substring_regex(ids, r"^(-?\d+)(\.0+|,00?|,0000+)$", r"\1")  # 2,000 is not 2
         ids = pc.replace_substring_regex(ids, r"^(\d\d:\d\d:\d\d)\.0+$", r"\1")  # a time of day, in any unit
-    if pc.any(exponents := pc.match_substring_regex(ids, _SPARK_EXPONENT)).as_py():
+    has_exponents = (b"E" in written or b"e" in written) and (b"-" in written or b"." in written)
+    if has_exponents and pc.any(exponents := pc.match_substring_regex(ids, _SPARK_EXPONENT)).as_py():
         ids = pc.if_else(exponents, text(pc.if_else(exponents, ids, _NOTHING).cast(pa.float64())), ids)
-    if (
-        not pc.all(pc.string_is_ascii(ids), min_count=0).as_py()
-        and pc.any(pc.match_substring_regex(ids, _COMBINING)).as_py()
-    ):
+    if not written.isascii() and pc.any(pc.match_substring_regex(ids, _COMBINING)).as_py():
         ids = pa.array([cell and unicodedata.normalize("NFC", cell) for cell in ids.to_pylist()], pa.string())
     return ids
 
@@ -158,11 +164,12 @@ def tokens(cells: pa.Array, separator: str, most: int) -> tuple[pa.Array, np.nda
             written = pc.if_else(printed, pc.replace_substring(commas, ",", separator), written)
         lists = pc.split_pattern(pc.if_else(canonical(written).is_null(), _NOTHING, written), separator)
         values = pc.utf8_trim(lists.flatten(), LIST_WRAPPERS)
-    values = canonical(values)
+    if not pa.types.is_integer(values.type):  # Integers are written out only if they are kept.
+        values = canonical(values)
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     filled = np.flatnonzero(mask(values.is_valid()))
     rows = np.repeat(np.arange(len(cells)), lengths)[filled]
     counts = np.bincount(rows, minlength=len(cells))
     from_end = np.cumsum(counts)[rows] - np.arange(len(rows))
     kept = from_end <= most
-    return values.take(filled[kept]), rows[kept], (np.minimum(counts, most)[rows] - from_end)[kept]
+    return text(values.take(filled[kept])), rows[kept], (np.minimum(counts, most)[rows] - from_end)[kept]

@@ -7,6 +7,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from lowcross.arrays import unique
+
 MOST_BYTES = 64 << 20  # of one result. Past this it is forgotten, and fills again with the rows in use.
 
 # Names a result. It is kept for as long as the first member lives, which is whatever computes it.
@@ -69,6 +71,6 @@ class Memo:
         if (result := results.get(name)) is None or result.nbytes > MOST_BYTES:
             result = results[name] = _Result(self._rows)
         if not (is_known := result.is_known[rows]).all() or not result.arrays:
-            new = np.unique(rows[~is_known])
+            new = unique(rows[~is_known])
             result.add(new, *compute(new))
         return result.spans.take(rows, axis=0), result.arrays

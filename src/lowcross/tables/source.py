@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lowcross.arrays import reuse_freed_memory
 from lowcross.errors import InputError, listing
 from lowcross.files import DataPath
 from lowcross.progress import logger
@@ -61,6 +62,7 @@ class Source:
         skip_bad: bool = False,
     ) -> None:
         paths = expand_paths(data)
+        reuse_freed_memory()
         opened = (
             [_open(path, encoding, expected, skip_bad) for path in paths] if paths else [Frame(data, name)]
         )

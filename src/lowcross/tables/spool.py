@@ -59,7 +59,9 @@ class ChunkSpool:
         self._headers: list[Chunk] = []  # each chunk without its rows. Of a column, it tells if it is coded.
         for chunk in chunks:
             coded = {name: isinstance(chunk.taken(name), Coded) for name in chunk.columns}
-            columns = [_dictionary(chunk.columns[name], name) if coded[name] else chunk[name] for name in coded]
+            columns = [
+                _dictionary(chunk.columns[name], name) if coded[name] else chunk[name] for name in coded
+            ]
             self._spool.append(pa.record_batch([chunk.rows, *columns], ["", *coded]))
             self._headers.append(replace(chunk, columns=coded, rows=np.empty(0)))
 

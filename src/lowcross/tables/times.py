@@ -78,6 +78,8 @@ def written_forms(values: pa.Array, zone: str = "UTC") -> list[str]:
         return []
     if cells.mask(pc.match_substring_regex(first, _VERSION)).any():
         return []
+    if _iso_stamps(values) is not None:
+        return ["ymd"]
     forms = ["ymd", "dmy", "mdy", "yy-mm-dd"]
     forms = [form for form in forms if np.isfinite(_written(first, form, zone)[0]).any()]
     readings = {form: _written(values, form, zone)[0] for form in forms}
@@ -145,9 +147,8 @@ def read(values: pa.Array, form: str, zone: str) -> Times:
     if form == "number" or values.null_count == len(values):
         numbers, bad = cells.numbers(values)
         return Times(numbers, naive, bad)
-    if values.type == pa.string() and (iso := re.fullmatch(_ISO, values[0].as_py() or "")):
-        with suppress(pa.ArrowInvalid):  # Arrow is quickest, if it can read every cell.
-            return read(values.cast(pa.timestamp("us", "UTC" if iso["zone"] else None)), form, zone)
+    if (stamps := _iso_stamps(values)) is not None:
+        return read(stamps, form, zone)
     if form in PER_SECOND and cells.is_number(values):
         numbers = cells.numbers(values)[0]
         blank = np.isnan(numbers) | (numbers == 0) | (numbers == -1)
@@ -165,6 +166,14 @@ def read(values: pa.Array, form: str, zone: str) -> Times:
             dates, naive[rest] = _written(others, "ymd", zone)
             moments[rest] = np.fmax(dates, epochs)
     return Times(np.where(blank, np.nan, moments), naive, np.flatnonzero(np.isnan(moments) & ~blank))
+
+
+def _iso_stamps(values: pa.Array) -> pa.Array | None:
+    """The cells as timestamps, if Arrow can read them all as ISO times. That is by far the quickest."""
+    if values.type == pa.string() and (iso := re.fullmatch(_ISO, values[0].as_py() or "")):
+        with suppress(pa.ArrowInvalid):
+            return values.cast(pa.timestamp("us", "UTC" if iso["zone"] else None))
+    return None
 
 
 def zoning(values: pa.Array, form: str, zone: str = "UTC") -> str:
