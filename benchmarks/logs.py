@@ -71,3 +71,21 @@ def wide_table(rows, columns, seed=0):
     logits = 0.35 * numbers[:20].sum(axis=0) + 0.7 * (numbers[20:30:2] * numbers[21:30:2]).sum(axis=0)
     labels = (random.logistic(size=rows) < logits).astype(np.int8)
     return pa.table({"label": labels} | {f"x{index}": column for index, column in enumerate(numbers)})
+
+
+def live_table(rows, seed=0):
+    """A week of single showings, so without requests. Items come and go, and users have a favourite topic."""
+    random = np.random.default_rng(seed)
+    seconds = np.sort(random.uniform(0, 7 * 86400, rows))
+    users, items = zipf(random, rows // 20, rows), (seconds // 300).astype(np.int64) - zipf(random, 500, rows)
+    logits = -1.5 + 0.7 * np.sin(items * 12.9898) + 0.5 * np.sin(users * 78.233) + (users % 12 == items % 12)
+    return pa.table(
+        {
+            "time": pa.array((1e3 * (1.72e9 + seconds)).astype(np.int64), pa.timestamp("ms")),
+            "user_id": users,
+            "item_id": items + 500,
+            "topic": np.char.add("topic", (items % 12).astype(str)),
+            "device": np.array(["phone", "tablet", "desktop"])[users % 3],
+            "click": (random.logistic(size=rows) < logits).astype(np.int8),
+        }
+    )

@@ -193,3 +193,42 @@ def test_small_fields_that_together_name_a_person_get_a_counter(tmp_path):
     )
     later = lowcross.train(more, init=grown).predict(frame)
     assert np.corrcoef(later, grown.predict(frame))[0, 1] > 0.9
+
+
+def messy_log(rows=3000):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "user_id": random.integers(300, size=rows),
+            "item_id": random.choice(["7", "7.0", " 7", "NA", "", "a", "b", "TRUE", "true"], rows),
+            "price": random.choice([*map(str, range(60)), "1e2", "", "unknown"], rows),
+            "tags": random.choice(["a|b", "b|c|a", "c", "", "d|a", "e|b|a"], rows),
+            "time": pd.Timestamp("2024-03-01") + pd.to_timedelta(np.arange(rows) // 3 * 611, "s"),
+            "click": random.integers(2, size=rows),
+        }
+    )
+    users = {"user_id": np.arange(280), "age": np.arange(280) % 40, "likes": [["x", "y"], ["z"]] * 140}
+    return frame, pd.DataFrame(users)
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet"])
+def test_coding_repeated_cells_changes_no_score(name, tmp_path, monkeypatch):
+    frame, users = messy_log()
+    path = tmp_path / name
+    frame.to_csv(path, index=False) if name.endswith("csv") else frame.to_parquet(path)
+    monkeypatch.setattr("lowcross.tables.source.chunk_rows", lambda _: 1000)
+    scores = []
+    for least in (10**9, 10):
+        monkeypatch.setattr("lowcross.features.index.LEAST_CODED", least)
+        model = quick(path, join=[users], user="user_id", item="item_id")
+        scores.append(model.predict(frame))
+    np.testing.assert_array_equal(*scores)
+
+
+@pytest.mark.parametrize("column", ["price", "time"])
+def test_a_bad_cell_of_a_coded_column_is_reported_with_its_row(column, monkeypatch):
+    frame = messy_log()[0].astype(str)
+    frame.loc[2345, column] = "12 or so"
+    monkeypatch.setattr("lowcross.features.index.LEAST_CODED", 10)
+    with pytest.raises(InputError, match=f"row 2346, column '{column}'"):
+        quick(frame, numeric="price", time=False)

@@ -55,7 +55,7 @@ class KeyCounts:
         return self._buckets.nbytes
 
     def add(self, keys: np.ndarray, amounts: np.ndarray = _NO_KEYS) -> np.ndarray:
-        """Count more keys, once each or by positive `amounts`. Returns where each that was new first stands among them."""
+        """Count more keys, by 1 or by positive `amounts`. Returns where each new one first stands."""
         pieces, done = [_NO_KEYS], 0
         while done < len(keys):
             if 3 * self._size > 2 * len(self._buckets):

@@ -110,7 +110,7 @@ class Chunk:
         return compute(replace(self, columns={name: self[name] for name in names}))
 
     def coded(self, name: str, distinct: pa.Array, places: np.ndarray) -> Coded:
-        """What stands for a column of these rows, given its distinct cells and each row's place among them."""
+        """What stands for a column of these rows, from its distinct cells and each row's place in those."""
         source = Chunk({name: distinct}, self.origin, np.zeros(len(distinct), np.int8), self.decimal_comma)
         return Coded(source, places)
 
