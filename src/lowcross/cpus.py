@@ -21,7 +21,12 @@ PROCESS = Path("/proc/self")
 def allowed_cpus() -> int:
     """This process's share of the CPUs. The processes that `torchrun` starts on one host divide them."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min(cpus, _quota(PROCESS) or cpus) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    return max(min(cpus, _quota(PROCESS) or cpus) // local_ranks(), 1)
+
+
+def local_ranks() -> int:
+    """How many processes `torchrun` has started on this host."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @cache

@@ -11,6 +11,7 @@ import pytest
 from support import QUICK_FLAGS, clicks, python, quick, rich_clicks
 
 import lowcross
+from lowcross import synthetic
 from lowcross.errors import Interrupted
 from lowcross.progress import Progress
 from lowcross.tables.source import Source
@@ -73,6 +74,25 @@ def test_a_signal_saves_and_resuming_gives_the_same_bits(number, options, stop_a
         quick(frame, out=tmp_path / "broken", resume=True, **options)
     assert "Resuming after step 22" in caplog.text
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+def test_a_run_with_request_and_content_features_resumes_exactly(stop_at, tmp_path, monkeypatch):
+    events, _, items = synthetic.news_feed(400, end=1.72e9)
+    monkeypatch.setattr("lowcross.dataset.optional_inputs.supported", lambda train, valid, groups: [*groups])
+    options = OPTIONS | {
+        "user": "user_id",
+        "item": "item_id",
+        "join": [items],
+        "drop": "position,like,seconds",
+    }
+    whole = quick(events, out=tmp_path / "whole", **options)
+    assert whole._trained.pipeline.encoder.comparison and whole._trained.pipeline.content.likenesses
+    stop_at(70)
+    with pytest.raises(Interrupted):
+        quick(events, out=tmp_path / "broken", resume=True, **options)
+    resumed = quick(events, out=tmp_path / "broken", resume=True, **options)
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+    np.testing.assert_array_equal(resumed.predict(events[-200:]), whole.predict(events[-200:]))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken", "whole"]
 
 

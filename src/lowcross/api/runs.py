@@ -141,7 +141,7 @@ def train(
             settings = replace(settings, refit=chosen.get("refit", True))
         files = _open(table.data, valid, test, settings, tables, earlier)
         files = replace(files, tables=applied(Pipeline(tables=files.tables), table.upserts).tables)
-        asked = workspace.invocation_of(files, earlier, live) if place or cache else None
+        asked = workspace.invocation_of(files, earlier, live) if (place and group.leader) or cache else None
         job = Job(
             files, scratch, shown, group, asked, earlier, live, as_path(cache) if cache else None, bool(place)
         )

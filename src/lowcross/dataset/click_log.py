@@ -132,13 +132,10 @@ def read_log(
 
     `known_request` holds the columns within which that model compares rows.
     """
-    clock, pipeline = _first_look(files)
+    clock, pipeline, columns = _first_look(files, known_request)
     if lacking := [name for name in known_request if not files.sources[TRAIN].has(name)]:
         logger.warning(f"the log lacks {listing(lacking)}, by which the --init model knows a request.")
-    elif known_request:
-        pipeline = replace(pipeline, request=known_request)
     request, clock_columns = pipeline.request, clock.columns if clock else []
-    names = _used_columns(files, [*request, *pipeline.event, *clock_columns])
     survey, tally = (
         LabelSurvey(files.header, files.settings, earlier.items if earlier else ()),
         Tally(pipeline),
@@ -146,15 +143,7 @@ def read_log(
     sources, positions = dict[int, Source](), list[pa.Array]()
 
     def labelled_chunks(part: int, source: Source) -> Iterator[Chunk]:
-        # Held-out rows may lack a column, if the model turns out not to read it.
-        raw = pipeline.raw_columns(names, source.has)
-        chunks = prefetched(
-            source.chunks(
-                raw
-                if part == TRAIN
-                else [*pipeline.raw_columns(files.labels, source.has), *source.readable(raw)]
-            )
-        )
+        chunks = prefetched(source.chunks(columns[part]))
         surveyed, blank = [*files.labels, *filter(None, [files.settings.position])], 0
         for batch in pipeline.batches(progress.track("Reading", streamed(coded, chunks))):
             joined = pipeline.complete(batch, surveyed).chunk
@@ -227,8 +216,15 @@ def read_log(
     )
 
 
-def _first_look(files: LogFiles) -> tuple[Clock | None, Pipeline]:
-    """The clock, and the columns that mark a request and an event, as the log's first rows show them."""
+def columns_to_read(files: LogFiles, known_request: tuple[str, ...]) -> dict[int, list[str]]:
+    """What `read_log` reads of each source."""
+    return _first_look(files, known_request)[2]
+
+
+def _first_look(
+    files: LogFiles, known_request: tuple[str, ...]
+) -> tuple[Clock | None, Pipeline, dict[int, list[str]]]:
+    """From the log's first rows: its clock, what marks a request and an event, and the columns to read."""
     source, settings, label = files.sources[TRAIN], files.settings, files.labels[0]
     pipeline = Pipeline(tables=files.tables)
     names = [name for name in source.columns if name not in files.special]
@@ -247,7 +243,14 @@ def _first_look(files: LogFiles) -> tuple[Clock | None, Pipeline]:
     originals[np.unique(keys, return_index=True)[1]] = True
     rows = rows.select(originals)
     seconds = replace(clock, hours=None).read(rows) if clock else np.empty(0)
-    return clock, replace(pipeline, request=find_request(rows, settings, column, seconds), event=event)
+    is_known = known_request and all(map(source.has, known_request))
+    request = known_request if is_known else find_request(rows, settings, column, seconds)
+    names, columns = _used_columns(files, [*request, *event, *timed]), {}
+    for part, log in files.sources.items():
+        columns[part] = pipeline.raw_columns(names, log.has)
+        if part != TRAIN:  # Held-out rows may lack a column, if the model turns out not to read it.
+            columns[part] = [*pipeline.raw_columns(files.labels, log.has), *log.readable(columns[part])]
+    return clock, replace(pipeline, request=request, event=event), columns
 
 
 def _used_columns(files: LogFiles, also: list[str]) -> list[str]:

@@ -128,7 +128,7 @@ def coded(chunk: Chunk) -> Chunk:
         return chunk
     columns = dict(chunk.columns)
     buckets, firsts = np.empty(2 << len(chunk).bit_length(), np.int32), np.empty(len(chunk), np.int32)
-    for name in columns:
+    for name in (name for name in chunk.columns if not chunk.taken(name)):
         if (values := chunk[name]).type == pa.string():
             keys = text_keys(values)
         elif pa.types.is_integer(values.type):

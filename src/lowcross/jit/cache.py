@@ -11,9 +11,16 @@ from glob import glob
 from typing import Any
 
 from numba.core.caching import CompileResultCacheImpl, FunctionCache, NullCache
+from numba.core.runtime import rtsys
 
 # They name NUMBA_CACHE_DIR, the package's __pycache__ and the user's cache.
 _LOCATORS = CompileResultCacheImpl._locator_classes[:3]
+
+
+def _load(cache: Any, signature: Any, context: Any) -> Any:
+    """Numba's own way first imports all that its compiler knows, of which a kernel needs only the runtime."""
+    rtsys.initialize(context)
+    return cache._load_overload(signature, context)
 
 
 def _cache_type(locators: list[type], **methods: Callable[..., None]) -> type:
@@ -24,7 +31,7 @@ def _cache_type(locators: list[type], **methods: Callable[..., None]) -> type:
     methods["get_source_stamp"] = lambda _: None
     locators = [type(locator.__name__, (locator,), methods) for locator in locators]
     storage = type("Storage", (CompileResultCacheImpl,), {"_locator_classes": locators})
-    return type("Cache", (FunctionCache,), {"_impl_class": storage})
+    return type("Cache", (FunctionCache,), {"_impl_class": storage, "load_overload": _load})
 
 
 _WRITABLE = _cache_type(_LOCATORS)

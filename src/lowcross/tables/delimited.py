@@ -12,7 +12,7 @@ from pyarrow import csv as arrow_csv
 
 from lowcross.errors import InputError
 from lowcross.tables import quotes, summary_words
-from lowcross.tables.dialect import sniff
+from lowcross.tables.dialect import first_lines, sniff
 from lowcross.tables.part import Part
 from lowcross.tables.text import BLOCK_BYTES, MAX_LINE, SKIP_REMEDY, TextFile
 from lowcross.threads import streamed
@@ -28,18 +28,27 @@ class DelimitedFile(Part):
 
     def __init__(self, text: TextFile, expected: Collection[str]) -> None:
         self.text, self.path, self.name = text, text.path, str(text.path)
-        self.bad_rows = 0
+        self.bad_rows, self._expected = 0, expected
         self._passed_over: list[str] = []
+        self._is_surveyed = False
         self.dialect = sniff(text, expected)
         self.check_width(len(self.dialect.columns))
-        if quotes.escapes_quotes(self._survey(), self.dialect.delimiter, len(self.dialect.columns)):
-            text.rewrite(map(quotes.unescaped, text.lines()))
-            self.dialect = sniff(text, expected)
-            self._survey()
+        if any('\\"' in line for line in first_lines(text)):  # Those may have misled `sniff`.
+            self._prepare()
         self.columns, self.decimal_comma = self.dialect.columns, self.dialect.decimal_comma
         self.has_header = self.dialect.skipped_lines > 0
-        if self._spans_lines:
+
+    def _prepare(self) -> None:
+        """Go through the whole file before its first row is read. A rank that reads none is spared that."""
+        if not self._is_surveyed:
+            if quotes.escapes_quotes(self._survey(), self.dialect.delimiter, len(self.dialect.columns)):
+                self.text.rewrite(map(quotes.unescaped, self.text.lines()))
+                self.dialect = sniff(self.text, self._expected)
+                self._survey()
+            self._is_surveyed, self._is_doubtful = True, self._spans_lines
+        if self._is_doubtful:
             self._scan(errors="replace")
+            self._is_doubtful = False
 
     def _head(self) -> list[bytes]:
         """The header and any titles above it."""
@@ -80,6 +89,7 @@ class DelimitedFile(Part):
         return escaped
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        self._prepare()
         self.bad_rows, self._passed_over = 0, []
         blocks = self._blocks()
         if self._spans_lines:
@@ -94,6 +104,7 @@ class DelimitedFile(Part):
             raise InputError(f"cannot read {self.path}: {error}.") from None
 
     def may_hold_summaries(self) -> bool:
+        self._prepare()
         return self._hinted or bool(self._footer)
 
     def summary_lines(self) -> list[str]:
@@ -177,7 +188,7 @@ class DelimitedFile(Part):
             ) from None
 
     def _check(self, record: list[str], lines: list[str], line: int) -> None:
-        width = len(self.columns)
+        width = len(self.dialect.columns)
         if len(lines) > 1 and quotes.swallows_rows(record, lines, self.dialect.delimiter, width):
             raise InputError(
                 f"{self.path}, line {line}: a quote is never closed in this row, so the lines up to"

@@ -35,7 +35,7 @@ class Dialect:
 
 def sniff(text: TextFile, expected: Collection[str]) -> Dialect:
     """The header is the first full row that holds one of the `expected` names; rows above it are titles."""
-    head = _head(text)
+    head = first_lines(text)
     wanted = set(map(folded, expected))
     readings = {delimiter: _records(head, delimiter) for delimiter in _DELIMITERS}
     headers = {delimiter: _find_header(records, wanted) for delimiter, records in readings.items()}
@@ -60,7 +60,8 @@ def sniff(text: TextFile, expected: Collection[str]) -> Dialect:
     return Dialect(delimiter, columns, skipped, decimal_comma, spaced)
 
 
-def _head(text: TextFile) -> list[str]:
+def first_lines(text: TextFile) -> list[str]:
+    """Those by which the dialect is guessed."""
     lines: list[str] = []
     size = 0
     for line in islice(text.lines(), _HEAD_LINES):

@@ -26,6 +26,7 @@ from lowcross.tables.parquet import ParquetFile
 from lowcross.tables.part import Part
 from lowcross.tables.paths import expand_paths, partition_values
 from lowcross.tables.text import TextFile
+from lowcross.threads import parallel_map
 
 
 def _open(path: DataPath, encoding: str, expected: Collection[str], skip_bad: bool) -> Part | None:
@@ -90,8 +91,8 @@ class Source:
 
     def digests(self) -> list[str]:
         """A checksum of each file's bytes, or of a frame's cells, followed by the values in its path."""
-        pairs = zip(self.parts, self._partitions, strict=True)
-        return [part.digest() + (f" {values}" if values else "") for part, values in pairs]
+        pairs = zip(parallel_map(lambda part: part.digest(), self.parts), self._partitions, strict=True)
+        return [digest + (f" {values}" if values else "") for digest, values in pairs]
 
     def without_labels(self, labels: Collection[str], trained: Iterable[str]) -> "Source":
         """Name a headerless file's columns as they were named in training, if it only lacks the labels."""
@@ -151,24 +152,29 @@ class Source:
         """The named columns of every row, in order."""
         names = list(dict.fromkeys(names))
         # Every part is checked before any is read.
-        located = [self._locate(*pair, names) for pair in zip(self.parts, self._partitions, strict=True)]
-        for part, (stored, fixed) in zip(self.parts, located, strict=True):
-            done, summaries = 0, part.summary_rows
-            read = list(dict.fromkeys(stored.values())) or part.columns[:1]
-            for table in _regroup(part.batches(read), chunk_rows(len(names))):
-                columns = {
-                    name: _whole(table[stored[name]])
-                    if name in stored
-                    else pa.repeat(fixed[name], len(table))
-                    for name in names
-                }
-                chunk = Chunk(columns, part.name, np.arange(done, done + len(table)) + 1, part.decimal_comma)
-                done += len(table)
-                if len(chunk := chunk.select(~np.isin(chunk.rows, summaries)) if summaries else chunk):
-                    yield chunk
+        for part, partition in zip(self.parts, self._partitions, strict=True):
+            self._locate(part, partition, names)
+        for number in range(len(self.parts)):
+            yield from self.part_chunks(number, names)
+
+    def part_chunks(self, number: int, names: Sequence[str]) -> Iterator[Chunk]:
+        """The same for one part, and for names that all differ."""
+        part = self.parts[number]
+        stored, fixed = self._locate(part, self._partitions[number], names)
+        done, summaries = 0, part.summary_rows
+        read = list(dict.fromkeys(stored.values())) or part.columns[:1]
+        for table in _regroup(part.batches(read), chunk_rows(len(names))):
+            columns = {
+                name: _whole(table[stored[name]]) if name in stored else pa.repeat(fixed[name], len(table))
+                for name in names
+            }
+            chunk = Chunk(columns, part.name, np.arange(done, done + len(table)) + 1, part.decimal_comma)
+            done += len(table)
+            if len(chunk := chunk.select(~np.isin(chunk.rows, summaries)) if summaries else chunk):
+                yield chunk
 
     def _locate(
-        self, part: Part, partition: Mapping[str, str | None], names: list[str]
+        self, part: Part, partition: Mapping[str, str | None], names: Sequence[str]
     ) -> tuple[dict[str, str], dict[str, pa.Scalar]]:
         """The part's own name for each column that it holds, and the one value that each other has in it."""
         known = dict.fromkeys([*part.columns, *partition])

@@ -16,6 +16,7 @@ from lowcross.tables.header import find_column
 from lowcross.tables.source import Source
 
 MEMORY_BYTES = 16 << 20  # A shorter spool never reaches the disk.
+_CODED = {b"lowcross": b"coded"}  # sets a coded column apart from one that its file stored as a dictionary
 
 
 class Spool:
@@ -51,38 +52,47 @@ class Spool:
             yield entry
 
 
+def packed(chunk: Chunk) -> pa.RecordBatch:
+    """The numbers of a chunk's rows, and then its columns. A coded one stays coded."""
+    arrays, fields = [pa.array(chunk.rows)], [pa.field("", pa.from_numpy_dtype(chunk.rows.dtype))]
+    for name in chunk.columns:
+        if isinstance(column := chunk.taken(name), Coded):
+            places = column.places.astype(np.min_scalar_type(len(column.source)))
+            arrays.append(pa.DictionaryArray.from_arrays(places, column.source[name], safe=False))
+        else:
+            arrays.append(chunk[name])
+        fields.append(pa.field(name, arrays[-1].type, metadata=_CODED if isinstance(column, Coded) else None))
+    return pa.record_batch(arrays, schema=pa.schema(fields))
+
+
+def unpacked(batch: pa.RecordBatch, header: Chunk, names: Sequence[str] | None) -> Chunk:
+    """The chunk again, with the named columns or with all. `header` tells where it comes from."""
+    columns, numbers = {}, {name: number for number, name in enumerate(batch.schema.names) if number}
+    for name in numbers if names is None else names:
+        cells = batch.column(number := numbers[find_column(name, numbers, header.origin)])
+        if batch.field(number).metadata == _CODED:
+            cells = header.coded(name, cells.dictionary, cells.indices.to_numpy().astype(np.int64))
+        columns[name] = cells
+    return replace(header, columns=columns, rows=np.array(batch.column(0)))
+
+
 class ChunkSpool:
-    """Chunks that can be gone through many times. A coded column stays coded."""
+    """Chunks that can be gone through many times."""
 
     def __init__(self, chunks: Iterable[Chunk], folder: Path | None = None) -> None:
         self._spool = Spool(folder)
-        self._headers: list[Chunk] = []  # each chunk without its rows. Of a column, it tells if it is coded.
+        self._headers: list[Chunk] = []  # each chunk without its cells and the numbers of its rows
         for chunk in chunks:
-            coded = {name: isinstance(chunk.taken(name), Coded) for name in chunk.columns}
-            columns = [
-                _dictionary(chunk.columns[name], name) if coded[name] else chunk[name] for name in coded
-            ]
-            self._spool.append(pa.record_batch([chunk.rows, *columns], ["", *coded]))
-            self._headers.append(replace(chunk, columns=coded, rows=np.empty(0)))
+            self._spool.append(packed(chunk))
+            self._headers.append(replace(chunk, columns={}, rows=np.empty(0)))
 
     def __iter__(self) -> Iterator[Chunk]:
-        return self.read()
+        return self.read(None)
 
-    def read(self, names: Sequence[str] | None = None) -> Iterator[Chunk]:
+    def read(self, names: Sequence[str] | None) -> Iterator[Chunk]:
         """The chunks with the named columns, or with all."""
         for header, batch in zip(self._headers, self._spool, strict=True):
-            columns, numbers = {}, {name: number for number, name in enumerate(header.columns, 1)}
-            for name in header.columns if names is None else names:
-                cells = batch.column(numbers[stored := find_column(name, numbers, header.origin)])
-                if header.columns[stored]:
-                    cells = header.coded(name, cells.dictionary, cells.indices.to_numpy().astype(np.int64))
-                columns[name] = cells
-            yield replace(header, columns=columns, rows=np.array(batch.column(0)))
-
-
-def _dictionary(column: Coded, name: str) -> pa.Array:
-    places = column.places.astype(np.min_scalar_type(len(column.source)))
-    return pa.DictionaryArray.from_arrays(places, column.source[name], safe=False)
+            yield unpacked(batch, header, names)
 
 
 class SpooledSource(Source):

@@ -80,8 +80,10 @@ class Batches:
             yield waiting
 
     def _load(self, rows: np.ndarray, epoch: int, block: int) -> Minibatch:
+        alone = np.random.default_rng([self.seed, epoch, block + 1, 0, 1]).random(len(rows)) < ALONE_SHARE
         if self.ranks > 1:
-            rows = rows[np.arange(len(rows)) % self.step_rows % self.ranks == self.rank]
+            ours = np.arange(len(rows)) % self.step_rows % self.ranks == self.rank
+            rows, alone = rows[ours], alone[ours]
         codes, values, labels, weights = (
             self.store[name].take(rows, axis=0) for name in ("codes", "values", "labels", "weights")
         )
@@ -89,10 +91,6 @@ class Batches:
             self.store["positions"].take(rows) if self.labels.positions else np.zeros(len(rows), np.int32)
         )
         if self.encoder.comparison:  # So the network also learns to score a row that comes alone.
-            alone = (
-                np.random.default_rng([self.seed, epoch, block + 1, self.rank, 1]).random(len(rows))
-                < ALONE_SHARE
-            )
             values[alone, self.encoder.layout.comparison_columns] = 0
         ids, (shares, masses) = self.encoder.ids(codes), self.labels.targets(labels, self.negative_rate)
         if self.hide_chances is not None:

@@ -21,6 +21,7 @@ from lowcross.training.devices import gpu_fault, limit_threads
 from lowcross.training.group import ProcessGroup, Result
 
 TIMEOUT = timedelta(seconds=120)  # of silence, after which a worker counts as lost
+_POLL = 0.1  # seconds between two questions whether any rank is still at work
 _BUSY, _DONE = -1, 0  # the leader's signals; a positive one is the length of an error message
 _FAILURE = "failure"  # the key under which a rank that fails tells the others why
 _SILENCE = re.compile(r"connection|timed out|timeout|broken pipe|socket|read error", re.IGNORECASE)
@@ -62,6 +63,10 @@ class TorchGroup(ProcessGroup):
         )
         return merged
 
+    def each(self, work: Callable[[], Result]) -> Result:
+        with _beating(lambda finished: self.any(not finished.wait(_POLL))[0]):
+            return work()
+
     def lead(self, work: Callable[[], Result]) -> Result | None:
         if not self.leader:
             while (signal := int(self._broadcast(torch.tensor(0)))) == _BUSY:
@@ -70,7 +75,7 @@ class TorchGroup(ProcessGroup):
                 raise InputError(bytes(self._broadcast(torch.empty(signal, dtype=torch.uint8))).decode())
             return None
         try:
-            with self._heartbeat():
+            with _beating(self._signal_busy):
                 result = work()
         except InputError as error:
             message = torch.tensor(list(error.message.encode()), dtype=torch.uint8)
@@ -85,24 +90,10 @@ class TorchGroup(ProcessGroup):
             dist.broadcast(tensor, src=0)
         return tensor
 
-    @contextmanager
-    def _heartbeat(self) -> Iterator[None]:
-        finished = threading.Event()
-
-        def beat() -> None:
-            try:
-                while not finished.wait(TIMEOUT.total_seconds() / 10):
-                    self._broadcast(torch.tensor(_BUSY))
-            except JobError:  # the leader meets the same fault at its next signal
-                pass
-
-        thread = threading.Thread(target=beat, name="lowcross-heartbeat")
-        thread.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            thread.join()
+    def _signal_busy(self, finished: threading.Event) -> bool:
+        if is_busy := not finished.wait(TIMEOUT.total_seconds() / 10):
+            self._broadcast(torch.tensor(_BUSY))
+        return is_busy
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -129,6 +120,25 @@ class TorchGroup(ProcessGroup):
             if self._store is not None and not isinstance(error, JobError):
                 message = f"rank {self.rank} failed with {type(error).__name__}: {error}"
                 self._store.compare_set(_FAILURE, "", message.encode(errors="replace").decode())
+
+
+@contextmanager
+def _beating(beat: Callable[[threading.Event], bool]) -> Iterator[None]:
+    """Break the silence of a long block. `beat` learns of its end, and says whether to beat again."""
+    finished = threading.Event()
+
+    def keep_beating() -> None:
+        with suppress(JobError):  # This rank meets the same fault at its next signal.
+            while beat(finished):
+                pass
+
+    thread = threading.Thread(target=keep_beating, name="lowcross-heartbeat")
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
 @cache

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 
 from lowcross import __version__
+from lowcross.cpus import local_ranks
 from lowcross.dataset.click_log import ClickLog, read_log
 from lowcross.dataset.fit import fit_pipeline
 from lowcross.dataset.grow import grow_pipeline, grow_weights
 from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.positives import read_positives
 from lowcross.dataset.prepare import Dataset, Earlier, encode_log, is_encoded, open_dataset
+from lowcross.dataset.shares import parse_share
 from lowcross.errors import InputError
 from lowcross.features.label import Labels
 from lowcross.live.memory import LiveMemory
@@ -30,6 +32,7 @@ from lowcross.progress import Progress, logger
 from lowcross.schema.settings import DATA_SETTINGS, RESUMABLE_SETTINGS, ResolvedSettings, Settings
 from lowcross.scoring.baseline import baseline_scores
 from lowcross.tables.chunk import Chunk
+from lowcross.threads import limited, thread_count
 from lowcross.training import checkpoint
 from lowcross.training.defaults import regularisations
 from lowcross.training.group import ProcessGroup
@@ -41,11 +44,12 @@ from lowcross.training.precompile import Compiler
 from lowcross.training.thinning import sampled_like
 
 MEASURED, REFIT = "measured", "refit"  # the folders of the run that validates, and of the run on all rows
+_SHARES = "shares"  # that of the files which the ranks have parsed
 
 
 @dataclass
 class Job:
-    """Every process of a group has the same job. Only the leader reads the log."""
+    """Every process of a group has the same job. Each parses some files, and the leader prepares them."""
 
     files: LogFiles
     folder: Path  # for encoded rows and checkpoints. Whatever an earlier run left there is used.
@@ -62,6 +66,7 @@ class Job:
         self.seconds: dict[str, float] = defaultdict(float)  # of each phase
         self.memory: dict[str, int] = {}  # as planned, for the advice if it runs out
         self._datasets: list[Dataset] = []
+        self._parsed: LogFiles | None = None  # once the ranks have parsed their shares
 
     def close(self) -> None:
         """Let go of the encoded rows, so that their folder can be deleted."""
@@ -84,11 +89,29 @@ class Job:
             if self.files.settings.positives:
                 earlier = self.init.pipeline.retrieval if self.init else None
                 return read_positives(self.files, self.progress, self.folder, earlier, self.init_live)
-            files = sampled_like(self.init, self.files, self.folder) if self.init else self.files
-            if not (init := self.init):
-                return read_log(files, self.progress, self.folder)
-            request = init.pipeline.request if init.pipeline.encoder.comparison else ()
-            return read_log(files, self.progress, self.folder, init.labels, request)
+            files, init = self._parsed or self.files, self.init
+            files = sampled_like(init, files, self.folder) if init else files
+            log = read_log(files, self.progress, self.folder, init.labels if init else None, self._request)
+            shutil.rmtree(self.folder / _SHARES, ignore_errors=True)
+            return log
+
+    @property
+    def _request(self) -> tuple[str, ...]:
+        """The columns within which the --init model compares rows."""
+        return self.init.pipeline.request if self.init and self.init.pipeline.encoder.comparison else ()
+
+    def _parse_shares(self) -> None:
+        files, group, folder = self.files, self.group, self.folder / _SHARES
+        file_count = sum(len(source.parts) for source in files.sources.values())
+        # Positives, and a log that may have to be thinned, are read in other ways.
+        is_plain = not files.settings.positives and not (self.init and self.init.settings.negative_rate < 1)
+        if min(group.size, file_count) > 1 and is_plain and not self._parsed:
+            with self.phase("reading"):
+                group.lead(lambda: shutil.rmtree(folder, ignore_errors=True))
+                folder.mkdir(parents=True, exist_ok=True)
+                self._parsed = group.each(
+                    lambda: parse_share(files, self._request, folder, group.rank, group.size)
+                )
 
     @property
     def settings(self) -> Settings:
@@ -106,9 +129,14 @@ class Job:
             settings = {name: self.invocation["settings"][name] for name in DATA_SETTINGS}
             key = json.dumps([__version__, stage, {**self.invocation} | {"settings": settings}])
             place = self.cache / hashlib.sha256(key.encode()).hexdigest()[:16]
-        dataset = self.group.lead(
-            lambda: self._encoded(replace(self.log, everything_trains=stage == REFIT), place)
-        )
+
+        def encode() -> Dataset | None:
+            # The other ranks of this host only wait, so the leader takes their threads.
+            with limited(thread_count() * local_ranks()) if self.group.size > 1 else nullcontext():
+                return self._encoded(replace(self.log, everything_trains=stage == REFIT), place)
+
+        self._parse_shares()
+        dataset = self.group.lead(encode)
         if not is_encoded(place):
             raise InputError(
                 f"rank {self.group.rank} cannot see {place}. Put it on a disk that all ranks share."
