@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -172,14 +172,14 @@ def meanwhile(work: Callable[[], object]) -> Iterator[None]:
         done.result()
 
 
-def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
-    """Yield the same items. Given a second thread, each is made on it while the one before is in use."""
+def prefetched(items: Iterator[Item], ahead: int = 1) -> Generator[Item, None, None]:
+    """Yield the same items. Given a second thread, so many are made on it while an earlier one is in use."""
     if thread_count() == 1:
         yield from items
         return
     with ThreadPoolExecutor(1, "lowcross-loader") as pool:
-        item = next(items, None)
+        item, coming = next(items, None), deque[Future]()
         while item is not None:
-            coming = pool.submit(next, items, None)
+            coming.extend(pool.submit(next, items, None) for _ in range(ahead - len(coming)))
             yield item
-            item = coming.result()
+            item = coming.popleft().result()

@@ -231,4 +231,4 @@ def test_a_bad_cell_of_a_coded_column_is_reported_with_its_row(column, monkeypat
     frame.loc[2345, column] = "12 or so"
     monkeypatch.setattr("lowcross.features.index.LEAST_CODED", 10)
     with pytest.raises(InputError, match=f"row 2346, column '{column}'"):
-        quick(frame, numeric="price", time=False)
+        quick(frame, time=False)

@@ -24,7 +24,7 @@ from lowcross.threads import parallel_map, prefetched, streamed
 MOST_KEYS = 4_000_000  # of all combinations; past it, the largest keep only their most frequent
 _PIECE_BYTES = 8 << 20
 # So many pieces of a period stay in memory. Any others are read again each time that they are needed.
-_KEPT_PIECES = 12
+_KEPT_PIECES = 8
 
 
 class _Piece(NamedTuple):
@@ -65,16 +65,19 @@ def count_clicks(encoder: Encoder, store: Store, out: StoreWriter, log: ClickLog
         for piece in pieces:
             add_counts(counts, piece.entries, sign * piece.amounts)
 
-    def counted() -> Iterator[Arrays]:
-        add(() if by_time else streamed(looked_up, store.pieces(size)), 1)
+    def periods() -> Iterator[tuple[list[_Piece], list[np.ndarray]]]:
         for period in unique(np.concatenate([unique(store["periods"][block]) for block in store.blocks()])):
             rows = list(_rows_of(store, period, size))
-            kept, rest = parallel_map(looked_up, rows[:_KEPT_PIECES]), rows[_KEPT_PIECES:]
+            yield list(map(looked_up, rows[:_KEPT_PIECES])), rows[_KEPT_PIECES:]
+
+    def counted() -> Iterator[Arrays]:
+        add(() if by_time else streamed(looked_up, store.pieces(size)), 1)
+        for kept, rest in prefetched(periods()):
             add(() if by_time else chain(kept, streamed(looked_up, rest)), -1)
             yield from map(described, chain(kept, streamed(looked_up, rest)))
             add(chain(kept, streamed(looked_up, rest)), 1)
 
-    for arrays in prefetched(counted()):
+    for arrays in prefetched(counted(), ahead=_KEPT_PIECES // 2):
         out.append(**arrays)
         progress.advance(len(arrays["codes"]))
     counters.counts = counts.clip(min=0, out=counts).astype(np.float32)
@@ -152,8 +155,8 @@ def _frequent_keys(start: Counters, store: Store) -> np.ndarray:
 
     if not tallies:
         return start.keys
-    for block in store.blocks():
-        pairs = zip(tallies, start.combination_keys(store["codes"][block]), strict=True)
+    for keys in prefetched(start.combination_keys(store["codes"][block]) for block in store.blocks()):
+        pairs = zip(tallies, keys, strict=True)
         parallel_map(lambda pair: pair[0].add(pair[1][pair[1] >= 0]), list(pairs))
         if sum(map(len, tallies)) > 1.25 * MOST_KEYS:
             keep_most_frequent()

@@ -13,6 +13,7 @@ from lowcross.dataset.evidence import Evidence, Owner
 from lowcross.dataset.outcome_names import Suspicion, suspicion
 from lowcross.dataset.signals import Signal
 from lowcross.pipeline.requests import request_keys
+from lowcross.threads import parallel_map
 
 _MOST_COLUMNS = 100
 _LEAST_IDS = 20
@@ -30,16 +31,21 @@ class Totals(NamedTuple):
 
 def computed_afterwards(evidence: Evidence) -> dict[str, str]:
     """Such columns, of a side table or of the log itself, each with the reason."""
-    joined, reasons = evidence.log.pipeline.joined, {}
+    joined = evidence.log.pipeline.joined
     names = [name for name in evidence.suspects if name in joined or evidence.values(name).numeric]
     names.sort(key=lambda name: (suspicion(name) == Suspicion.NONE, name not in joined))
-    owners = {name: owner for name in names[:_MOST_COLUMNS] if (owner := evidence.owner(name))}
+    parallel_map(lambda name: evidence.values(name).codes, names := names[:_MOST_COLUMNS])
+    owners = {name: owner for name in names if (owner := evidence.owner(name))}
     totals = _count_totals(evidence, set(owners.values()))
-    for name, owner in owners.items():
-        if _knows_the_labels(evidence.values(name), totals[owner]):
-            reasons[name] = f"was computed from this log's labels for each {' and '.join(owner)}"
-        elif name in joined and _knows_the_rows(evidence.values(name), totals[owner]):
-            reasons[name] = f"counts this log's rows for each {' and '.join(owner)}"
+
+    def reason(name: str) -> str:
+        signal, owner = evidence.values(name), owners[name]
+        if _knows_the_labels(signal, totals[owner]):
+            return f"was computed from this log's labels for each {' and '.join(owner)}"
+        counts_rows = name in joined and _knows_the_rows(signal, totals[owner])
+        return f"counts this log's rows for each {' and '.join(owner)}" * counts_rows
+
+    reasons = {name: why for name, why in zip(owners, parallel_map(reason, list(owners)), strict=True) if why}
     # What was exported beside such a column is as late as it is, even if it is too rare to prove that.
     late = {owners[name]: name for name in reasons}
     for name, owner in owners.items():
@@ -76,10 +82,11 @@ def _knows_the_labels(signal: Signal, totals: Totals) -> bool:
         if several.sum() < _LEAST_IDS:
             continue
         sums = rows[several], clicks[several], squares[several]
-        # A log with one click in each request scatters little whatever the column, so that is the yardstick.
-        by_rows = _basis(Signal(sums[0]))
-        usual = min(_scatter(by_rows, *sums)[0], 1.0)
         scatter, error = _scatter(_basis(signal.take(totals.places[several])), *sums)
+        if scatter >= 0.9:
+            continue
+        # A log with one click in each request scatters little whatever the column, so that is the yardstick.
+        usual = min(_scatter(_basis(Signal(sums[0])), *sums)[0], 1.0)
         if scatter < 0.9 * usual and np.log(scatter / usual) < -_SURE * error:
             return True
     return False
@@ -109,8 +116,8 @@ def _basis(signal: Signal) -> np.ndarray:
 
 def _fitted(basis: np.ndarray, target: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, int]:
     """A weighted least-squares fit, and its degrees of freedom."""
-    roots = np.sqrt(weights)
-    coefficients, _, rank, _ = np.linalg.lstsq(basis * roots[:, None], target * roots)
+    weighted = basis.T * weights  # The normal equations are many times quicker than the tall system.
+    coefficients, _, rank, _ = np.linalg.lstsq(weighted @ basis, weighted @ target, 1e-13)
     return basis @ coefficients, max(len(target) - int(rank), 1)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from lowcross.arrays import unique
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.clock import Clock
-from lowcross.dataset.pairs import LEAST_EVIDENCE, first_label, pair_evidence
+from lowcross.dataset.pairs import LEAST_EVIDENCE, Errors, first_label
 from lowcross.errors import InputError
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.lists import ListFeature
@@ -129,6 +129,7 @@ def _keys(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: n
             if 0 < values.max() < len(values) / 20 and len(coarse) < _MOST_SCREENED:
                 coarse[name] = values
     stacked = np.stack([*owners.values(), *coarse.values()])
+    errors = Errors(stacked, labels)
     for place, (owner, ids) in enumerate(owners.items()):
         # A column that is fixed for each id would only repeat the id's own key.
         varied = [
@@ -137,7 +138,7 @@ def _keys(log: ClickLog, columns: Mapping[str, Column], sample: Chunk, labels: n
             if len(unique(ids * len(ids) + values)) > 1.02 * (ids.max() + 1)
         ]
         pairs = np.array([(place, index) for index, _ in varied], int).reshape(-1, 2)
-        evidence = pair_evidence(stacked, labels, pairs)
+        evidence = errors.of_pairs(stacked, pairs)
         # A sample holds few rows of each user, so a user's pairs are kept without proof.
         most, least = (USER_PAIRS, -np.inf) if owner == user else (ITEM_PAIRS, LEAST_EVIDENCE)
         best = np.argsort(-evidence, kind="stable")[:most]

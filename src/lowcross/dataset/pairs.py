@@ -36,7 +36,7 @@ def choose_counters(
     screened = np.argsort(sizes, kind="stable")[:MOST_SCREENED]
     candidates = pairs[np.isin(pairs, screened).all(axis=1)] if most else pairs[:0]
     columns = codes[:, slots].T.astype(np.int64, order="C")
-    errors = _Errors(columns, labels)
+    errors = Errors(columns, labels)
     evidence = errors.of_pairs(columns, candidates)
     best = np.argsort(-evidence, kind="stable")[:most]
     best = best[evidence[best] > least]
@@ -56,7 +56,7 @@ def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return cells
 
 
-class _Errors:
+class Errors:
     """What an additive model gets wrong on the sample."""
 
     def __init__(self, columns: np.ndarray, labels: np.ndarray) -> None:
@@ -68,7 +68,7 @@ class _Errors:
         return float(lookup.shared_error(cells, self.errors, self.variances))
 
     def of_pairs(self, columns: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-        """The evidence of each pair of columns."""
+        """For each pair of columns, the evidence of the rows that agree in both."""
         return np.array(
             parallel_map(lambda pair: self.evidence(_joined(columns[pair[0]], columns[pair[1]])), list(pairs))
         )
@@ -80,7 +80,7 @@ class _Errors:
 
 
 def _grown(
-    members: list[int], columns: np.ndarray, screened: np.ndarray, errors: _Errors
+    members: list[int], columns: np.ndarray, screened: np.ndarray, errors: Errors
 ) -> Iterator[list[int]]:
     """Add to a pair the field that raises its evidence most, for as long as that clearly helps.
 
@@ -106,11 +106,6 @@ def first_label(clicks: np.ndarray) -> np.ndarray:
     return np.where(known, clicks[:, 0], clicks[known, 0].sum() / max(known.sum(), 1))
 
 
-def pair_evidence(columns: np.ndarray, labels: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """For each pair, a z-score: how far rows that agree in both fields share an additive model's errors."""
-    return _Errors(columns, labels).of_pairs(columns, pairs)
-
-
 def additive_model(
     columns: np.ndarray, labels: np.ndarray, rounds: int = 4
 ) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -119,7 +114,7 @@ def additive_model(
     effects = [np.zeros(column.max() + 1) for column in columns]
     for _ in range(rounds):
         for column, effect in zip(columns, effects, strict=True):
-            scores = (1 + np.tanh(logits / 2)) / 2
+            scores = (1 + np.tanh(logits.astype(np.float32) / 2)) / 2  # In float64, this takes most time.
             pull = np.bincount(column, labels - scores) - 5 * effect
             step = (pull / (np.bincount(column, scores * (1 - scores)) + 5)).clip(-1, 1)
             effect += step

@@ -174,13 +174,13 @@ def _store_rows(
             arrays["positions"] = labels.positions.codes(chunk)
         for part in np.flatnonzero(np.bincount(batch.parts)).tolist():
             rows = batch.parts == part
-            piece = (
-                arrays.copy()
-                if rows.all()
-                else {name: array.compress(rows, axis=0) for name, array in arrays.items()}
-            )
+            order = np.flatnonzero(rows)
+            if part == TRAIN and fitted.pipeline.encoder.counters:  # These read the rows a fold at a time.
+                order = order[np.argsort(batch.folds[order], kind="stable")]
+            is_whole = np.array_equal(order, np.arange(len(batch)))
+            piece = {name: array if is_whole else array.take(order, axis=0) for name, array in arrays.items()}
             if part == TRAIN:
-                piece["periods"] = batch.folds[rows]
+                piece["periods"] = batch.folds[order]
             else:
                 held_out = batch.select(rows)
                 piece |= circumstances(pipeline, settings, held_out, settings.group)

@@ -15,6 +15,8 @@ class Groups:
 
     def fix(self, values: np.ndarray) -> bool:
         """Whether the rows of one id nearly always agree in these keys or codes, where others would not."""
+        if (differing := (values[self._first] != values[self._second]).sum()) >= 0.05 * len(self._first):
+            return False
         shares = np.unique(values, return_counts=True)[1] / len(values)
         by_chance = len(self._first) * (1 - shares @ shares)
-        return bool(by_chance > 10 and (values[self._first] != values[self._second]).sum() < 0.05 * by_chance)
+        return bool(by_chance > 10 and differing < 0.05 * by_chance)

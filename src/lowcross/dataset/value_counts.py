@@ -6,6 +6,8 @@ import pyarrow as pa
 from lowcross.features.index import KeyCounts, canonical_ids, number_keys, text_keys
 from lowcross.tables import cells
 
+_MOST_SORTED = 20_000  # values
+
 
 class ValueCounts:
     """Counts float32 numbers, or ids. Past twice `most` distinct ones it forgets the rarest.
@@ -50,16 +52,21 @@ class ValueCounts:
         return table.append_column("count", pa.array(self._counts.of(np.array(table["key"]))))
 
     def result(self) -> tuple[pa.Array, np.ndarray]:
-        """At most `most` values and their counts, most frequent first, and ties in the values' order."""
+        """At most `most` values and their counts, most frequent first."""
         table = self._table()
         values = table["value"].combine_chunks()
         if values.type == pa.string() and (text_keys(values) != table["key"].to_numpy()).any():
             groups = table.group_by("value", use_threads=False)  # Some values had several spellings.
-            table = groups.aggregate([("count", "sum")]).rename_columns(["value", "count"])
+            table = groups.aggregate([("count", "sum"), ("key", "min")])
+            table = table.rename_columns(["value", "count", "key"])
         self.capped |= len(table) > self.most
         table = _ranked(table)[: self.most]
         return table["value"].combine_chunks(), table["count"].to_numpy()
 
 
 def _ranked(table: pa.Table) -> pa.Table:
+    """Ties go by value or, where sorting so much text would be slow, by hash."""
+    if len(table) > _MOST_SORTED and table["value"].type == pa.string():
+        order = np.argsort(table["key"].to_numpy())
+        return table.take(order[np.argsort(-table["count"].to_numpy()[order], kind="stable")])
     return table.sort_by([("count", "descending"), ("value", "ascending")])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from lowcross.features.vocabulary import Vocabulary, VocabularyIndex
 from lowcross.graph import Graph, Value, join
 from lowcross.jit import lookup
 from lowcross.schema.layout import EMPTY, UNKNOWN, Field, RowLayout
-from lowcross.tables.chunk import Chunk, Taken
+from lowcross.tables.chunk import Chunk, Coded, Taken
 from lowcross.tables.memo import Entries, one_each
 
 MAX_SLOTS = 50_000
@@ -164,17 +164,20 @@ class Encoder:
         return encoded
 
     def _assembled(self, chunk: Chunk, sources: Mapping[Taken | None, list[str]]) -> Encoded:
-        codes = np.empty((len(chunk), len(self._salts)), np.int32)
         values = np.empty((len(chunk), self.layout.value_count), np.float32)
         numbers = np.empty((len(self.numeric_fields), len(chunk)), np.float32)
+        # Coded columns come one by one, and each would pass through the memory of all rows.
+        order: Literal["C", "F"] = "F" if any(isinstance(taken, Coded) for taken in sources) else "C"
+        codes = np.empty((len(chunk), len(self._salts)), np.int32, order)
         for taken, names in sources.items():
             part = self._part(tuple(names))
             spans, arrays = chunk.entries((part.encoder,), names, part.encoder._entries)
             rows = spans[:, 0].astype(np.int64)
             lookup.place_rows(arrays[0], rows, part.slots, codes)
-            lookup.place_rows(arrays[1].view(np.int32), rows, part.value_columns, values.view(np.int32))
-            numbers[part.numbers] = (arrays[2][rows] if taken else arrays[2]).T
-        return Encoded(codes, values, numbers)
+            if len(part.numbers):
+                lookup.place_rows(arrays[1].view(np.int32), rows, part.value_columns, values.view(np.int32))
+                numbers[part.numbers] = (arrays[2].take(rows, axis=0) if taken else arrays[2]).T
+        return Encoded(np.ascontiguousarray(codes), values, numbers)
 
     def _part(self, names: tuple[str, ...]) -> _Part:
         if (part := self._parts.get(names)) is None:

@@ -13,7 +13,7 @@ from lowcross.tables.chunk import Chunk
 _NO_ROWS, _NO_KEYS = np.zeros(1, np.int32), np.empty(0, np.int64)
 _NULL_KEY = 0x6A09E667F3BCC908  # at random, so that it is as unlikely as any hash to be that of a value
 _LEAST_ROOM = 500  # keys
-LEAST_CODED = 12_000  # rows of a chunk. With fewer, a call for each column costs more than coding saves.
+LEAST_CODED = 22_000  # rows of a chunk. With fewer, a call for each column costs more than coding saves.
 
 
 def _buckets(keys: np.ndarray, values: np.ndarray, room: int) -> np.ndarray:

@@ -28,11 +28,13 @@ from lowcross.stored import Files, write_json
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk, Taken
 from lowcross.tables.memo import Entries, spans_of
+from lowcross.threads import parallel_map
 
 FILES = DESCRIPTION, ARRAYS = "content.json", "content.safetensors"
 STATISTICS = ["mean", "best", "best_three", "last"]  # of the cosines between a candidate and a history
 LIVE_ITEMS, LISTED_ITEMS = 32, 64  # the most that a history takes from live clicks, and from a list
 _MOST_TERMS = 200  # of a cell
+_LEAST_THREADED = 10_000  # rows
 
 
 def meaning_of(column: str) -> str:
@@ -122,16 +124,19 @@ class Content:
         added, fitted = {}, fitted or replace(self)
         for name in self.meanings:
             added[meaning_of(name)] = as_cells(chunk.once((fitted,), name, partial(self._meanings, name)))
-        histories: dict[tuple[Any, ...], _Histories] = {}
-        for likeness in self.likenesses:
-            name = likeness.attribute
-            table = next(table for table in tables if table.key == likeness.key and name in table.columns)
-            if (key := (likeness.listed, table)) not in histories:
-                histories[key] = _histories(chunk, likeness, features, table, fitted)
-            added[likeness.column] = as_cells(
-                self._liken(likeness, features[name], chunk, histories[key], fitted)
-            )
-        return added
+        joined = {
+            x: next(table for table in tables if table.key == x.key and x.attribute in table.columns)
+            for x in self.likenesses
+        }
+        owners = {(x.listed, table): x for x, table in joined.items()}  # These share their histories.
+        each: Any = parallel_map if len(chunk) > _LEAST_THREADED else map
+        read = each(lambda x: _histories(chunk, x, features, joined[x], fitted), list(owners.values()))
+        histories = dict(zip(owners, read, strict=True))
+        statistics = each(
+            lambda x: self._liken(x, features[x.attribute], chunk, histories[x.listed, joined[x]], fitted),
+            self.likenesses,
+        )
+        return added | {x.column: as_cells(own) for x, own in zip(self.likenesses, statistics, strict=True)}
 
     def _meanings(self, name: str, chunk: Chunk) -> np.ndarray:
         places, vectors = self._sentence_vectors(chunk.single(name))
@@ -230,10 +235,12 @@ def _histories(
     is_first = np.ones(len(chunk), bool)
     is_first[1:] = (keys[1:] != keys[:-1]).any(axis=1) | (seconds[1:] != seconds[:-1])
     firsts = np.flatnonzero(is_first)
-    owners, slots = np.nonzero(keys := keys[firsts])
-    matches = table.places_at(keys[owners, slots], seconds[firsts[owners]])
-    starts = np.searchsorted(owners[matches >= 0], np.arange(len(firsts) + 1))
-    return _Histories(np.append(firsts, len(chunk)), starts, Taken(table.cells, matches[matches >= 0]))
+    lengths = (filled := (keys := keys[firsts]) != 0).sum(axis=1)
+    matches = table.places_at(keys[filled], seconds[firsts].repeat(lengths) if table.versions else np.nan)
+    starts = np.append(0, lengths.cumsum())
+    if len(unknown := np.flatnonzero(matches < 0)):
+        starts, matches = starts - unknown.searchsorted(starts), matches[matches >= 0]
+    return _Histories(np.append(firsts, len(chunk)), starts, Taken(table.cells, matches))
 
 
 def _listed_items(feature: Feature, chunk: Chunk) -> np.ndarray:

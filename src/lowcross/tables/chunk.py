@@ -15,7 +15,7 @@ from lowcross.tables import cells
 from lowcross.tables.layouts import lists_like
 from lowcross.tables.memo import Entries, Key, Memo, one_each
 
-CHUNK_CELLS = 1 << 20
+CHUNK_CELLS = 1 << 21
 
 
 def chunk_rows(columns: int) -> int:

@@ -71,7 +71,7 @@ def unpacked(batch: pa.RecordBatch, header: Chunk, names: Sequence[str] | None) 
     for name in numbers if names is None else names:
         cells = batch.column(number := numbers[find_column(name, numbers, header.origin)])
         if batch.field(number).metadata == _CODED:
-            cells = header.coded(name, cells.dictionary, cells.indices.to_numpy().astype(np.int64))
+            cells = header.coded(name, cells.dictionary, cells.indices.to_numpy())
         columns[name] = cells
     return replace(header, columns=columns, rows=np.array(batch.column(0)))
 
