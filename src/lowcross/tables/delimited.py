@@ -133,6 +133,7 @@ class DelimitedFile(Part):
             include_columns=names,
             null_values=[""],
             strings_can_be_null=True,
+            check_utf8=not block.isascii(),
         )
         table = arrow_csv.read_csv(pa.BufferReader(block), read, parse, convert)
         if self.dialect.spaced_quotes:  # To Arrow, a quote after a space is part of the value.

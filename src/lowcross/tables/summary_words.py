@@ -35,7 +35,8 @@ def hinted(lines: bytes) -> bool:
     """Whether some lines of a file may hold a total, a note or a rule."""
     codes = np.frombuffer(lines, np.uint8)
     # Each such word has a letter and then one after f, which numbers, times and hexadecimal ids do not.
-    lower, dashes = codes | 32, codes == ord("-")
-    has_words = ((lower[:-1] >= ord("a")) & (lower[1:] > ord("f"))).any()
-    has_marks = any(mark in lines for mark in b"#=_*") or (dashes[:-1] & dashes[1:]).any()
+    lower = codes | 32
+    has_words = lower.max(initial=0) > ord("f") and ((lower[:-1] >= ord("a")) & (lower[1:] > ord("f"))).any()
+    has_marks = any(mark in lines for mark in b"#=_*")
+    has_marks = has_marks or (b"-" in lines and ((codes[:-1] == ord("-")) & (codes[1:] == ord("-"))).any())
     return bool(has_words or has_marks) and matches(lines.decode(errors="replace"), _HINT)
