@@ -1,9 +1,13 @@
 """This checkout beside another commit: training, scoring and `/rank`.
 
 Both run in this environment. SETS holds the tables, and the logs that are split by time.
+`--only preparing` times a Criteo-like log from the command's start until training begins, and `--only live` a
+live log without requests, from CSV to a model in one epoch.
 """
 
 import json
+import shutil
+import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,14 +23,28 @@ from harness import (
     parts,
     ratio,
     row,
+    seconds,
     served,
     spread,
     timed_logs,
 )
 from live_speed import poster
+from logs import live_table, write_criteo
+from pyarrow import csv, parquet
 
 ROOT = Path(__file__).parents[1]
 CANDIDATES = 500
+# The command, which ends when it would take its first step. It calls `gc.freeze` after its imports.
+UNTIL_TRAINING = """
+import gc, os, sys
+from lowcross.cli import main
+def after_imports(freeze=gc.freeze):
+    from lowcross.training.job import Job
+    Job.train = lambda *_: os._exit(0)
+    freeze()
+gc.freeze = after_imports
+sys.exit(main() or "training never began")
+"""
 
 
 def flags(options):
@@ -46,6 +64,9 @@ def main(folder):
         sets=Path,
         commit="04f88f1",
         rounds=3,
+        only=["whole", "preparing", "live"],
+        rows=2_000_000,
+        events=1_000_000,
         tables=["jobs", "criteo"],
         logs=["ebnerd", "kuairand", "mind"],
     )
@@ -78,7 +99,40 @@ def main(folder):
         )
         show(f"{name}: `predict`, s", *([result["wall"] for result in each] for each in run(*predict)))
 
+    def prepared(path, model):
+        shutil.rmtree(f"{model}.partial", ignore_errors=True)
+        command = ["train", path, "--label", "label", "--epochs", 1, "--out", model, "--overwrite"]
+        return seconds(
+            lambda: output(sys.executable, "-c", UNTIL_TRAINING, *command, PYTHONPATH=versions[model])
+        )
+
+    def one_epoch(name, tables, given):
+        paths = [folder / f"{part}.csv" for part in ("train", "valid")[: len(tables)]]
+        for table, path in zip(tables, paths, strict=True):
+            csv.write_csv(table, path)
+        train = ["train", paths[0], *flags(given | {"valid": paths[1:] and paths[1], "epochs": 1})]
+        # The first round compiles the kernels.
+        trained = run(*train, "--out", "MODEL", "--overwrite", rounds=1 + options.rounds)
+        show(f"{name}: CSV to a model, s", *([result["wall"] for result in each[1:]] for each in trained))
+
     heading("", "this checkout", options.commit, "as long")
+    if "preparing" in options.only:
+        small = write_criteo(folder / "small.csv", 100_000)
+        for model in versions:  # This compiles the kernels.
+            lowcross(
+                "train", small, "--label", "label", "--epochs", 1, "--out", model, PYTHONPATH=versions[model]
+            )
+        for name in ("log.csv", "log.parquet"):
+            path = write_criteo(folder / name, options.rows, every_id=True)
+            times = alternate({model: partial(prepared, path, model) for model in versions}, options.rounds)
+            show(f"preparing {options.rows:,} rows of {name}, s", *times.values())
+    if "live" in options.only:
+        for name, files, common, keys in timed_logs(options.sets, ["kuairand"]):
+            one_epoch(name, list(map(parquet.read_table, files[:2])), common | keys)
+        keys = {"label": "click", "time": "time", "user": "user_id", "item": "item_id"}
+        one_epoch(f"{options.events:,} generated events", [live_table(options.events)], keys)
+    if "whole" not in options.only:
+        return
     for name in options.tables:
         measure(name, parts(options.sets / name), {"label": "label"})
     for name, files, common, keys in timed_logs(options.sets, options.logs):

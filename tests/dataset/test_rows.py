@@ -227,8 +227,8 @@ def test_coding_repeated_cells_changes_no_score(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("column", ["price", "time"])
 def test_a_bad_cell_of_a_coded_column_is_reported_with_its_row(column, monkeypatch):
-    frame = messy_log()[0].astype(str)
+    frame = messy_log()[0].astype(str).replace("unknown", "")
     frame.loc[2345, column] = "12 or so"
     monkeypatch.setattr("lowcross.features.index.LEAST_CODED", 10)
     with pytest.raises(InputError, match=f"row 2346, column '{column}'"):
-        quick(frame, time=False)
+        quick(frame, numeric="price", time=False)

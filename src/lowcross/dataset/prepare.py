@@ -2,7 +2,9 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,7 +108,7 @@ def encode_log(log: ClickLog, fitted: Fitted, folder: Path, earlier: Earlier | N
         # Counters can be looked up only when all rows are counted, so the rows are first stored without them.
         place = draft / _UNCOUNTED if encoder.counters else draft
         live = fitted.walk and fitted.walk.live
-        with meanwhile(lambda: live and _keep(live, draft)):
+        with meanwhile(partial(_keep, live, draft)) if live else nullcontext():
             stores, totals, seen = _store_rows(log, fitted, place, earlier)
         _require_rows(log, stores, totals, warm=bool(earlier and earlier.score))
         if log.settings.weight:

@@ -67,7 +67,12 @@ class Statistics:
             feature.adapt(chunk, self._settings)
             if feature.fields:
                 families[self.owners.get(feature.fields[0], feature.name)].append(feature)
-        parallel_map(lambda family: [self._count(x, chunk, repeats) for x in family], list(families.values()))
+
+        def count(family: list[Feature]) -> None:
+            for feature in family:
+                self._count(feature, chunk, repeats)
+
+        parallel_map(count, list(families.values()))
         if self._settings.memory and self._settings.device == "cpu":  # A GPU's budget is for its own memory.
             self._check_memory(self._settings.memory)
 
