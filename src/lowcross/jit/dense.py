@@ -122,4 +122,5 @@ def adam(
         mean[i] = g + beta1 * (mean[i] - g)
         square[i] = g * g + beta2 * (square[i] - g * g)
         weight[i] = weight[i] * shrink - rate * mean[i] / (np.sqrt(square[i]) + epsilon)
-        average[i] += blend * (weight[i] - average[i])
+        if blend:  # Otherwise `average` may be `weight`, and `prange` assumes that no arrays overlap.
+            average[i] += blend * (weight[i] - average[i])

@@ -123,7 +123,8 @@ class Bucket:
     def exists(self, path: Path) -> bool:
         """Whether there is such an object or folder."""
         if path not in self._sizes and path not in self._entries and self._listed.isdisjoint(path.parents):
-            self._note([self._system.get_file_info(path.as_posix())])
+            with suppress(FileNotFoundError):  # which Arrow 18 raises for a missing bucket of Google's
+                self._note([self._system.get_file_info(path.as_posix())])
         return path in self._sizes or path in self._entries
 
     def size(self, path: Path) -> int | None:
