@@ -5,7 +5,7 @@ from support import QUICK, QUICK_FLAGS, clicks, quick
 
 import lowcross
 from lowcross.schema.settings import MODELS
-from lowcross.training.defaults import LOOSE
+from lowcross.training.defaults import LOOSE, SHARP
 
 
 def test_compare_tabulates_every_network_as_train_would_measure_it(run, tmp_path):
@@ -73,3 +73,19 @@ def test_a_model_that_diverges_costs_only_its_own_row(caplog):
     )
     assert [model["name"] for model in found["models"]] == ["lr"] and found["failed"] == ["full"]
     assert "diverged" in caplog.text
+
+
+def test_compare_and_tune_make_the_sharper_run_that_train_makes(tmp_path):
+    random = np.random.default_rng(0)
+    x = random.integers(3, size=(3, 1500))
+    frame = {f"c{i}": np.char.add("v", c.astype(str)) for i, c in enumerate(x)}
+    frame["click"] = (x.sum(axis=0) % 2 == 0) ^ (random.random(1500) < 0.005)
+    model = lowcross.train(frame, label="click")
+    assert model.settings["dropout"] == SHARP["dropout"]
+    (compared,) = lowcross.compare(frame, label="click", models="lowrank", seeds=1)["models"]
+    assert compared["logloss"] == pytest.approx(model.report["test"]["logloss"], abs=1e-6)
+    trials = []
+    while len(trials) < 3:
+        tuned = lowcross.tune(frame, label="click", out=tmp_path / "best", minutes=0.05, resume=True)
+        trials = tuned.report["trials"]
+    assert trials[1]["settings"].items() >= SHARP.items() and trials[2]["settings"].keys() >= SHARP.keys()

@@ -25,6 +25,7 @@ from lowcross.training.history import selection_score
 from lowcross.training.job import Job
 from lowcross.training.loop import check_engine
 from lowcross.training.plan import make_plan
+from lowcross.training.run import SHARP_RUN, sharpened
 from lowcross.training.too_good import check_too_good
 from lowcross.training.validation import loss_rows, store_logits
 
@@ -132,7 +133,8 @@ def _runs(job: Job, dataset: Dataset, name: str, seeds: range) -> tuple[dict[str
             except InputError as error:
                 logger.warning(f"a run of {name} with seed {seed} is left out: {error.message}")
             finally:
-                shutil.rmtree(job.folder / "run", ignore_errors=True)
+                for folder in ("run", SHARP_RUN):
+                    shutil.rmtree(job.folder / folder, ignore_errors=True)
         if done:
             best, preferred = max(done, key=lambda pair: pair[0].selection_score)
             tries = [preferred]
@@ -152,6 +154,7 @@ def _run(job: Job, dataset: Dataset, name: str, seed: int, overrides: dict[str, 
     started = time.perf_counter()
     trainer = job.trainer(dataset, settings, "run")
     job.train(trainer)
+    trainer = sharpened(job, trainer, given)
     scorer, seconds = trainer.finish(), time.perf_counter() - started
     logits = store_logits(scorer, store, store.spaced(MOST_ROWS))[:, focus]
     total, embeddings = scorer.spec.count_parameters()

@@ -1,5 +1,6 @@
 """`tune`: a search with Optuna that starts from the default, and chooses by validation rows alone."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Collection
@@ -15,16 +16,16 @@ from lowcross.live.memory import LiveMemory
 from lowcross.model.trained import TrainedModel
 from lowcross.network.spec import CROSS_MODELS
 from lowcross.progress import logger
-from lowcross.schema.settings import ResolvedSettings
+from lowcross.schema.settings import ResolvedSettings, Settings
+from lowcross.training.defaults import SHARP, worth_sharpening
 from lowcross.training.history import selection_score
 from lowcross.training.job import Job
 from lowcross.training.loop import Trainer
 from lowcross.training.plan import make_plan
 from lowcross.training.run import finished_model, measure
 
-Trial = dict[
-    str, Any
-]  # number, state, settings, and if it validated: auc, logloss, merit (the selection score), curve
+# Its number, state and settings, and if it validated: auc, logloss, merit (the selection score) and curve.
+Trial = dict[str, Any]
 
 
 def _space(default: ResolvedSettings, fixed: Collection[str]) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def _study(space: dict[str, Any], default: ResolvedSettings, trials: list[Trial]
                 optuna.trial.create_trial(
                     state=TrialState.PRUNED if trial["state"] == "pruned" else TrialState.COMPLETE,
                     value=trial["merit"],
-                    params=trial["settings"],
+                    params={name: trial["settings"][name] for name in space},
                     distributions=space,
                     intermediate_values=dict(enumerate(trial["curve"], 1)),
                 )
@@ -83,39 +84,41 @@ def tune(
     default, plan = make_plan(given, dataset.encoder, dataset.labels, len(dataset.train))
     job.progress.planned(asdict(plan))
     probed = job.probe(dataset, default)
-    given, default = replace(given, **probed), replace(default, **probed)
-    space = _space(default, fixed)
-    study = _study(space, default, trials)
     while not trials or time.monotonic() < deadline:
-        asked = study.ask(space)
-        trial: Trial = {"number": len(trials), "settings": asked.params}
-        best = max((earlier["merit"] for earlier in trials if "merit" in earlier), default=-float("inf"))
+        sharp = SHARP if _is_sharp(given, len(dataset.train), trials) else {}
+        start = replace(default, **probed | sharp)
+        alike = [trial for trial in trials if (trial["settings"].keys() >= SHARP.keys()) == bool(sharp)]
+        space = _space(start, fixed)
+        asked = _study(space, start, alike).ask(space)
+        chosen = probed | sharp | asked.params
+        trial: Trial = {"number": len(trials), "settings": sharp | asked.params}
+        best = max((earlier["merit"] for earlier in trials if "merit" in earlier), default=-math.inf)
         try:
             settings, plan = make_plan(
-                replace(given, **asked.params), dataset.encoder, dataset.labels, len(dataset.train)
+                replace(given, **chosen), dataset.encoder, dataset.labels, len(dataset.train)
             )
             trainer = job.trainer(dataset, settings, "trial")
             with job.progress.within(f"trial {len(trials)}"):
                 trial |= _run(trainer, asked, deadline)
             better = trial.get("merit", best) > best or not trials
-            model = (
-                finished_model(job, dataset, measure(job, trainer, plan), probed | asked.params)
-                if better
-                else None
-            )
+            model = finished_model(job, dataset, measure(job, trainer, plan), chosen) if better else None
         except InputError as error:  # the trial diverged, or does not fit in --memory
             if not trials:
                 raise
             trial, model = trial | {"state": "failed", "error": error.message}, None
         shutil.rmtree(job.folder / "trial", ignore_errors=True)
-        if trial["state"] == "complete":
-            study.tell(asked, trial["merit"])
-        else:
-            study.tell(asked, state=TrialState.PRUNED if trial["state"] == "pruned" else TrialState.FAIL)
         trials.append(trial)
         outcome = f", validation log loss {trial['logloss']:.4f}" if "logloss" in trial else ""
         logger.info(f"Trial {trial['number']}: {trial['state']}{outcome}{', the best so far' * bool(model)}")
         record(model, dataset.live)
+
+
+def _is_sharp(given: Settings, rows: int, trials: list[Trial]) -> bool:
+    """Whether the next trial starts from `SHARP`. As in `train`, the second may try it."""
+    if len(trials) < 2:
+        return bool(trials) and worth_sharpening(given, rows, trials[0].get("auc"))
+    first, second = (trial.get("merit", -math.inf) for trial in trials[:2])
+    return bool(trials[1]["settings"].keys() >= SHARP.keys() and second > first)
 
 
 def _run(trainer: Trainer, asked: optuna.Trial, deadline: float) -> Trial:

@@ -17,7 +17,7 @@ LOOSE = {"embedding_rate": 0.1, "embedding_decay": 0.3, "id_dropout": 0.0}
 # For a log that is nearly all crosses, which random cross weights begin to learn sooner.
 LOOSEST = LOOSE | {"embedding_rate": 3.0, "embedding_decay": 0.2, "identity_start": False}
 # For a small table whose label is nearly decided, by rules so fine that the default smooths them away.
-SHARP = {
+SHARP: dict[str, Any] = {
     "id_dropout": 0.0, "dropout": 0.0, "identity_start": False, "learning_rate": 0.005, "weight_decay": 0.5,
     "embedding_rate": 1.5, "epochs": 100, "patience": 20.0, "average": 6.0,
 }  # fmt: skip

@@ -35,6 +35,7 @@ from lowcross.training.plan import make_plan
 from lowcross.training.too_good import check_too_good
 from lowcross.training.validation import evaluate_store
 
+SHARP_RUN = "sharp"  # its folder
 # At most so many rows, with so many inputs in all, go through the network for the HTML report's crosses.
 _REPORT_ROWS, _REPORT_INPUTS = 50_000, 30_000_000
 
@@ -62,7 +63,7 @@ def train_model(job: Job) -> tuple[TrainedModel, LiveMemory | None] | None:
         settings = replace(settings, **job.probe(dataset, settings))
     trainer = job.trainer(dataset, settings, MEASURED)
     job.train(trainer)
-    trainer = _sharpened(job, trainer)
+    trainer = sharpened(job, trainer, job.settings)
     measured = job.group.lead(lambda: measure(job, trainer, plan))
     if measured:
         announce(measured.report.findings[len(dataset.findings) :])
@@ -72,13 +73,13 @@ def train_model(job: Job) -> tuple[TrainedModel, LiveMemory | None] | None:
     return (finished_model(job, dataset, measured), dataset.live) if measured else None
 
 
-def _sharpened(job: Job, first: Trainer) -> Trainer:
+def sharpened(job: Job, first: Trainer, given: Settings) -> Trainer:
     """On a small table with almost no noise, train again with little regularisation and keep the better."""
     best = first.history.best
-    if job.init or not best or not worth_sharpening(job.settings, len(first.dataset.train), best["auc"]):
+    if job.init or not best or not worth_sharpening(given, len(first.dataset.train), best["auc"]):
         return first
     with job.progress.within("second try"):
-        second = job.trainer(first.dataset, replace(first.settings, **SHARP), "sharp")  # type: ignore[arg-type]
+        second = job.trainer(first.dataset, replace(first.settings, **SHARP), SHARP_RUN)
         job.train(second)
     rival = second.history.best
     better = rival and selection_score(rival, first.settings) > selection_score(best, first.settings)
