@@ -162,6 +162,15 @@ def test_a_label_that_was_not_named_is_not_taken_for_positives():
         lowcross.plan(news()[0], **OPTIONS)
 
 
+def test_nor_is_one_whose_first_chunk_has_only_clicks_or_only_misses(tmp_path):
+    for ascending in (True, False):
+        log = news()[0].sort_values("click", ascending=ascending)
+        for number, part in enumerate((log[:100], log[100:])):
+            part.to_csv(tmp_path / f"{number}.csv", index=False)
+        with pytest.raises(InputError, match="Pass --label click"):
+            lowcross.plan(tmp_path, **OPTIONS)
+
+
 def test_random_items_get_the_figures_of_chance():
     random = np.random.default_rng(0)
     log = PURCHASES.assign(user_id=random.integers(2000, size=1400), item_id=random.integers(100, size=1400))

@@ -42,6 +42,7 @@ from lowcross.progress import Progress, logger
 from lowcross.schema.settings import Settings, flag
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.derived import with_constant
+from lowcross.tables.source import Source
 from lowcross.tables.spool import SpooledSource
 
 LABELS = Labels((Label(TAKEN, "1", "0"),), None, None)
@@ -166,6 +167,16 @@ def read_positives(
     )
 
 
+def _holds_misses(source: Source, name: str) -> bool:
+    """Whether a column has a label's negative value, and only a label's values. Either may come late."""
+    values = set[str]()
+    for chunk in source.chunks([name]):
+        values.update(spellings(chunk.single(name).unique()).drop_null().to_pylist())
+        if len(values) > 1:
+            break
+    return any(miss in values and values <= {hit, miss} for hit, miss in USUAL_PAIRS)
+
+
 def _used_columns(files: LogFiles) -> list[str]:
     """The time, the user, the item, and the context. Any other column may tell of the item that was taken."""
     settings, source = files.settings, files.sources[TRAIN]
@@ -179,8 +190,7 @@ def _used_columns(files: LogFiles) -> list[str]:
     names = [str(settings.time), str(settings.user), str(settings.item), *filter(source.has, [*named, *keys])]
     if unused := [name for name in source.columns if name not in (*names, *settings.drop, TAKEN, EVENT_ID)]:
         for name in filter(LABEL_LIKE.search, unused):
-            values = spellings(next(source.chunks([name])).single(name).unique()).drop_null().to_pylist()
-            if set(values) in map(set, USUAL_PAIRS):
+            if _holds_misses(source, name):
                 raise InputError(
                     f"{name!r} looks like a label, and without --label every row is a positive."
                     f" Pass --label {name} or, if every row is one, --drop {name}."
