@@ -1,12 +1,24 @@
 """The wording of what a model is set beside: a baseline, simple rules, and one slice beside another."""
 
+import math
 from collections.abc import Sequence
 
 from lowcross.analysis.wording import Result, Table, interval, number, plural, verdict
 from lowcross.errors import listing
+from lowcross.scoring.verdict import BETTER, NEGLIGIBLE, UNCLEAR, WORSE
 
+RELATIONS = {BETTER: "better", WORSE: "worse", UNCLEAR: "not clearly better or worse"}
+DOUBTS = {"leak", "shared-rows", "seen-rows"}  # the checks whose findings may flatter the figures
 _WINDOWS = {600: "10 minutes", 3600: "hour", 21600: "6 hours", 86400: "day", 604800: "week"}
 _MOST_SENTENCES = 6
+
+
+def _why_unclear(other: Result, key: str) -> str:
+    """Why a difference from another's metric counts as neither better nor worse."""
+    if math.prod(other[f"{key}_difference_interval"]) <= 0:
+        return "within noise"
+    negligible = abs(other[f"{key}_difference"]) <= NEGLIGIBLE * other[key]
+    return "too small to matter" if negligible else "from too few rows or groups to tell"
 
 
 def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> str:
@@ -15,9 +27,9 @@ def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> st
     names = {"auc": "AUC", "logloss": "log loss", "group_auc": "group AUC", "mse": "squared error"}
     for key, word in baseline["verdicts"].items():
         bounds = interval(baseline[f"{key}_difference_interval"], "+.4f")
-        outcome = "within noise" if word == "unclear" else word
+        outcome = _why_unclear(baseline, key) if word == UNCLEAR else word
         parts.append(f"{names[key]} {baseline[f'{key}_difference']:+.4f} ({bounds}), {outcome}")
-    relation = {"unclear": "not clearly better or worse"}.get(metrics["verdict"], metrics["verdict"])
+    relation = RELATIONS[metrics["verdict"]]
     worse = [part["value"] for part in metrics.get("slices", []) if part["verdict"] == "worse"]
     slices = f" It is worse in the slices {listing(worse)}." if worse else ""
     labels = (
@@ -60,7 +72,7 @@ def headline(metrics: Result, rows_name: str, training: Result | None = None) ->
             lines.append(f"Left out, as not known when a row is scored: {listing(item['columns'])}.")
         elif item["check"] == "leak" and "columns" in item:
             lines.append(f"These figures may be far too good: they rest on {listing(item['columns'])}.")
-        elif item["check"] in ("leak", "shared-rows", "seen-rows"):
+        elif item["check"] in DOUBTS:
             lines.append("These figures may be far too good. See the warning.")
     return list(dict.fromkeys(lines))
 
@@ -90,11 +102,12 @@ def against_rule(metrics: Result) -> list[str]:
     if not (best := best_rule(metrics)):
         return []
     rule, key = best
-    relation = {"unclear": "not clearly better or worse"}.get(rule["verdicts"][key], rule["verdicts"][key])
+    relation = RELATIONS[rule["verdicts"][key]]
+    why = f", {_why_unclear(rule, key)}" if rule["verdicts"][key] == UNCLEAR else ""
     bounds = interval(rule[f"{key}_difference_interval"], "+.4f")
     return [
         f"Ranking by {rule_name(rule)} gives an AUC of {rule[key]:.4f}{' within requests' * (key != 'auc')}."
-        f" The model is {relation}: {rule[f'{key}_difference']:+.4f} ({bounds})."
+        f" The model is {relation}: {rule[f'{key}_difference']:+.4f} ({bounds}){why}."
     ]
 
 

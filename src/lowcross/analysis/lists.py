@@ -1,5 +1,6 @@
 """The wording of the figures of lists from the whole catalogue."""
 
+from lowcross.analysis.comparisons import RELATIONS
 from lowcross.analysis.wording import Result, Table, interval, number, plural
 
 _NAMES = {
@@ -7,7 +8,6 @@ _NAMES = {
     "history": "the user's own history",
     "baseline": "the other model",
 }
-_RELATIONS = {"better": "better than", "worse": "worse than", "unclear": "not clearly better or worse than"}
 
 
 def _others(metrics: Result) -> dict[str, Result]:
@@ -55,7 +55,7 @@ def headline(metrics: Result, rows_name: str, ranker: str) -> list[str]:
     if ranker in _NAMES:
         lines.append(f"The network did not beat {_NAMES[ranker]} in validation, so the model ranks by that.")
     return lines + [
-        f"That is {_RELATIONS[x['verdict']]} {name}: {x['ndcg_difference']:+.4f}"
+        f"That is {RELATIONS[x['verdict']]} than {name}: {x['ndcg_difference']:+.4f}"
         f" ({interval(x['ndcg_difference_interval'], '+.4f')})."
         for name, x in _others(metrics).items()
         if name != _NAMES.get(ranker)

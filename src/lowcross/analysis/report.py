@@ -7,8 +7,7 @@ from jinja2 import Environment, PackageLoader
 from lowcross import __version__
 from lowcross.analysis import comparisons, lists, summary, wording
 from lowcross.analysis.charts import heat_map, line_chart
-
-Result = dict[str, Any]
+from lowcross.analysis.wording import Result
 
 
 def page(

@@ -1,16 +1,7 @@
 """What the report opens with, in words for someone who does not know the model."""
 
-from typing import Any
-
-from lowcross.analysis.comparisons import best_rule, rule_name
-
-Result = dict[str, Any]
-_DOUBTS = {"leak", "shared-rows", "seen-rows"}
-_RELATIONS = {
-    "better": "is better than",
-    "worse": "is worse than",
-    "unclear": "is not clearly better or worse than",
-}
+from lowcross.analysis.comparisons import DOUBTS, RELATIONS, best_rule, rule_name
+from lowcross.analysis.wording import Result
 
 
 def about(training: Result, data: str | None, model_id: str | None) -> list[tuple[str, str]]:
@@ -37,17 +28,17 @@ def plain_verdict(metrics: Result, findings: list[Result], other: str) -> list[s
     shown = metrics.get("with_position", metrics)
     verdict, evidence = _for_a_number(shown) if "mse" in shown else _for_clicks(shown)
     if "verdict" in metrics:
-        verdict = f"The model {_RELATIONS[metrics['verdict']]} {other}."
+        verdict = f"The model is {RELATIONS[metrics['verdict']]} than {other}."
     if best := best_rule(metrics):
         rule, key = best
-        verdict += f" It {_RELATIONS[rule['verdicts'][key]]} ranking by {rule_name(rule)}."
+        verdict += f" It is {RELATIONS[rule['verdicts'][key]]} than ranking by {rule_name(rule)}."
         rows = "Of two rows" if key == "auc" else "Of two rows that were shown together"
         evidence.insert(
             1,
             f"{rows}, that rule picks the right one {100 * rule[key]:.0f} times in 100,"
             f" and the model {100 * metrics[key]:.0f} times.",
         )
-    if _DOUBTS & {item["check"] for item in findings}:
+    if DOUBTS & {item["check"] for item in findings}:
         verdict += " But these figures may be too good, so read the warnings first."
     return [verdict, *evidence]
 

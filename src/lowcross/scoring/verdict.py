@@ -6,7 +6,7 @@ from lowcross.scoring.metrics import LEAST_UNITS, Scored, summary
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 _SIGNS = {"auc": 1, "logloss": -1, "group_auc": 1, "mse": -1}  # of an improvement
-_NEGLIGIBLE = 1e-4  # a difference, as a share of the metric
+NEGLIGIBLE = 1e-4  # a difference, as a share of the metric
 
 
 def against(rows: Scored, baseline: Scored, whole: bool = True) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def differences(rows: Scored, baseline: Scored, names: list[str]) -> dict[str, A
         if ours is not None and theirs is not None:
             difference = ours - theirs
             low, high = bounds = rows.interval(difference, our_influence - their_influence)
-            clear = low * high > 0 and abs(difference) > _NEGLIGIBLE * theirs and rows.units() >= LEAST_UNITS
+            clear = low * high > 0 and abs(difference) > NEGLIGIBLE * theirs and rows.units() >= LEAST_UNITS
             compared["verdicts"][name] = UNCLEAR if not clear else BETTER if _SIGNS[name] * low > 0 else WORSE
         compared |= {f"{name}_difference": difference, f"{name}_difference_interval": bounds}
     return compared
