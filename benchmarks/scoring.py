@@ -6,17 +6,14 @@ MODEL is a folder that `accuracy.py --keep` left, with MODEL.cbm beside it, and 
 import sys
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import onnxruntime
-import pandas as pd
 from catboost import CatBoostClassifier, Pool
 from harness import alternate, arguments, heading, in_scratch, lowcross, output, ratio, row, seconds, spread
 from peer_trees import read_set, with_text
 
 from lowcross import load
-from lowcross.model import reasons
 
 # CatBoost's own reader, which is quicker than pandas, and Arrow's writer.
 PEER = """
@@ -62,10 +59,11 @@ def in_process(options, frame, trees, folder):
             row(count, name, spread(1e3 * np.array(taken), ".2f"), ratio(best, taken))
 
 
-def explaining(options, frame, trees):
+def explaining(options, frame, trees, folder):
     model, rows = load(options.model), frame[:1000]
     calls = {
         "lowcross's contributions": partial(model.contributions, rows),
+        "lowcross's three reasons, to a file": partial(model.predict_to, rows, folder / "why.csv", reasons=3),
         "CatBoost's SHAP values": partial(
             trees.get_feature_importance,
             Pool(rows, cat_features=trees.get_cat_feature_indices()),
@@ -78,13 +76,6 @@ def explaining(options, frame, trees):
         {name: partial(seconds, call) for name, call in calls.items()}, options.rounds
     ).items():
         row(name, spread(len(rows) / np.array(taken)))
-    ours = pd.DataFrame(model.contributions(rows[:100])).drop(columns="base")
-    with patch.multiple(reasons, _PASSES=10 * reasons._PASSES, _CENTRING_PASSES=10**8):
-        closer = pd.DataFrame(load(options.model).contributions(rows[:100])).drop(columns="base")
-    print(f"\nA contribution is {closer.abs().mean(axis=None):.3f} in size on average.", end=" ")
-    print(
-        f"It differs by {(ours - closer).abs().mean(axis=None):.3f} from an estimate with ten times the work."
-    )
 
 
 def main(folder):
@@ -94,7 +85,7 @@ def main(folder):
     frame = with_text(read_set(options.set)[2], text)[trees.feature_names_]
     in_process(options, frame, trees, folder)
     from_file(options, frame, trees, folder)
-    explaining(options, frame, trees)
+    explaining(options, frame, trees, folder)
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def test_of_thousands_of_columns_a_small_budget_finds_the_few_that_matter():
         """The swaps of a model whose output is x7 * x1500 + x2999, and a little of every column."""
 
         columns = [f"x{number}" for number in range(3000)]  # noqa: RUF012
-        groups, scored = [(name,) for name in columns], 0
+        players, scored = [(name,) for name in columns], 0
 
         def outputs(self, rows, donors, count, donors_of):
             numbers, mixes = np.divmod(np.arange(len(rows[1]) * count), count)

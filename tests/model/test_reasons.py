@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 from support import clicks, news, quick, records, rich_clicks
 
 import lowcross
+from lowcross.pipeline.pipeline import Pipeline
 from lowcross.schema.settings import MODELS
 from lowcross.serving.server import create_app
 from lowcross.serving.watch import Watcher
@@ -65,22 +66,60 @@ def test_they_go_to_the_planted_columns_with_the_right_sign(crossed):
     assert np.abs(found["noise"]).mean() < 0.06 and np.abs(found["browser"]).mean() < 0.06
 
 
-def test_they_agree_with_exact_shapley_values():
-    frame = clicks(3000)
-    model, names = quick(frame[:2500], valid=frame[2500:], epochs=10), ["user_id", "colour", "price"]
-    rows, background = clicks(20, seed=1), frame[2500:]
+def exact_shapley(model, rows, background, names):
+    """By enumerating every coalition, in float64, with nothing of the model but `predict`."""
+    own = rows.loc[rows.index.repeat(len(background))].reset_index(drop=True)
+    others = pd.concat([background] * len(rows), ignore_index=True)
+    worths = {}
+    for present in (set(x) for size in range(len(names) + 1) for x in combinations(names, size)):
+        mixed = others.assign(**{name: own[name] for name in present})
+        worths[frozenset(present)] = logit(model.predict(mixed)).reshape(len(rows), -1).mean(axis=1)
+    shares = [1 / (len(names) * math.comb(len(names) - 1, size)) for size in range(len(names))]
+    values = {
+        name: sum((worths[x | {name}] - worths[x]) * shares[len(x)] for x in worths if name not in x)
+        for name in names
+    }
+    return pd.DataFrame(values), worths[frozenset()]
 
-    def worth(present):
-        mixed = pd.concat([background.assign(**{name: rows[name][i] for name in present}) for i in range(20)])
-        return logit(model.predict(mixed)).reshape(20, -1).mean(axis=1)
 
-    worths = {frozenset(own): worth(own) for size in range(4) for own in combinations(names, size)}
-    found = model.contributions(rows)
-    for name in names:
-        others = [own for own in worths if name not in own]
-        exact = sum((worths[own | {name}] - worths[own]) / (3 * math.comb(2, len(own))) for own in others)
-        assert np.abs(found[name] - exact).mean() < 0.01 + 0.03 * np.abs(exact).mean()
-    np.testing.assert_allclose(found["base"], worths[frozenset()], atol=0.03)
+def tangled(rows, seed):
+    """Correlated numbers, a threshold, a list, and crosses of two and of three columns."""
+    random = np.random.default_rng(seed)
+    x, (a, b) = random.normal(size=rows), random.integers(6, size=(2, rows))
+    y, tags = x + random.normal(size=rows), random.integers(6, size=(rows, 2))
+    logits = 2 * (a == b) + x * y * (a % 2 - 0.5) + 1.5 * (y > 1) + (tags == b[:, None]).any(axis=1) - 1
+    columns = {"x": x, "y": y, "a": [f"a{i}" for i in a], "b": [f"b{i}" for i in b]}
+    columns["tags"] = [f"b{i}|b{j}" for i, j in tags]
+    return pd.DataFrame(columns).assign(click=random.logistic(size=rows) < 2 * logits)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"whiten": 0.005, "attend": "tags=b"}, {"model": "deepfm", "counters": False}, {"model": "full"}],
+    ids=str,
+)
+def test_they_agree_with_exact_shapley_values(options):
+    background, rows = tangled(200, 1), tangled(20, 2)
+    model = quick(tangled(4000, 0), valid=background, epochs=8, **options)
+    exact, base = exact_shapley(model, rows, background, ["x", "y", "a", "b", "tags"])
+    found = pd.DataFrame(model.contributions(rows))
+    assert (found[list(exact)] - exact).abs().sum(axis=None) < 0.07 * exact.abs().sum(axis=None)
+    np.testing.assert_allclose(found["base"], base, atol=0.01)
+
+
+def test_a_row_gets_the_same_to_the_last_bit_in_any_batch(crossed):
+    frame = planted(300, 3)[0]
+    together = pd.DataFrame(crossed.contributions(frame))
+    for rows in ([299], [7, 260, 3]):
+        assert pd.DataFrame(crossed.contributions(frame.iloc[rows]), index=rows).equals(together.loc[rows])
+
+
+def test_a_walk_that_is_cut_into_tiles_gives_the_same(crossed, monkeypatch):
+    frame = planted(5, 3)[0]
+    whole = pd.DataFrame(crossed.contributions(frame))
+    monkeypatch.setattr("lowcross.model.game._TILE_BYTES", 0)
+    monkeypatch.setattr("lowcross.model.game._LEAST_TILE", 3)
+    np.testing.assert_allclose(pd.DataFrame(crossed.contributions(frame)), whole, atol=1e-5)
 
 
 def test_predict_writes_the_planted_cross_as_the_first_reason(crossed, run):
@@ -139,7 +178,25 @@ def test_a_model_of_format_1_is_explained_against_a_blank_row():
     np.testing.assert_allclose(total(model.contributions(rows)), logit(model.predict(rows)), atol=1e-4)
 
 
-def test_the_server_gives_reasons_on_request(crossed, tmp_path):
+def test_the_rows_of_a_request_are_set_against_one_another_wherever_a_batch_ends(tmp_path, monkeypatch):
+    frame = planted(3000, 0)[0].assign(request_id=np.arange(3000) // 6)
+    frame[["city", "browser"]] = frame.groupby("request_id")[["city", "browser"]].transform("first")
+    model, rows = quick(frame, epochs=3), frame[:12].drop(columns="click")
+    model.predict_to(rows, tmp_path / "why.csv", reasons=20)
+    found = pd.read_csv(tmp_path / "why.csv")
+    names, effects = found.filter(regex=r"reason_\d+$"), found.filter(like="effect").to_numpy()
+    assert not names.isin(["city", "browser", "city × browser"]).any(axis=None)
+    logits = logit(found["probability"].to_numpy()).reshape(2, 6)
+    totals = np.where(names.isin(["price", "noise", "ad"]), effects, 0).sum(axis=1).reshape(2, 6)
+    np.testing.assert_allclose(totals, logits - logits.mean(axis=1, keepdims=True), atol=1e-4)
+
+    whole = Pipeline.batches
+    monkeypatch.setattr(Pipeline, "batches", lambda *given: (x for b in whole(*given) for x in b.pieces(4)))
+    model.predict_to(rows, tmp_path / "cut.csv", reasons=20)
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "cut.csv"), found)
+
+
+def test_the_server_sets_a_candidate_against_the_others_and_a_row_against_the_background(crossed, tmp_path):
     crossed.save(tmp_path / "model")
     context, ads = (
         {"price": -3.0, "noise": 0, "city": "Oslo", "browser": "a"},
@@ -149,12 +206,23 @@ def test_the_server_gives_reasons_on_request(crossed, tmp_path):
         asked = {"context": context, "candidates": ads * 60, "reasons": 2}
         (best,) = client.post("/rank", json=asked | {"top_k": 1}).json()["ranking"]
         alone = client.post("/predict", json={"rows": [context | ads[1]], "reasons": 2}).json()
-        assert [own["reason"] for own in best["reasons"]] == ["price", "city × ad"] and alone["reasons"] == [
-            best["reasons"]
-        ]
-        assert best["reasons"][0]["effect"] == pytest.approx(
-            crossed.contributions([context | ads[1]])["price"][0]
-        )
+        assert [own["reason"] for own in alone["reasons"][0]] == ["price", "city × ad"]
+        assert alone["reasons"][0][0]["effect"] == crossed.contributions([context | ads[1]])["price"][0]
+        sandals, skis = logit(crossed.predict([context | ad for ad in ads]))
+        assert {own["reason"]: own["effect"] for own in best["reasons"]} == {
+            "ad": pytest.approx((skis - sandals) / 2, abs=1e-4),
+            "city × ad": pytest.approx(1.5, abs=0.6),
+        }
+        (only,) = client.post("/rank", json=asked | {"candidates": ads[1:]}).json()["ranking"]
+        assert [only["reasons"]] == alone["reasons"]
         assert client.post("/rank", json=asked).status_code == 413
         assert client.post("/rank", json=asked | {"reasons": True}).status_code == 422
         assert client.post("/predict", json={"rows": [], "reasons": 1}).json()["reasons"] == []
+
+
+def test_the_combinations_alone_are_looked_up_as_in_a_whole_row():
+    trained = quick(tangled(600, 0), epochs=1, pairs=3)._trained
+    (codes, values), counters = trained.background, trained.scorer.encoder.counters
+    combined, stop = counters.combined(codes[:, counters.combined_slots]), trained.scorer.spec.layout.dense
+    assert combined.std() > 0
+    np.testing.assert_array_equal(combined, values[:, stop - combined.shape[1] : stop])

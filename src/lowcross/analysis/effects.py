@@ -27,13 +27,13 @@ class Effects:
         order = np.random.default_rng(0).permutation(len(codes))
         self._swaps, self._rows, self._progress = swaps, (codes[order], values[order]), progress
         self._groups: dict[str, list[int]] = {name: [] for name in swaps.columns}
-        for number, group in enumerate(swaps.groups):
+        for number, group in enumerate(swaps.players):
             for name in group:
                 self._groups[name].append(number)
 
     def logits(self, swapped: Sequence[Sequence[str]], rows: int) -> np.ndarray:
         """The first rows' logits with each of these sets of columns swapped, (sets, rows)."""
-        marks = np.zeros((len(swapped), len(self._swaps.groups)), bool)
+        marks = np.zeros((len(swapped), len(self._swaps.players)), bool)
         for place, names in enumerate(swapped):
             marks[place, [number for name in names for number in self._groups[name]]] = True
         codes, values = self._rows

@@ -1,7 +1,6 @@
 """`explain`: the effect view and the weight view, put together."""
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,7 +98,7 @@ def explain(
             "layers": weights.spectra(scorer),
         }
     progress.start("Explaining")
-    swaps = Swaps(pipeline, partial(scorer.explained_output, scorer.labels.columns[label]))
+    swaps = Swaps(pipeline, scorer, scorer.labels.columns[label])
     columns, pairs = rank_effects(swaps, sample.codes, sample.values, budget, progress)
     norms = (
         weights.block_norms(pipeline, scorer, list({name for pair in pairs for name in pair}))

@@ -84,6 +84,25 @@ class Counters:
         """Write the inputs of rows that were not counted, from a column of `values` on."""
         lookup.copy_entries(self._described, self.entries(codes), first, values)
 
+    @cached_property
+    def _members(self) -> tuple[np.ndarray, np.ndarray]:
+        """The places in `slots` that some combination has, and the combinations as places among those."""
+        members = np.unique(self.combinations[self.combinations >= 0])
+        return members, np.where(self.combinations < 0, -1, members.searchsorted(self.combinations))
+
+    @property
+    def combined_slots(self) -> np.ndarray:
+        """The slots that some combination has."""
+        return np.asarray(self.slots[self._members[0]])
+
+    def combined(self, codes: np.ndarray) -> np.ndarray:
+        """The inputs of the combinations alone, from the codes of the `combined_slots`."""
+        members, combinations = self._members
+        entries = np.ascontiguousarray((self._starts[members] + codes) * (codes > 0))
+        keys, room = np.empty((len(combinations), len(codes)), np.int64), np.ones(len(members), np.int64)
+        lookup.combination_keys(entries, self.salts, combinations, OWNER_BITS, room, keys)
+        return self._described.take(self.key_entries(keys).T, axis=0).reshape(len(codes), -1)
+
     def export(self, codes: Value) -> Value:
         """The twin of `fill` in ONNX."""
         chosen = codes.columns(self.slots)

@@ -1,118 +1,192 @@
 """Says why a row got its score: each column's Shapley value, and the row's strongest crosses.
 
-A column is left out of a row by giving it the value of a background row, after which the counters are looked
-up anew. Columns join a background row in a random order, and each is credited with the change that it makes
-in the logit. Every order is also taken backwards, which shares the effect of a pair exactly in halves.
+A row is set against the background that the model keeps, and a candidate against the others of its request.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 
 from lowcross.arrays import Arrays
-from lowcross.features.background import Background
-from lowcross.model.swaps import Swaps
+from lowcross.features.comparison import ALONE
+from lowcross.model.game import Game, Groups
+from lowcross.model.shapley import Walks, calibrated
+from lowcross.model.swaps import NOBODY, EncodedRows, joined, take
 
 BASE, CROSS = "base", " × "
 MOST_REASONS = 100
-_PASSES, _MOST_ORDERS = 1024, 128  # about so many rows go through the network to explain one
-_CENTRING_PASSES = 150_000
+PIECE_ROWS = 256  # that are explained at a time
+MOST_RIVALS = 64  # the candidates of a request that its reasons are given against
 _CROSSED = 5  # A cross adds to both its columns, so it is sought among a row's strongest few.
+_CROSSED_CONTEXT = 2  # of those, in a request
+_MOST_CROSS_GROUPS = 32
+
+Strongest = list[tuple[str, float]]  # the names and the effects of one row's reasons
 
 
 class Reasons:
-    """Explains one output. The players of the Shapley values are the groups of `swaps`."""
+    """Explains one output."""
 
-    def __init__(self, swaps: Swaps, background: Background) -> None:
-        self._swaps, self._background = swaps, background
-        self._players, self.columns = swaps.groups, swaps.columns
-        self._shares = np.array(
-            [[(name in group) / len(group) for name in self.columns] for group in self._players]
-        )
-        self._live_pairs = sum(len(group) == 2 for group in self._players)
-        count, random = len(self._players), np.random.default_rng(0)
-        orders = int(np.clip(_PASSES // (2 * count), 1, _MOST_ORDERS))
-        turns = random.permuted(np.tile(np.arange(count), (orders, 1)), axis=1)
-        self._turns = np.concatenate([turns, count - 1 - turns])  # when each player joins, in each order
-        self._donors = np.tile(np.arange(orders) % len(background.codes), 2)
-
-    def contributions(self, codes: np.ndarray, values: np.ndarray) -> Arrays:
-        """For each column its contribution to each row's logit, and the `base` that they are added to."""
-        base, effects = self._shapley(codes, values)
-        names = [f"{name}_" if name == BASE else name for name in self.columns]
-        return dict(zip(names, (effects @ self._shares).T, strict=True)) | {BASE: base}
-
-    def strongest(self, codes: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The names and the effects of the columns and crosses that move each row most, up to `count`."""
-        by_player = self._shapley(codes, values)[1]
-        members, cross_effects = self._crosses(codes, values, by_player)
-        for player, group in enumerate(self._players):
-            if len(group) == 2:  # The live features of a pair, such as a user and an item, are a cross too.
-                pair = sorted(map(self.columns.index, group))
-                same = (members == pair).all(axis=2)
-                effect = by_player[:, player] + np.where(same, cross_effects, 0).sum(axis=1)
-                members = np.hstack([members, np.tile(pair, (len(codes), 1, 1))])
-                cross_effects = np.column_stack([np.where(same, np.nan, cross_effects), effect])
-        columns = np.array(self.columns, object)
-        cross_names = columns[members[:, :, 0]] + CROSS + columns[members[:, :, 1]]
-        names = np.hstack([np.tile(columns, (len(codes), 1)), cross_names])
-        effects = np.hstack([by_player @ self._shares, cross_effects])
-        # A cross that was merged into a live pair is NaN, which sorts last. Every row gets as many reasons.
-        count = min(count, len(self.columns) + max(members.shape[1] - self._live_pairs, self._live_pairs))
-        best = np.argsort(-np.abs(effects), axis=1, kind="stable")[:, :count]
-        return np.take_along_axis(names, best, axis=1), np.take_along_axis(effects, best, axis=1)
-
-    def _shapley(self, codes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        base, effects = self._estimate(codes, values)
-        return base + self._offsets.sum(), effects - self._offsets
+    def __init__(self, game: Game, background: EncodedRows) -> None:
+        self._game, self._background = game, background
+        self._players, self._columns = game.swaps.players, game.swaps.columns
+        self._singles = np.flatnonzero([len(player) == 1 for player in self._players])
+        self._places = {name: place for place, name in enumerate(self._columns)}
 
     @cached_property
-    def _offsets(self) -> np.ndarray:
-        """The error of drawing only a few background rows. Over all of those, true values cancel."""
-        rows = max(_CENTRING_PASSES // self._turns.size, 16)
-        return np.asarray(self._estimate(*(array[:rows] for array in self._background))[1].mean(axis=0))
+    def _walks(self) -> Walks:
+        return calibrated(self._game, self._background)
 
-    def _estimate(self, codes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's base, and each player's mean effect on it over the orders."""
-        (orders, count), steps = self._turns.shape, np.arange(len(self._players) + 1)
+    @cached_property
+    def _cross_groups(self) -> Groups:
+        return Groups(self._game, self._walks.groups.rows, min(self._walks.count, _MOST_CROSS_GROUPS))
 
-        def joined(rows: np.ndarray, mixes: np.ndarray) -> np.ndarray:
-            order, step = np.divmod(mixes, len(steps))
-            return np.where(self._turns[order] < step[:, None], -1, self._donors[order, None])
+    def contributions(self, rows: EncodedRows) -> Arrays:
+        """For each column its contribution to each row's logit, and the `base` that they are added to."""
+        base, effects = self._walks.values(rows)
+        by_column = self._by_column(effects).items()
+        return {f"{name}_" if name == BASE else name: effect for name, effect in by_column} | {BASE: base}
 
-        logits = self._swaps.outputs((codes, values), self._background, orders * len(steps), joined).reshape(
-            -1, orders, count + 1
+    def strongest(self, rows: EncodedRows, count: int) -> list[Strongest]:
+        """The columns and crosses that move each row most, up to `count`."""
+        effects = self._walks.values(rows)[1]
+        named: dict[tuple[str, ...], np.ndarray] = {
+            (name,): effect for name, effect in self._by_column(effects).items()
+        }
+        named |= {player: x for player, x in zip(self._players, effects.T, strict=True) if len(player) > 1}
+        crossed = _largest(effects, self._singles, _CROSSED)
+        return self._listed(named, self._crosses(rows, self._cross_groups, crossed), count)
+
+    def strongest_among(self, candidates: EncodedRows, places: np.ndarray, count: int) -> list[Strongest]:
+        """What sets some of a request's candidates apart from the others. What all share is no reason."""
+        game, rows = self._game, take(candidates, places)
+        if not len(places):
+            return []
+        if not len(differing := game.swaps.differing(candidates)):
+            return self.strongest(rows, count)
+        ranked = np.argsort(game.swaps.output(candidates), kind="stable")
+        rivals = take(candidates, _spread(ranked, min(len(ranked), MOST_RIVALS)))
+        walks = Walks(
+            game, rivals, max(self._walks.count * len(self._players) // len(differing), 4), differing
         )
-        gains = np.take_along_axis(np.diff(logits, axis=2), self._turns[None], axis=2)
-        return logits[:, :, 0].mean(axis=1), gains.mean(axis=1)
+        effects = (walks.values if walks.count < len(rivals[0]) else walks.uncentred)(rows)[1]
+        named = {self._players[player]: effects[:, player] for player in differing}
+
+        # To see what the context makes of a candidate's column, the rivals are given other contexts.
+        shared = np.setdiff1d(np.arange(len(self._players)), differing)
+        donors = np.full((MOST_RIVALS, len(self._players)), NOBODY)
+        donors[:, shared] = np.arange(MOST_RIVALS)[:, None] % len(self._background[0])
+        mixed = game.swaps.mixed(candidates, _spread(ranked, MOST_RIVALS), self._background, donors)
+        groups = Groups(game, mixed, min(walks.count, _MOST_CROSS_GROUPS))
+        context = self._deciding(
+            take(candidates, _spread(ranked, 8)), mixed, np.intersect1d(shared, self._singles)
+        )
+        own = _largest(effects, np.intersect1d(differing, self._singles), _CROSSED - len(context))
+        crossed = np.column_stack([own, np.tile(context, (len(own), 1))])
+        crosses = self._crosses(rows, groups, crossed)
+        return self._listed(named, [[x for x in row if x[0] in differing] for row in crosses], count)
+
+    def in_turn(
+        self, parts: Iterable[tuple[np.ndarray, EncodedRows]], count: int
+    ) -> Iterator[list[Strongest]]:
+        """The strongest reasons of a log's rows, a few at a time. Each part has its rows' requests.
+
+        Rows that follow one another in one request are its candidates, even if a part ends among them.
+        """
+
+        def runs() -> Iterator[tuple[int, EncodedRows]]:
+            for requests, rows in parts:
+                starts = np.union1d(
+                    np.flatnonzero(np.diff(requests)) + 1, range(0, len(requests), PIECE_ROWS)
+                )
+                for start, stop in pairwise([*starts.astype(int), len(requests)]):
+                    yield requests[start], take(rows, slice(start, stop))
+
+        for request, pieces in groupby(runs(), key=itemgetter(0)):
+            if request == ALONE:
+                yield from (self.strongest(rows, count) for _, rows in pieces)
+            else:
+                candidates = joined(rows for _, rows in pieces)
+                yield self.strongest_among(candidates, np.arange(len(candidates[0])), count)
+
+    def _by_column(self, effects: np.ndarray) -> Arrays:
+        """The columns of a pair take half of its effect each."""
+        columns = {name: np.zeros(len(effects)) for name in self._columns}
+        for player, effect in zip(self._players, effects.T, strict=True):
+            for name in player:
+                columns[name] += effect / len(player)
+        return columns
+
+    def _deciding(self, rows: EncodedRows, donors: EncodedRows, shared: np.ndarray) -> np.ndarray:
+        """The few of the players that some rows share which do most to set those rows apart."""
+        present = np.arange(len(self._players)) != np.append(NOBODY, shared)[:, None]
+        outputs = self._mean_outputs(
+            rows, Groups(self._game, donors, 2), np.tile(present, (len(rows[0]), 1, 1))
+        )
+        spreads = (outputs[:, 1:] - outputs[:, :1]).std(axis=0)
+        return np.asarray(shared[np.argsort(-spreads, kind="stable")[:_CROSSED_CONTEXT]])
 
     def _crosses(
-        self, codes: np.ndarray, values: np.ndarray, effects: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """What pairs of a row's strongest columns do beyond the two alone: f - f[a] - f[b] + f[a, b].
+        self, rows: EncodedRows, groups: Groups, crossed: np.ndarray
+    ) -> list[list[tuple[int, int, float]]]:
+        """What each pair of a row's `crossed` players does beyond the two: f - f[a] - f[b] + f[a, b]."""
+        pairs = list(combinations(range(crossed.shape[1]), 2))
+        absent = [(), *((place,) for place in range(crossed.shape[1])), *pairs]
+        present = np.ones((len(crossed), len(absent), len(self._players)), bool)
+        for step, places in enumerate(absent):
+            np.put_along_axis(present[:, step], crossed[:, list(places)], False, axis=1)
+        crosses = []
+        for players, outputs in zip(
+            crossed.tolist(), self._mean_outputs(rows, groups, present).tolist(), strict=True
+        ):
+            f = dict(zip(absent, outputs, strict=True))
+            crosses.append([(players[a], players[b], f[()] - f[a,] - f[b,] + f[a, b]) for a, b in pairs])
+        return crosses
 
-        Returns the pairs' places among the columns, (rows, pairs, 2), and their effects, (rows, pairs).
-        """
-        single = np.array([len(group) == 1 for group in self._players])
-        top = np.sort(np.argsort(-(np.abs(effects) + 1) * single, axis=1)[:, : min(_CROSSED, single.sum())])
-        pairs = list(combinations(range(top.shape[1]), 2))
-        left_out = [(), *((place,) for place in range(top.shape[1])), *pairs]
-        marks = np.array([[place in places for place in range(top.shape[1])] for places in left_out])
-        draws = max(_PASSES // 2 // len(left_out), 1)
-
-        def without(rows: np.ndarray, mixes: np.ndarray) -> np.ndarray:
-            (choice, draw), donors = np.divmod(mixes, draws), np.full((len(rows), len(single)), -1)
-            # Each column has donors of its own, or a pair's donor would bring a cross along.
-            drawn = (draw[:, None] + draws * np.arange(top.shape[1])) % len(self._background.codes)
-            np.put_along_axis(donors, top[rows], np.where(marks[choice], drawn, -1), axis=1)
-            return donors
-
-        mixed = self._swaps.outputs((codes, values), self._background, len(left_out) * draws, without)
-        logits = dict(
-            zip(left_out, mixed.reshape(len(codes), len(left_out), draws).mean(axis=2).T, strict=True)
+    def _mean_outputs(self, rows: EncodedRows, groups: Groups, present: np.ndarray) -> np.ndarray:
+        """For each row's coalitions, (rows, coalitions, players), their mean output over all donors."""
+        runs = np.divmod(np.arange(len(present) * len(groups.sizes)), len(groups.sizes))
+        outputs = self._game.outputs(
+            rows, groups, runs, present.shape[1], lambda some, steps: present[runs[0][some, None], steps]
         )
-        contrasts = [logits[()] - logits[a,] - logits[b,] + logits[a, b] for a, b in pairs]
-        places = np.array([self.columns.index(group[0]) for group in self._players])
-        members = np.sort(places[top[:, np.array(pairs, int).reshape(-1, 2)]])
-        return members, np.array(contrasts).T.reshape(len(codes), len(pairs))
+        return np.asarray(
+            np.einsum(
+                "rgc,g->rc",
+                outputs.reshape(len(present), len(groups.sizes), present.shape[1]),
+                groups.sizes / groups.sizes.sum(),
+            )
+        )
+
+    def _listed(
+        self,
+        named: dict[tuple[str, ...], np.ndarray],
+        crosses: list[list[tuple[int, int, float]]],
+        count: int,
+    ) -> list[Strongest]:
+        """Each row's strongest. The live features of a pair, such as a user and an item, are a cross."""
+        keys, lists = [tuple(sorted(key, key=self._places.__getitem__)) for key in named], []
+        for row, row_crosses in zip(np.column_stack(list(named.values())).tolist(), crosses, strict=True):
+            effects = defaultdict[tuple[str, ...], float](float)
+            for key, effect in zip(keys, row, strict=True):
+                effects[key] += effect
+            for a, b, effect in row_crosses:
+                effects[tuple(sorted(self._players[a] + self._players[b], key=self._places.__getitem__))] += (
+                    effect
+                )
+            best = sorted(effects.items(), key=lambda item: -abs(item[1]))[:count]
+            lists.append([(CROSS.join(key), effect) for key, effect in best])
+        return lists
+
+
+def _largest(effects: np.ndarray, players: np.ndarray, count: int) -> np.ndarray:
+    """For each row, so many of these players whose effects are largest."""
+    return np.asarray(players[np.argsort(-np.abs(effects[:, players]), axis=1, kind="stable")[:, :count]])
+
+
+def _spread(items: np.ndarray, count: int) -> np.ndarray:
+    """So many evenly spaced items."""
+    return np.asarray(items[len(items) * np.arange(1, 2 * count, 2) // (2 * count)])

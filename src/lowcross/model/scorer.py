@@ -51,7 +51,10 @@ class Scorer:
 
     def logits(self, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Each label's logit where its condition holds, (rows, labels), corrected for sampled non-clicks."""
-        logits = self.sampled_logits(codes, values)
+        return self.corrected(self.sampled_logits(codes, values), values)
+
+    def corrected(self, logits: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Correct the network's own logits in place. x0 will do for `values`, since it begins as they do."""
         if np.isnan(logits).any():
             raise InputError("the model's weights give no score. Copy its folder again, or train it again.")
         logits[:, 0] += np.float32(math.log(self.settings.negative_rate))
@@ -85,9 +88,8 @@ class Scorer:
         two_valued = [item.column for item in self.labels.items if not item.numeric]
         return columns[self.labels.index(label)] if label else (two_valued or columns)[0]
 
-    def explained_output(self, name: str, codes: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def explained_output(self, name: str, logits: np.ndarray) -> np.ndarray:
         """The score, or a label's log-odds. For a number, the log of its mean above its lowest value."""
-        logits = self.logits(codes, values)
         if name not in self.labels.columns:
             return self.outputs(logits)[SCORE]
         label = self.labels[index := self.labels.columns.index(name)]

@@ -1,7 +1,7 @@
 """A trained model, which never changes. Its live state stands beside it, in a `LiveMemory`."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -10,6 +10,7 @@ from lowcross.features.background import Background
 from lowcross.features.label import Labels
 from lowcross.features.outputs import blend_weights
 from lowcross.features.seen import SeenRows
+from lowcross.model.game import Game
 from lowcross.model.provenance import Provenance
 from lowcross.model.reasons import Reasons
 from lowcross.model.report import Report
@@ -102,8 +103,7 @@ class TrainedModel:
     def reasons(self, label: str | None = None) -> Reasons:
         """What explains a label's logit, or the blended score."""
         if (name := self.scorer.explained(label)) not in self._reasons:
-            swaps = Swaps(self.pipeline, partial(self.scorer.explained_output, name))
-            self._reasons[name] = Reasons(swaps, self.background)
+            self._reasons[name] = Reasons(Game(Swaps(self.pipeline, self.scorer, name)), self.background)
         return self._reasons[name]
 
     @cached_property

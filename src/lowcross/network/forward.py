@@ -49,8 +49,14 @@ class Ops(Protocol):
 
 def forward(spec: NetworkSpec, weights: Arrays, ops: Ops) -> Step:
     """The network as a function: (ids, values) -> logits of shape (rows, labels)."""
-    steps = [_step(name, block, weights, ops) for name, block, _ in spec.operations]
-    return lambda ids, values: follow(spec.operations, steps, ids=ids, values=values, positions=None)
+    embed, rest = halves(spec, weights, ops)
+    return lambda ids, values: rest(embed(ids, values))
+
+
+def halves(spec: NetworkSpec, weights: Arrays, ops: Ops) -> tuple[Step, Step]:
+    """The same as two functions: (ids, values) -> x0, and x0 -> logits."""
+    embed, *steps = [_step(name, block, weights, ops) for name, block, _ in spec.operations]
+    return embed, lambda x0: follow(spec.operations[1:], steps, embeddings=x0, positions=None)
 
 
 def batch_norm(weights: Arrays, prefix: str) -> tuple[np.ndarray, np.ndarray]:

@@ -22,6 +22,7 @@ from lowcross.pipeline.wishes import Wishes
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import finding
 from lowcross.scoring.list_metrics import MODEL, TOP_K, ListMeasurement
+from lowcross.scoring.predict import reason_columns, reason_types
 from lowcross.scoring.recommend import (
     Lists,
     Recommender,
@@ -70,9 +71,7 @@ class ListTable:
         self._model, self._live, self._source, self._replaying = model, live, source, replaying
         self._requests, self._reasons = [*[live.spec.time] * replaying, str(live.spec.user)], reasons
         self.copied, self.lists = [*self._requests, "rank", str(live.spec.item)], 0
-        self.computed = {SCORE: pa.float64()}
-        for number in range(1, reasons + 1):
-            self.computed |= {f"reason_{number}": pa.string(), f"reason_{number}_effect": pa.float64()}
+        self.computed = {SCORE: pa.float64()} | reason_types(reasons)
 
     def _lists(self, recommender: Recommender, progress: Progress) -> Iterator[Lists]:
         model, live, source = self._model, self._live, self._source
@@ -95,10 +94,8 @@ class ListTable:
             places = np.concatenate(lists.chosen)
             ranks = np.concatenate([np.arange(len(chosen)) + 1 for chosen in lists.chosen])
             requests = [lists.contexts[name].take(lists.owners[places]) for name in self._requests]
-            why = np.full((2 * self._reasons, len(places)), None)
-            if self._reasons and len(places):
-                names, effects = reasons_for(self._model, lists, places, self._reasons)
-                why[: 2 * names.shape[1] : 2], why[1 : 2 * names.shape[1] : 2] = names.T, effects.T
+            count = self._reasons
+            why = reason_columns(reasons_for(self._model, lists, places, count), count) if count else []
             yield [*requests, pa.array(ranks), lists.ids.take(places)], [lists.scores[places], *why]
         if empty:
             logger.warning(

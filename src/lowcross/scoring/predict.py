@@ -1,5 +1,6 @@
 """Gathers the results of a scoring pass: in arrays, or in a file."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -10,16 +11,13 @@ import pyarrow as pa
 
 from lowcross.arrays import Arrays
 from lowcross.errors import InputError
-from lowcross.features.encoder import Encoded
 from lowcross.files import new_file
-from lowcross.model.reasons import Reasons
-from lowcross.model.swaps import EncodedRows
+from lowcross.model.reasons import BASE, PIECE_ROWS, Strongest
+from lowcross.model.swaps import EncodedRows, take
 from lowcross.progress import Progress
 from lowcross.schema.findings import announce
-from lowcross.scoring.passes import ScoringPass
+from lowcross.scoring.passes import ScoredBatch, ScoringPass
 from lowcross.tables.writer import TableWriter
-
-_EXPLAINED_ROWS = 256
 
 
 def outputs(scoring: ScoringPass, progress: Progress) -> Arrays:
@@ -31,33 +29,50 @@ def outputs(scoring: ScoringPass, progress: Progress) -> Arrays:
 
 def contributions(scoring: ScoringPass, label: str | None, progress: Progress) -> Arrays:
     """Each column's contribution to the logit of every row, in order."""
-    reasons = scoring.model.reasons(label)
-    parts = [
-        reasons.contributions(*piece)
-        for scored in scoring.run(Progress())
-        for piece in _pieces(scored.encoded, progress)
-    ]
+    reasons, parts = scoring.model.reasons(label), []
+    progress.start("Explaining")
+    for scored in scoring.run(Progress()):
+        for start in range(0, len(scored.batch), PIECE_ROWS):
+            parts.append(reasons.contributions(take(scored.encoded[:2], slice(start, start + PIECE_ROWS))))
+            progress.advance(len(parts[-1][BASE]))
     announce(scoring.findings())
     if not parts:
         raise InputError("there are no rows to explain.")
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _pieces(rows: Encoded, progress: Progress) -> Iterator[EncodedRows]:
-    """Explaining is slow, so it takes the rows of a chunk a few at a time."""
-    progress.start("Explaining", len(rows.codes))
-    for start in range(0, len(rows.codes), _EXPLAINED_ROWS):
-        piece = slice(start, start + _EXPLAINED_ROWS)
-        yield rows.codes[piece], rows.values[piece]
-        progress.advance(len(rows.codes[piece]))
+def reason_types(count: int) -> dict[str, pa.DataType]:
+    """The columns that so many reasons take in a table."""
+    kinds = {"": pa.string(), "_effect": pa.float64()}
+    return {f"reason_{number + 1}{end}": kind for number in range(count) for end, kind in kinds.items()}
 
 
-def _reason_columns(reasons: Reasons, rows: Encoded, count: int, progress: Progress) -> list[np.ndarray]:
-    """The name and the effect of the first reason, then those of the second, and so on."""
-    pieces = [reasons.strongest(*piece, count) for piece in _pieces(rows, progress)]
-    names, effects = (np.concatenate(arrays).T for arrays in zip(*pieces, strict=True))
-    blanks = [np.full(len(rows.codes), None)] * 2 * (count - len(names))  # A small model has few reasons.
-    return [column for pair in zip(names, effects, strict=True) for column in pair] + blanks
+def reason_columns(rows: Sequence[Strongest], count: int) -> list[np.ndarray]:
+    """Their cells, which are blank where a row has fewer reasons."""
+    cells = np.full((len(rows), 2 * count), None)
+    for row, reasons in zip(cells, rows, strict=True):
+        row[: 2 * len(reasons)] = [cell for reason in reasons for cell in reason]
+    return list(cells.T)
+
+
+def _explained(
+    scoring: ScoringPass, count: int, label: str | None, progress: Progress
+) -> Iterator[tuple[ScoredBatch, list[np.ndarray]]]:
+    """Each batch with the columns of its reasons. It waits for the next, in which a request may go on."""
+    waiting, why = deque[ScoredBatch](), list[Strongest]()
+
+    def parts() -> Iterator[tuple[np.ndarray, EncodedRows]]:
+        for scored in scoring.run(Progress()):
+            waiting.append(scored)
+            yield scored.batch.requests, scored.encoded[:2]
+
+    progress.start("Explaining")
+    for piece in scoring.model.reasons(label).in_turn(parts(), count):
+        why += piece
+        progress.advance(len(piece))
+        while waiting and len(why) >= (size := len(waiting[0].batch)):
+            yield waiting.popleft(), reason_columns(why[:size], count)
+            del why[:size]
 
 
 def write_outputs(
@@ -65,16 +80,16 @@ def write_outputs(
 ) -> dict[str, Any]:
     """Write the kept columns, the outputs and so many `reasons` for a label to a file."""
     model = scoring.model
-    written = dict.fromkeys(model.scorer.output_names, pa.float64())
-    for number in range(1, reasons + 1):
-        written |= {f"reason_{number}": pa.string(), f"reason_{number}_effect": pa.float64()}
+    written = dict.fromkeys(model.scorer.output_names, pa.float64()) | reason_types(reasons)
     if clashes := [name for name in kept if name in written]:
         raise InputError(
             f"--keep {clashes[0]} would give two columns of that name. Rename the data's column."
         )
     with new_file(out) as draft, closing(TableWriter(draft, list(kept), written)) as writer:
-        for batch, encoded, logits in scoring.run(progress):
-            why = _reason_columns(model.reasons(label), encoded, reasons, progress) if reasons else []
+        unexplained = ((scored, list[np.ndarray]()) for scored in scoring.run(progress))
+        for (batch, _, logits), why in (
+            _explained(scoring, reasons, label, progress) if reasons else unexplained
+        ):
             writer.write([batch.chunk[name] for name in kept], [*model.scorer.outputs(logits).values(), *why])
     result = {"rows": scoring.tally.rows, "out": str(out), "outputs": list(written)}
     return result | {"findings": announce(scoring.findings())} | scoring.tally.summary()

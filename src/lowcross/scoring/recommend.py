@@ -14,6 +14,8 @@ from lowcross.features.outputs import SCORE
 from lowcross.jit.retrieval import HALF_LIVES, POPULARITY
 from lowcross.live.catalogue import Retrieved, as_readings
 from lowcross.live.memory import LiveMemory
+from lowcross.model.reasons import Strongest
+from lowcross.model.swaps import take
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.pipeline.in_order import InOrder, Replayer, Window
@@ -46,11 +48,16 @@ def by_signal(signals: np.ndarray, column: int) -> np.ndarray:
     return np.where(signals[:, column] > 0, signals[:, column], fallback)
 
 
-def reasons_for(model: TrainedModel, lists: Lists, places: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """The names and the effects of some candidates' strongest reasons, each (places, at most count)."""
+def reasons_for(model: TrainedModel, lists: Lists, places: np.ndarray, count: int) -> list[Strongest]:
+    """What sets these candidates apart from the others of their requests. They come request by request."""
     if rule := model.pipeline.retrieval.rule:
-        return np.full((len(places), 1), rule), lists.scores[places, None]
-    return model.reasons().strongest(lists.encoded.codes[places], lists.encoded.values[places], count)
+        return [[(rule, score)] for score in lists.scores[places].tolist()]
+    reasons = []
+    for owner in np.unique(owners := lists.owners[places]):
+        start, stop = np.searchsorted(lists.owners, [owner, owner + 1])
+        candidates = take(lists.encoded[:2], slice(start, stop))
+        reasons += model.reasons().strongest_among(candidates, places[owners == owner] - start, count)
+    return reasons
 
 
 def require_catalogue(live: LiveMemory | None) -> LiveMemory:

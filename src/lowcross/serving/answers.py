@@ -3,6 +3,8 @@
 import json
 import math
 import time
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +15,9 @@ from lowcross.errors import InputError, Refusal, listing
 from lowcross.eventlog.entries import Record
 from lowcross.features.outputs import PROBABILITY, SCORE
 from lowcross.live.memory import LiveMemory
-from lowcross.model.reasons import MOST_REASONS
+from lowcross.model.reasons import MOST_REASONS, Strongest
 from lowcross.model.scorer import Scorer
+from lowcross.model.swaps import joined
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.schema.settings import MOST_ITEMS
@@ -24,7 +27,7 @@ from lowcross.serving.records import now_cell, read_candidates, read_rows, shown
 
 BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 MAX_ROWS = 10_000
-MAX_EXPLAINED = 100  # rows, since each takes as long as scoring a thousand
+MAX_EXPLAINED = 100  # rows, since each takes as long as scoring hundreds or thousands
 MAX_RECORDED = 100  # candidates that are taken to be shown, if no "top_k" says how many are
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
 _QUICK_BYTES = 1 << 18  # of a body that is parsed in a few milliseconds
@@ -125,7 +128,7 @@ class _Scores:
             )
         self.explained = _explained(model.scorer, content.get("label")) if self.reason_count else None
         self._reasons = model.reasons(self.explained) if self.reason_count else None
-        self._encoded = []
+        self._parts = []
         logits = [np.empty((0, len(model.labels)), np.float32)]
         encoder = model.pipeline.encoder  # If it compares rows, a request must stay whole.
         for piece in batch.pieces(
@@ -135,22 +138,22 @@ class _Scores:
             served.monitor.add(scored)
             logits.append(scored.logits)
             if self._reasons:
-                self._encoded.append(scored.encoded[:2])
+                self._parts.append((piece.requests, scored.encoded[:2]))
         self.outputs: Arrays = model.scorer.outputs(np.concatenate(logits))
 
-    def reasons(self, rows: np.ndarray | slice) -> list[list[dict[str, Any]]]:
-        if not (self._reasons and self.reason_count and self._encoded):
+    def reasons(self, best: np.ndarray | None = None) -> list[list[dict[str, Any]]]:
+        """Those of every row or, if all rows are the candidates of one request, those of the `best`."""
+        if not (self._reasons and self.reason_count and self._parts):
             return []
-        codes, values = (np.concatenate(arrays)[rows] for arrays in zip(*self._encoded, strict=True))
-        return as_reasons(*self._reasons.strongest(codes, values, self.reason_count))
+        if best is None:
+            return as_reasons(chain(*self._reasons.in_turn(self._parts, self.reason_count)))
+        candidates = joined(rows for _, rows in self._parts)
+        return as_reasons(self._reasons.strongest_among(candidates, best, self.reason_count))
 
 
-def as_reasons(names: np.ndarray, effects: np.ndarray) -> list[list[dict[str, Any]]]:
+def as_reasons(rows: Iterable[Strongest]) -> list[list[dict[str, Any]]]:
     """Each row's reasons, as an answer gives them."""
-    return [
-        [{"reason": name, "effect": effect} for name, effect in zip(*row, strict=True)]
-        for row in zip(names.tolist(), effects.tolist(), strict=True)
-    ]
+    return [[{"reason": name, "effect": effect} for name, effect in row] for row in rows]
 
 
 def predict(served: Served, body: bytes) -> Answer:
@@ -163,7 +166,7 @@ def predict(served: Served, body: bytes) -> Answer:
     if list(outputs) != [PROBABILITY]:
         answer["outputs"] = outputs
     if scores.reason_count:
-        answer |= {"reasons": scores.reasons(slice(None)), "reasons_for": scores.explained}
+        answer |= {"reasons": scores.reasons(), "reasons_for": scores.explained}
     return Answer.of(answer, len(rows))
 
 

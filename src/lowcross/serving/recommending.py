@@ -46,7 +46,7 @@ def recommend(served: Served, body: bytes, explore: float) -> Answer:
     ]
     if reasons and items:
         for entry, strongest in zip(
-            items, answers.as_reasons(*reasons_for(model, lists, places, reasons)), strict=True
+            items, answers.as_reasons(reasons_for(model, lists, places, reasons)), strict=True
         ):
             entry["reasons"] = strongest
     rows = records.shown_rows(context, [{item: name} for name in ids], model, now) if is_recorded else []
