@@ -118,10 +118,7 @@ def main(folder):
     heading("", "this checkout", options.commit, "as long")
     if "preparing" in options.only:
         small = write_criteo(folder / "small.csv", 100_000)
-        for model in versions:  # This compiles the kernels.
-            lowcross(
-                "train", small, "--label", "label", "--epochs", 1, "--out", model, PYTHONPATH=versions[model]
-            )
+        run("train", small, "--label", "label", "--epochs", 1, "--out", "MODEL", rounds=1)  # This compiles.
         for name in ("log.csv", "log.parquet"):
             path = write_criteo(folder / name, options.rows, every_id=True)
             times = alternate({model: partial(prepared, path, model) for model in versions}, options.rounds)

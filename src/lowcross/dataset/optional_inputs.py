@@ -16,6 +16,7 @@ from lowcross.features.encoder import Encoder
 from lowcross.live.spec import HISTORY
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.requests import is_session_id
+from lowcross.threads import parallel_map
 
 _COMPARISON = ""  # its name among the optional inputs, which no column has
 _MOST_FIELDS, _LARGEST_REQUEST = 128, 500
@@ -66,8 +67,13 @@ def choose_optional_inputs(
         measured = replace(log, everything_trains=False)
         valid = sample_rows(measured, pipeline, encoder.inputs, VALID, walk and walk.timeline)
         trains = ~np.isin(sample.places, valid.places)
-        train = _rows(log, encoder, sample.select(trains), values[trains])
-        held_out = _rows(log, encoder, valid, encoder.encode(valid.chunk).values)
+        train, held_out = parallel_map(
+            lambda make: make(),
+            [
+                lambda: _rows(log, encoder, sample.select(trains), values[trains]),
+                lambda: _rows(log, encoder, valid, encoder.encode(valid.chunk).values),
+            ],
+        )
         # Showings tell most in their comparison, so the two stay or go together.
         optional = {name: [name] for name in reversed(likenesses)} | (
             {_COMPARISON: shown} if compares else {}
@@ -118,7 +124,8 @@ def _keep_supported(encoder: Encoder, optional: dict[str, list[str]], train: Row
         groups[_COMPARISON] |= np.arange(len(owners)) >= len(layout.scaled)
     # Of a very wide table, the regression takes all optional inputs and only the first of the others.
     used = np.any(list(groups.values()), axis=0) | (np.arange(len(owners)) < _MOST_INPUTS)
-    train, valid = ((inputs.compress(used, axis=1), labels) for inputs, labels in (train, valid))
+    if not used.all():
+        train, valid = ((inputs[:, used], labels) for inputs, labels in (train, valid))
     kept = supported(train, valid, {name: marks[used] for name, marks in groups.items()})
     surplus = [name for name in kept if name != _COMPARISON][_MOST_LIKENESSES:]
     kept = [name for name in kept if name not in surplus]

@@ -1,7 +1,7 @@
 """Passes every row of a log through the pipeline once, and keeps the result on disk for training to read."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from lowcross.dataset.counting import copy_with_counters, count_clicks, seem_cou
 from lowcross.dataset.fit import Fitted
 from lowcross.dataset.label_totals import LabelTotals
 from lowcross.dataset.split import PART_NAMES, TRAIN, VALID
-from lowcross.dataset.store import DESCRIPTION, Store, StoreWriter
+from lowcross.dataset.store import BLOCK_BYTES, DESCRIPTION, Store, StoreWriter
 from lowcross.errors import InputError
 from lowcross.features.background import Background, background_rows
 from lowcross.features.encoder import Encoder
@@ -163,9 +163,15 @@ def _store_rows(
     also = list(filter(None, [settings.weight, settings.group, settings.position]))
 
     events, inputs = fitted.walk and fitted.walk.timeline, pipeline.encoder.inputs
-    spanning = pipeline.spanning(
-        lambda: log.batches(pipeline, inputs, "Comparing"), events, scratch=log.scratch
-    )
+
+    def batches(names: list[str], task: str) -> Iterator[LabelledBatch]:
+        """Lists and live features make a few columns into wide rows, of which fewer go at a time."""
+        for batch in log.batches(pipeline, names, task):
+            count = -(-len(batch) * pipeline.encoder.layout.row_bytes // BLOCK_BYTES)
+            piece = np.arange(len(batch)) * count // len(batch)
+            yield from (batch.select(piece == number) for number in range(count))
+
+    spanning = pipeline.spanning(lambda: batches(inputs, "Comparing"), events, scratch=log.scratch)
 
     def encoded(raw: LabelledBatch) -> list[tuple[int, Arrays, np.ndarray]]:
         batch, (codes, values, numbers) = pipeline.apply(raw, events, also, spanning=spanning)
@@ -196,7 +202,7 @@ def _store_rows(
 
     writers = [StoreWriter(folder / name, lasting=folder.name != _UNCOUNTED) for name in PART_NAMES]
     totals, seen = LabelTotals(labels, settings.negative_rate), [SeenRows() for _ in PART_NAMES]
-    for pieces in streamed(encoded, log.batches(pipeline, [*inputs, *also], "Encoding")):
+    for pieces in streamed(encoded, batches([*inputs, *also], "Encoding")):
         for part, arrays, keys in pieces:
             writers[part].append(**arrays)
             seen[part].add(keys)

@@ -5,12 +5,15 @@ logistic regression on the scaled numbers answers in a moment.
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
 from lowcross.features.outputs import sigmoid
+from lowcross.threads import parallel_map
 
 _RIDGE, _NEWTON_STEPS = 30.0, 4
+_BLOCK_ROWS = 4096  # that a thread takes at a time
 
 Rows = tuple[np.ndarray, np.ndarray]  # inputs and labels
 
@@ -26,17 +29,25 @@ def supported(train: Rows, valid: Rows, groups: Mapping[str, np.ndarray]) -> lis
     )
     weights, ridge = np.zeros(inputs.shape[1]), np.append(np.full(len(centre), _RIDGE), 1e-3)
     weights[-1] = np.log((train[1].sum() + 1) / ((1 - train[1]).sum() + 1))
+    blocks = [slice(start, start + _BLOCK_ROWS) for start in range(0, len(inputs), _BLOCK_ROWS)]
+
+    def derivatives(weights: np.ndarray, rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        scores = sigmoid(inputs[rows] @ weights)
+        weighted = inputs[rows] * np.sqrt(scores * (1 - scores), dtype=np.float32)[:, None]
+        return (train[1][rows] - scores).astype(np.float32) @ inputs[rows], weighted.T @ weighted
+
     for _ in range(_NEWTON_STEPS):
-        scores = sigmoid(inputs @ weights.astype(np.float32))
-        weighted = inputs * np.sqrt(scores * (1 - scores), dtype=np.float32)[:, None]
-        hessian = weighted.T @ weighted + np.diag(ridge)
-        step = np.linalg.solve(hessian, (train[1] - scores).astype(np.float32) @ inputs - ridge * weights)
+        sums = parallel_map(partial(derivatives, weights.astype(np.float32)), blocks)
+        hessian = np.sum([curvature for _, curvature in sums], axis=0, dtype=np.float64) + np.diag(ridge)
+        step = np.linalg.solve(hessian, np.sum([pull for pull, _ in sums], axis=0) - ridge * weights)
         weights += step / max(np.abs(inputs @ step.astype(np.float32)).mean(), 1)  # A long step overshoots.
 
     def loss(used: np.ndarray) -> float:
         """With only these columns. Their weights make up for the others', as far as the Hessian tells."""
         refitted = np.linalg.solve(hessian[np.ix_(used, used)], hessian[used] @ weights)
-        logits = held_out[:, used] @ refitted.astype(np.float32)
+        spread = np.zeros(len(used), np.float32)
+        spread[used] = refitted
+        logits = held_out @ spread
         measured = (np.logaddexp(0, logits, dtype=np.float64) - valid[1] * logits).mean()
         # Validation rows are few, so Akaike's estimate from the training rows has an equal say.
         return float(measured + (used.sum() - refitted @ hessian[used] @ weights / 2) / len(inputs))
