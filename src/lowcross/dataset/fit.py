@@ -9,7 +9,7 @@ import numpy as np
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.fit_content import content_features, find_likenesses, fit_content
 from lowcross.dataset.leaks import leave_out_outcomes
-from lowcross.dataset.live_keys import choose_live
+from lowcross.dataset.live_keys import choose_live, history_length
 from lowcross.dataset.live_walk import Walk, live_features, walk_log
 from lowcross.dataset.optional_inputs import choose_optional_inputs, has_requests
 from lowcross.dataset.pairs import additive_model, choose_counters, first_label
@@ -26,7 +26,6 @@ from lowcross.features.sample import ColumnSample
 from lowcross.features.scaling import fit_scale
 from lowcross.features.vocabulary import Vocabulary
 from lowcross.live.spec import HISTORY
-from lowcross.pipeline.content import LIVE_ITEMS
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.requests import never_returns
 from lowcross.schema.findings import Finding
@@ -63,10 +62,10 @@ def fit_pipeline(log: ClickLog) -> Fitted:
 
     computed, walk = list[Feature](), None
     if settings.user or settings.item:
-        history = max(settings.history, LIVE_ITEMS * any(likeness.user for likeness in likenesses))
         if isinstance(log, CandidateLog):
             walk = log.walk
         else:
+            history = history_length(settings, any(likeness.user for likeness in likenesses))
             walk = walk_log(log, choose_live(log, columns, rows.chunk, clicks, compares, history))
         spec = walk.live.spec
         rows = rows.with_columns(spec.as_columns(walk.timeline.readings(rows.places)))

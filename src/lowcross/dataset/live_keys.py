@@ -13,6 +13,7 @@ from lowcross.errors import InputError
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.lists import ListFeature
 from lowcross.live.spec import EVENT_ID, SPARE_EVENT_ID, LiveSpec, hashes, mixed
+from lowcross.pipeline.content import LIVE_ITEMS
 from lowcross.schema.settings import Settings
 from lowcross.tables import times
 from lowcross.tables.chunk import Chunk
@@ -49,6 +50,11 @@ def choose_live(
         event_is_request=event in log.pipeline.request and event not in log.pipeline.event,
         coarse=_is_coarse(log, sample, moments),
     )
+
+
+def history_length(settings: Settings, is_likened: bool) -> int:
+    """How many of a user's items are kept: for --history, and for likening a candidate to them."""
+    return max(settings.history, LIVE_ITEMS * is_likened)
 
 
 def timed_spec(settings: Settings, clock: Clock, moments: np.ndarray) -> LiveSpec:

@@ -17,7 +17,7 @@ import pyarrow as pa
 from lowcross.dataset.click_log import ClickLog
 from lowcross.dataset.clock import Clock, choose_clock
 from lowcross.dataset.facts import Facts, RowFacts
-from lowcross.dataset.live_keys import timed_spec
+from lowcross.dataset.live_keys import history_length, timed_spec
 from lowcross.dataset.live_walk import Walk
 from lowcross.dataset.log_files import LogFiles
 from lowcross.dataset.split import TEST, TRAIN, VALID, choose_cuts, split_rows
@@ -32,7 +32,6 @@ from lowcross.live.spec import EVENT_ID, LiveSpec, Readings, mixed, uniform
 from lowcross.live.state import LiveState
 from lowcross.live.timeline import Walked
 from lowcross.pipeline.batch import Batch
-from lowcross.pipeline.content import LIVE_ITEMS
 from lowcross.pipeline.in_order import SECONDS, InOrder, Replayer, Window
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.pipeline.retrieval import Retrieval, Retriever
@@ -226,7 +225,7 @@ def _read(
 
 def _spec(files: LogFiles, clock: Clock, moments: np.ndarray) -> LiveSpec:
     settings, (user, item) = files.settings, map(str, (files.settings.user, files.settings.item))
-    history = max(settings.history, LIVE_ITEMS * any(table.key == item for table in files.tables))
+    history = history_length(settings, any(table.key == item for table in files.tables))
     spec = timed_spec(settings, clock, moments)
     return replace(spec, keys=[[user], [item]], history=history, positives=True)
 

@@ -26,7 +26,7 @@ from lowcross.tables.parquet import ParquetFile
 from lowcross.tables.part import Part
 from lowcross.tables.paths import expand_paths, partition_values
 from lowcross.tables.text import TextFile
-from lowcross.threads import parallel_map
+from lowcross.threads import meanwhile, parallel_map
 
 
 def _open(path: DataPath, encoding: str, expected: Collection[str], skip_bad: bool) -> Part | None:
@@ -91,7 +91,8 @@ class Source:
 
     def digests(self) -> list[str]:
         """A checksum of each file's bytes, or of a frame's cells, followed by the values in its path."""
-        pairs = zip(parallel_map(lambda part: part.digest(), self.parts), self._partitions, strict=True)
+        with meanwhile(lambda: self.parts[0].summary_rows):  # The first rows wait for that, and come next.
+            pairs = zip(parallel_map(lambda part: part.digest(), self.parts), self._partitions, strict=True)
         return [digest + (f" {values}" if values else "") for digest, values in pairs]
 
     def without_labels(self, labels: Collection[str], trained: Iterable[str]) -> "Source":
