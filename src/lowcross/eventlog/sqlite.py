@@ -41,7 +41,8 @@ class SqliteLog(EventLog):
             raise Unavailable(f"{self.place} is a database, but no event log")
         with suppress(sqlite3.OperationalError):  # The mode stays while another program has the file open.
             connection.execute("PRAGMA journal_mode = DELETE")
-        connection.executescript(f"PRAGMA synchronous = EXTRA; {_TABLES}")
+        # Some builds would overwrite each deleted snapshot, which takes as long as writing it did.
+        connection.executescript(f"PRAGMA synchronous = EXTRA; PRAGMA secure_delete = FAST; {_TABLES}")
         self._connection, self._inode = connection, self.path.stat().st_ino
         return connection
 

@@ -69,6 +69,10 @@ class Label:
                     self.column, bad[0], "is too large for a label. Mend it, or leave it blank."
                 )
             return numbers.astype(np.float32)
+        if (self.positive, self.negative) == ("1", "0") and pa.types.is_integer(chunk[self.column].type):
+            numbers = chunk.parsed(self.column)[0]
+            if not ((numbers < 0) | (numbers > 1)).any():  # The usual column needs no look at its spelling.
+                return numbers.astype(np.float32)
         pair = tuple(spellings(pa.array([self.positive, self.negative])).to_pylist())
         pairs = USUAL_PAIRS if pair in USUAL_PAIRS else [pair]
         distinct = cells.text(chunk.single(self.column)).dictionary_encode(null_encoding="encode")

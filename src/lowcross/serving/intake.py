@@ -81,7 +81,7 @@ def take_events(sent: list[Any], served: Served, log: EventLog, received: float)
         _refuse_non_clicks(rows, {TAKEN, *model.settings.drop, *model.settings.trust})
         rows = [{TAKEN: 1} | row for row in rows]
     rows = recording.with_requests(rows, model)
-    outcomes = [index for index, row in enumerate(rows) if recording.is_outcome(row, model)]
+    outcomes = recording.outcomes_among(rows, model)
     if not served.live and len(outcomes) < len(rows):
         raise InputError(
             "this model has no live features, so it takes only the outcomes of recorded requests."

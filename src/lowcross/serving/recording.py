@@ -56,24 +56,25 @@ def recorded_rows(served: Served, shown: Shown, request: str) -> tuple[list[Reco
 
 def with_requests(rows: list[Record], model: TrainedModel) -> list[Record]:
     """An outcome, which has no time, may give a recorded request's id under the log's own name for it."""
+    time = model.settings.time
     for name in model.pipeline.request[:1]:
         rows = [
-            {REQUEST: row[name]} | row
-            if model.settings.time not in row and _REQUEST_ID.fullmatch(str(row.get(name)))
-            else row
+            {REQUEST: row[name]} | row if time not in row and _REQUEST_ID.fullmatch(str(row.get(name))) else row
             for row in rows
         ]
     return rows
 
 
-def is_outcome(row: Record, model: TrainedModel) -> bool:
-    """Whether a row of `/events` speaks of a recorded request. A whole row may have such a column too."""
-    if REQUEST not in row:
-        return False
-    spec = model.pipeline.live
-    is_whole = spec and all(name in row for name in (spec.time, spec.user, spec.item) if name)
-    is_column = is_whole or REQUEST in model.pipeline.encoder.columns
-    return bool(_REQUEST_ID.fullmatch(str(row[REQUEST]))) or not is_column
+def outcomes_among(rows: list[Record], model: TrainedModel) -> list[int]:
+    """The rows of `/events` that speak of a recorded request. A whole row may have such a column too."""
+
+    def is_outcome(row: Record) -> bool:
+        spec = model.pipeline.live
+        is_whole = spec and all(name in row for name in (spec.time, spec.user, spec.item) if name)
+        is_column = is_whole or REQUEST in model.pipeline.encoder.columns
+        return bool(_REQUEST_ID.fullmatch(str(row[REQUEST]))) or not is_column
+
+    return [index for index, row in enumerate(rows) if REQUEST in row and is_outcome(row)]
 
 
 class RecordedRequests:
