@@ -33,12 +33,15 @@ def client(port, bodies, duration):
 
 
 def latency(port, bodies, pool):
+    def together(body, duration):
+        return sum(map(len, pool.map(lambda _: client(port, [body], duration), range(8)))) / duration
+
+    together(bodies[500], 10)  # The server starts its workers under this load.
     heading("rows a request", "p50 (ms)", "p99 (ms)", "requests a second", "with 8 connections")
     for count, body in bodies.items():
         times = np.array([taken for _, taken, _, _ in client(port, [body], 8)])
-        together = sum(map(len, pool.map(lambda _, body=body: client(port, [body], 5), range(8)))) / 5
         p50, p99 = 1e3 * np.quantile(times, [0.5, 0.99])
-        row(count, f"{p50:.1f}", f"{p99:.1f}", f"{1 / times.mean():,.0f}", f"{together:,.0f}")
+        row(count, f"{p50:.1f}", f"{p99:.1f}", f"{1 / times.mean():,.0f}", f"{together(body, 5):,.0f}")
 
 
 def storm(server, port, bodies, pool, models, place):
@@ -59,7 +62,8 @@ def storm(server, port, bodies, pool, models, place):
         else:
             assert 400 <= status < 500
         outcomes["refused" if status != 200 else "right, new model" if swapped else "right, old model"] += 1
-    print(f"\nAnswers: {dict(outcomes)}. Memory every 10 s, with the swap at 20: {', '.join(memory)} MB.")
+    print(f"\nAnswers: {dict(outcomes)}.")
+    print(f"The main process's memory every 10 s, with the swap at 20: {', '.join(memory)} MB.")
 
 
 def main(folder):

@@ -94,7 +94,7 @@ class LiveSpec:
         """The keys that a row reads statistics of."""
         return list(map(list, self.signals)) if self.positives else self.keys
 
-    @property
+    @cached_property
     def needs(self) -> list[str]:
         """The columns that the features are computed from."""
         return list(dict.fromkeys([self.time, *(name for key in self.keys for name in key)]))
@@ -114,7 +114,7 @@ class LiveSpec:
         """The name of the column that holds the statistics of each key's showings."""
         return [f"shown({','.join(key)})" for key in self.shown_keys]
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """The columns that are computed."""
         return [*self.key_columns, *self.shown_columns, CLOCK, *([HISTORY] if self.history else [])]
@@ -148,10 +148,10 @@ class LiveSpec:
         form, zone = self.time_form, self.zone or "UTC"
 
         def read_seconds(rows: Chunk) -> np.ndarray:
-            seconds, bad = times.seconds(rows.single(self.time), form, zone)
-            if len(bad):
-                raise rows.error(self.time, bad[0], "is not a time. Write it as 2024-03-01 14:30:00.")
-            return np.asarray(seconds, np.float64)
+            given = times.of_column(rows, self.time, form, zone)
+            if len(given.bad):
+                raise rows.error(self.time, given.bad[0], "is not a time. Write it as 2024-03-01 14:30:00.")
+            return np.asarray(given.instants(zone), np.float64)
 
         values = {self.time: chunk.once((times.seconds, form, zone), self.time, read_seconds)}
         return values | {name: self._hashes(chunk, name) for name in self.needs[1:]}

@@ -82,7 +82,10 @@ class _Visit(NamedTuple):
     def of(
         cls, records: Records, order: np.ndarray, event: int, reading: int, newest: float, spec: LiveSpec
     ) -> "_Visit":
-        order, reads = order[records.kinds[order] & (event | reading) > 0], records.kinds & reading > 0
+        if (reads := records.kinds & reading > 0).all():
+            times = np.minimum(records.times, newest + spec.usual_wait)
+            return cls(order, np.arange(len(reads)), times, len(reads), newest)
+        order = order[records.kinds[order] & (event | reading) > 0]
         latest = np.full(len(reads), newest)  # for each record, the newest event's time when it is visited
         latest[order] = np.maximum.accumulate(np.where(reads, newest, records.times.clip(min=newest))[order])
         # Without events the clock stops. Otherwise everything would fade, and every item would look new.

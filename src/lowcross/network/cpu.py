@@ -10,7 +10,7 @@ from lowcross.schema.layout import RowLayout
 from lowcross.threads import parallel_map
 
 TILE_ROWS = 128  # A thread takes this many rows through the whole network, while they are in its cache.
-FEW_INPUTS = 1 << 17  # With fewer ids and values, starting a second thread costs more than it saves.
+FEW_INPUTS = 1 << 19  # With fewer ids and values, a second thread costs more than it saves.
 
 
 class CpuBackend:

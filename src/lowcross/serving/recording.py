@@ -59,7 +59,9 @@ def with_requests(rows: list[Record], model: TrainedModel) -> list[Record]:
     time = model.settings.time
     for name in model.pipeline.request[:1]:
         rows = [
-            {REQUEST: row[name]} | row if time not in row and _REQUEST_ID.fullmatch(str(row.get(name))) else row
+            {REQUEST: row[name]} | row
+            if time not in row and _REQUEST_ID.fullmatch(str(row.get(name)))
+            else row
             for row in rows
         ]
     return rows

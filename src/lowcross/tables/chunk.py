@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,8 @@ from lowcross.tables.layouts import lists_like
 from lowcross.tables.memo import Entries, Key, Memo, one_each
 
 CHUNK_CELLS = 1 << 21
+
+Result = TypeVar("Result")
 
 
 def chunk_rows(columns: int) -> int:
@@ -113,6 +115,14 @@ class Chunk:
         """What stands for a column of these rows, from its distinct cells and each row's place in those."""
         source = Chunk({name: distinct}, self.origin, np.zeros(len(distinct), np.int8), self.decimal_comma)
         return Coded(source, places)
+
+    def kept(self, key: Key, name: str, compute: Callable[[], Result]) -> Result:
+        """What `compute` makes of a column. A small chunk keeps it, since each call has a fixed cost."""
+        return compute()
+
+    def ids(self, name: str) -> pa.Array:
+        """A column of single values, in any type that spells them as the column does."""
+        return self.single(name)
 
     def once(self, key: Key, name: str, compute: Callable[["Chunk"], np.ndarray]) -> np.ndarray:
         """An array with an entry for each cell of a column. For taken cells, it is worked out once."""

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
-from lowcross.tables.chunk import Chunk, Taken, folded
+from lowcross.tables import cells
+from lowcross.tables.chunk import Chunk, Result, Taken, folded
 from lowcross.tables.frames import FRAME_NAME
 from lowcross.tables.layouts import plain
 from lowcross.tables.memo import Key
@@ -31,11 +32,11 @@ class RecordChunk(Chunk):
     # Each column with what was made of it, by its identity. A copy with more columns shares this.
     _made: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict, kw_only=True, repr=False)
 
-    def _kept(self, key: Key, name: str, compute: Callable[[], Any]) -> Any:
+    def kept(self, key: Key, name: str, compute: Callable[[], Result]) -> Result:
         column = self.columns[name]
         if (key := (*key, id(column), name)) not in self._made:
             self._made[key] = column, compute()
-        return self._made[key][1]
+        return cast(Result, self._made[key][1])
 
     def __getitem__(self, name: str) -> pa.Array:
         if isinstance(column := self.columns[name], pa.Array | Taken):
@@ -46,10 +47,15 @@ class RecordChunk(Chunk):
                 is_chunked = isinstance(column, pa.ChunkedArray)
                 return plain(column.combine_chunks() if is_chunked else to_arrow(column))
 
-        return self._kept((to_arrow,), name, convert)
+        return self.kept((to_arrow,), name, convert)
 
     def once(self, key: Key, name: str, compute: Callable[[Chunk], np.ndarray]) -> np.ndarray:
-        return np.asarray(self._kept(key, name, partial(super().once, key, name, compute)))
+        return np.asarray(self.kept(key, name, partial(super().once, key, name, compute)))
+
+    def ids(self, name: str) -> pa.Array:
+        column = self.columns[name]
+        text = self.kept((_plain_text,), name, lambda: _plain_text(column)) if type(column) is list else None
+        return self.single(name) if text is None else text
 
     def _of_kind(self, names: Iterable[str], kind: type) -> list[Any]:
         """The named columns if all are of this kind, and otherwise none."""
@@ -66,6 +72,8 @@ class RecordChunk(Chunk):
         return super().stacked_numbers(blank_words)
 
     def stacked_text(self, names: Sequence[str]) -> pa.Array:
+        if len(names) == 1:
+            return cells.text(self.ids(names[0]))
         if columns := self._of_kind(names, pa.ChunkedArray):
             pieces = [piece for column in columns for piece in column.chunks]
             return pa.concat_arrays(pieces).cast(pa.string())
@@ -80,10 +88,10 @@ def blank_row(names: Iterable[str]) -> RecordChunk:
 
 
 def _joined(lists: list[list[Any]]) -> list[Any]:
-    cells: list[Any] = []
+    joined: list[Any] = []
     for column in lists:
-        cells += column
-    return cells
+        joined += column
+    return joined
 
 
 def _plain_text(ids: list[Any]) -> pa.Array | None:
@@ -123,8 +131,8 @@ def small_chunk(data: Any, names: Sequence[str], unless: Sequence[str] = ()) -> 
     with suppress(KeyError):  # A source finds the column in another letter case, or names it as missing.
         if type(data) is list and 0 < len(data) * len(names) <= MOST_CELLS and set(map(type, data)) == {dict}:
             # With one name more, `itemgetter` gives a tuple even for a single column.
-            cells = zip(*map(itemgetter(*names, names[0]), data), strict=True)
-            columns = dict(zip(names, map(list, cells), strict=False))
+            values = zip(*map(itemgetter(*names, names[0]), data), strict=True)
+            columns = dict(zip(names, map(list, values), strict=False))
             given: Iterable[Any] = set().union(*data) if unless else ()
         elif hasattr(data, "_iter_column_arrays") and 0 < data.size <= MOST_CELLS and data.columns.is_unique:
             columns, given = _frame_columns(data, names), [*data.columns, *data.index.names]

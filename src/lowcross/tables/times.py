@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from lowcross.tables import calendar, cells, offsets
 from lowcross.tables.cell_zones import cell_zone
+from lowcross.tables.chunk import Chunk
 
 DAY = 86400
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}  # the forms of an epoch number
@@ -130,6 +131,11 @@ def seconds(values: pa.Array, form: str, zone: str = "UTC") -> tuple[np.ndarray,
     """
     given = read(values, form, zone)
     return given.instants(zone), given.bad
+
+
+def of_column(chunk: Chunk, name: str, form: str, zone: str) -> Times:
+    """The same as `read`, for a chunk's column."""
+    return chunk.kept((read, form, zone), name, lambda: read(chunk.single(name), form, zone))
 
 
 def read(values: pa.Array, form: str, zone: str) -> Times:

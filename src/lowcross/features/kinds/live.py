@@ -43,6 +43,8 @@ class LiveFeature(Feature):
 
     def _places(self) -> list[int]:
         """Where its fields are among the statistics. One that never varied has no field."""
+        if len(self.fields) == len(self.statistics):
+            return list(range(len(self.fields)))
         return [self.statistics.index(item.kind) for item in self.fields]
 
     @classmethod

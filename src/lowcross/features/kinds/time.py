@@ -117,7 +117,7 @@ class TimeFeature(Feature):
         return np.array([part for feature in features for part in feature._parts(chunk)], np.float32)
 
     def _times(self, chunk: Chunk) -> times.Times:
-        given = times.read(chunk.single(self.name), self.form, self.zone)
+        given = times.of_column(chunk, self.name, self.form, self.zone)
         if len(given.bad):
             raise chunk.error(
                 self.name, given.bad[0], "is not a time. Write it as 2024-03-01 14:30, or leave it blank."
