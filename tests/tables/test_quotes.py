@@ -1,6 +1,7 @@
 """Quotes and long cells in delimited text: every row is read, or the error names the line."""
 
 import csv
+import random
 
 import pytest
 from support import cells_of
@@ -62,3 +63,18 @@ def test_a_long_first_cell_is_read_and_a_later_fault_gets_its_own_line(cell, tmp
 def test_rows_after_many_blank_lines_are_read(tmp_path):
     (tmp_path / "log.csv").write_text("click,a\n" + "\n" * 500 + "1,x\n")
     assert cells_of(tmp_path / "log.csv") == {"click": ["1"], "a": ["x"]}
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_rows_are_whole_wherever_a_block_ends(ending, encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr("lowcross.tables.delimited.BLOCK_BYTES", 1)
+    chance = random.Random(0)
+    words = ["é", "a, b", 'say "hi"', '"', f"two{ending}lines", f'{ending}"{ending}', "plain"]
+    texts = ["x" + "".join(chance.choices(words, k=3)) + "x" for _ in range(4000)]
+    with (tmp_path / "log.csv").open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, lineterminator=ending, quoting=csv.QUOTE_NONNUMERIC).writerows(
+            [("click", "text"), *enumerate(texts)]
+        )
+    read = cells_of(tmp_path / "log.csv", encoding=encoding, expected=["click"])
+    assert read == {"click": list(map(str, range(4000))), "text": texts}
