@@ -8,7 +8,7 @@ from backends import meta_as_gpu, use_kernels
 from support import python
 from torch._subclasses import FakeTensorMode
 
-from lowcross.nn import CrossNet, fused, tiled
+from lowcross.nn import CrossNet, fused, sweeps, tiled
 from lowcross.nn.cross import VectorCrossNet
 from lowcross.nn.fused import FusedStack
 from lowcross.nn.lean import stack_type
@@ -84,17 +84,27 @@ def test_kernels_in_float32_agree_with_the_twin_in_float64(norm):
             assert (ours - theirs).double().norm() <= 1e-4 * theirs.double().norm() + 1e-6
 
 
+@pytest.fixture
+def poisoned():
+    """Empty tensors hold NaN, so that reading one shows."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def is_fused(net, x):
     return stack_type(x, [layer.lean_weights() for layer in net.layers]) is FusedStack
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_strips_of_columns_agree_with_the_twin_on_any_number_of_threads(seed, monkeypatch):
+def test_strips_of_columns_agree_with_the_twin_on_any_number_of_threads(seed, monkeypatch, poisoned):
     random = np.random.default_rng(seed)
     rows, width, layers, rank, threads = random.integers([256, 17, 1, 1, 1], [400, 300, 5, 40, 9]).tolist()
     monkeypatch.setattr(fused, "MOST_UNCUT", 0)
-    monkeypatch.setattr(fused, "STRIP", 64)
-    monkeypatch.setattr(fused, "torch", SimpleNamespace(**vars(torch) | {"get_num_threads": lambda: threads}))
+    monkeypatch.setattr(sweeps, "STRIP", 64)
+    monkeypatch.setattr(
+        sweeps, "torch", SimpleNamespace(**vars(torch) | {"get_num_threads": lambda: threads})
+    )
     net = scrambled(width, layers, rank, [None, "batch"][seed % 2], torch.float32)
     x, upstream = torch.randn(2, rows, width) / 2
     assert is_fused(net, x)
@@ -103,11 +113,19 @@ def test_strips_of_columns_agree_with_the_twin_on_any_number_of_threads(seed, mo
         assert (ours - theirs).double().norm() <= 1e-4 * theirs.double().norm() + 1e-6
 
 
+def test_the_fused_kernel_refuses_weights_that_it_could_not_read():
+    odd, x = CrossNet(40, 2, 4), torch.randn(300, 40)
+    odd.layers[1] = CrossNet(40, 1, 80).layers[0]
+    for net, cause in ((odd, r"layer 1 has the shape \(40, 80\)"), (CrossNet(40, device="meta"), "on meta")):
+        with pytest.raises(ValueError, match=cause):
+            net(x)
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "layers", "rank"), [(512, 64, 1, 16), (577, 131, 3, 5), (600, 20, 2, 33)]
 )
 @pytest.mark.parametrize("norm", [None, "layer", "both"])
-def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank, norm):
+def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, rank, norm, poisoned):
     net, (x, upstream) = scrambled(width, layers, rank, norm, torch.float32), torch.randn(2, rows, width) / 2
     net.eval()  # BatchNorm is then folded into the weights.
     assert is_fused(net, x)
@@ -117,7 +135,7 @@ def test_the_fused_kernel_agrees_with_the_twin_in_float64(rows, width, layers, r
 
 
 @pytest.mark.parametrize(("width", "rank"), [(70, 8), (130, 70), (1400, 100)])
-def test_the_fused_kernel_in_bfloat16_is_off_by_rounding_alone(width, rank):
+def test_the_fused_kernel_in_bfloat16_is_off_by_rounding_alone(width, rank, poisoned):
     net, (x, upstream) = scrambled(width, 2, rank, None, torch.float32), torch.randn(2, 520, width).bfloat16()
     assert is_fused(net, x)
     expected = everything(plain_twin(net).double(), x.double(), upstream.double())
@@ -192,7 +210,7 @@ def test_importing_the_layer_loads_only_pytorch():
     assert python("-c", code).strip() == ""
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("norm", NORMS)
 def test_lean_path_equals_the_plain_twin_on_a_gpu(norm):
     net, (x, upstream) = (
@@ -201,6 +219,21 @@ def test_lean_path_equals_the_plain_twin_on_a_gpu(norm):
     )
     expected = everything(plain_twin(net), x, upstream)
     torch.testing.assert_close(everything(net, x, upstream), expected, atol=1e-9, rtol=1e-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_gpus_kernels_agree_with_the_twin_in_float64(norm, dtype, tolerance):
+    net, (x, upstream) = (
+        scrambled(429, 3, 32, norm, torch.float32).cuda(),
+        torch.randn(2, 1024, 429).cuda() / 2,
+    )
+    expected = everything(plain_twin(net).double(), x.double(), upstream)
+    with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        results = everything(net, x, upstream)
+    for ours, theirs in zip(results, expected, strict=True):
+        assert (ours - theirs).double().norm() <= tolerance * theirs.double().norm() + 1e-3
 
 
 def test_symbolic_tracing_gives_the_same_function():

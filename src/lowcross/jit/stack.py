@@ -97,9 +97,8 @@ def sweep(
                     address, height, width = _strip(link, first_column, strip_columns, 0)
                     tensor = matrix_at(address, float32, height, link[COLUMNS])
                     _move_weight(WEIGHT, tensor, width, weights[worker], link[PLACE], link[SPAN])
-                    last = min(
-                        (link[PLACE] + link[SPAN] * -(-width // LANES) * LANES) // SQUARE, len(transposes)
-                    )
+                    padded = -(-(strip_columns if link[CUT] == 1 else width) // LANES) * LANES
+                    last = min((link[PLACE] + link[SPAN] * padded) // SQUARE, len(transposes))
                     for square in range(link[PLACE] // SQUARE, last):
                         fill_panels(
                             weights[worker], panels[worker], transposes, paired, square, tiles[worker]

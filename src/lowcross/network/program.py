@@ -162,7 +162,8 @@ class Program:
         def backward() -> None:
             assert out.grad
             out.grad.sparse = out.sparse
-            stage.outer = self._outer(*(x, out.grad)[::order], weight=weight)
+            left, right = (x, out.grad)[::order]
+            stage.outer = self._outer(left, right, weight)
             stage.backward = self._product(out.grad, back, *self._gradient(x))
 
         self._backward.append(backward)

@@ -1,5 +1,6 @@
 """Makes x0, the network's input, from a batch of ids and values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class Embeddings(nn.Module):
         layout, size = block.layout, block.size
         self.dense, self.size, self.width = layout.dense, size, layout.width(size)
         self.curve_scale, self.attended = block.curve_scale, block.attended
+        self.backend_for: Callable[[Tensor], Any] = backend_for
         self.register_buffer("whitening", torch.eye(block.whitened) if block.whitened else None)
         self.table = nn.Parameter(torch.empty(layout.table_rows, size))
         # A curve is stored as the steps between its knots, so a gradient moves all later knots together.
@@ -51,9 +53,11 @@ class Embeddings(nn.Module):
             numbers, rest = values.tensor_split([len(self.whitening)], dim=1)
             values = torch.cat([numbers @ self.whitening, rest], dim=1)
         x0 = values.new_empty(len(values), self.width)
-        backend_for(x0).gather(self.table, table_scale, ids, self.starts, values, self.dense, x0)
+        self.backend_for(x0).gather(self.table, table_scale, ids, self.starts, values, self.dense, x0)
         if len(self.steps):
-            backend_for(x0).add_curves(self.steps.cumsum(dim=1) * self.curve_scale, values, self.offsets, x0)
+            self.backend_for(x0).add_curves(
+                self.steps.cumsum(dim=1) * self.curve_scale, values, self.offsets, x0
+            )
         for index, attended in enumerate(self.attended):
             x0[:, attended.columns] = self._attend(index, ids, table_scale)[0]
         return x0.to(dtype)
@@ -63,7 +67,7 @@ class Embeddings(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Given x0's gradient, add to the dense gradients. Returns each slot's table row and its gradient."""
         grad = grad.to(self.table.dtype).contiguous()
-        backend = backend_for(grad)
+        backend = self.backend_for(grad)
         if len(self.steps):
             assert self.steps.grad is not None
             grad_knots = torch.zeros_like(self.steps)

@@ -88,7 +88,7 @@ class _LeanCross(torch.autograd.Function):
 
 
 def _layers(x0: Tensor, tensors: Sequence[Tensor | None]) -> list[LayerTensors]:
-    """Group the flat arguments of `_LeanCross` by layer, in float32 at least."""
+    """Group the flat arguments of `_LeanCross` by layer, in float64 if x0 is and otherwise in float32."""
     exact = torch.promote_types(x0.dtype, torch.float32)
     size = len(LayerTensors._fields)
     tensors = [None if item is None else item.to(exact).contiguous() for item in tensors]

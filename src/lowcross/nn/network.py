@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lowcross.arrays import Arrays
-from lowcross.kernels import backend_for
+from lowcross.kernels import backend_for, reference
 from lowcross.network import blocks
 from lowcross.network.operations import follow
 from lowcross.network.spec import POSITION_SCALE, NetworkSpec
@@ -125,6 +125,13 @@ class Network(nn.Module):
         for module in self.modules():
             if isinstance(module, Dropout):
                 module.generator = generator
+
+    def use_fast_paths(self, fast: bool) -> None:
+        """Choose between the lean cross stack with the table's kernels, and their plain twins."""
+        self.embeddings.backend_for = backend_for if fast else lambda _: reference
+        for module in self.modules():
+            if isinstance(module, CrossNet):
+                module.lean = fast
 
     def forward(self, x0: Tensor, positions: Tensor | None = None) -> Tensor:
         return follow(self.operations[1:], list(self.steps)[1:], embeddings=x0, positions=positions)
