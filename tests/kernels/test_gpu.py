@@ -67,7 +67,7 @@ def test_a_kernel_that_is_wrong_or_fails_gives_way_to_its_twin_with_a_warning(mo
     assert len(caplog.records) == 2 and "gate failed its check (division by zero)" in caplog.text
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_every_kernel_passes_its_check_on_the_device(dtype):
     backend = checked.checked_backend(torch.device("cuda"), dtype)

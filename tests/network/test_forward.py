@@ -40,7 +40,7 @@ def test_each_backend_equals_the_training_network_in_float64(options, tmp_path):
         np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 def test_a_gpu_scores_as_the_cpu_does(model, folder):
     on_gpu = lowcross.load(folder, device="cuda")
     np.testing.assert_allclose(on_gpu.predict(rich_clicks()), model.predict(rich_clicks()), atol=1e-5)

@@ -147,11 +147,16 @@ def test_loss_scaling_covers_the_table_and_backs_off(tmp_path):
     assert half.engine.loss_scale == 2**23 and torch.equal(state(half)["table"], before["table"])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_gpu_learns_what_the_cpu_does(precision):
-    frame = rich_clicks(4000)
-    cpu, gpu = quick(frame, epochs=8), quick(frame, epochs=8, device="cuda", precision=precision)
+@pytest.mark.parametrize("rows", [4000, 80_000])
+def test_a_gpu_learns_what_the_cpu_does_on_its_fast_paths(rows, precision, caplog):
+    frame, epochs = rich_clicks(rows), 8 if rows < 10_000 else 2
+    cpu, gpu = (
+        lowcross.train(frame, label="click", epochs=epochs, **options)
+        for options in ({"device": "cpu"}, {"device": "cuda", "precision": precision})
+    )
+    assert "slower" not in caplog.text
     assert gpu.report["valid"]["auc"] == pytest.approx(cpu.report["valid"]["auc"], abs=0.02)
 
 

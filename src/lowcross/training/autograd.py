@@ -49,6 +49,12 @@ class AutogradEngine(Engine):
         self.skipped, self.totals = self.weights.new_zeros(()), self.weights.new_zeros(2)
         self._renew_generator()
 
+    def dense_state(self) -> list[Tensor]:
+        """All that a step changes, apart from the rows of a sparse table."""
+        flat = [self.weights, self.grads, self.mean, self.square, self.average]
+        statistics = [last for _, last in self._statistics]
+        return [*flat, self.loss_scale, self.skipped, self.totals, *self.network.buffers(), *statistics]
+
     def _renew_generator(self) -> None:
         self._generator = torch.Generator(self.device)
         self.network.drop_with(self._generator)
@@ -68,7 +74,7 @@ class AutogradEngine(Engine):
         for running, last in self._statistics:
             running.copy_(torch.where(running.isfinite(), running, last, out=last))
         if self.sparse:
-            backend_for(grads).update_rows(
+            self.network.embeddings.backend_for(grads).update_rows(
                 (self.table, self.lag, self.row_squares), rows, grads, grad_scale, update.rows
             )
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lowcross.training.autograd import AutogradEngine
 from lowcross.training.batches import Minibatch
 from lowcross.training.engine import Stretch
 from lowcross.training.schedule import Update
+from lowcross.training.trial import fault_of
 
 _WARM_UP = 3  # steps that run as usual before the capture, so that every library has set itself up
 
@@ -63,7 +65,10 @@ def _update(scalars: Any) -> Update:
 
 
 class CudaEngine(AutogradEngine):
-    """A step that the graph does not fit, such as an epoch's shorter last one, runs as usual."""
+    """A step that the graph does not fit, such as an epoch's shorter last one, runs as usual.
+
+    The first step is tried beside plain PyTorch, and the first replay beside a usual step.
+    """
 
     _takes_several = True
 
@@ -71,6 +76,7 @@ class CudaEngine(AutogradEngine):
         super().__init__(*arguments)
         self._streams, self._full_steps = Streams(self.device), 0
         self._capturable = self.group.size == 1  # The ranks' exchange has a size that the host must know.
+        self._tried = False
         self._replay: Callable[[], None] | None = None
         self._inputs: list[Tensor] = []  # what the graph reads: a batch, and then the scalars
 
@@ -82,24 +88,55 @@ class CudaEngine(AutogradEngine):
             for step, seed in enumerate(seeds):
                 rows = Minibatch(*arrays).rows(bounds[step], bounds[step + 1])
                 full = len(rows.ids) == self.batches.share_rows
+                if not self._tried:
+                    self._try_fast_paths(rows, on_device[step], seed)
                 if full and self._capturable and self._full_steps == _WARM_UP:
-                    self._capture(rows, on_device[step])
+                    self._capture(rows, on_device[step], seed)
                 self._full_steps += full
-                self._generator.manual_seed(seed)
                 if full and self._replay:
-                    for target, source in zip(self._inputs, (*rows, on_device[step]), strict=True):
-                        target.copy_(source)
-                    self._replay()
+                    self._replayed_step(rows, on_device[step], seed)
                 else:
-                    self._step(rows, _update(on_device[step]), recalled)
+                    self._usual_step(rows, on_device[step], seed, recalled)
 
-    def _capture(self, rows: Minibatch, scalars: Tensor) -> None:
-        *arrays, scalars = self._inputs = [tensor.clone() for tensor in (*rows, scalars)]
+    def _usual_step(
+        self, rows: Minibatch, scalars: Tensor, seed: int, recalled: np.ndarray | None = None
+    ) -> None:
+        self._generator.manual_seed(seed)
+        self._step(rows, _update(scalars), recalled)
+
+    def _replayed_step(self, rows: Minibatch, scalars: Tensor, seed: int) -> None:
+        assert self._replay
+        self._generator.manual_seed(seed)
+        for target, source in zip(self._inputs, (*rows, scalars), strict=True):
+            target.copy_(source)
+        self._replay()
+
+    def _try_fast_paths(self, rows: Minibatch, scalars: Tensor, seed: int) -> None:
+        def step(fast: bool) -> None:
+            self.network.use_fast_paths(fast)
+            self._usual_step(rows, scalars, seed)
+
+        fault, self._tried = fault_of(self, rows.ids, partial(step, True), partial(step, False)), True
+        self.network.use_fast_paths(not fault)
+        if fault:
+            logger.warning(
+                f"the first step failed on this GPU ({fault}), so plain PyTorch is used, which is slower."
+            )
+
+    def _capture(self, rows: Minibatch, scalars: Tensor, seed: int) -> None:
+        *arrays, update = self._inputs = [tensor.clone() for tensor in (*rows, scalars)]
         try:
             self._replay = self._streams.capture(
-                lambda: self._step(Minibatch(*arrays), _update(scalars), None), self._generator
+                lambda: self._step(Minibatch(*arrays), _update(update), None), self._generator
             )
         except RuntimeError as error:
-            reason = first_line(error)
-            logger.warning(f"the step could not be made a CUDA graph ({reason}), so training is slower.")
-            self._renew_generator()  # The old one still takes itself to be capturing.
+            fault: str | None = first_line(error)
+        else:
+            replay, usual = (
+                partial(way, rows, scalars, seed) for way in (self._replayed_step, self._usual_step)
+            )
+            fault = fault_of(self, rows.ids, replay, usual)
+        if fault:
+            logger.warning(f"the step could not be made a CUDA graph ({fault}), so training is slower.")
+            self._replay = None
+            self._renew_generator()  # The old one may still take itself to be capturing.
