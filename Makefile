@@ -4,7 +4,7 @@ PEERS := .venv-peers/bin
 LOWEST := .venv-lowest/bin
 pytest = OMP_WAIT_POLICY=passive $(1)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo test lowest lint peers benchmark
+.PHONY: setup demo test lowest lint peers benchmark gpu
 
 setup: .venv/.installed
 
@@ -55,3 +55,9 @@ peers: .venv-peers/.installed
 benchmark: peers
 	$(PEERS)/python benchmarks/training.py $(FLAGS)
 	$(PEERS)/python benchmarks/layer.py $(FLAGS)
+
+# GPU_PYTHON may name a Python that has the requirements already. The benchmark prefers the peers' Python.
+gpu: $(if $(GPU_PYTHON),,setup)
+	$(or $(GPU_PYTHON),$(BIN)/python) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "PyTorch sees no GPU.")'
+	PYTHONPATH=src $(or $(GPU_PYTHON),$(BIN)/python) -m pytest -m gpu tests/kernels tests/network tests/nn tests/training
+	PYTHONPATH=src $(or $(GPU_PYTHON),$(wildcard $(PEERS)/python),$(BIN)/python) benchmarks/gpu.py

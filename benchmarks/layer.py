@@ -1,28 +1,41 @@
-"""The cross layer alone: forward and backward in float32."""
+"""The cross layer alone: forward and backward, beside TorchRec's. Each takes its better precision."""
 
-import functools
 import statistics
 from itertools import accumulate
 
 import torch
-from harness import alternate, arguments, ceiling, heading, ratio, row, seconds, spread
-from peer_steps import RecipeCross
+from harness import alternate, arguments, heading, ratio, row, seconds, spread
+from peer_steps import RecipeCross, has_torchrec
 from torch.profiler import ProfilerActivity, profile
-from torchrec.modules.crossnet import LowRankCrossNet
 
 from lowcross.nn import CrossNet
+from lowcross.training.hardware import has_bf16
+
+SHAPES = [(1024, width, rank, 3, None) for width, rank in ((429, 32), (2000, 32), (5120, 64))]
+SHAPES += [(4096, 5120, 64, 6, norm) for norm in (None, "batch", "layer")]
+
+
+def precisions(device):
+    """Those worth trying. A device without bfloat16 of its own is many times slower in it."""
+    return {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if has_bf16(device) else {})
 
 
 class Pass:
     """One stack with its input and upstream gradient."""
 
-    def __init__(self, peer, rows, width, rank, layers, norm, device):
+    def __init__(self, peer, rows, width, rank, layers, norm, device, precision="fp32"):
         if not peer:
             net = CrossNet(width, layers, rank, norm)
+        elif norm or not has_torchrec("cpu"):
+            net = RecipeCross(width, layers, rank, norm)
         else:
-            net = RecipeCross(width, layers, rank, norm) if norm else LowRankCrossNet(width, layers, rank)
-        self.net, self.device = net.to(device), device
-        self.x = torch.randn(rows, width, device=device).mul_(0.3).requires_grad_()
+            from torchrec.modules.crossnet import LowRankCrossNet
+
+            net = LowRankCrossNet(width, layers, rank)
+        self.device, self.precision, dtype = device, precision, precisions(device)[precision]
+        # The peer is quickest with bfloat16 weights, which autocast would round anew on every pass.
+        self.net = net.to(device, dtype if peer else torch.float32)
+        self.x = torch.randn(rows, width, device=device, dtype=dtype).mul_(0.3).requires_grad_()
         self.grad = torch.randn_like(self.x)
         self()
 
@@ -47,10 +60,13 @@ class Pass:
 
 
 def contest(options, *shape):
-    """Times and peaks: ours, then the peer's."""
-    passes = [Pass(peer, *shape, options.device) for peer in (False, True)]
-    times = alternate({index: item.milliseconds for index, item in enumerate(passes)}, options.rounds)
-    return times[0], times[1], passes[0].megabytes(), passes[1].megabytes()
+    """Ours and then the peer's, each in its better precision: the times, the peaks and the precisions."""
+    device = options.device
+    passes = [Pass(peer, *shape, device, name) for peer in (False, True) for name in precisions(device)]
+    times = alternate({item: item.milliseconds for item in passes}, options.rounds)
+    halves = passes[: len(passes) // 2], passes[len(passes) // 2 :]
+    best = [min(half, key=lambda item: statistics.median(times[item])) for half in halves]
+    return *map(times.get, best), *(item.megabytes() for item in best), *(item.precision for item in best)
 
 
 def chart(path, widths, results):
@@ -68,38 +84,42 @@ def chart(path, widths, results):
         panel.set(xlabel="width", ylim=0, title=title)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].legend(frameon=False)
-    figure.suptitle("Forward and backward: batch 4,096, rank 64, 6 layers, float32. Lower is better.")
+    figure.suptitle("Forward and backward: batch 4,096, rank 64, 6 layers. Lower is better.")
     figure.savefig(path, dpi=110)
 
 
-def main():
-    options = arguments(__doc__, rounds=7, chart="")
-    top, run = ceiling(options.device), functools.cache(functools.partial(contest, options))
-    print(f"Ceiling: {top / 1e9:.0f} GFLOP/s. A peer with a norm is plain PyTorch; without, TorchRec.")
+def table(options):
+    peer = "TorchRec, or plain PyTorch where there is a norm" if has_torchrec("cpu") else "plain PyTorch"
+    print(f"\nThe layer's peer is {peer}.")
     heading(
         "batch × width, rank, layers",
         "norm",
+        "precisions",
         "ms",
         "peer's ms",
         "as fast",
-        "of ceiling",
         "MB",
         "peer's MB",
         "share",
     )
-    shapes = [(1024, width, rank, 3, None) for width, rank in ((429, 32), (2000, 32), (5120, 64))]
-    shapes += [(4096, 5120, 64, 6, norm) for norm in (None, "batch", "layer")]
-    for shape in shapes:
-        (rows, width, rank, layers, norm), (ours, peer, our_peak, peer_peak) = shape, run(*shape)
-        busy = 12 * rows * width * rank * layers / (statistics.median(ours) / 1e3) / top
-        times = spread(ours, ",.1f"), spread(peer, ",.1f"), ratio(peer, ours), f"{busy:.0%}"
-        peaks = f"{our_peak:,.0f}", f"{peer_peak:,.0f}", f"1/{peer_peak / our_peak:.1f}"
-        row(f"{rows:,} × {width:,}, {rank}, {layers}", norm or "none", *times, *peaks)
+    for shape in SHAPES:
+        (rows, width, rank, layers, norm), (ours, theirs, our_peak, their_peak, *used) = (
+            shape,
+            contest(options, *shape),
+        )
+        times = spread(ours, ",.1f"), spread(theirs, ",.1f"), ratio(theirs, ours)
+        peaks = f"{our_peak:,.0f}", f"{their_peak:,.0f}", f"1/{their_peak / our_peak:.1f}"
+        row(f"{rows:,} × {width:,}, {rank}, {layers}", norm or "none", ", ".join(used), *times, *peaks)
+
+
+def main():
+    options = arguments(__doc__, rounds=5, chart="")
+    table(options)
     few, many = (Pass(False, 4096, 5120, 64, layers, None, options.device).megabytes() for layers in (3, 12))
     print(f"\nThe large shape takes {few:.0f} MB at 3 layers and {many:.0f} MB at 12: {many / few:.2f}×.")
     if options.chart:
         widths = [640, 1280, 2560, 5120]
-        chart(options.chart, widths, [run(4096, width, 64, 6, None) for width in widths])
+        chart(options.chart, widths, [contest(options, 4096, width, 64, 6, None) for width in widths])
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """The peers' training steps on the Criteo shape. Prints rows a second; batches are ready in memory.
 
-Usage: peer_steps.py torchrec|recipe fp32|bf16 DEVICE STEPS
+Usage: peer_steps.py torchrec|plain|recipe fp32|bf16 DEVICE STEPS
 """
 
 import sys
 import time
-from itertools import pairwise
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -64,6 +66,24 @@ def recipe(device):
     return lambda ids: [table(column) for table, column in zip(tables, ids, strict=True)], dense, optimiser
 
 
+def plain(device):
+    """One table with sparse gradients, and the cross stack as its formula. SGD is its quickest update."""
+    table = nn.Embedding(sum(CARDINALITIES), SIZE, sparse=True, device=device)
+    starts = torch.tensor([0, *accumulate(CARDINALITIES[:-1])], device=device)
+    dense = Dense(RecipeCross(WIDTH, LAYERS, RANK, norm=None)).to(device)
+    optimiser = torch.optim.Adam(dense.parameters(), 3e-4, fused=True)
+    rows = torch.optim.SGD(table.parameters(), 0.01)
+    optimiser.register_step_post_hook(lambda *_: (rows.step(), rows.zero_grad()))
+    return lambda ids: [table(ids.T + starts).flatten(1)], dense, optimiser
+
+
+def has_torchrec(device):
+    """Whether TorchRec is installed, with fused tables that run on this device."""
+    return bool(find_spec("torchrec")) and (
+        device == "cpu" or import_module("fbgemm_gpu").__variant__ != "cpu"
+    )
+
+
 def torchrec(device):
     """FBGEMM's fused tables with row-wise Adagrad, `LowRankCrossNet`, and fused Adam."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
@@ -82,7 +102,7 @@ def torchrec(device):
 
 
 def rows_per_second(name, precision, device, steps):
-    embed, dense, optimiser = {"recipe": recipe, "torchrec": torchrec}[name](device)
+    embed, dense, optimiser = {"recipe": recipe, "plain": plain, "torchrec": torchrec}[name](device)
     ids, counts, labels = criteo_arrays((steps + WARM_UP) * BATCH)
     arrays = (ids, (counts / counts.max(axis=0)).astype(np.float32), labels.astype(np.float32))
     batches = zip(*(torch.from_numpy(array).to(device).split(BATCH) for array in arrays), strict=True)
@@ -90,6 +110,7 @@ def rows_per_second(name, precision, device, steps):
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     for step, (ids, numbers, labels) in enumerate(batches):
         if step == WARM_UP:
+            labels.sum().item()  # which waits for the device
             started = time.perf_counter()
         x0 = torch.cat([numbers, *embed(ids)], dim=1).to(dtype)
         with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
