@@ -2,7 +2,7 @@
 
 Both run in this environment. SETS holds the tables, and the logs that are split by time.
 `--only preparing` times a Criteo-like log from the command's start until training begins, and `--only live` a
-live log without requests, from CSV to a model in one epoch.
+live log without requests, from CSV to a model in one epoch. `--only step` times a step on the Criteo shape.
 """
 
 import json
@@ -29,7 +29,7 @@ from harness import (
     timed_logs,
 )
 from live_speed import poster
-from logs import live_table, write_criteo
+from logs import BATCH, CRITEO_SHAPE, live_table, write_criteo
 from pyarrow import csv, parquet
 
 ROOT = Path(__file__).parents[1]
@@ -64,7 +64,7 @@ def main(folder):
         sets=Path,
         commit="04f88f1",
         rounds=3,
-        only=["whole", "preparing", "live"],
+        only=["whole", "step", "preparing", "live"],
         rows=2_000_000,
         events=1_000_000,
         tables=["jobs", "criteo"],
@@ -116,6 +116,29 @@ def main(folder):
         show(f"{name}: CSV to a model, s", *([result["wall"] for result in each[1:]] for each in trained))
 
     heading("", "this checkout", options.commit, "as long")
+    if "step" in options.only:
+        log, valid = (
+            write_criteo(folder / "steps.parquet", 500_000, every_id=True),
+            write_criteo(folder / "valid.parquet", 5000),
+        )
+        train = [
+            "train",
+            log,
+            "--valid",
+            valid,
+            "--label",
+            "label",
+            *CRITEO_SHAPE,
+            "--min-count",
+            1,
+            "--epochs",
+            1,
+        ]
+        trained = run(*train, "--out", "MODEL", "--overwrite")
+        show(
+            "a step on the Criteo shape, ms",
+            *([1e3 * BATCH / result["rows_per_second"] for result in each] for each in trained),
+        )
     if "preparing" in options.only:
         small = write_criteo(folder / "small.csv", 100_000)
         run("train", small, "--label", "label", "--epochs", 1, "--out", "MODEL", rounds=1)  # This compiles.
