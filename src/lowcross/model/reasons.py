@@ -45,15 +45,24 @@ class Reasons:
     def _cross_groups(self) -> Groups:
         return Groups(self._game, self._walks.groups.rows, min(self._walks.count, _MOST_CROSS_GROUPS))
 
+    @cached_property
+    def _ungrouped(self) -> Walks:
+        return Walks(self._game, self._background, len(self._background[0]), np.arange(len(self._players)))
+
+    def _values(self, rows: EncodedRows) -> tuple[np.ndarray, np.ndarray]:
+        """A request's size stays the row's own. So where it is an input, rows share no error to take off."""
+        compares = self._game.swaps.scorer.encoder.comparison
+        return self._ungrouped.uncentred(rows) if compares else self._walks.values(rows)
+
     def contributions(self, rows: EncodedRows) -> Arrays:
         """For each column its contribution to each row's logit, and the `base` that they are added to."""
-        base, effects = self._walks.values(rows)
+        base, effects = self._values(rows)
         by_column = self._by_column(effects).items()
         return {f"{name}_" if name == BASE else name: effect for name, effect in by_column} | {BASE: base}
 
     def strongest(self, rows: EncodedRows, count: int) -> list[Strongest]:
         """The columns and crosses that move each row most, up to `count`."""
-        effects = self._walks.values(rows)[1]
+        effects = self._values(rows)[1]
         named: dict[tuple[str, ...], np.ndarray] = {
             (name,): effect for name, effect in self._by_column(effects).items()
         }

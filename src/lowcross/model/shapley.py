@@ -13,11 +13,12 @@ import numpy as np
 from lowcross.model.game import Game, Groups
 from lowcross.model.swaps import NOBODY, EncodedRows, take
 
-_TOLERANCE = 0.045  # the error that is aimed at, as a share of the values' mean size
+# The error that is aimed at, as a share of the values' mean size. With many players, a walk takes long.
+_TOLERANCE, _WIDE_TOLERANCE, _MANY_PLAYERS = 0.045, 0.06, 25
 _PROBES = 32  # background rows on which the error is measured
 # Work is counted in multiplications, of which a pass takes as long as so many besides the network's own.
 _PASS_WORK = 20_000
-_LEAST_WORK, _MOST_WORK, _REFERENCE_WORK = 2e7, 1e9, 8e8  # for a row, and for a probe's reference values
+_LEAST_WORK, _MOST_WORK, _REFERENCE_WORK = 2.5e7, 1e9, 8e8  # for a row, and for a probe's reference values
 _MOST_WALKS, _MOST_REFERENCE_WALKS = 1024, 512
 _CENTRING_ROWS = 32  # The error that all rows share is found with the work of so many.
 _UNMEASURED_PASSES = 4096  # for a row, if the background is too small to measure the error on
@@ -86,7 +87,8 @@ def calibrated(game: Game, background: EncodedRows) -> Walks:
     finest = int(min(_REFERENCE_WORK // work, _MOST_REFERENCE_WALKS))
     if finest >= 4 * count:
         reference = Walks(game, ordered, finest, players).uncentred(probes)[1]
-        allowed = _TOLERANCE * np.abs(reference).sum() + 1e-9
+        tolerance = _TOLERANCE if len(players) < _MANY_PLAYERS else _WIDE_TOLERANCE
+        allowed = tolerance * np.abs(reference).sum() + 1e-9
         while True:
             errors = Walks(game, ordered, count, players).uncentred(probes)[1] - reference
             excess = np.abs(errors - errors.mean(axis=0)).sum() / allowed
