@@ -31,7 +31,6 @@ def seaweed(folder, objects):
     (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")  # More take 15 seconds.
     command = (
         "weed server -dir=. -ip=127.0.0.1 -master.telemetry=false -master.peers=none -volume.max=16"
         " -master.volumeSizeLimitMB=8 -s3 -s3.config=s3.json -s3.port.iceberg=0"

@@ -123,8 +123,7 @@ class Bucket:
     def exists(self, path: Path) -> bool:
         """Whether there is such an object or folder."""
         if path not in self._sizes and path not in self._entries and self._listed.isdisjoint(path.parents):
-            with suppress(FileNotFoundError):  # which Arrow 18 raises for a missing bucket of Google's
-                self._note([self._system.get_file_info(path.as_posix())])
+            self._note([self._system.get_file_info(path.as_posix())])
         return path in self._sizes or path in self._entries
 
     def size(self, path: Path) -> int | None:
@@ -137,7 +136,10 @@ class Bucket:
 
         is_folder = self.exists(folder) and folder in self._entries
         if is_folder and self._listed.isdisjoint([folder, *folder.parents]):
-            self._note(self._system.get_file_info(FileSelector(folder.as_posix(), recursive=True)))
+            try:
+                self._note(self._system.get_file_info(FileSelector(folder.as_posix(), recursive=True)))
+            except FileNotFoundError:  # Arrow 18 takes any path in a missing bucket of Google's for a folder.
+                raise InputError(f"the bucket {self.name(Path(folder.parts[0]))} does not exist.") from None
             self._listed.add(folder)
         return sorted(self._entries.get(folder, ()))
 
