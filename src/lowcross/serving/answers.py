@@ -28,7 +28,6 @@ from lowcross.serving.records import now_cell, read_candidates, read_rows, shown
 BATCH_BYTES = 4 << 20  # of encoded rows that are scored at a time
 MAX_ROWS = 10_000
 MAX_EXPLAINED = 100  # rows, since each takes as long as scoring hundreds or thousands
-MAX_RECORDED = 100  # candidates that are taken to be shown, if no "top_k" says how many are
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
 _QUICK_BYTES = 1 << 18  # of a body that is parsed in a few milliseconds
 
@@ -197,7 +196,7 @@ def rank(served: Served, body: bytes) -> Answer:
 
 def _check_shown(candidates: int, top_k: int | None) -> None:
     """Every recorded row without a click is learned as a negative, so it must really have been shown."""
-    if (shown := min(candidates, top_k or candidates)) > (MOST_ITEMS if top_k else MAX_RECORDED):
+    if (shown := min(candidates, top_k or candidates)) > MOST_ITEMS:
         raise InputError(
             f'"record" would store {shown:,} candidates as shown. Set "top_k" to the number of places that'
             f" the user sees, which is at most {MOST_ITEMS:,}."
