@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from lowcross.features.index import KeyCounts, KeyIndex, text_keys
 from lowcross.jit import linear, lookup
 from lowcross.kernels import cpu, reference
+from lowcross.schema.layout import KNOTS
 
 ROWS, SIZE, PLAIN = 70, 5, 3
 STARTS, OFFSETS = torch.tensor([0, 1, 1, 4]), torch.tensor([PLAIN, PLAIN + SIZE])
@@ -117,7 +118,9 @@ def test_the_index_finds_what_a_dict_finds(known, asked):
 
 
 def test_interpolation_equals_numpy():
-    knots, levels = np.array([[-1, 0, 5, 5]], np.float32), np.array([[2, 3, 7, 7]], np.float32)
+    knots, levels = (
+        np.pad(np.float32([row]), [(0, 0), (0, KNOTS - 3)], "edge") for row in ([-1, 0, 5], [2, 3, 7])
+    )
     numbers = np.array([[-np.inf, -1, -0.5, 0, 4, 5, 1e30, np.nan]], np.float32)
     result, first = np.empty((8, 1), np.float32), np.zeros(1, np.int64)
     lookup.interpolate(numbers, first, knots, levels, np.array([9], np.float32), first, result)

@@ -284,7 +284,7 @@ def interpolate(
 ) -> None:
     """For each curve, `np.interp` of a row of `numbers` into a column of `out`. NaN gives its `blanks`.
 
-    Each curve's knots rise, and are padded by repeating the last.
+    Each curve's knots rise, and are padded to 33 by repeating the last.
     """
     for start in range(0, numbers.shape[1], 32):  # So many rows of `out` stay in the cache.
         for curve in range(len(sources)):
