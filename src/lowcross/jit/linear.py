@@ -9,11 +9,12 @@ from numpy import ndarray
 
 from lowcross.arrays import aligned_zeros
 from lowcross.jit.compiler import in_place, inner
-from lowcross.jit.intrinsics import matrix
+from lowcross.jit.intrinsics import add_scaled, matrix
 from lowcross.jit.product import LANES, ROWS, multiply_patch
 
 _FEW_OUTPUTS = LANES // 4  # So few would leave most of a panel empty, and are taken one at a time.
 _BLOCK = 64  # inputs
+_GROUP = 128  # rows, whose sums stay in the cache until they are finished
 _NO_GATE = np.empty((0, 0), np.float32)
 
 
@@ -45,7 +46,7 @@ class Linear:
     def gated(self, gate: ndarray, x: ndarray, residual: ndarray) -> ndarray:
         """gate * (x·weight + bias) + residual"""
         out = np.empty((len(x), len(self._bias)), np.float32)
-        spare = np.empty(ROWS * x.shape[1] + (len(x) + 2 * ROWS) * LANES, np.float32)
+        spare = np.empty(ROWS * x.shape[1] + (_GROUP + ROWS) * (len(self._panels) + 1) * LANES, np.float32)
         gate, x, residual = map(np.ascontiguousarray, (gate, x, residual))
         _multiply(
             x,
@@ -83,9 +84,25 @@ def _multiply(
     shared: ndarray,
     out: ndarray,
 ) -> None:
-    inputs, outputs, whole = x.shape[1], len(bias), len(x) - len(x) % ROWS
+    inputs, outputs = x.shape[1], len(bias)
+    sums = matrix(spare, ROWS * (inputs + LANES), _GROUP, (len(panels) + 1) * LANES)
+    for first in range(0, len(x), _GROUP):
+        group = x[first : first + _GROUP]
+        _sum_products(group, panels, spare, shared, sums)
+        for i in range(len(group)):
+            if len(gate):
+                for j in range(outputs):
+                    out[first + i, j] = gate[first + i, j] * (sums[i, j] + bias[j]) + residual[first + i, j]
+            else:
+                for j in range(outputs):
+                    value = sums[i, j] + bias[j]
+                    out[first + i, j] = floor if value < floor else value
+
+
+@inner
+def _sum_products(x: ndarray, panels: ndarray, spare: ndarray, shared: ndarray, sums: ndarray) -> None:
+    inputs, whole = x.shape[1], len(x) - len(x) % ROWS
     last_rows, once = matrix(spare, 0, ROWS, inputs), matrix(spare, ROWS * inputs, ROWS, LANES)
-    sums = matrix(spare, ROWS * (inputs + LANES), len(x) + ROWS, LANES)
     for i in range(ROWS if whole < len(x) else 0):  # The last rows are padded, so that they fill a patch too.
         for j in range(inputs):
             last_rows[i, j] = x[whole + i, j] if whole + i < len(x) else 0
@@ -101,22 +118,16 @@ def _multiply(
                     if row < whole
                     else matrix(last_rows, start, ROWS, inputs)
                 )
-                patch = once if shared[block] else matrix(sums, row * LANES, ROWS, LANES)
+                patch = (
+                    once
+                    if shared[block]
+                    else matrix(sums, row * sums.shape[1] + index * LANES, ROWS, sums.shape[1])
+                )
                 multiply_patch(left, panel, patch, 0, 0, block > 0 and not shared[block])
             for i in range(len(x) if shared[block] else 0):
-                for j in range(LANES):
-                    sums[i, j] = sums[i, j] + once[0, j] if block else once[0, j]
-        first, count = index * LANES, min(LANES, outputs - index * LANES)
-        shift, results = matrix(bias, first, 1, count), matrix(out, first, len(x), outputs)
-        factors, addends = matrix(gate, first, len(x), outputs), matrix(residual, first, len(x), outputs)
-        for i in range(len(x)):
-            if len(gate):
-                for j in range(count):
-                    results[i, j] = factors[i, j] * (sums[i, j] + shift[0, j]) + addends[i, j]
-            else:
-                for j in range(count):
-                    value = sums[i, j] + shift[0, j]
-                    results[i, j] = floor if value < floor else value
+                for j in range(0 if block else LANES):
+                    sums[i, index * LANES + j] = 0
+                add_scaled(sums, i, index * LANES, 1, once, 0, 0, LANES)
 
 
 @inner
