@@ -54,6 +54,15 @@ def test_a_cached_kernel_is_rebuilt_when_a_file_that_it_calls_changes(package, t
         assert python("-c", script, cwd=tmp_path).strip() == expected
 
 
+def test_a_cached_kernel_is_rebuilt_when_a_constant_from_another_package_changes(package, tmp_path):
+    header = "from lowcross.jit.compiler import serial\nfrom lowcross.sample import (\n    EPSILON,\n)\n"
+    (package / "jit/sample.py").write_text(f"{header}@serial\ndef get():\n    return EPSILON\n")
+    script = "from lowcross.jit.sample import get; print(get(), sum(get.stats.cache_hits.values()))"
+    for value, expected in (("0.5", "0.5 0"), ("1 / 2", "0.5 1"), ("0.25", "0.25 0")):
+        (package / "sample.py").write_text(f"EPSILON = {value}\n")
+        assert python("-c", script, cwd=tmp_path).strip() == expected
+
+
 def test_kernels_keep_to_the_processor_that_numba_is_told_of():
     script = """
 import numpy as np

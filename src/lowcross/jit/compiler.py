@@ -6,6 +6,7 @@ import threading
 import zlib
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -32,10 +33,15 @@ def is_forked() -> bool:
 
 @cache
 def _source_checksum(path: Path) -> int:
-    """A checksum of a file of kernels, and of every such file that it imports."""
-    source = path.read_bytes()
-    imported = re.findall(rb"(?m)^from lowcross\.jit\.(\w+) import", source)
-    return zlib.crc32(source, sum(_source_checksum(path.with_stem(name.decode())) for name in imported))
+    """A checksum of a file of kernels, of every such file that it imports, and of its imported constants."""
+    source = path.read_text(encoding="utf-8")
+    parts: list[object] = [source]
+    for module, names in re.findall(r"(?m)^from (lowcross[\w.]*) import (\([^)]*|.*)", source):
+        if module.startswith("lowcross.jit."):
+            parts.append(_source_checksum(path.with_stem(module.rpartition(".")[2])))
+        else:
+            parts += [getattr(import_module(module), name) for name in re.findall(r"\b[A-Z_\d]+\b", names)]
+    return zlib.crc32(" ".join(map(str, parts)).encode())
 
 
 # Reordered sums let loops vectorise. The flags that assume finite numbers stay off.
