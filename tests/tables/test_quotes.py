@@ -78,3 +78,15 @@ def test_rows_are_whole_wherever_a_block_ends(ending, encoding, tmp_path, monkey
         )
     read = cells_of(tmp_path / "log.csv", encoding=encoding, expected=["click"])
     assert read == {"click": list(map(str, range(4000))), "text": texts}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "gb18030"])
+def test_a_byte_order_mark_takes_nothing_from_the_first_row(encoding, tmp_path):
+    (path := tmp_path / "log.csv").write_bytes("\ufeffuser,click\n12345,1\n2,0\n".encode(encoding))
+    assert cells_of(path, encoding=encoding) == {"user": ["12345", "2"], "click": ["1", "0"]}
+
+
+def test_a_cell_is_the_same_at_the_start_of_a_block(tmp_path, monkeypatch):
+    monkeypatch.setattr("lowcross.tables.delimited.BLOCK_BYTES", 1)
+    path = write(tmp_path / "log.csv", [["user", "click"], *[["\ufeffann", 1]] * 1000])
+    assert cells_of(path, expected=["click"])["user"] == ["\ufeffann"] * 1000

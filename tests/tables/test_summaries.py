@@ -96,3 +96,9 @@ def test_an_export_trains_as_its_rows_do_and_only_a_frame_keeps_a_score_for_its_
     model = quick(path)
     assert np.array_equal(model.predict(path), quick(LOG).predict(LOG))
     assert len(model.predict(frame)) == len(model.predict(frame.to_dict("list"))) == 301
+
+
+def test_the_row_before_a_last_line_without_an_ending_is_not_taken_for_the_last(tmp_path):
+    rows = [f"{number % 2},brand {number},{number}" for number in range(50)]
+    (path := tmp_path / "log.csv").write_text("\n".join(["click,brand,price", *rows, "1,Total,7", rows[0]]))
+    assert cells_of(path, expected=["click"])["brand"][-2:] == ["Total", "brand 0"]

@@ -1,5 +1,6 @@
 """Reads delimited text strictly: a row is read whole, or it is reported with its line."""
 
+import codecs
 import csv
 import re
 from collections.abc import Collection, Iterator
@@ -45,10 +46,10 @@ class DelimitedFile(Part):
                 self.text.rewrite(map(quotes.unescaped, self.text.lines()))
                 self.dialect = sniff(self.text, self._expected)
                 self._survey()
-            self._is_surveyed, self._is_doubtful = True, self._spans_lines
-        if self._is_doubtful:
+            self._is_surveyed, self._must_scan = True, self._spans_lines
+        if self._must_scan:
             self._scan(errors="replace")
-            self._is_doubtful = False
+            self._must_scan = False
 
     def _head(self) -> list[bytes]:
         """The header and any titles above it."""
@@ -70,11 +71,11 @@ class DelimitedFile(Part):
         """
         head, delimiter = self._head(), self.dialect.delimiter
         header, end, escaped = b"".join(head[-1:]).strip(), b"".join(head), list[str]()
-        self._hinted = self._spans_lines = False
+        self._hints_at_summaries = self._spans_lines = False
 
         def surveyed(block: bytes) -> bytes:
-            if not self._hinted and (summary_words.hinted(block) or (header and header in block)):
-                self._hinted = True
+            if not self._hints_at_summaries and (summary_words.hinted(block) or (header and header in block)):
+                self._hints_at_summaries = True
             if not self._spans_lines and quotes.may_span_lines(block, delimiter):
                 self._spans_lines = True
             return block
@@ -105,7 +106,7 @@ class DelimitedFile(Part):
 
     def may_hold_summaries(self) -> bool:
         self._prepare()
-        return self._hinted or bool(self._footer)
+        return self._hints_at_summaries or bool(self._footer)
 
     def summary_lines(self) -> list[str]:
         return self._passed_over
@@ -121,6 +122,8 @@ class DelimitedFile(Part):
             ragged.append(row.text)
             return "skip"
 
+        if block.startswith(codecs.BOM_UTF8):  # Arrow drops one, as if the block began a file.
+            block = codecs.BOM_UTF8 + block
         read = arrow_csv.ReadOptions(column_names=self.columns, block_size=len(block), use_threads=False)
         parse = arrow_csv.ParseOptions(
             delimiter=self.dialect.delimiter,

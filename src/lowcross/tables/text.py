@@ -20,6 +20,7 @@ from lowcross.tables import formats
 MAX_LINE = 1 << 20  # characters
 SKIP_REMEDY = "To train or evaluate without such rows, pass --skip-bad-rows."
 BLOCK_BYTES = 1 << 20
+_BOM = "\ufeff"  # In any encoding, it is no part of a file's text.
 
 
 class DamagedError(InputError):
@@ -49,10 +50,10 @@ class TextFile:
 
     def lines(self, errors: str = "strict") -> Iterator[str]:
         """Each line with its ending. `errors` says what becomes of bytes that the encoding does not allow."""
-        number, encoding = 1, "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        number = 1
         try:
-            with io.TextIOWrapper(self.stream(), encoding, errors, newline="") as file:
-                while line := file.readline(MAX_LINE + 2):
+            with io.TextIOWrapper(self.stream(), self.encoding, errors, newline="") as file:
+                while line := file.readline(MAX_LINE + 2).removeprefix(_BOM if number == 1 else ""):
                     if len(line) > MAX_LINE and len(line.rstrip("\r\n")) > MAX_LINE:
                         raise InputError(
                             f"{self.path}, line {number} is too long: it is longer than the limit,"
@@ -74,18 +75,19 @@ class TextFile:
         """Many whole lines at a time, in UTF-8, which is far quicker. A file in UTF-8 is not checked."""
         try:
             with pa.transcoding_input_stream(self.stream(), self.encoding, "utf-8") as stream:
-                rest = stream.read(3).removeprefix(codecs.BOM_UTF8)
-                while more := stream.read(size):
+                rest, more = stream.read(3).removeprefix(_BOM.encode()), stream.read(size)
+                while rest or more:
                     # A carriage return at the very end may be the first half of a line's ending.
                     end = more.rfind(b"\n") + 1 or more.rfind(b"\r", 0, -1) + 1
+                    if not (following := stream.read(size)):  # The last line needs no ending.
+                        end = len(more)
                     block = rest + memoryview(more)[: end or None]
                     if _has_long_line(block):
                         raise OSError("a line is too long")
-                    rest = more[end:] if end else block
-                    if end:
+                    is_whole = end or not following
+                    rest, more = more[end:] if is_whole else block, following
+                    if is_whole:
                         yield block
-                if rest:
-                    yield rest
         except (OSError, UnicodeError) as error:
             # This meets the same fault, and names its line.
             deque(self.lines("strict" if isinstance(error, UnicodeError) else "replace"), maxlen=0)
