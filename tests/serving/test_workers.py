@@ -101,3 +101,16 @@ def test_no_worker_starts_without_memory_to_spare(loaded, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: loaded.scores(), range(40)))
     assert asked and not loaded.scorers.workers
+
+
+def test_a_worker_is_tried_again_if_a_request_changed_the_model_while_it_was_sent(loaded, monkeypatch):
+    class Growing:
+        def __reduce__(self):
+            cache["more"] = 1
+            return int, ()
+
+    cache, copy = {"first": Growing(), "second": 1}, loaded.feed.copy
+    copies = [(None, cache)]
+    monkeypatch.setattr(loaded.feed, "copy", lambda: copies.pop() if copies else copy())
+    loaded.shared(loaded.scores)
+    assert "more" in cache and loaded.metric("lowcross_processes") == 2

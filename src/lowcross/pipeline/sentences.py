@@ -36,7 +36,7 @@ class SentenceEncoder:
         self._most = len(known) + _MOST_REMEMBERED
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SentenceEncoder, (self._network, self._description, self._known)
+        return SentenceEncoder, (self._network, self._description, self._known.copy())  # It may grow.
 
     @classmethod
     def fetch(cls, name: str) -> "SentenceEncoder":

@@ -138,8 +138,10 @@ class Scorers:
     def _load(self, worker: Worker) -> None:
         def finish(loading: "asyncio.Future[None]") -> None:
             self._loading -= 1
-            if loading.exception() or worker.process.returncode is not None:
-                self._most -= 1  # Trying for ever would slow the server down.
+            if (error := loading.exception()) or worker.process.returncode is not None:
+                # Trying for ever would slow the server down. But pickle also fails, by chance, if a request
+                # adds to one of the model's caches meanwhile.
+                self._most -= "changed size" not in str(error)
                 worker.close()
             self._set_free(worker)
 
