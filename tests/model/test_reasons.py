@@ -9,6 +9,7 @@ from fastapi.testclient import TestClient
 from support import clicks, news, quick, records, rich_clicks
 
 import lowcross
+from lowcross.model.shapley import Walks
 from lowcross.pipeline.pipeline import Pipeline
 from lowcross.schema.settings import MODELS
 from lowcross.serving.server import create_app
@@ -120,6 +121,15 @@ def test_a_walk_that_is_cut_into_tiles_gives_the_same(crossed, monkeypatch):
     monkeypatch.setattr("lowcross.model.game._TILE_BYTES", 0)
     monkeypatch.setattr("lowcross.model.game._LEAST_TILE", 3)
     np.testing.assert_allclose(pd.DataFrame(crossed.contributions(frame)), whole, atol=1e-5)
+
+
+def test_many_rows_walk_a_few_at_a_time(crossed, monkeypatch):
+    rows = planted(20, 1)[0]
+    expected, walk, sizes = crossed.contributions(rows), Walks._walk, []
+    monkeypatch.setattr("lowcross.model.shapley._MOST_GAINS", 1)
+    monkeypatch.setattr(Walks, "_walk", lambda *given: sizes.append(len(given[2])) or walk(*given))
+    np.testing.assert_equal(dict(crossed.contributions(rows)), dict(expected))
+    assert sizes.count(1) == 20
 
 
 def test_predict_writes_the_planted_cross_as_the_first_reason(crossed, run):

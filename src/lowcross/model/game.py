@@ -85,19 +85,9 @@ class Game:
             some, part = slice(corner[0], corner[0] + count), slice(corner[1], corner[1] + length)
             numbers, donors, coalitions = runs[0][some], runs[1][some], present(some, np.arange(steps)[part])
             inputs, states = self._joint_inputs(take(rows, numbers), groups, donors, coalitions, own[numbers])
-            x0 = np.empty((len(states), width), np.float32)
+            x0, ends = np.empty((len(states), width), np.float32), (own[numbers], groups.means[donors])
             changed = np.empty((len(x0), 1 + width), np.int32)
-            mix(
-                coalitions,
-                self._spans,
-                own[numbers],
-                groups.means[donors],
-                self._joint,
-                inputs,
-                states,
-                x0,
-                changed,
-            )
+            mix(coalitions, self._spans, *ends, self._joint, inputs, states, x0, changed)
             marked = x0.view(_Runs)
             marked.steps, marked.changed = coalitions.shape[1], changed
             with np.errstate(all="ignore"):

@@ -162,13 +162,8 @@ class Reasons:
         outputs = self._game.outputs(
             rows, groups, runs, present.shape[1], lambda some, steps: present[runs[0][some, None], steps]
         )
-        return np.asarray(
-            np.einsum(
-                "rgc,g->rc",
-                outputs.reshape(len(present), len(groups.sizes), present.shape[1]),
-                groups.sizes / groups.sizes.sum(),
-            )
-        )
+        by_group = outputs.reshape(len(present), len(groups.sizes), present.shape[1])
+        return np.asarray(np.einsum("rgc,g->rc", by_group, groups.sizes / groups.sizes.sum()))
 
     def _listed(
         self,
@@ -177,18 +172,19 @@ class Reasons:
         count: int,
     ) -> list[Strongest]:
         """Each row's strongest. The live features of a pair, such as a user and an item, are a cross."""
-        keys, lists = [tuple(sorted(key, key=self._places.__getitem__)) for key in named], []
+        keys, lists = list(map(self._in_order, named)), []
         for row, row_crosses in zip(np.column_stack(list(named.values())).tolist(), crosses, strict=True):
             effects = defaultdict[tuple[str, ...], float](float)
             for key, effect in zip(keys, row, strict=True):
                 effects[key] += effect
             for a, b, effect in row_crosses:
-                effects[tuple(sorted(self._players[a] + self._players[b], key=self._places.__getitem__))] += (
-                    effect
-                )
+                effects[self._in_order(self._players[a] + self._players[b])] += effect
             best = sorted(effects.items(), key=lambda item: -abs(item[1]))[:count]
             lists.append([(CROSS.join(key), effect) for key, effect in best])
         return lists
+
+    def _in_order(self, columns: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted(columns, key=self._places.__getitem__))
 
 
 def _largest(effects: np.ndarray, players: np.ndarray, count: int) -> np.ndarray:

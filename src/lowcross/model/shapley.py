@@ -21,6 +21,7 @@ _PASS_WORK = 20_000
 _LEAST_WORK, _MOST_WORK, _REFERENCE_WORK = 2.5e7, 1e9, 8e8  # for a row, and for a probe's reference values
 _MOST_WALKS, _MOST_REFERENCE_WALKS = 1024, 512
 _CENTRING_ROWS = 32  # The error that all rows share is found with the work of so many.
+_MOST_GAINS = 1 << 19  # that are held at a time: one for each row, walk and player
 _UNMEASURED_PASSES = 4096  # for a row, if the background is too small to measure the error on
 
 
@@ -47,8 +48,15 @@ class Walks:
 
     def uncentred(self, rows: EncodedRows) -> tuple[np.ndarray, np.ndarray]:
         """The same, with an error that all rows share."""
-        starts, gains = self._walk(rows, np.tile(np.arange(self.count), (len(rows[0]), 1)))
-        return np.einsum("rw,w->r", starts, self._weights), np.einsum("rwp,w->rp", gains, self._weights)
+        everyone = len(self._game.swaps.players)
+        base, effects = np.empty(len(rows[0])), np.empty((len(rows[0]), everyone))
+        size = max(_MOST_GAINS // (self.count * everyone), 1)
+        for some in (slice(start, start + size) for start in range(0, len(base), size)):
+            walks = np.tile(np.arange(self.count), (len(base[some]), 1))
+            starts, gains = self._walk(take(rows, some), walks)
+            base[some] = np.einsum("rw,w->r", starts, self._weights)
+            effects[some] = np.einsum("rwp,w->rp", gains, self._weights)
+        return base, effects
 
     @cached_property
     def _offsets(self) -> np.ndarray:
@@ -111,9 +119,8 @@ def _alike_together(game: Game, background: EncodedRows) -> EncodedRows:
     def halved(rows: np.ndarray) -> list[int]:
         if len(rows) <= 2:
             return list(rows)
-        principal = np.linalg.svd(responses[rows] - responses[rows].mean(axis=0), full_matrices=False)[0][
-            :, 0
-        ]
+        centred = responses[rows] - responses[rows].mean(axis=0)
+        principal = np.linalg.svd(centred, full_matrices=False)[0][:, 0]
         rows = rows[np.argsort(principal * np.sign(principal[0]), kind="stable")]
         return halved(rows[: len(rows) // 2]) + halved(rows[len(rows) // 2 :])
 
