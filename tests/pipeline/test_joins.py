@@ -24,6 +24,14 @@ def test_a_join_gives_the_model_of_the_merged_table_and_rows_need_only_their_key
     np.testing.assert_allclose(joined.predict(EVENTS), quick(WHOLE).predict(WHOLE), atol=1e-6)
 
 
+def test_a_table_may_hold_text_with_the_decimal_commas_of_its_log(tmp_path):
+    events = EVENTS.assign(dwell=np.arange(len(EVENTS)) / 8)
+    events.to_csv(tmp_path / "log.csv", sep=";", decimal=",", index=False)
+    written = quick(tmp_path / "log.csv", join=ITEMS.assign(words=ITEMS["words"].astype(str) + ",5"))
+    typed = quick(tmp_path / "log.csv", join=ITEMS.assign(words=ITEMS["words"] + 0.5))
+    np.testing.assert_array_equal(written.predict(events), typed.predict(events))
+
+
 def test_an_unknown_key_gives_blanks_and_is_counted(joined, tmp_path):
     rows = EVENTS[:10].assign(item_id="new")
     np.testing.assert_allclose(joined.predict(rows), joined.predict(rows.assign(item_id=None)))

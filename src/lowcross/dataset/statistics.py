@@ -60,9 +60,8 @@ class Statistics:
     def _add(self, features: list[Feature], chunk: Chunk, repeats: np.ndarray) -> None:
         """Count each row so many times. Held-out rows, which count 0 times, must be readable too."""
         parallel_map(chunk.parsed, [feature.name for feature in features if feature.role == "numeric"])
-        families = defaultdict[str, list[Feature]](
-            list
-        )  # Features that share counts take turns on one thread.
+        # Features that share counts take turns on one thread.
+        families = defaultdict[str, list[Feature]](list)
         for feature in features:
             feature.adapt(chunk, self._settings)
             if feature.fields:

@@ -119,7 +119,7 @@ def id_keys(values: pa.Array) -> np.ndarray:
 
 def column_keys(chunk: Chunk, name: str) -> np.ndarray:
     """The `id_keys` of a column that must hold one value a cell."""
-    return chunk.once((id_keys,), name, lambda rows: id_keys(rows.ids(name)))
+    return chunk.per_cell((id_keys,), name, lambda rows: id_keys(rows.ids(name)))
 
 
 def coded(chunk: Chunk) -> Chunk:

@@ -153,7 +153,7 @@ class LiveSpec:
                 raise rows.error(self.time, given.bad[0], "is not a time. Write it as 2024-03-01 14:30:00.")
             return np.asarray(given.instants(zone), np.float64)
 
-        values = {self.time: chunk.once((times.seconds, form, zone), self.time, read_seconds)}
+        values = {self.time: chunk.per_cell((times.seconds, form, zone), self.time, read_seconds)}
         return values | {name: self._hashes(chunk, name) for name in self.needs[1:]}
 
     def _hashes(self, chunk: Chunk, name: str) -> np.ndarray:
@@ -161,7 +161,7 @@ class LiveSpec:
             return number_keys(rows.parsed(name)[0].clip(-1e38, 1e38).astype(np.float32))
 
         if name in self.numbers:
-            return chunk.once((number_keys,), name, read_numbers)
+            return chunk.per_cell((number_keys,), name, read_numbers)
         return hashes(chunk, name, self.separators.get(name))
 
     def event_values(self, chunk: Chunk) -> Values:
@@ -239,7 +239,7 @@ def hashes(chunk: Chunk, name: str, separator: str | None = None) -> np.ndarray:
         np.add.at(sums, rows, text_keys(ids))
         return sums
 
-    return chunk.once((hashes, separator), name, read)
+    return chunk.per_cell((hashes, separator), name, read)
 
 
 def mixed(*columns: np.ndarray) -> np.ndarray:

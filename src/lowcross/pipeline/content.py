@@ -123,7 +123,8 @@ class Content:
         """
         added, fitted = {}, fitted or replace(self)
         for name in self.meanings:
-            added[meaning_of(name)] = as_cells(chunk.once((fitted,), name, partial(self._meanings, name)))
+            meanings = chunk.per_cell((fitted,), name, partial(self._meanings, name))
+            added[meaning_of(name)] = as_cells(meanings)
         joined = {
             x: next(table for table in tables if table.key == x.key and x.attribute in table.columns)
             for x in self.likenesses
@@ -229,7 +230,7 @@ def _histories(
 ) -> _Histories:
     parts = [as_matrix(chunk[HISTORY])[:, :LIVE_ITEMS]] if likeness.user else []
     if name := likeness.listed:
-        parts.append(chunk.once((fitted, "history"), name, partial(_listed_items, features[name])))
+        parts.append(chunk.per_cell((fitted, "history"), name, partial(_listed_items, features[name])))
     keys = np.hstack(parts)
     seconds = table.versions.clock.of_rows(chunk) if table.versions else np.zeros(len(chunk))
     is_first = np.ones(len(chunk), bool)

@@ -200,6 +200,8 @@ def read_tables(join: Any, log: Source, settings: Settings, find_time: FindTime)
             common = [name for name in choices if folded(name) in in_files]
             common = [name for name in common if log.has(name)] or common
             keys = _shared_keys(whole, {name: source.find(name) for name in common}, settings, log.name)
+        if any(part.decimal_comma for part in log.parts):  # Among the log's cells, 1,5 passes for a number.
+            whole = replace(whole, decimal_comma=True)
         table = _side_table(whole, keys, settings, partial(find_time, tuple(tables)))
         taken = set(map(folded, columns))
         clashes = [name for name in table.columns if folded(name) in taken & in_files]

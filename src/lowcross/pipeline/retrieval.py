@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lowcross.arrays import unique
 from lowcross.errors import InputError, listing, suggestion
 from lowcross.features.index import KeyIndex, id_keys
 from lowcross.features.kinds.base import Feature
@@ -28,7 +29,7 @@ _LEAST_REPEATED = 0.05  # If this share of events are repeats, people return to 
 FEW_EVENTS = 5  # An item is new until it was taken this often.
 _DRAWN, _UNTRIED = 64, 20  # listed items that a request looks at, and the most untried ones that it keeps
 _SORTED = 20  # For each item that caps must let through, so many are looked at before all are.
-_FEW_KEYS = 8
+_FEW_KEYS = 8  # `np.isin` compares with so many one by one, which is quicker than an index.
 _WHOLE = 1000  # A model that saw what was shown scores so many listed items, and needs no choice among them.
 
 
@@ -120,16 +121,16 @@ class Retriever:
             taken = self.catalogue.items()
             items = np.append(taken, items[self.catalogue.counts(items) == 0])
         levels = self.catalogue.levels(items)
-        kept = self._permits(items, time, name) & self._are_open(items, user)
+        kept = self._permits(items, time, name) & self._are_untaken(items, user)
         if name and table is not self._tables[0]:  # Only the first table lists items that nobody has taken.
             kept &= (levels > -np.inf) | (self._tables[0].places_at(items, time) >= 0)
         return items[kept], levels[kept]
 
     def permitted_among(self, items: np.ndarray, user: int, time: float) -> np.ndarray:
         """Those of some items that this user may be given."""
-        return np.asarray(items[self._permits(items, time) & self._are_open(items, user)])
+        return np.asarray(items[self._permits(items, time) & self._are_untaken(items, user)])
 
-    def _are_open(self, items: np.ndarray, user: int) -> np.ndarray:
+    def _are_untaken(self, items: np.ndarray, user: int) -> np.ndarray:
         return ~_among(items, NO_KEYS if self.wishes.repeats else self.catalogue.taken_by(user))
 
     def why_empty(self) -> str:
@@ -220,7 +221,7 @@ def _among(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
     """`np.isin`, which would sort all the keys unless the others are few."""
     if len(others) <= _FEW_KEYS:
         return np.isin(keys, others)
-    return KeyIndex(others := np.unique(others), np.ones(len(others)), 8 * len(others)).find(keys) > 0
+    return KeyIndex(others := unique(others), np.ones(len(others)), 8 * len(others)).find(keys) > 0
 
 
 def _most_popular(items: np.ndarray, levels: np.ndarray, count: int) -> np.ndarray:

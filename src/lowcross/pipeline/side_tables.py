@@ -229,7 +229,7 @@ def _filled(chunk: Chunk, name: str, stored: Taken) -> pa.Array | Taken:
         is_typed = pa.types.is_nested(rows[name].type) or cells.is_number(rows[name])
         return cells.mask((rows[name] if is_typed else cells.canonical(rows[name])).is_null(nan_is_null=True))
 
-    blank = chunk.once((_filled,), name, are_blank)
+    blank = chunk.per_cell((_filled,), name, are_blank)
     if not blank.any():
         return chunk.taken(name) or chunk[name]
     return join_arrays(name, [chunk[name], stored.cells(name)]).take(

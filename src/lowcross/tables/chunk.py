@@ -104,10 +104,8 @@ class Chunk:
         """What `compute` makes of some columns, which are all its own or all taken from one source."""
         if not (taken := self.taken(names[0])):
             return compute(self)
-        if not isinstance(taken, Coded):
-            return taken.entries(key, names, compute)
-        with suppress(InputError):  # Only the rows themselves tell where a bad cell is.
-            if len(taken.source) < len(self):
+        with suppress(InputError):  # The rows themselves tell whether a cell is bad, and where it is.
+            if not isinstance(taken, Coded) or len(taken.source) < len(self):
                 return taken.entries(key, names, compute)
         return compute(replace(self, columns={name: self[name] for name in names}))
 
@@ -116,7 +114,7 @@ class Chunk:
         source = Chunk({name: distinct}, self.origin, np.zeros(len(distinct), np.int8), self.decimal_comma)
         return Coded(source, places)
 
-    def kept(self, key: Key, name: str, compute: Callable[[], Result]) -> Result:
+    def cached(self, key: Key, name: str, compute: Callable[[], Result]) -> Result:
         """What `compute` makes of a column. A small chunk keeps it, since each call has a fixed cost."""
         return compute()
 
@@ -124,7 +122,7 @@ class Chunk:
         """A column of single values, in any type that spells them as the column does."""
         return self.single(name)
 
-    def once(self, key: Key, name: str, compute: Callable[["Chunk"], np.ndarray]) -> np.ndarray:
+    def per_cell(self, key: Key, name: str, compute: Callable[["Chunk"], np.ndarray]) -> np.ndarray:
         """An array with an entry for each cell of a column. For taken cells, it is worked out once."""
         if not self.taken(name):
             return compute(self)

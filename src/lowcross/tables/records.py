@@ -30,13 +30,13 @@ class RecordChunk(Chunk):
     """A chunk whose columns may also be lists of cells, NumPy's numbers or pandas' Arrow strings."""
 
     # Each column with what was made of it, by its identity. A copy with more columns shares this.
-    _made: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict, kw_only=True, repr=False)
+    _results: dict[tuple[Any, ...], tuple[Any, Any]] = field(default_factory=dict, kw_only=True, repr=False)
 
-    def kept(self, key: Key, name: str, compute: Callable[[], Result]) -> Result:
+    def cached(self, key: Key, name: str, compute: Callable[[], Result]) -> Result:
         column = self.columns[name]
-        if (key := (*key, id(column), name)) not in self._made:
-            self._made[key] = column, compute()
-        return cast(Result, self._made[key][1])
+        if (key := (*key, id(column), name)) not in self._results:
+            self._results[key] = column, compute()
+        return cast(Result, self._results[key][1])
 
     def __getitem__(self, name: str) -> pa.Array:
         if isinstance(column := self.columns[name], pa.Array | Taken):
@@ -47,14 +47,16 @@ class RecordChunk(Chunk):
                 is_chunked = isinstance(column, pa.ChunkedArray)
                 return plain(column.combine_chunks() if is_chunked else to_arrow(column))
 
-        return self.kept((to_arrow,), name, convert)
+        return self.cached((to_arrow,), name, convert)
 
-    def once(self, key: Key, name: str, compute: Callable[[Chunk], np.ndarray]) -> np.ndarray:
-        return np.asarray(self.kept(key, name, partial(super().once, key, name, compute)))
+    def per_cell(self, key: Key, name: str, compute: Callable[[Chunk], np.ndarray]) -> np.ndarray:
+        return np.asarray(self.cached(key, name, partial(super().per_cell, key, name, compute)))
 
     def ids(self, name: str) -> pa.Array:
         column = self.columns[name]
-        text = self.kept((_plain_text,), name, lambda: _plain_text(column)) if type(column) is list else None
+        text = (
+            self.cached((_plain_text,), name, lambda: _plain_text(column)) if type(column) is list else None
+        )
         return self.single(name) if text is None else text
 
     def _of_kind(self, names: Iterable[str], kind: type) -> list[Any]:

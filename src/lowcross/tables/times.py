@@ -135,7 +135,7 @@ def seconds(values: pa.Array, form: str, zone: str = "UTC") -> tuple[np.ndarray,
 
 def of_column(chunk: Chunk, name: str, form: str, zone: str) -> Times:
     """The same as `read`, for a chunk's column."""
-    return chunk.kept((read, form, zone), name, lambda: read(chunk.single(name), form, zone))
+    return chunk.cached((read, form, zone), name, lambda: read(chunk.single(name), form, zone))
 
 
 def read(values: pa.Array, form: str, zone: str) -> Times:
