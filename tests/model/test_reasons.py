@@ -188,7 +188,7 @@ def test_a_model_of_format_1_is_explained_against_a_blank_row():
     np.testing.assert_allclose(total(model.contributions(rows)), logit(model.predict(rows)), atol=1e-4)
 
 
-def test_the_rows_of_a_request_are_set_against_one_another_wherever_a_batch_ends(tmp_path, monkeypatch):
+def test_the_rows_of_a_request_are_set_against_one_another_wherever_they_lie(tmp_path, monkeypatch):
     frame = planted(3000, 0)[0].assign(request_id=np.arange(3000) // 6)
     frame[["city", "browser"]] = frame.groupby("request_id")[["city", "browser"]].transform("first")
     model, rows = quick(frame, epochs=3), frame[:12].drop(columns="click")
@@ -204,6 +204,11 @@ def test_the_rows_of_a_request_are_set_against_one_another_wherever_a_batch_ends
     monkeypatch.setattr(Pipeline, "batches", lambda *given: (x for b in whole(*given) for x in b.pieces(4)))
     model.predict_to(rows, tmp_path / "cut.csv", reasons=20)
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "cut.csv"), found)
+
+    shuffled = rows.sample(frac=1, random_state=0)
+    model.predict_to(shuffled, tmp_path / "shuffled.csv", reasons=20)
+    again = pd.read_csv(tmp_path / "shuffled.csv").set_index(shuffled.index).sort_index()
+    pd.testing.assert_frame_equal(again, found, atol=1e-5, check_index_type=False)
 
 
 def test_the_server_sets_a_candidate_against_the_others_and_a_row_against_the_background(crossed, tmp_path):

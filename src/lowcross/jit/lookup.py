@@ -5,6 +5,7 @@ from numpy import float32, ndarray, uint64
 
 from lowcross.jit.compiler import in_place, inner, serial
 from lowcross.jit.intrinsics import eight_bytes, prefetch
+from lowcross.schema.layout import KNOTS
 
 LOG_2 = np.log(2)
 CELLS = 65521  # a prime
@@ -272,6 +273,9 @@ def add_counts(counts: ndarray, entries: ndarray, amounts: ndarray) -> None:
                 counts[entry, uint64(column + 1)] += amounts[i, uint64(column + 1)]
 
 
+_HALVINGS = tuple((KNOTS - 1) >> shift for shift in range(1, (KNOTS - 1).bit_length()))
+
+
 @in_place
 def interpolate(
     numbers: ndarray,
@@ -284,7 +288,7 @@ def interpolate(
 ) -> None:
     """For each curve, `np.interp` of a row of `numbers` into a column of `out`. NaN gives its `blanks`.
 
-    Each curve's knots rise, and are padded to 33 by repeating the last.
+    Each curve's knots rise, and are padded to KNOTS by repeating the last.
     """
     for start in range(0, numbers.shape[1], 32):  # So many rows of `out` stay in the cache.
         for curve in range(len(sources)):
@@ -294,7 +298,7 @@ def interpolate(
                 value = given[uint64(i)]
                 if value != before:  # Most live features are equal within a request.
                     inside, below = min(max(value, low), high), uint64(0)
-                    for step in (16, 8, 4, 2, 1):  # a search of the 33 knots that has no branches
+                    for step in _HALVINGS:  # a search that has no branches
                         below += uint64(step) * uint64(own[below + uint64(step)] < inside)
                     above, left = below + uint64(1), np.float64(own[below])
                     part = (inside - left) / max(own[above] - left, 1e-300)

@@ -3,11 +3,11 @@
 A row is set against the background that the model keeps, and a candidate against the others of its request.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import combinations, groupby, pairwise
-from operator import itemgetter
+from itertools import combinations, takewhile
 
 import numpy as np
 
@@ -100,27 +100,32 @@ class Reasons:
         return self._listed(named, [[x for x in row if x[0] in differing] for row in crosses], count)
 
     def in_turn(
-        self, parts: Iterable[tuple[np.ndarray, EncodedRows]], count: int
+        self, parts: Iterable[tuple[np.ndarray, EncodedRows]], sizes: Mapping[int, int], count: int
     ) -> Iterator[list[Strongest]]:
-        """The strongest reasons of a log's rows, a few at a time. Each part has its rows' requests.
+        """The strongest reasons of a log's rows in their order, a few at a time.
 
-        Rows that follow one another in one request are its candidates, even if a part ends among them.
+        Each part has its rows' requests. A request's rows wait until as many have come as `sizes` says.
         """
-
-        def runs() -> Iterator[tuple[int, EncodedRows]]:
-            for requests, rows in parts:
-                starts = np.union1d(
-                    np.flatnonzero(np.diff(requests)) + 1, range(0, len(requests), PIECE_ROWS)
-                )
-                for start, stop in pairwise([*starts.astype(int), len(requests)]):
-                    yield requests[start], take(rows, slice(start, stop))
-
-        for request, pieces in groupby(runs(), key=itemgetter(0)):
-            if request == ALONE:
-                yield from (self.strongest(rows, count) for _, rows in pieces)
-            else:
-                candidates = joined(rows for _, rows in pieces)
-                yield self.strongest_among(candidates, np.arange(len(candidates[0])), count)
+        waiting = defaultdict[int, list[tuple[np.ndarray, EncodedRows]]](list)
+        ready: dict[int, Strongest] = {}
+        first = given = 0
+        for requests, rows in parts:
+            for request, places in _groups(requests):
+                waiting[request].append((first + places, take(rows, places)))
+                if request != ALONE and sum(len(numbers) for numbers, _ in waiting[request]) < sizes[request]:
+                    continue
+                numbers, pieces = zip(*waiting.pop(request), strict=True)
+                if request == ALONE:
+                    reasons = self.strongest(pieces[0], count)
+                else:
+                    reasons = self.strongest_among(joined(pieces), np.arange(sizes[request]), count)
+                ready.update(zip(np.concatenate(numbers).tolist(), reasons, strict=True))
+                piece = [
+                    ready.pop(number) for number in takewhile(ready.__contains__, itertools.count(given))
+                ]
+                given += len(piece)
+                yield piece
+            first += len(requests)
 
     def _by_column(self, effects: np.ndarray) -> Arrays:
         """The columns of a pair take half of its effect each."""
@@ -195,3 +200,15 @@ def _largest(effects: np.ndarray, players: np.ndarray, count: int) -> np.ndarray
 def _spread(items: np.ndarray, count: int) -> np.ndarray:
     """So many evenly spaced items."""
     return np.asarray(items[len(items) * np.arange(1, 2 * count, 2) // (2 * count)])
+
+
+def _groups(requests: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each request with the places of its rows. Rows that stand alone come a few at a time."""
+    places = defaultdict[int, list[int]](list)
+    for place, request in enumerate(requests.tolist()):
+        places[request].append(place)
+    for request, members in places.items():
+        size = PIECE_ROWS if request == ALONE else len(members)
+        yield from (
+            (request, np.array(members[start : start + size])) for start in range(0, len(members), size)
+        )

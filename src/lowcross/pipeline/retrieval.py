@@ -138,7 +138,8 @@ class Retriever:
         for name in self.wishes.where.keys() - {self._item}:
             table = self._table_of(name)
             if not _among(table.values(name, partial(self._split, name))[0], self.wishes.where[name]).any():
-                examples = listing(table.columns[name].drop_null()[:3].to_pylist())
+                values = self._values_of(name, table.columns[name])[0]
+                examples = listing(pc.unique(cells.text(values)).drop_null()[:3].to_pylist())
                 return f"no item has a {name!r} that was asked for. The items have values such as {examples}."
         return "every item is filtered out, is excluded, or was taken by the user before."
 
@@ -201,12 +202,17 @@ class Retriever:
     def _table_of(self, name: str) -> SideTable:
         return next(table for table in self._tables if name in table.columns)
 
-    def _split(self, name: str, column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    def _values_of(self, name: str, column: pa.Array) -> tuple[pa.Array, np.ndarray]:
+        """A column's values, with each list taken apart, and the row of each."""
         feature, owners = self._features.get(name), np.arange(len(column))
         if isinstance(feature, ListFeature) and feature.role == "multi":
             column, owners, _ = feature.tokens(column, 4096)
         elif cells.is_list(column):
             column, owners = column.flatten(), pc.list_parent_indices(column).to_numpy()
+        return column, owners
+
+    def _split(self, name: str, column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        column, owners = self._values_of(name, column)
         values = id_keys(column)
         return values[values != 0], owners[values != 0]
 

@@ -127,7 +127,7 @@ class BaseSettings(Generic[Open]):
     seed: int = _option(
         COMMON, 0, count(0, 2**32 - 1), "the seed of the split, the initial weights and the rows' order")
     device: str = _option(
-        COMMON, AUTO, parsers.text, "cpu, cuda or cuda:1; auto takes a GPU if there is one", "NAME")
+        COMMON, AUTO, parsers.text, "cpu, cuda or cuda:1; auto takes a GPU if PyTorch has one", "NAME")
     threads: int | None = _option(
         COMMON, None, count(1, 1024), "CPU threads; by default, what the container and the affinity allow")
     precision: str = _option(

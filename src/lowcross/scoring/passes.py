@@ -1,5 +1,6 @@
 """Takes raw rows through a model. The library, the command and the server all score rows here."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -45,6 +46,11 @@ def score(
     return ScoredBatch(batch, encoded, model.scorer.logits(encoded.codes, encoded.values))
 
 
+def sizes_of(batches: Iterable[Batch]) -> Counter[int]:
+    """How many of these rows each request has."""
+    return Counter(request for batch in batches for request in batch.requests.tolist())
+
+
 class ScoringPass:
     """One pass of a model over some raw chunks. It notices unknown keys, stale events and drift."""
 
@@ -58,7 +64,7 @@ class ScoringPass:
         """The scored rows, in order."""
         pipeline, chunks, spanning = self.model.pipeline, self._chunks, None
         if pipeline.encoder.comparison and not (isinstance(chunks, list) and len(chunks) == 1):
-            chunks = ChunkSpool(progress.track("Reading", chunks))
+            chunks = self._spooled(progress)
             spanning = pipeline.spanning(lambda: pipeline.batches(chunks), self._events)
         progress.start("Scoring")
         batches = pipeline.batches(chunks)
@@ -70,6 +76,16 @@ class ScoringPass:
                 self._drift.add(scored.encoded, scored.batch.chunk)
                 yield scored
                 progress.advance(len(scored.batch))
+
+    def _spooled(self, progress: Progress) -> ChunkSpool:
+        if not isinstance(self._chunks, ChunkSpool):
+            self._chunks = ChunkSpool(progress.track("Reading", self._chunks))
+        return self._chunks
+
+    def request_sizes(self, progress: Progress) -> Counter[int]:
+        """How many rows each request has, wherever they lie. Ask before `run`."""
+        pipeline = self.model.pipeline
+        return sizes_of(pipeline.batches(self._spooled(progress)) if pipeline.request else ())
 
     def findings(self) -> list[Finding]:
         """What was wrong with the rows so far."""

@@ -58,7 +58,7 @@ def reason_columns(rows: Sequence[Strongest], count: int) -> list[np.ndarray]:
 def _explained(
     scoring: ScoringPass, count: int, label: str | None, progress: Progress
 ) -> Iterator[tuple[ScoredBatch, list[np.ndarray]]]:
-    """Each batch with the columns of its reasons. It waits for the next, in which a request may go on."""
+    """Each batch with the columns of its reasons. It waits for those in which its requests go on."""
     waiting, why = deque[ScoredBatch](), list[Strongest]()
 
     def parts() -> Iterator[tuple[np.ndarray, EncodedRows]]:
@@ -66,8 +66,9 @@ def _explained(
             waiting.append(scored)
             yield scored.batch.requests, scored.encoded[:2]
 
+    sizes = scoring.request_sizes(progress)
     progress.start("Explaining")
-    for piece in scoring.model.reasons(label).in_turn(parts(), count):
+    for piece in scoring.model.reasons(label).in_turn(parts(), sizes, count):
         why += piece
         progress.advance(len(piece))
         while waiting and len(why) >= (size := len(waiting[0].batch)):

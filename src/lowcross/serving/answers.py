@@ -21,7 +21,7 @@ from lowcross.model.swaps import joined
 from lowcross.model.trained import TrainedModel
 from lowcross.pipeline.batch import Batch
 from lowcross.schema.settings import MOST_ITEMS
-from lowcross.scoring.passes import score
+from lowcross.scoring.passes import score, sizes_of
 from lowcross.serving.monitor import Monitor
 from lowcross.serving.records import now_cell, read_candidates, read_rows, shown_rows
 
@@ -127,7 +127,7 @@ class _Scores:
             )
         self.explained = _explained(model.scorer, content.get("label")) if self.reason_count else None
         self._reasons = model.reasons(self.explained) if self.reason_count else None
-        self._parts = []
+        self._batch, self._parts = batch, []
         logits = [np.empty((0, len(model.labels)), np.float32)]
         encoder = model.pipeline.encoder  # If it compares rows, a request must stay whole.
         for piece in batch.pieces(
@@ -145,7 +145,9 @@ class _Scores:
         if not (self._reasons and self.reason_count and self._parts):
             return []
         if best is None:
-            return as_reasons(chain(*self._reasons.in_turn(self._parts, self.reason_count)))
+            return as_reasons(
+                chain(*self._reasons.in_turn(self._parts, sizes_of([self._batch]), self.reason_count))
+            )
         candidates = joined(rows for _, rows in self._parts)
         return as_reasons(self._reasons.strongest_among(candidates, best, self.reason_count))
 

@@ -123,10 +123,10 @@ def read_context(context: Record, model: TrainedModel, now: float) -> Chunk:
     columns = _columns(model, [name for name in [*model.pipeline.needs, *needed] if name != item])
     named = _renamed(context, _model_names(context, columns, CONTEXT))
     if missing := [name for name in needed if name not in named]:
-        raise InputError(
-            f"{CONTEXT}: column {listing(missing)} is missing. Send its value, or null for a blank."
-            " The items' own columns must come from a table, by --join in training."
-        )
+        message = f"{CONTEXT}: column {listing(missing)} is missing. Send its value, or null for a blank."
+        if missing != [model.settings.user]:
+            message += " The items' own columns must come from a table, by --join in training."
+        raise InputError(message)
     rows = _timed([named], now_cell(model, now), blanks_too=True)
     return _chunk(rows, _columns(model, rows[0]), CONTEXT)
 

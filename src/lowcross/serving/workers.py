@@ -12,6 +12,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -27,6 +28,7 @@ from lowcross.serving.watch import EVENT_SECONDS, Watcher, repeat
 from lowcross.threads import limited
 
 WAITING_REQUESTS = 50  # One more worker starts after so many requests in a row have had to wait.
+LONG_WAIT = 0.25  # seconds. One request that waits so long is enough.
 _REHEARSED_BYTES = 1 << 20
 
 Handler = Callable[[Served, bytes], Answer]
@@ -107,12 +109,14 @@ class Scorers:
     async def turn(self) -> AsyncIterator[Worker | None]:
         """Wait until one is free."""
         self._waited = self._waited + 1 if self.are_busy else 0
-        if self._waited >= WAITING_REQUESTS and not self._loading:
-            self._waited = 0
+        if self._waited >= WAITING_REQUESTS:
             self._add_worker()
+        asked = time.monotonic()
         while (worker := (await self._free.get())[1]) and not worker.has(self._watcher.current):
             self._load(worker)
         try:
+            if time.monotonic() - asked >= LONG_WAIT:
+                self._add_worker()
             yield worker
         finally:
             self._set_free(worker)
@@ -127,6 +131,9 @@ class Scorers:
         return answer
 
     def _add_worker(self) -> None:
+        if self._loading:
+            return
+        self._waited = 0
         live = self._watcher.current.live
         growth = max(live.spec.memory - live.state.nbytes, 0) if live else 0
         needed = 3 * resident_memory() + (2 + len(self.workers)) * growth  # Sending the state takes copies.
