@@ -141,7 +141,8 @@ def main(folder):
         )
     if "preparing" in options.only:
         small = write_criteo(folder / "small.csv", 100_000)
-        run("train", small, "--label", "label", "--epochs", 1, "--out", "MODEL", rounds=1)  # This compiles.
+        # This compiles.
+        run("train", small, "--label", "label", "--epochs", 1, "--out", "MODEL", "--overwrite", rounds=1)
         for name in ("log.csv", "log.parquet"):
             path = write_criteo(folder / name, options.rows, every_id=True)
             times = alternate({model: partial(prepared, path, model) for model in versions}, options.rounds)

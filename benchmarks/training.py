@@ -6,8 +6,8 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-import torch
 from harness import alternate, arguments, ceiling, heading, in_scratch, lowcross, output, ratio, row, spread
+from layer import precisions
 from logs import CRITEO_SHAPE, LAYERS, RANK, TOWER, write_criteo
 from peer_steps import WIDTH
 
@@ -48,14 +48,15 @@ def peer(*words, **environment):
 def main(folder):
     options = arguments(__doc__, rounds=3)
     device = options.device
-    precisions = {"fp32": torch.float32, "bf16": torch.bfloat16}
-    top = max(ceiling(device, dtype) for dtype in precisions.values())
+    top = max(ceiling(device, dtype) for dtype in precisions(device).values())
     valid = write_criteo(folder / "valid.parquet", 5000)
     train = partial(
         ours, write_criteo(folder / "log.parquet", 500_000, every_id=True), valid, "--device", device
     )
     contenders = {"lowcross": partial(train, *CRITEO_SHAPE)}
-    contenders |= {f"TorchRec, {name}": partial(peer, "torchrec", name, device, 150) for name in precisions}
+    contenders |= {
+        f"TorchRec, {name}": partial(peer, "torchrec", name, device, 150) for name in precisions(device)
+    }
     contenders["the recipe in plain PyTorch"] = partial(peer, "recipe", "fp32", device, 15)
     contenders["lowcross, default preset"] = train
     results = alternate(contenders, options.rounds)
