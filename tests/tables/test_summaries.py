@@ -2,10 +2,12 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from support import cells_of, clicks, quick
 
 from lowcross import InputError
+from lowcross.tables.summaries import summary_rows
 
 LOG = clicks(300).assign(campaign=["Spring", "Autumn", "Brand"] * 100)
 LOG = LOG[["campaign", "colour", "user_id", "price", "click"]].assign(price=LOG["price"].abs())
@@ -102,3 +104,14 @@ def test_the_row_before_a_last_line_without_an_ending_is_not_taken_for_the_last(
     rows = [f"{number % 2},brand {number},{number}" for number in range(50)]
     (path := tmp_path / "log.csv").write_text("\n".join(["click,brand,price", *rows, "1,Total,7", rows[0]]))
     assert cells_of(path, expected=["click"])["brand"][-2:] == ["Total", "brand 0"]
+
+
+@pytest.mark.parametrize(
+    ("after", "expected"), [(["7", "8"], []), (["Total"], [(51, "Total"), (52, "Total")])]
+)
+def test_the_end_of_a_batch_is_not_the_end_of_the_file(after, expected):
+    batches = [
+        pa.record_batch({"click": [str(n % 2) for n in range(len(ids))], "item": ids})
+        for ids in ([*map(str, range(50)), "Total"], after)
+    ]
+    assert list(summary_rows(batches)) == expected

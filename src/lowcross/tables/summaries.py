@@ -5,6 +5,7 @@ summary if it is also unlike the rows around it.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -32,15 +33,14 @@ def has_suspects(batches: Iterable[pa.RecordBatch]) -> bool:
 def summary_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, str]]:
     """The number of each summary, from 1, with the cell that marks it."""
     before, done = None, 0
-    for batch in filter(len, batches):
+    for batch, following in pairwise(chain(filter(len, batches), [None])):
         # The last few rows may come alone, and then need the earlier ones to be compared with.
         short = before is not None and before.schema == batch.schema and len(batch) < _COMPARED_ROWS
         rows = pa.Table.from_batches([before, batch] if short else [batch])
         columns = {name: plain(rows[name].combine_chunks()) for name in rows.column_names}
         borrowed = len(rows) - len(batch)
-        for row, mark in _summaries(
-            {n: x for n, x in columns.items() if not pa.types.is_nested(x.type)}, len(rows)
-        ):
+        flat = {n: x for n, x in columns.items() if not pa.types.is_nested(x.type)}
+        for row, mark in _summaries(flat, len(rows), following is None or _only_suspects(following)):
             if row >= borrowed:
                 yield done + row - borrowed + 1, mark
         before, done = batch, done + len(batch)
@@ -58,7 +58,14 @@ def _is_suspect(column: pa.Array, name: str) -> np.ndarray:
     return cells.mask(suspect.take(encoded.indices))
 
 
-def _summaries(columns: Mapping[str, pa.Array], rows: int) -> Iterator[tuple[int, str]]:
+def _only_suspects(batch: pa.RecordBatch) -> bool:
+    if len(batch) >= _COMPARED_ROWS:
+        return False
+    marks = [_is_suspect(x, name) for name in batch.schema.names if _is_text(x := plain(batch[name]))]
+    return bool(np.any(marks, axis=0).all())
+
+
+def _summaries(columns: Mapping[str, pa.Array], rows: int, ends_file: bool) -> Iterator[tuple[int, str]]:
     marked, marks = np.full(rows, -1), np.full(rows, "", object)  # each row's first suspect column and cell
     for index, (name, column) in enumerate(columns.items()):
         if _is_text(column) and len(new := np.flatnonzero(_is_suspect(column, name) & (marked < 0))):
@@ -66,7 +73,7 @@ def _summaries(columns: Mapping[str, pa.Array], rows: int) -> Iterator[tuple[int
     suspects, others = np.flatnonzero(marked >= 0), np.flatnonzero(marked < 0)
     if not len(suspects) or not len(others):
         return
-    at_end, marks = suspects > others[-1], marks[suspects]
+    at_end, marks = (suspects > others[-1]) & ends_file, marks[suspects]
     compared = others[:: len(others) // _COMPARED_ROWS + 1]
     signs, alone = _signs(columns, suspects, marked[suspects], compared, at_end)
     _, words, counts = np.unique(marks, return_inverse=True, return_counts=True)
