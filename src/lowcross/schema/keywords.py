@@ -106,7 +106,7 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     """The seed of the split, the initial weights and the rows' order."""
     device: str | None
-    """Cpu, cuda or cuda:1; auto takes a GPU if there is one."""
+    """Cpu, cuda or cuda:1; auto takes a GPU if PyTorch has one."""
     threads: int | None
     """CPU threads; by default, what the container and the affinity allow."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
