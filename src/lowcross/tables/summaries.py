@@ -33,7 +33,8 @@ def has_suspects(batches: Iterable[pa.RecordBatch]) -> bool:
 def summary_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, str]]:
     """The number of each summary, from 1, with the cell that marks it."""
     before, done = None, 0
-    for batch, following in pairwise(chain(filter(len, batches), [None])):
+    filled: Iterator[pa.RecordBatch] = chain(filter(len, batches), [None])
+    for batch, following in pairwise(filled):
         # The last few rows may come alone, and then need the earlier ones to be compared with.
         short = before is not None and before.schema == batch.schema and len(batch) < _COMPARED_ROWS
         rows = pa.Table.from_batches([before, batch] if short else [batch])
