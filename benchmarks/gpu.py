@@ -4,6 +4,7 @@ The peer is TorchRec where it is installed for this device, and otherwise plain 
 """
 
 import gc
+import io
 import sys
 from contextlib import redirect_stdout
 from functools import partial
@@ -27,7 +28,7 @@ def main(folder):
     def ours(precision):
         words = ["train", log, "--valid", valid, "--label", "label", "--out", folder / "model", "--overwrite"]
         words += [*CRITEO_SHAPE, "--epochs", 1, "--min-count", 1, "--cache", folder / "cache", "--quiet"]
-        with redirect_stdout(None):
+        with redirect_stdout(io.StringIO()):
             if status := command([*map(str, words), "--device", device, "--precision", precision]):
                 sys.exit(status)
         return lowcross.load(folder / "model").report["rows_per_second"]
