@@ -8,7 +8,7 @@ from numba import prange
 from numpy import float32, ndarray, uint16
 
 from lowcross.jit.compiler import Threaded, inner
-from lowcross.jit.intrinsics import add_scaled, load, matrix, matrix_at, store
+from lowcross.jit.intrinsics import add_scaled, load, matrix, matrix_at, prefetch, store
 from lowcross.jit.product import LANES
 from lowcross.jit.tile import SKEW, SQUARE, TILE, fill_panels, run
 
@@ -17,6 +17,8 @@ KIND, ADDRESS, ROWS, COLUMNS, BYTES, CUT, PLACE, SPAN = range(8)
 # The kinds. Workers that share the rows of a SUM or a GRADIENT each add to a copy of their own.
 READ, WRITE, SUM, WEIGHT, GRADIENT = range(5)
 NOT_CUT = -1  # CUT is otherwise the axis that runs along the stack's width.
+# A strip's rows lie a page or more apart, where the processor does not fetch ahead by itself.
+_AHEAD, _LINE = 4, 16  # rows, and the numbers in a cache line
 
 
 @inner
@@ -54,6 +56,8 @@ def _move_rows(kind: int, rows: ndarray, columns: int, tile: ndarray) -> None:
     for i in range(TILE):
         filled = columns if i < len(rows) else 0
         if kind == READ:
+            for j in range(0, filled, _LINE):
+                prefetch(matrix(rows, (i + _AHEAD) * rows.shape[1], 1, columns)[0], j)
             for j in range(filled):
                 tile[i, j] = load(rows[i, j])
             padding = matrix(tile, i * tile.shape[1] + filled, 1, tile.shape[1] - filled)

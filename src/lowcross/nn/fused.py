@@ -5,8 +5,6 @@ into strips of columns. Only the projections tie the strips together, so a sweep
 once a layer on the way forward, and once a layer on the way back. BatchNorm is folded between those sweeps.
 """
 
-import ctypes
-import mmap
 from collections.abc import Sequence
 
 import torch
@@ -16,21 +14,10 @@ from lowcross.jit.stack import READ, WRITE
 from lowcross.jit.tile import GATE
 from lowcross.network.blocks import CrossSpec
 from lowcross.network.program import Line
-from lowcross.nn.stack import LayerTensors, LayerWeights, LeanStack
+from lowcross.nn.stack import LayerTensors, LayerWeights, LeanStack, fresh_like
 from lowcross.nn.sweeps import Sweeps
 
 MOST_UNCUT = 1 << 19  # weights
-_LEAST_HUGE = 4 << 20  # bytes
-
-
-def _fresh_like(x: Tensor) -> Tensor:
-    """An empty tensor. As NumPy does, it asks Linux for huge pages, since small ones are slow to fault in."""
-    out = torch.empty_like(x)
-    if out.nbytes >= _LEAST_HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
-    return out
 
 
 def _added(parts: Tensor) -> Tensor:
@@ -72,7 +59,7 @@ class FusedStack(LeanStack):
                 self.sweeps.weight(index, name, tensor)
 
     def forward(self) -> Tensor:
-        sweeps, out = self.sweeps, _fresh_like(self.x0)
+        sweeps, out = self.sweeps, fresh_like(self.x0)
         if not self.cut:
             self._link_layers(WRITE)
             sweeps.wide(WRITE, out, self.program.output)
@@ -99,7 +86,7 @@ class FusedStack(LeanStack):
         return out
 
     def backward(self, grad: Tensor) -> tuple[Tensor, list[LayerTensors]]:
-        sweeps, program, grad, grad_x0 = self.sweeps, self.program, grad.contiguous(), _fresh_like(self.x0)
+        sweeps, program, grad, grad_x0 = self.sweeps, self.program, grad.contiguous(), fresh_like(self.x0)
         self.grads = [LayerTensors(None, None, None) for _ in self.layers]
         done = [line for stage in self.down_stages for line in stage.forward]
         if self.cut:

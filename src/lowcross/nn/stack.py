@@ -3,6 +3,8 @@
 BatchNorm needs nothing wide, because the statistics of a layer's term follow from those of its projection.
 """
 
+import ctypes
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from lowcross.nn.norm import BatchNorm
+
+_LEAST_HUGE = 4 << 20  # bytes
 
 
 class LayerWeights(NamedTuple):
@@ -32,6 +36,16 @@ class LayerTensors(NamedTuple):
     gain: Any = None
     out_gain: Any = None  # LayerNorm's weight
     out_bias: Any = None
+
+
+def fresh_like(x: Tensor) -> Tensor:
+    """An empty tensor. As NumPy does, it asks Linux for huge pages, since small ones are slow to fault in."""
+    out = torch.empty_like(x)
+    if out.is_cpu and out.nbytes >= _LEAST_HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return out
 
 
 def _fold(projection: Tensor, up: Tensor, gain: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:

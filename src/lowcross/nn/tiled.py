@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowcross.kernels import backend_for
-from lowcross.nn.stack import LayerTensors, LayerWeights, LeanStack
+from lowcross.nn.stack import LayerTensors, LayerWeights, LeanStack, fresh_like
 
 # What the replayed tensors of a tile may take. A GPU needs large tiles to be kept busy.
 CPU_TILE_BYTES = 24 << 20
@@ -36,6 +36,7 @@ class TiledStack(LeanStack):
         projections: Tensor | None = None,
     ) -> None:
         super().__init__(x0, modules, layers, projections, x0.dtype)
+        self.kernels = backend_for(x0)
         row_bytes = ((3 if self.layer_norm else 2) * self.depth + 1) * x0.shape[1] * x0.element_size()
         most = max(32, (CPU_TILE_BYTES if x0.is_cpu else GPU_TILE_BYTES) // row_bytes)
         tiles = math.ceil(len(x0) / most)
@@ -67,7 +68,7 @@ class TiledStack(LeanStack):
         return x
 
     def forward(self) -> Tensor:
-        x0, out, scratch = self.x0, torch.empty_like(self.x0), self.scratch()
+        x0, out, scratch = self.x0, fresh_like(self.x0), self.scratch()
         torch.mm(x0, self.downs[0], out=self.projections[0])
         for index, layer in enumerate(self.layers):
             if layer.gain is not None:
@@ -75,7 +76,7 @@ class TiledStack(LeanStack):
             for rows in self.tiles():
                 x = out[rows]
                 term = torch.mm(self.projections[index, rows], self.ups[index], out=scratch[: len(x)])
-                backend_for(self.x0).gate(x0[rows], term, self.biases[index], x if index else x0[rows], out=x)
+                self.kernels.gate(x0[rows], term, self.biases[index], x if index else x0[rows], out=x)
                 if self.layer_norm:
                     x.copy_(self.normalise(index, x)[0])
                 if index + 1 < self.depth:  # the next projection, while the tile is still in cache
@@ -90,7 +91,7 @@ class TiledStack(LeanStack):
         self.grad_projections = torch.empty_like(self.projections)
         self.terms = [self.scratch() for _ in self.layers]
         self.sums = [self.scratch() for _ in self.layers]
-        grad_x0 = torch.empty_like(self.x0)
+        grad_x0 = fresh_like(self.x0)
         if self.batch_norm:
             self.batch_norm_backward(grad_x0.copy_(grad))
         for rows in self.tiles():
@@ -106,7 +107,7 @@ class TiledStack(LeanStack):
                 torch.mm(self.projections[index, rows], self.ups[index], out=self.terms[index][: len(x0)])
             )
             if self.layer_norm or index + 1 < depth:
-                x = backend_for(self.x0).gate(
+                x = self.kernels.gate(
                     x0, terms[index], self.biases[index], inputs[index], out=self.sums[index][: len(x0)]
                 )
                 if self.layer_norm:
@@ -144,7 +145,7 @@ class TiledStack(LeanStack):
                 grad = self.layer_norm_backward(index, grad, normed[index], count=True)
             # The first layer's input is x0 itself, so there the residual adds one to the gate.
             bias = self.biases[index] if index else self.biases[0] + 1
-            grad_bias = backend_for(self.x0).gate_backward(
+            grad_bias = self.kernels.gate_backward(
                 grad, inputs[0], terms[index], bias, grad_x0, add=index + 1 < self.depth
             )
             if not self.batch_norm:
