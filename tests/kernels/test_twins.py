@@ -69,7 +69,9 @@ def adam(backend, _dtype):
 
 def gather(backend, _dtype):
     x0 = torch.randn(ROWS, WIDTH)
-    backend.gather(torch.randn(9, SIZE), 0.7, ids(), STARTS, torch.randn(ROWS, PLAIN + 2), PLAIN, x0)
+    repeating = ids()[torch.arange(ROWS) // 3]  # as the rows of a request do, but for one slot of a few
+    repeating[::4, 3] = 8
+    backend.gather(torch.randn(9, SIZE), 0.7, repeating, STARTS, torch.randn(ROWS, PLAIN + 2), PLAIN, x0)
     backend.add_curves(torch.randn(2, 4, SIZE), (torch.rand(ROWS, 2) * 3.3).clamp(max=3), OFFSETS, x0)
     return x0
 

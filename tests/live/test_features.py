@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -103,6 +104,20 @@ def test_observing_and_then_predicting_agrees_with_a_replay(live):
         live.observe(LATER[seen:known].sample(frac=1, random_state=0))
         request, seen = LATER[start : start + 5].drop(columns="click"), known
         np.testing.assert_allclose(live.predict(request), scores[start : start + 5], atol=1e-5)
+
+
+def test_a_model_saved_after_training_holds_what_it_has_observed_since(monkeypatch):
+    monkeypatch.setattr("lowcross.training.workspace.clear", lambda _: None)  # The run's own file stays.
+    monkeypatch.setattr("lowcross.live.state._LEAST_THREADED", 0)
+    model = quick(PAST, join=TABLES, out="model", **LIVE)
+    assert Path("model/live.safetensors").samefile("model.partial/measured/rows/live.safetensors")
+    before = model.predict(LATER[500:])
+    model.observe(LATER[:500])
+    model.save("later")
+    assert not np.array_equal(model.predict(LATER[500:]), before)
+    np.testing.assert_array_equal(lowcross.load("model").predict(LATER[500:]), before)
+    np.testing.assert_array_equal(lowcross.load("later").predict(LATER[500:]), model.predict(LATER[500:]))
+    assert len(model._live.state.catalogue) == len(lowcross.load("later")._live.state.catalogue) > 0
 
 
 def test_live_features_help_and_without_events_the_model_warns_and_holds_up(caplog):

@@ -113,7 +113,8 @@ def id_keys(values: pa.Array) -> np.ndarray:
     written = cells.text(values)
     keys = text_keys(written)
     if not pa.types.is_integer(values.type) and len(odd := _untidy(written)):
-        keys[odd] = text_keys(cells.canonical(written.take(odd)))
+        distinct = written.take(odd).dictionary_encode(null_encoding="encode")  # Times repeat, for one.
+        keys[odd] = text_keys(cells.canonical(distinct.dictionary))[distinct.indices.to_numpy()]
     return keys
 
 

@@ -50,7 +50,10 @@ class SeenRows:
 
     def add(self, keys: np.ndarray) -> None:
         """Take more rows."""
-        self.keys = unique(np.concatenate([self.keys, self.sampled(keys)]))[:KEPT]
+        keys = unique(self.sampled(keys))
+        places = self.keys.searchsorted(keys)
+        is_new = places == self.keys.searchsorted(keys, "right")
+        self.keys = np.insert(self.keys, places[is_new], keys[is_new])[:KEPT]
 
     def remembering(self, earlier: "SeenRows", held_out: "SeenRows") -> "SeenRows":
         """These rows and the earlier ones. The `held_out` rows tell how often a new row equals one."""

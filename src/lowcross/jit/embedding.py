@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 from numpy import float32, ndarray, uint64
 
-from lowcross.jit.compiler import Threaded, in_place, inner, serial
+from lowcross.jit.compiler import BLOCK, Threaded, in_place, inner, serial
 from lowcross.jit.intrinsics import add_scaled, prefetch
 from lowcross.network.attention import LIKENESS_EPSILON
 
@@ -22,25 +22,39 @@ def _share(ids: ndarray, i: int, start: int, end: int) -> float32:
     return float32(1) / float32(count + (count == 0))
 
 
+@inner
+def _repeats(ids: ndarray, i: int, start: int, end: int) -> bool:
+    """Whether a field holds the same ids in row i as in the row before."""
+    differences = 0
+    for slot in range(uint64(start), uint64(end if ids[i, start] == ids[i - 1, start] else start + 1)):
+        differences += ids[i, slot] != ids[i - 1, slot]
+    return differences == 0
+
+
 @Threaded
 def gather(
     table: ndarray, scale: float, ids: ndarray, starts: ndarray, values: ndarray, dense: int, x0: ndarray
 ) -> None:
     """Fill x0 with the first `dense` values, then with each field's mean embedding."""
     size = table.shape[1]
-    for i in prange(len(ids)):
-        for slot in range(ids.shape[1] if i + 1 < len(ids) else 0):
-            prefetch(table, ids[np.int64(i) + 1, slot])
-        for j in range(dense):
-            x0[i, j] = values[i, j]
-        # Unsigned indices need no check, so they vectorise.
-        for j in range(uint64(dense), uint64(x0.shape[1])):
-            x0[i, j] = 0
-        for field in range(len(starts) - 1):
-            share = float32(scale) * _share(ids, np.int64(i), starts[field], starts[field + 1])
-            for slot in range(starts[field], starts[field + 1]):
-                if ids[i, slot] >= 0:
-                    add_scaled(x0, i, dense + field * size, share, table, ids[i, slot], 0, size)
+    for block in prange(-(-len(ids) // BLOCK)):
+        for i in range(int(block) * BLOCK, min(len(ids), (int(block) + 1) * BLOCK)):
+            for slot in range(ids.shape[1] if i + 1 < len(ids) else 0):
+                prefetch(table, ids[i + 1, slot])
+            for j in range(dense):
+                x0[i, j] = values[i, j]
+            # Unsigned indices need no check, so they vectorise.
+            for j in range(uint64(dense), uint64(x0.shape[1])):
+                x0[i, j] = 0
+            for field in range(len(starts) - 1):
+                start, end, column = starts[field], starts[field + 1], dense + field * size
+                if end - start > 1 and i % BLOCK and _repeats(ids, i, start, end):  # as within a request
+                    add_scaled(x0, i, column, 1, x0, i - 1, column, size)
+                    continue
+                share = float32(scale) * _share(ids, i, start, end)
+                for slot in range(start, end):
+                    if ids[i, slot] >= 0:
+                        add_scaled(x0, i, column, share, table, ids[i, slot], 0, size)
 
 
 @serial

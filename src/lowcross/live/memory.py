@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from copy import copy
 from pathlib import Path
 
@@ -31,9 +32,21 @@ class LiveMemory:
     def __init__(self, state: LiveState, trained: Arrays | None, observed: Sequence[int] = ()) -> None:
         self.spec, self.state, self.trained = state.spec, state, trained
         self.observed = list(observed)  # names what `observe` has added since, for `--resume`
+        self._saved: tuple[Path, tuple[int, int]] | None = None
+
+    def _version(self, file: Path) -> tuple[int, int]:
+        return file.stat().st_mtime_ns, self.state.events
+
+    def note_saved(self, folder: Path) -> None:
+        """This folder holds its file. While neither changes, `save` links to that, which takes no time."""
+        self._saved = folder / FILE, self._version(folder / FILE)
 
     def save(self, folder: Path) -> None:
         """Write the one file."""
+        with suppress(OSError):  # The file is gone, or lies on another disk.
+            if self._saved and self._saved[1] == self._version(self._saved[0]):
+                (folder / FILE).hardlink_to(self._saved[0])
+                return
         trained = {f"trained.{name}": array for name, array in (self.trained or {}).items()}
         description = json.dumps({"observed": self.observed})
         save_arrays(self.state.arrays() | trained, folder / FILE, {"live": description})

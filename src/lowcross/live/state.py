@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from lowcross.live.records import OUTCOME, READS_OUTCOMES, READS_SHOWINGS, SHOWI
 from lowcross.live.spec import LiveSpec, Readings, Values
 from lowcross.live.waiting import Waiting
 from lowcross.tables import offsets
+from lowcross.threads import meanwhile
 
 _FULLEST = 0.6  # Past this share of a table, searches grow long.
 _SMALLEST = 1024  # rows of a table
@@ -25,6 +26,7 @@ _SHOWINGS_SHARE = _HISTORIES_SHARE = 0.2  # of the state's memory
 _LEDGER_SHARE = 0.25
 _CATALOGUE_SHARE, _POSITIVES_SHARE = 0.1, 0.6  # the catalogue's; the second where it gives every feature
 _MERGED_EVENTS = 10_000  # at a time, so that no reading waits for long
+_LEAST_THREADED = 20_000  # records
 
 
 class KeyTable:
@@ -249,13 +251,15 @@ class LiveState:
 
         Without a delivery, all must be readings.
         """
-        with self._changing if delivery else nullcontext():
+        with self._changing if delivery else nullcontext(), ExitStack() as beside:
             weights = records.clicks
             if delivery:
                 records, weights = self.ledger.admit(records, order, delivery)
                 self.events += int(np.count_nonzero(records.kinds & (SHOWING | OUTCOME)))
-                if self.spec.recommends:
+                if self.spec.recommends and len(order) < _LEAST_THREADED:
                     self.catalogue.add(Positives.among(records))
+                elif self.spec.recommends:
+                    beside.enter_context(meanwhile(lambda: self.catalogue.add(Positives.among(records))))
             with self._lock:
                 outcomes = self._walk_outcomes(records, weights, order)
                 return Readings(*outcomes, self._walk_showings(records, order))

@@ -231,12 +231,14 @@ def _histories(
     parts = [as_matrix(chunk[HISTORY])[:, :LIVE_ITEMS]] if likeness.user else []
     if name := likeness.listed:
         parts.append(chunk.per_cell((fitted, "history"), name, partial(_listed_items, features[name])))
-    keys = np.hstack(parts)
     seconds = table.versions.clock.of_rows(chunk) if table.versions else np.zeros(len(chunk))
     is_first = np.ones(len(chunk), bool)
-    is_first[1:] = (keys[1:] != keys[:-1]).any(axis=1) | (seconds[1:] != seconds[:-1])
+    is_first[1:] = seconds[1:] != seconds[:-1]
+    for part in parts:
+        is_first[1:] |= (part[1:] != part[:-1]).any(axis=1)
     firsts = np.flatnonzero(is_first)
-    lengths = (filled := (keys := keys[firsts]) != 0).sum(axis=1)
+    keys = np.hstack([part[firsts] for part in parts])
+    lengths = (filled := keys != 0).sum(axis=1)
     matches = table.places_at(keys[filled], seconds[firsts].repeat(lengths) if table.versions else np.nan)
     starts = np.append(0, lengths.cumsum())
     if len(unknown := np.flatnonzero(matches < 0)):

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from lowcross.errors import listing
+from lowcross.features.comparison import ALONE
 from lowcross.features.encoder import Encoded
 from lowcross.live.memory import LiveMemory
 from lowcross.model.trained import TrainedModel
@@ -47,8 +49,8 @@ def score(
 
 
 def sizes_of(batches: Iterable[Batch]) -> Counter[int]:
-    """How many of these rows each request has."""
-    return Counter(request for batch in batches for request in batch.requests.tolist())
+    """How many of these rows each request has. Those that stand alone are not counted."""
+    return Counter(chain.from_iterable(x.requests[x.requests != ALONE].tolist() for x in batches))
 
 
 class ScoringPass:

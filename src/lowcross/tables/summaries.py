@@ -24,10 +24,14 @@ _DASHES = r"^[-=_*:\x{2013}\x{2014}─]+$"
 def has_suspects(batches: Iterable[pa.RecordBatch]) -> bool:
     """Whether any cell could mark a summary. Reading stops at once if no column is text."""
     for batch in batches:
-        texts = {name: x for name in batch.schema.names if _is_text(x := plain(batch[name]))}
-        if not texts or any(_is_suspect(column, name).any() for name, column in texts.items()):
-            return bool(texts)
+        if not (marks := _suspects(batch)) or np.any(marks):
+            return bool(marks)
     return False
+
+
+def _suspects(batch: pa.RecordBatch) -> list[np.ndarray]:
+    """For each column of text, the cells that could mark a summary."""
+    return [_is_suspect(x, name) for name in batch.schema.names if _is_text(x := plain(batch[name]))]
 
 
 def summary_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, str]]:
@@ -60,10 +64,7 @@ def _is_suspect(column: pa.Array, name: str) -> np.ndarray:
 
 
 def _only_suspects(batch: pa.RecordBatch) -> bool:
-    if len(batch) >= _COMPARED_ROWS:
-        return False
-    marks = [_is_suspect(x, name) for name in batch.schema.names if _is_text(x := plain(batch[name]))]
-    return bool(np.any(marks, axis=0).all())
+    return len(batch) < _COMPARED_ROWS and bool(np.any(_suspects(batch), axis=0).all())
 
 
 def _summaries(columns: Mapping[str, pa.Array], rows: int, ends_file: bool) -> Iterator[tuple[int, str]]:

@@ -161,7 +161,10 @@ class Job:
 
         with self.phase("encoding"):
             scores = earlier_scores if self.earlier_rows(fitted.labels) else None
-            return encode_log(log, fitted, place, Earlier(init.seen, scores) if init else None)
+            dataset = encode_log(log, fitted, place, Earlier(init.seen, scores) if init else None)
+        if dataset.live and not self.cache:  # A cache outlives the run, so it shares no file with the model.
+            dataset.live.note_saved(place)
+        return dataset
 
     def trainer(
         self, dataset: Dataset, settings: ResolvedSettings, stage: str, epochs: float | None = None

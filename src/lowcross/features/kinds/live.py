@@ -17,7 +17,9 @@ from lowcross.tables.chunk import Chunk
 
 def as_cells(matrix: np.ndarray) -> pa.Array:
     """A column with one of the matrix's rows in each cell."""
-    return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), matrix.shape[1])
+    flat = matrix.ravel()
+    values = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)])
+    return pa.FixedSizeListArray.from_arrays(values, matrix.shape[1])
 
 
 def as_matrix(cells: pa.Array) -> np.ndarray:
@@ -43,13 +45,15 @@ class LiveFeature(Feature):
 
     def _places(self) -> list[int]:
         """Where its fields are among the statistics. One that never varied has no field."""
-        if len(self.fields) == len(self.statistics):
-            return list(range(len(self.fields)))
         return [self.statistics.index(item.kind) for item in self.fields]
+
+    def _varying(self, statistics: np.ndarray) -> np.ndarray:
+        return statistics if len(self.fields) == len(statistics) else statistics[self._places()]
 
     @classmethod
     def read(cls, features: Sequence[Self], chunk: Chunk) -> np.ndarray:
-        return np.concatenate([as_matrix(chunk[feature.name]).T[feature._places()] for feature in features])
+        parts = [feature._varying(as_matrix(chunk[feature.name]).T) for feature in features]
+        return np.concatenate(parts, out=np.empty((sum(map(len, parts)), len(chunk)), parts[0].dtype))
 
     def onnx_shape(self) -> tuple[int, ...]:
         return (len(self.statistics),)
