@@ -43,7 +43,7 @@ def test_a_new_process_trains_and_scores(tmp_path):
     ("command", "cause"),
     [
         ("train --out model --model deepfm", "training with --model deepfm needs"),
-        ("train --out model --preset dcn42", "--norm batch and --optimiser dense"),
+        ("train --out model --preset dcn42", "training with --preset dcn42 needs"),
         ("train --out model --cross-dropout 0.1", "--cross-dropout"),
         ("train --out model --device cuda", "--device cuda needs"),
         ("plan --precision fp16", "--precision fp16"),

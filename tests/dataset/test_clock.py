@@ -31,6 +31,10 @@ TABLES = {  # each with its clock
     "beside its own date": (BARE.assign(date=TIME.dt.date, b=TIME), "b"),
     "beside the export's time": (BARE.assign(date=TIME.dt.date, updated_at=TIME + seconds(10**6)), "date"),
     "dates only": (BARE.assign(b=TIME.dt.date), "b"),
+    "a spreadsheet's day numbers": (
+        BARE.assign(time=(TIME - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)),
+        "time",
+    ),
     "a log of clicks": (BARE.assign(click_time=TIME), "click_time"),
     "visitors who come once": (LOG.assign(user_id=np.arange(ROWS) // 5), "time"),
     "only a sign-up": (BARE.assign(a=of_each("user_id", 3)), None),

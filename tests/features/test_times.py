@@ -105,6 +105,22 @@ def test_a_time_scores_alike_in_every_unit_and_in_onnx(tmp_path):
             model.predict(frame.assign(hour=impossible))
 
 
+def test_a_spreadsheets_day_numbers_are_wall_times(tmp_path):
+    assert read([45352.5, 45352.583333], "time").tolist() == [1709294400, 1709301600]  # 2024-03-01, 12 and 14
+    assert read([45352.5, 7200], "time") is None and read([45352.5, 45353], "price") is None
+    days = ((HOURS - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)).round(6)
+    frame = clicks()[["click"]].assign(time=days)
+    model, written = (quick(frame.assign(time=cells), timezone="Asia/Tokyo") for cells in (days, HOURS))
+    for cells in (days, HOURS):
+        assert np.array_equal(
+            model.predict(frame.assign(time=cells)), written.predict(frame.assign(time=HOURS))
+        )
+    model.export(tmp_path / "model.onnx")
+    cells = {"time": days.astype(str).to_numpy(object)}
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, cells)
+    np.testing.assert_allclose(exported, model.predict(frame), atol=1e-5)
+
+
 def test_a_time_column_may_stand_beside_one_named_like_its_part():
     frame = rich_clicks().assign(**{"shown.hour": clicks()["colour"]})
     assert np.isfinite(quick(frame).predict(frame)).all()

@@ -200,8 +200,9 @@ class DelimitedFile(Part):
             )
         is_ragged = len(record) != width and any(map(self._has_text, lines))
         if is_ragged and not self.text.skip_bad and not self._is_summary("".join(lines)):
+            found = "one cell" if len(record) == 1 else f"{len(record)} cells"
             joined = f", and a quote joins it to the next {len(lines) - 1:,} lines" if len(lines) > 1 else ""
             raise InputError(
-                f"{self.path}, line {line}: {len(record)} cells where {width} were expected{joined}."
+                f"{self.path}, line {line}: {found} where {width} were expected{joined}."
                 f" Mend the line, and put quotes round cells that hold the separator. {SKIP_REMEDY}"
             )

@@ -15,6 +15,8 @@ from lowcross.tables.chunk import Chunk
 DAY = 86400
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}  # the forms of an epoch number
 LATEST_EPOCH = 1e11  # in seconds. A larger number is in the next finer unit.
+SERIAL_EPOCH = 25569  # A spreadsheet counts days, and this is its number for the first day of 1970.
+_USUAL_SERIALS = 36526, 51136  # the years from 2000 to 2039
 ZERO_DATE = r"0000[-/.]?00[-/.]?00[ T0:.Z]*|0(\.0*)?|-1(\.0*)?"  # how databases write "no date"
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
@@ -98,6 +100,8 @@ def numeric_form(values: np.ndarray) -> str | None:
     """The form in which these numbers would be dates of this era, if there is one."""
     if (usual := np.isfinite(_epoch_of_this_era(values, 2e9))).mean() > 0.995:  # A clock may be unset.
         return _unit(values[usual].max())
+    if _USUAL_SERIALS[0] <= values.min() and values.max() < _USUAL_SERIALS[1]:
+        return "serial"
     written = cells.text(pa.array(values[:: len(values) // 1000 + 1]))
     for form in ("yyyymmdd", "yymmdd"):
         longest = 1e15 if form == "yyyymmdd" else 1e8
@@ -164,6 +168,10 @@ def read(values: pa.Array, form: str, zone: str) -> Times:
         blank = cells.mask(pc.match_substring_regex(written, f"^({ZERO_DATE})$"), blank=True)
         if form in PER_SECOND:
             moments = _epoch(cells.numbers(written)[0])
+        elif form == "serial":
+            days = cells.numbers(written)[0]
+            naive = (days >= 1e4) & (days < 1e5)
+            moments = np.where(naive, np.floor((days - SERIAL_EPOCH) * DAY + 0.5), np.nan)
         else:
             moments, naive = _written(written, form, zone)
         if len(rest := np.flatnonzero(np.isnan(moments) & ~blank)):

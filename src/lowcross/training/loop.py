@@ -20,6 +20,7 @@ from lowcross.features.position import REFERENCE
 from lowcross.model.scorer import Scorer
 from lowcross.network.spec import POSITION, POSITION_SCALE, NetworkSpec
 from lowcross.progress import Progress
+from lowcross.schema.presets import PRESETS
 from lowcross.schema.settings import BaseSettings, ResolvedSettings, Settings, flag
 from lowcross.training.batches import Batches, Minibatch
 from lowcross.training.engine import Engine
@@ -49,11 +50,13 @@ def check_engine(settings: BaseSettings[Any]) -> None:
     if suits_kernel(settings) or has_pytorch():
         return
     default = Settings(label=settings.label, device="cpu")
-    causes = [
-        flag(name) + (f" {value}" if isinstance(value, str) else "")
+    causes = dict.fromkeys(
+        f"--preset {settings.preset}"
+        if PRESETS[settings.preset].get(name) == value
+        else flag(name) + (f" {value}" if isinstance(value, str) else "")
         for name, value in vars(settings).items()
         if not suits_kernel(replace(default, **{name: value}))
-    ]
+    )
     with needs_extra("torch", f"training with {' and '.join(causes) or 'these settings'}"):
         import_module("torch")
 

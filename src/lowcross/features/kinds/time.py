@@ -29,6 +29,7 @@ _ISO = (
 _HAS_ZONE = r".*:\d\d([.,]\d+)?[Z +-].*"  # among the cells that are ISO times
 _NUMERIC_FORMS = dict.fromkeys(PER_SECOND, r"\d{1,19}(\.\d*)?")
 _NUMERIC_FORMS |= {"yyyymmdd": r"(19|20)\d{6}(\d\d){0,3}", "yymmdd": r"[1-9]\d{5}(\d\d)?"}
+_NUMERIC_FORMS |= {"serial": r"[1-9]\d{4}(\.\d*)?"}
 
 
 @dataclass
@@ -154,9 +155,7 @@ class TimeFeature(Feature):
         if pattern := _NUMERIC_FORMS.get(self.form):  # The column held numbers in training.
             numeric = cells.matches(pattern)
             number = cells.unless(~numeric, "1").cast(np.float64)
-            counted, real = (
-                _epoch_minutes(number) if self.form in PER_SECOND else _digit_minutes(number, self.form)
-            )
+            counted, real = _number_minutes(number, self.form)
             minutes, readable = minutes.unless(numeric, counted), readable | numeric.op("And", real)
         if self.form in PER_SECOND:
             naive = naive.op("And", iso)  # An epoch number is an instant.
@@ -252,7 +251,12 @@ def _iso_minutes(text: Value) -> tuple[Value, Value]:
     return (days * 24 + hour) * 60 + minute - zone.unless(west.matches(".+"), zone * -1), real
 
 
-def _epoch_minutes(number: Value) -> tuple[Value, Value]:
+def _number_minutes(number: Value, form: str) -> tuple[Value, Value]:
+    if form == "serial":
+        seconds = ((number - times.SERIAL_EPOCH) * times.DAY + 0.5).op("Floor").cast(np.int64)
+        return (seconds + 60 * _EPOCH_MINUTES) // 60, number < 1e5
+    if form not in PER_SECOND:
+        return _digit_minutes(number, form)
     for _ in range(len(PER_SECOND) - 1):
         number = number.unless(~(number < times.LATEST_EPOCH), number / 1000)
     return number.cast(np.int64) // 60 + _EPOCH_MINUTES, number < times.LATEST_EPOCH
