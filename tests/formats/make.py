@@ -19,10 +19,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from formats.servers import ZONE, post, redis_commands, redis_server, served_outputs, serving
+from pipeline.test_content import feed, write_text_model
+from pipeline.test_requests import offers
 from pyarrow import parquet
-from support import LIVE, clicks, news, records, rich_clicks
+from support import LIVE, clicks, news, python, records, rich_clicks
 
 import lowcross
+from lowcross import synthetic
 from lowcross.progress import Progress
 from lowcross.stored import FORMAT
 
@@ -165,6 +168,78 @@ def write_typed_model():
     write_json("predictions.json", model.predict("log.parquet").round(7).tolist())
 
 
+def write_replayed(log, split, **options):
+    """A live model of a log's first rows, with its scores of the others."""
+    write_tables(log=log[:split], later=log[split:])
+    model = train("log.csv", **SENSITIVE | LIVE | options)
+    write_json("outputs.json", {"replayed": outputs(model, "later.csv", replay=True)})
+    return model._trained.pipeline
+
+
+def write_requests():
+    """A model that compares rows within requests, and counts showings."""
+    pipeline = write_replayed(offers(220), 1200, numbers="scaled")
+    assert pipeline.encoder.comparison and pipeline.live.shown_keys
+
+
+def write_content():
+    """A model with words, a text model, vectors, likeness to the history, and a table with versions."""
+    (log, items), vectors = feed("english", 900), feed("vector", 900)[1]["about"]
+    log["user_id"] %= 6
+    items["vector"] = [vector[:4].round(2).tolist() for vector in vectors]
+    starts = 1_699_990_000 + 30_000 * np.arange(4)
+    users = pd.DataFrame({"user_id": np.arange(24) // 4, "valid_from": np.tile(starts, 6)})
+    write_tables(items=items, users=users.assign(level=np.arange(24) % 5))
+    with TemporaryDirectory() as folder:
+        Path("encoder").symlink_to(write_text_model(Path(folder, "encoder")))  # No absolute path is stored.
+        pipeline = write_replayed(log, 800, join=["items.csv", "users.csv"], text_model="encoder")
+        Path("encoder").unlink()
+    assert pipeline.content.likenesses and pipeline.content.meanings and pipeline.tables[1].versions
+
+
+def write_shop():
+    """A model of purchases alone, with its lists."""
+    purchases, items = (table.to_pandas() for table in synthetic.shop(1000))
+    write_tables(items=items, log=purchases[:950], later=purchases[950:])
+    options = {name: value for name, value in SENSITIVE.items() if name != "label"}
+    model = train("log.csv", "recommender", join="items.csv", **options | LIVE | {"batch_size": 512})
+    assert not model._trained.pipeline.retrieval.rule
+    lists = model.recommend("later.csv", replay=True, top_k=3)
+    write_json("lists.json", {name: np.asarray(lists[name]).tolist() for name in ("item_id", "score")})
+
+
+def send_visits(client, visits):
+    """A new item, recorded requests that hold it, their outcomes, and a batch of whole events."""
+    post(client, "/items", {"rows": [{"item_id": 900, "topic": "sport", "words": 350}]})
+    for visit in records(visits[:20:5]):
+        context = {name: visit[name] for name in ("time", "user_id")}
+        candidates = [{"item_id": item} for item in (900, 1, 2)]
+        request = post(client, "/rank", {"context": context, "candidates": candidates, "record": True})[
+            "request"
+        ]
+        post(client, "/events", {"rows": [{"request": request, "item_id": 900, "click": 1}]})
+    post(client, "/events", {"id": "first", "rows": records(visits[20:])})
+
+
+def write_recorded():
+    """Event logs of recorded requests and of a new item, in SQLite and in Redis, and the rows of each."""
+    events, _, items = small_feed(70)
+    events = events[[*LIVE.values(), "click"]]
+    write_tables(items=items, log=events[:300], later=events[300:])
+    model = train("log.csv", join="items.csv", **SENSITIVE | LIVE | {"delay": 1})
+    ids = records(events[-10:].drop(columns="click").assign(time=events["time"].max(), item_id=[900, 1] * 5))
+    expected = {"replayed": outputs(model, "later.csv", replay=True), "ids": ids}
+    with redis_server() as url:
+        for log, served in (("model.events.sqlite", "served"), (url, "served_from_redis")):
+            with serving(Path("model"), log) as client:
+                send_visits(client, events[300:])
+                time.sleep(2)
+                expected[served] = served_outputs(client, ids)
+            python("-m", "lowcross", "events", log, "--out", f"{served}.csv")
+        write_json("model.events.redis.json", redis_commands(url))
+    write_json("outputs.json", expected)
+
+
 def write_checkpoint(stage, options, scored="log.csv", replay=False, **data):
     """A run that is stopped in one of its stages, with its config and the scores of an unbroken run."""
     with TemporaryDirectory() as folder:
@@ -198,6 +273,10 @@ SAMPLES = {
     "ranker": write_ranker,
     "snapshots": write_snapshots,
     "typed": write_typed_model,
+    "requests": write_requests,
+    "content": write_content,
+    "shop": write_shop,
+    "recorded": write_recorded,
     "checkpoints/ranker": write_stopped_ranker,
     "checkpoints/refit": write_stopped_refit,
 }

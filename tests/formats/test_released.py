@@ -164,6 +164,27 @@ def test_a_server_goes_on_from_an_event_log_and_adds_to_it(sample, stored):
     assert np.abs(np.subtract(moved["probability"], expected["probability"])).max() > 1e-4
 
 
+@samples("*/recorded/model.events.*")
+def test_recorded_requests_keep_their_rows_and_train_a_successor(run, stored):
+    with event_log(stored) as (events, _, _):
+        log, expected = (events, "served_from_redis.csv") if events else (stored.name, "served.csv")
+        assert run("events", log, "--out", "rows.csv").status == 0
+        pd.testing.assert_frame_equal(pd.read_csv("rows.csv"), pd.read_csv(expected))
+        successor = lowcross.train(log, init="model", epochs=1, **MACHINE)
+    assert successor.report["training_rows"] == len(pd.read_csv(expected))
+
+
+@samples("*/shop/recommender")
+def test_a_model_of_purchases_gives_its_lists_and_trains_on(stored):
+    expected = read_json("lists.json")
+    lowcross.load(stored).save("again")
+    for folder in (stored, "again"):
+        lists = lowcross.load(folder).recommend("later.csv", replay=True, top_k=3)
+        assert list(lists["item_id"]) == expected["item_id"]
+        np.testing.assert_allclose(lists["score"], expected["score"], atol=1e-5)
+    assert len(lowcross.train("later.csv", init=stored, epochs=1, **MACHINE).recommend(top_k=1)["score"])
+
+
 @samples("*/ranker/model.events.sqlite")
 def test_a_model_that_is_saved_again_replays_the_event_log(stored):
     lowcross.load("model").save("model", overwrite=True)

@@ -106,7 +106,8 @@ def test_observing_and_then_predicting_agrees_with_a_replay(live):
         np.testing.assert_allclose(live.predict(request), scores[start : start + 5], atol=1e-5)
 
 
-def test_a_model_saved_after_training_holds_what_it_has_observed_since(monkeypatch):
+def test_a_model_saved_after_training_holds_what_it_has_observed_since(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("lowcross.training.workspace.clear", lambda _: None)  # The run's own file stays.
     monkeypatch.setattr("lowcross.live.state._LEAST_THREADED", 0)
     model = quick(PAST, join=TABLES, out="model", **LIVE)

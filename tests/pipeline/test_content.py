@@ -99,6 +99,18 @@ def test_likeness_is_the_cosine_of_tf_idf_vectors():
     np.testing.assert_allclose(model.onnx_inputs(rows[-50:])["likeness(read,about)"], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("form", ["english", "vector"])
+def test_rounding_errors_are_no_feature(form):
+    """Items that come again have a cosine of 1, and these vectors lie in a plane."""
+    log, items = feed(form, 2000)
+    if form == "vector":
+        items["about"] = [np.tile(vector[:2], 3) for vector in items["about"]]
+    model = quick(log.assign(user_id=log["user_id"] % 6), join=[items], **LIVE)
+    fields = [item for item in model._trained.pipeline.encoder.fields if "about" in item.name and item.knots]
+    best = next(item for item in fields if item.name == "likeness(recent_items,about).best")
+    assert best.knots[-1] == 1 and min(np.diff(item.knots).min() for item in fields) > 1e-5
+
+
 def test_words_in_any_script():
     texts = ["Hello, WORLD! It's 9", "北京欢迎 iPhone", "Привет — мир", "", None]
     assert [[word for word in cell or [] if word] for cell in words(pa.array(texts)).to_pylist()] == [

@@ -21,7 +21,9 @@ class Projection:
         """From distinct vectors without blanks. Short vectors are only turned, and lose nothing."""
         vectors = vectors[:: len(vectors) // _MOST_FITTED + 1].astype(np.float64)
         centre = vectors.mean(axis=0)
-        axes = np.linalg.eigh((vectors - centre).T @ (vectors - centre)).eigenvectors.T[::-1]
+        variances, axes = np.linalg.eigh((vectors - centre).T @ (vectors - centre))
+        # An axis along which they do not vary would give only rounding errors, which scaling then blows up.
+        axes = (axes * (variances > 1e-12 * variances[-1])).T[::-1]
         return cls(centre.tolist(), (axes if len(axes) <= 2 * COMPONENTS else axes[:COMPONENTS]).tolist())
 
     @cached_property

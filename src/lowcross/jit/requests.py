@@ -1,11 +1,14 @@
 """Kernels that set a row beside the other rows of its request, and beside its user's history."""
 
 import numpy as np
-from numpy import float32, ndarray, uint32
+from numpy import float32, float64, ndarray, uint32
 
 from lowcross.jit.compiler import in_place, inner, serial
 
 _BUCKETS = 4096  # of the index of a history's terms
+# Scaling by quantiles would set 1 and 1.0000001 far apart, and processors differ in which of them they give.
+# So cosines are summed in float64, and then rounded to so many steps.
+_STEPS = 1 << 16
 
 
 @in_place
@@ -44,7 +47,7 @@ def compare_rows(
 @inner
 def _summarise(cosines: ndarray, count: int, out: ndarray) -> None:
     """The mean, the best, the mean of the best three and the newest of some cosines, or zeros for none."""
-    total, first, second, third = float32(0), float32(-1), float32(-1), float32(-1)
+    total, first, second, third = 0.0, -1.0, -1.0, -1.0
     for place in range(count):
         total += cosines[place]
     for place in range(count):
@@ -53,7 +56,8 @@ def _summarise(cosines: ndarray, count: int, out: ndarray) -> None:
             first, second, third = max(first, cosine), max(second, min(first, cosine)), min(second, cosine)
     if count:
         best = first + (second if count > 1 else 0) + (third if count > 2 else 0)
-        out[0], out[1], out[2], out[3] = total / count, first, best / min(count, 3), cosines[0]
+        for place, value in enumerate((total / count, first, best / min(count, 3), cosines[0])):
+            out[place] = np.rint(value * _STEPS) / _STEPS
 
 
 @serial
@@ -71,15 +75,15 @@ def liken_vectors(
     History h belongs to the rows from `rows[h]` on, and has the items from `starts[h]` on. The spans say
     where the vector of each candidate and of each item lies. Vectors have length 1.
     """
-    cosines = np.empty(len(item_spans), float32)
+    cosines = np.empty(len(item_spans))
     for history in range(len(rows) - 1):
         count = starts[history + 1] - starts[history]
         for row in range(rows[history], rows[history + 1]):
             candidate = vectors[spans[row, 0]]
             for place in range(count):
-                item, cosine = item_vectors[item_spans[starts[history] + place, 0]], float32(0)
+                item, cosine = item_vectors[item_spans[starts[history] + place, 0]], 0.0
                 for axis in range(len(candidate)):
-                    cosine += candidate[axis] * item[axis]
+                    cosine += float64(candidate[axis]) * item[axis]
                 cosines[place] = cosine
             _summarise(cosines, count, out[row])
 
@@ -108,7 +112,7 @@ def liken_terms(
         most = max(most, size)
     # Each bucket is a chain of postings, which count from 1: its term, its item's place, and the next one.
     heads, postings = np.zeros(_BUCKETS, np.int32), np.empty((most, 3), np.int32)
-    cosines = np.empty(len(item_spans), float32)
+    cosines = np.empty(len(item_spans))
     for history in range(len(rows) - 1):
         count, used = starts[history + 1] - starts[history], 0
         for place in range(count):
@@ -124,7 +128,7 @@ def liken_terms(
                 while posting:
                     other = uint32(postings[posting, 0])
                     if item_terms[other] == terms[at]:
-                        cosines[uint32(postings[posting, 1])] += weights[at] * item_weights[other]
+                        cosines[uint32(postings[posting, 1])] += float64(weights[at]) * item_weights[other]
                     posting = uint32(postings[posting, 2])
             _summarise(cosines, count, out[row])
         for at in range(1, used + 1):
