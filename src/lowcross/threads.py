@@ -84,11 +84,14 @@ _finding = threading.Lock()  # Two calls that start together must share one list
 
 
 @contextmanager
-def limited(threads: int | None) -> Iterator[None]:
-    """Keep the block to this many threads or else, as within another such block, to that one's number."""
+def limited(threads: int | None, small: bool = False) -> Iterator[None]:
+    """Keep the block to this many threads or else, as within another such block, to that one's number.
+
+    `small` work never wakes Arrow's or BLAS's threads, and is spared the time that limiting those takes.
+    """
     threads = threads or _asked.get(0)
     with _finding:
-        libraries = _libraries()
+        libraries = [] if small else _libraries()
     with ExitStack() as stack:
         stack.callback(_asked.reset, _asked.set(threads))
         stack.callback(_ending.reset, _ending.set(stack))

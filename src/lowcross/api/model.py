@@ -81,9 +81,9 @@ class Model:
         self._id = saved_as  # the id of its folder, if it has one
 
     @contextmanager
-    def _working(self) -> Iterator[Progress]:
+    def _working(self, small: bool = False) -> Iterator[Progress]:
         """Keep a block to the model's number of threads, and show its progress."""
-        with limited(self._threads), showing(self._progress) as progress:
+        with limited(self._threads, small), showing(self._progress) as progress:
             yield progress
 
     def __repr__(self) -> str:
@@ -167,10 +167,11 @@ class Model:
             blend: The labels' weights in `score`, such as {"click": 1, "buy": 5}, in place of training's.
         """
         model = self._trained.blending(blend)
-        with self._working() as progress:
-            chunk = None if replay else _few_rows(data, model.pipeline)
-            if chunk and not holds_lists(chunk, model.item):
+        chunk = None if replay else _few_rows(data, model.pipeline)
+        if chunk and not holds_lists(chunk, model.item):
+            with self._working(small=True) as progress:
                 return predict.outputs(ScoringPass(model, [chunk], self._live), progress)
+        with self._working() as progress:
             rows = prepare_source(
                 model, self._live, self._source(data, encoding, outcomes=outcomes), replay, progress
             )
