@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,6 +91,18 @@ def test_no_order_of_rows_and_no_size_of_batch_changes_a_score(ranker, monkeypat
     monkeypatch.setattr(spanning, "GROUP_ROWS", 400)
     for rows in (LATER, shuffled):
         np.testing.assert_allclose(ranker.predict(rows, replay=True), expected[rows.index], atol=1e-5)
+
+
+def test_a_log_without_numbers_learns_from_the_size_of_requests_that_span_batches(monkeypatch):
+    sizes = np.tile([2, 9], 400)
+    requests = np.arange(len(sizes)).repeat(sizes)
+    items, clicked = np.random.default_rng(0).integers(20, size=len(requests)), np.diff(requests, prepend=-1)
+    log = pd.DataFrame({"request_id": requests, "item_id": items, "click": clicked})
+    monkeypatch.setattr(source, "chunk_rows", lambda _: 250)
+    model = quick(log, epochs=5, learning_rate=0.01)
+    assert model._trained.pipeline.encoder.comparison.fields == []
+    scores = model.predict(pa.table(log))
+    assert scores[sizes[requests] == 2].min() > scores[sizes[requests] == 9].max()
 
 
 def test_a_score_depends_on_its_own_request_and_on_no_other(ranker):
