@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lowcross.kernels import suits_numba
 from lowcross.nn.norm import BatchNorm
 
 _LEAST_HUGE = 4 << 20  # bytes
@@ -41,7 +42,7 @@ class LayerTensors(NamedTuple):
 def fresh_like(x: Tensor) -> Tensor:
     """An empty tensor. As NumPy does, it asks Linux for huge pages, since small ones are slow to fault in."""
     out = torch.empty_like(x)
-    if out.is_cpu and out.nbytes >= _LEAST_HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if suits_numba(out) and out.nbytes >= _LEAST_HUGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -out.data_ptr() % mmap.PAGESIZE
         start, size = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
