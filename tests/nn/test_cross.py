@@ -329,7 +329,9 @@ def test_a_large_batch_on_another_device_takes_that_devices_kernels(norm, dtype)
     assert launched == {"gate_kernel", "gate_backward_kernel"}
 
 
-def test_fake_tensors_are_never_handed_to_a_kernel():
+@pytest.mark.filterwarnings("error")  # PyTorch warns of reading a fake tensor's address.
+@pytest.mark.parametrize("width", [429, 2000])
+def test_fake_tensors_are_never_handed_to_a_kernel(width):
     with FakeTensorMode():
-        x = torch.empty(1024, 429)
-        assert everything(CrossNet(429), x, x)[1].shape == x.shape
+        x = torch.empty(1024, width)
+        assert everything(CrossNet(width), x, x)[1].shape == x.shape

@@ -51,9 +51,7 @@ def compare_spanning(
     for batch in batches():
         if len(batch := batch.select(index.find(batch.requests) > 0)):
             values, order = encode(batch), np.argsort(batch.requests, kind="stable")
-            # There may be no values, if only the request's size counts, and Arrow's cells cannot be empty.
-            padded = np.pad(values[order], [(0, 0), (0, 1)])
-            columns = [batch.requests[order], count + order, as_cells(padded)]
+            columns = [batch.requests[order], count + order, as_cells(values[order])]
             spool.append(pa.record_batch(columns, ["request", "number", "values"]))
             places.append(batch.places)
             count += len(batch)
@@ -62,7 +60,7 @@ def compare_spanning(
     for group in np.array_split(keys, min(count // GROUP_ROWS + 1, len(keys))):
         rows = pa.Table.from_batches([_between(run, group[0], group[-1]) for run in spool])
         requests, numbers = (rows[name].to_numpy() for name in ("request", "number"))
-        inputs[numbers] = comparison.inputs(as_matrix(rows["values"].combine_chunks())[:, :-1], requests)
+        inputs[numbers] = comparison.inputs(as_matrix(rows["values"].combine_chunks()), requests)
     return Spanning(np.concatenate(places), inputs)
 
 

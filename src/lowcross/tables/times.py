@@ -16,6 +16,7 @@ DAY = 86400
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}  # the forms of an epoch number
 LATEST_EPOCH = 1e11  # in seconds. A larger number is in the next finer unit.
 SERIAL_EPOCH = 25569  # A spreadsheet counts days, and this is its number for the first day of 1970.
+SERIALS = 1e4, 1e5  # Such a number has five digits.
 _USUAL_SERIALS = 36526, 51136  # the years from 2000 to 2039
 ZERO_DATE = r"0000[-/.]?00[-/.]?00[ T0:.Z]*|0(\.0*)?|-1(\.0*)?"  # how databases write "no date"
 
@@ -170,7 +171,7 @@ def read(values: pa.Array, form: str, zone: str) -> Times:
             moments = _epoch(cells.numbers(written)[0])
         elif form == "serial":
             days = cells.numbers(written)[0]
-            naive = (days >= 1e4) & (days < 1e5)
+            naive = (days >= SERIALS[0]) & (days < SERIALS[1])
             moments = np.where(naive, np.floor((days - SERIAL_EPOCH) * DAY + 0.5), np.nan)
         else:
             moments, naive = _written(written, form, zone)

@@ -17,15 +17,16 @@ from lowcross.tables.chunk import Chunk
 
 def as_cells(matrix: np.ndarray) -> pa.Array:
     """A column with one of the matrix's rows in each cell."""
-    flat = matrix.ravel()
-    values = pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)])
-    return pa.FixedSizeListArray.from_arrays(values, matrix.shape[1])
+    values = pa.array(matrix.ravel())
+    kind = pa.list_(values.type, matrix.shape[1])
+    return pa.Array.from_buffers(kind, len(matrix), [None], children=[values])  # The width may be 0.
 
 
 def as_matrix(cells: pa.Array) -> np.ndarray:
     """The reverse of `as_cells`."""
-    matrix = cells.values.to_numpy().reshape(-1, cells.type.list_size)  # It holds a slice's other rows too.
-    return np.asarray(matrix[cells.offset : cells.offset + len(cells)])
+    rows, width = len(cells), cells.type.list_size
+    values = cells.values.to_numpy()[cells.offset * width :]  # It holds a slice's other rows too.
+    return np.asarray(values[: rows * width].reshape(rows, width))
 
 
 @dataclass

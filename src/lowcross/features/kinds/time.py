@@ -254,7 +254,7 @@ def _iso_minutes(text: Value) -> tuple[Value, Value]:
 def _number_minutes(number: Value, form: str) -> tuple[Value, Value]:
     if form == "serial":
         seconds = ((number - times.SERIAL_EPOCH) * times.DAY + 0.5).op("Floor").cast(np.int64)
-        return (seconds + 60 * _EPOCH_MINUTES) // 60, number < 1e5
+        return (seconds + 60 * _EPOCH_MINUTES) // 60, number < times.SERIALS[1]
     if form not in PER_SECOND:
         return _digit_minutes(number, form)
     for _ in range(len(PER_SECOND) - 1):
