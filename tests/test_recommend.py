@@ -288,6 +288,13 @@ def test_the_gate_is_not_passed_on_rows_that_the_model_trained_on(model):
     assert not model.evaluate(NEW)["findings"]
 
 
+def test_a_few_users_give_no_verdict(model):
+    weak = lowcross.train(OLD[:300], **OPTIONS | {"epochs": 1})
+    results = [model.evaluate(NEW[row : row + 1], baseline=weak) for row in range(8)]
+    assert any(result["baseline"]["ndcg_difference"] for result in results)
+    assert {result["verdict"] for result in results} == {"unclear"}
+
+
 def test_a_non_click_is_not_taken_for_a_positive(folder, tmp_path):
     server = Server(folder, str(tmp_path / "events.sqlite"))
     row = {"user_id": 1, "item_id": ITEMS["item_id"][0], "click": 0}

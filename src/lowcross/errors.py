@@ -93,9 +93,9 @@ def megabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"
 
 
-def listing(items: Iterable[object], most: int = 8) -> str:
+def listing(items: Iterable[object]) -> str:
     """Quote the first few items, and count the rest."""
-    names = [repr(str(item)[:60]) for item in items]
+    most, names = 8, [repr(str(item)[:60]) for item in items]
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 

@@ -1,4 +1,4 @@
-"""Brings what earlier releases stored to today's form, as it is loaded. No other code knows of old formats.
+"""Brings what earlier releases stored to today's form, as it is loaded.
 
 Each function changes plain values in place, before anything is built from them. The files stay as they are.
 Config files have kept their form since their release.

@@ -179,6 +179,12 @@ def test_the_same_events_give_the_same_scores_in_any_zone_and_spelling(tmp_path,
         assert server.watcher.current.live.state.newest == pytest.approx(time.time(), abs=600)
 
 
+def test_a_zone_is_stored_without_any_events(run, live_folder):
+    sample = shutil.copytree(Path(__file__).parents[1] / "formats/2/snapshots", "sample")
+    assert "time zone Asia/Shanghai" in run("observe", f"{sample}/model", "--timezone", "Asia/Shanghai").out
+    assert "has stored its zone" in run("observe", f"{sample}/model", "--timezone", "+01:00").err
+
+
 def test_an_older_model_takes_a_zone_keeps_its_scores_and_then_honours_offsets(run, live_folder):
     sample = shutil.copytree(Path(__file__).parents[1] / "formats/2/snapshots", "sample")
     rows, older = pd.read_csv(f"{sample}/later.csv"), lowcross.load(f"{sample}/model")

@@ -79,6 +79,7 @@ def test_more_candidates_than_anybody_is_shown_are_not_recorded(place):
     server, candidates = Server(place), [{"item_id": item} for item in range(5000)]
     rank = partial(server.post, "/rank", context={"user_id": 1}, candidates=candidates, record=True)
     assert 'Set "top_k"' in rank(422)["detail"] and 'Set "top_k"' in rank(422, top_k=5000)["detail"]
+    assert "Did you mean 'top_k'" in rank(422, candidates=candidates[:8], topk=2)["detail"]
     assert not server.feed.log.read(0)
     assert len(rank(top_k=300)["ranking"]) == 300 and len(server.feed.log.read(0)) == 1
 

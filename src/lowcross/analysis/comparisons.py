@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 from lowcross.analysis.wording import Result, Table, interval, number, plural, verdict
 from lowcross.errors import listing
+from lowcross.scoring.rules import WINDOWS
 from lowcross.scoring.verdict import BETTER, NEGLIGIBLE, UNCLEAR, WORSE
 
 RELATIONS = {BETTER: "better", WORSE: "worse", UNCLEAR: "not clearly better or worse"}
 DOUBTS = {"leak", "shared-rows", "seen-rows"}  # the checks whose findings may flatter the figures
-_WINDOWS = {600: "10 minutes", 3600: "hour", 21600: "6 hours", 86400: "day", 604800: "week"}
 _MOST_SENTENCES = 6
 
 
-def _why_unclear(other: Result, key: str) -> str:
+def why_unclear(other: Result, key: str) -> str:
     """Why a difference from another's metric counts as neither better nor worse."""
     if math.prod(other[f"{key}_difference_interval"]) <= 0:
         return "within noise"
@@ -27,7 +27,7 @@ def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> st
     names = {"auc": "AUC", "logloss": "log loss", "group_auc": "group AUC", "mse": "squared error"}
     for key, word in baseline["verdicts"].items():
         bounds = interval(baseline[f"{key}_difference_interval"], "+.4f")
-        outcome = _why_unclear(baseline, key) if word == UNCLEAR else word
+        outcome = why_unclear(baseline, key) if word == UNCLEAR else word
         parts.append(f"{names[key]} {baseline[f'{key}_difference']:+.4f} ({bounds}), {outcome}")
     relation = RELATIONS[metrics["verdict"]]
     worse = [part["value"] for part in metrics.get("slices", []) if part["verdict"] == "worse"]
@@ -87,7 +87,7 @@ def _within(metrics: Result) -> list[str]:
 def rule_name(rule: Result) -> str:
     """What a rule ranks by."""
     what = "clicks" if rule["rule"] == "recent_clicks" else "click rate"
-    when = f"in the last {_WINDOWS[rule['window']]}" if "window" in rule else "in training"
+    when = f"in the last {WINDOWS[rule['window']]}" if "window" in rule else "in training"
     return f"each {rule['column']}'s {what} {when}"
 
 
@@ -103,7 +103,7 @@ def against_rule(metrics: Result) -> list[str]:
         return []
     rule, key = best
     relation = RELATIONS[rule["verdicts"][key]]
-    why = f", {_why_unclear(rule, key)}" if rule["verdicts"][key] == UNCLEAR else ""
+    why = f", {why_unclear(rule, key)}" if rule["verdicts"][key] == UNCLEAR else ""
     bounds = interval(rule[f"{key}_difference_interval"], "+.4f")
     return [
         f"Ranking by {rule_name(rule)} gives an AUC of {rule[key]:.4f}{' within requests' * (key != 'auc')}."

@@ -1,7 +1,8 @@
 """The wording of the figures of lists from the whole catalogue."""
 
-from lowcross.analysis.comparisons import RELATIONS
+from lowcross.analysis.comparisons import RELATIONS, why_unclear
 from lowcross.analysis.wording import Result, Table, interval, number, plural
+from lowcross.scoring.verdict import UNCLEAR
 
 _NAMES = {
     "popularity": "recent popularity",
@@ -56,7 +57,8 @@ def headline(metrics: Result, rows_name: str, ranker: str) -> list[str]:
         lines.append(f"The network did not beat {_NAMES[ranker]} in validation, so the model ranks by that.")
     return lines + [
         f"That is {RELATIONS[x['verdict']]} than {name}: {x['ndcg_difference']:+.4f}"
-        f" ({interval(x['ndcg_difference_interval'], '+.4f')})."
+        f" ({interval(x['ndcg_difference_interval'], '+.4f')})"
+        + (f", {why_unclear(x, 'ndcg')}." if x["verdict"] == UNCLEAR else ".")
         for name, x in _others(metrics).items()
         if name != _NAMES.get(ranker)
     ]

@@ -31,7 +31,7 @@ from lowcross.progress import Progress, showing
 from lowcross.schema.config import parse_options, parse_value
 from lowcross.schema.findings import announce
 from lowcross.schema.parsers import count, items, text
-from lowcross.schema.settings import Settings
+from lowcross.schema.settings import TOP_K, Settings
 from lowcross.scoring import predict
 from lowcross.scoring.evaluate import evaluate
 from lowcross.scoring.list_outputs import ListTable, evaluate_lists
@@ -210,7 +210,7 @@ class Model:
         self,
         data: Any = None,
         *,
-        top_k: int = 10,
+        top_k: int = TOP_K,
         where: Mapping[str, Any] | None = None,
         exclude: Any = None,
         at_most: Mapping[str, int] | None = None,

@@ -13,10 +13,11 @@ from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
 from lowcross.errors import InputError, listing, megabytes, needs_extra
 from lowcross.files import as_path
+from lowcross.model.folder import CONFIG, REPORT
 from lowcross.progress import Progress
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
-from lowcross.schema.settings import MOST_ITEMS, flag
+from lowcross.schema.settings import MOST_ITEMS, TOP_K, flag
 from lowcross.threads import limited
 
 Outcome = tuple[dict[str, Any], Lines]
@@ -57,7 +58,7 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
         *([wording.position_sentence(report["position"])] if "position" in report else []),
         *wording.live_advice(report),
         speed,
-        f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
+        f"The model is in {out}, and its report in {Path(out) / REPORT}",
     ]
 
 
@@ -81,7 +82,7 @@ def tune(out: str, **arguments: Any) -> Outcome:
     lines = [
         *_trained(model, out),
         summary,
-        f"To train with these settings: --config {Path(out) / 'config.toml'}",
+        f"To train with these settings: --config {Path(out) / CONFIG}",
     ]
     return model.report | {"settings": model.settings}, lines
 
@@ -120,7 +121,7 @@ def recommend(folder: str, data: list[str] | None = None, **arguments: Any) -> O
     at_most = _assignments("at_most", arguments.pop("at_most", []), "genre=3")
     result = _load(folder, arguments).recommend(
         data or None,
-        top_k=parse_value("top_k", arguments.pop("top_k", 10), parsers.count(1, MOST_ITEMS)),
+        top_k=parse_value("top_k", arguments.pop("top_k", TOP_K), parsers.count(1, MOST_ITEMS)),
         where={name: values.split(",") for name, values in where.items()},
         exclude=",".join(arguments.pop("exclude", [])).split(","),
         at_most={name: parse_value("at_most", most, parsers.count(1)) for name, most in at_most.items()},
@@ -132,7 +133,9 @@ def recommend(folder: str, data: list[str] | None = None, **arguments: Any) -> O
 def observe(folder: str, data: list[str] | None = None, **arguments: Any) -> Outcome:
     result = observe_in_place(folder, data or None, **arguments)
     if not data:
-        return result, [f"{folder} now holds {listing(arguments['join'])}."]
+        tables = [f"{folder} now holds {listing(arguments['join'])}."] if "join" in arguments else []
+        zone = [f"{folder} now has the time zone {arguments['timezone']}."] if "timezone" in arguments else []
+        return result, tables + zone
     state = f"{result['keys']:,} keys in {megabytes(result['state_bytes'])}"
     return result, [
         *_unknown_keys(result),

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from lowcross import __version__
 from lowcross.errors import InputError, suggestion
 from lowcross.schema.parsers import size, switch
-from lowcross.schema.settings import MOST_ITEMS, OPTIONS, SECTIONS, flag
+from lowcross.schema.settings import MOST_ITEMS, OPTIONS, SECTIONS, TOP_K, flag
 
 _DATA = "files, folders or globs, also in s3:// or gs://, of Parquet, delimited text or JSON Lines"
 # Each argument that is not a setting: its placeholder (None for a switch) and its help.
@@ -24,7 +24,7 @@ _ARGUMENTS: dict[str, tuple[str | None, str]] = {
     "label": ("COL", "of several labels, the one to look at (default: the first)"),
     "replay": (None, "go through a log as it happened: each row sees the rows before it"),
     "reasons": ("K", "also write the K columns or crosses that moved each row most"),
-    "top_k": ("K", f"the items in each list, at most {MOST_ITEMS:,} (default: 10)"),
+    "top_k": ("K", f"the items in each list, at most {MOST_ITEMS:,} (default: {TOP_K})"),
     "where": ("COL=A,B", "only the items that have one of these values"),
     "exclude": ("IDS", "never these items"),
     "at_most": ("COL=N", "at most N items with one value in this column"),

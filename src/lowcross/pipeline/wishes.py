@@ -9,13 +9,13 @@ import pyarrow as pa
 from lowcross.errors import InputError, listing
 from lowcross.features.index import id_keys
 from lowcross.live.names import NO_KEYS
-from lowcross.schema.settings import MOST_ITEMS
+from lowcross.schema.settings import MOST_ITEMS, TOP_K
 
 
 class Wishes(NamedTuple):
     """Values and ids are hashes."""
 
-    top_k: int = 10
+    top_k: int = TOP_K
     where: Mapping[str, np.ndarray] = {}
     exclude: np.ndarray = NO_KEYS
     at_most: Mapping[str, int] = {}

@@ -12,7 +12,7 @@ Auto = Literal["auto"]
 Open = TypeVar("Open")  # `Auto` while a setting may be left for training to choose, and `Never` afterwards
 
 MODELS = ("lowrank", "full", "vector", "lr", "fm", "deepfm", "mlp")
-MOST_ITEMS = 1000  # in one list that is recommended
+TOP_K, MOST_ITEMS = 10, 1000  # the items in a list that is recommended: by default, and at most
 _columns = items(parsers.text)
 _share = number(0, 1, strict="high")
 _positive = number(0, strict="low")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from lowcross.features.index import id_keys
 from lowcross.jit.retrieval import USER_COUNT
 from lowcross.model.report import Metrics
 from lowcross.pipeline.retrieval import FEW_EVENTS
+from lowcross.scoring.metrics import interval_around
 from lowcross.scoring.recommend import Replayed, by_signal
+from lowcross.scoring.verdict import verdict_on
 
 TOP_K, MODEL = 10, "model"
 _GAINS = 1 / np.log2(2 + np.arange(TOP_K))
@@ -22,12 +25,10 @@ class ListMeasurement:
 
     def __init__(self, replayed: Iterable[Replayed], rules: Mapping[str, int], user: str) -> None:
         self._rules, self._user = rules, user
-        self._figures: dict[str, list[list[float]]] = defaultdict(
-            list
-        )  # NDCG, recall, and new items that it hit
-        self._requests: list[
-            tuple[int, bool, int]
-        ] = []  # the user, whether they are new, and their new items
+        # For each request: a ranking's NDCG, its recall, and the new items that it hit.
+        self._figures: dict[str, list[list[float]]] = defaultdict(list)
+        # For each request: the user, whether they are new, and how many new items they took.
+        self._requests: list[tuple[int, bool, int]] = []
         self._listed: dict[str, set[int]] = defaultdict(set)
         self._offered: set[int] = set()
         self.examples: list[dict[str, Any]] = []
@@ -81,19 +82,24 @@ class ListMeasurement:
             },
         }
 
+    @cached_property
+    def _users(self) -> np.ndarray:
+        """Each request's user, numbered from 0."""
+        return np.unique([user for user, *_ in self._requests], return_inverse=True)[1]
+
     def _interval(self, values: np.ndarray) -> list[float]:
         """Where the mean lies with 95% confidence. One user's requests are not independent."""
-        users = np.unique([user for user, *_ in self._requests], return_inverse=True)[1]
-        error = np.sqrt((np.bincount(users, values - values.mean()) ** 2).sum()) / len(values)
-        return [float(values.mean() - 1.96 * error), float(values.mean() + 1.96 * error)]
+        influence = np.bincount(self._users, values - values.mean()) / len(values)
+        return interval_around(float(values.mean()), influence, len(influence))
 
     def against(self, other: "ListMeasurement", name: str, catalogue: int) -> Metrics:
         """The figures of another ranking of the same requests, and how the model's compare."""
-        low, high = self._interval(differences := self.ndcg() - other.ndcg(name))
-        return other._summary(name, catalogue) | {
+        figures, differences = other._summary(name, catalogue), self.ndcg() - other.ndcg(name)
+        interval = self._interval(differences)
+        return figures | {
             "ndcg_difference": float(differences.mean()),
-            "ndcg_difference_interval": [low, high],
-            "verdict": "better" if low > 0 else "worse" if high < 0 else "unclear",
+            "ndcg_difference_interval": interval,
+            "verdict": verdict_on("ndcg", interval, figures["ndcg"], self._users.max() + 1),
         }
 
     def result(self, catalogue: int, rules: Mapping[str, str] | None = None) -> Metrics | None:

@@ -187,9 +187,13 @@ class Scored:
         """A 95% interval, with groups as the independent units if there are any, and rows if not."""
         if self.groups is not None:
             influence = np.bincount(numbered(self.groups), influence)
-        units = self.units()
-        error = float(np.sqrt(influence @ influence * units / max(units - 1, 1)))
-        return [value - Z95 * error, value + Z95 * error]
+        return interval_around(value, influence, self.units())
+
+
+def interval_around(value: float, influence: np.ndarray, units: int) -> list[float]:
+    """A 95% interval, from the influence of each of so many independent units on the value."""
+    error = float(np.sqrt(influence @ influence * units / max(units - 1, 1)))
+    return [value - Z95 * error, value + Z95 * error]
 
 
 def summary(rows: Scored, whole: bool = True) -> dict[str, Any]:

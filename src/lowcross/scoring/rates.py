@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lowcross.pipeline.circumstances import joint_keys
-from lowcross.scoring.metrics import LEAST_UNITS, Z95
+from lowcross.scoring.metrics import LEAST_UNITS, interval_around
 
 MOST_CELLS = 500_000  # pairs of a slice and a unit that are kept apart
 _FEWEST_BUCKETS = 1024
@@ -70,7 +70,4 @@ class SliceRates:
 
 def _interval(value: float, influence: np.ndarray, units: int) -> list[float] | None:
     """A 95% interval, unless the units are too few to trust one."""
-    if units < LEAST_UNITS:
-        return None
-    reach = Z95 * float(np.sqrt(influence @ influence * units / (units - 1)))
-    return [value - reach, value + reach]
+    return interval_around(value, influence, units) if units >= LEAST_UNITS else None

@@ -13,7 +13,7 @@ from lowcross.scoring.metrics import Scored, numbered
 from lowcross.scoring.verdict import differences
 
 MOST_ROWS = 200_000  # that the rules are measured on
-_WINDOWS = (600, 3600, 6 * 3600, 86400, 7 * 86400)  # in seconds
+WINDOWS = {600: "10 minutes", 3600: "hour", 21600: "6 hours", 86400: "day", 604800: "week"}  # by seconds
 _PRIORS = (1, 10)  # how many rows of the rarer class a recent click rate starts with
 
 
@@ -115,7 +115,7 @@ def _recent(
 
     known, base_rate, best = before(delay), rows.mean(rows.labels), (np.inf, 0, usual, usual)
     weights, labels = weights[chosen], rows.labels[chosen]
-    for window in _WINDOWS:
+    for window in WINDOWS:
         shown, clicks = known - before(delay + window)
         for prior in np.divide(_PRIORS, min(base_rate, 1 - base_rate)):
             rates = (clicks + prior * usual) / (shown + prior)

@@ -5,8 +5,16 @@ from typing import Any
 from lowcross.scoring.metrics import LEAST_UNITS, Scored, summary
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
-_SIGNS = {"auc": 1, "logloss": -1, "group_auc": 1, "mse": -1}  # of an improvement
+_SIGNS = {"auc": 1, "logloss": -1, "group_auc": 1, "mse": -1, "ndcg": 1}  # of an improvement
 NEGLIGIBLE = 1e-4  # a difference, as a share of the metric
+
+
+def verdict_on(metric: str, interval: list[float], theirs: float, units: int) -> str:
+    """What the interval of a difference from `theirs` says, if so many independent units stand behind it."""
+    low, high = interval
+    if low * high > 0 and abs(low + high) / 2 > NEGLIGIBLE * theirs and units >= LEAST_UNITS:
+        return BETTER if _SIGNS[metric] * low > 0 else WORSE
+    return UNCLEAR
 
 
 def against(rows: Scored, baseline: Scored, whole: bool = True) -> dict[str, Any]:
@@ -31,8 +39,7 @@ def differences(rows: Scored, baseline: Scored, names: list[str]) -> dict[str, A
         difference = bounds = None
         if ours is not None and theirs is not None:
             difference = ours - theirs
-            low, high = bounds = rows.interval(difference, our_influence - their_influence)
-            clear = low * high > 0 and abs(difference) > NEGLIGIBLE * theirs and rows.units() >= LEAST_UNITS
-            compared["verdicts"][name] = UNCLEAR if not clear else BETTER if _SIGNS[name] * low > 0 else WORSE
+            bounds = rows.interval(difference, our_influence - their_influence)
+            compared["verdicts"][name] = verdict_on(name, bounds, theirs, rows.units())
         compared |= {f"{name}_difference": difference, f"{name}_difference_interval": bounds}
     return compared

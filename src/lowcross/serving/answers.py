@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from lowcross.arrays import Arrays
-from lowcross.errors import InputError, Refusal, listing
+from lowcross.errors import InputError, Refusal, listing, suggestion
 from lowcross.eventlog.entries import Record
 from lowcross.features.outputs import PROBABILITY, SCORE
 from lowcross.live.memory import LiveMemory
@@ -30,6 +30,7 @@ MAX_ROWS = 10_000
 MAX_EXPLAINED = 100  # rows, since each takes as long as scoring hundreds or thousands
 MAX_BRACKETS = 1_000_000  # Once parsed, a list or an object takes some thirty times its size in the body.
 _QUICK_BYTES = 1 << 18  # of a body that is parsed in a few milliseconds
+_RANK_KEYS = ("context", "candidates", "top_k", "reasons", "label", "record")
 
 
 class Served(NamedTuple):
@@ -97,6 +98,12 @@ def count(content: dict[str, Any], key: str, most: float = math.inf) -> int | No
         limit = f" and at most {most}" if most < math.inf else ""
         raise InputError(f'"{key}" must be a whole number of at least 1{limit}.')
     return value
+
+
+def check_keys(content: dict[str, Any], known: Collection[str], route: str) -> None:
+    """Refuse a body that has any other key."""
+    for key in content.keys() - known:
+        raise InputError(f"{route} does not take {key[:100]!r}. {suggestion(key[:100], known)}")
 
 
 def is_recorded(content: dict[str, Any]) -> bool:
@@ -177,6 +184,7 @@ def rank(served: Served, body: bytes) -> Answer:
     most, context, now = count(content, "top_k"), content.get("context", {}), time.time()
     rows = read_candidates(context, content["candidates"], served.model, now)
     if is_recorded(content):
+        check_keys(content, _RANK_KEYS, "a recorded /rank")  # With "topk", all would count as shown.
         _check_shown(len(rows), most)
     scores = _Scores(served, rows, content, min(len(rows), most or MAX_ROWS))
     outputs = scores.outputs

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from lowcross.errors import InputError, Refusal, suggestion
+from lowcross.errors import InputError, Refusal
 from lowcross.features.outputs import SCORE
 from lowcross.model.reasons import MOST_REASONS
 from lowcross.pipeline.wishes import Wishes
+from lowcross.schema.settings import TOP_K
 from lowcross.scoring.exploration import explored_list
 from lowcross.scoring.recommend import Recommender, reasons_for, require_catalogue
 from lowcross.serving import answers, records
@@ -26,9 +27,8 @@ def recommend(served: Served, body: bytes, explore: float) -> Answer:
     live = require_catalogue(served.live)
     if not isinstance(content, dict) or not isinstance(context := content.get("context"), dict):
         raise InputError('the body must be an object with the user\'s columns under "context". See /docs.')
-    for key in content.keys() - _KEYS:  # A filter that was misspelled must not go unnoticed.
-        raise InputError(f"/recommend does not take {key[:100]!r}. {suggestion(key[:100], _KEYS)}")
-    top_k = 10 if content.get("top_k") is None else content["top_k"]
+    answers.check_keys(content, _KEYS, "/recommend")  # A filter that was misspelled must not go unnoticed.
+    top_k = TOP_K if content.get("top_k") is None else content["top_k"]
     wishes = Wishes.of(top_k, *map(content.get, ("where", "exclude", "at_most", "repeats")))
     reasons, is_recorded = answers.count(content, "reasons", MOST_REASONS), answers.is_recorded(content)
     if reasons and wishes.top_k > MAX_EXPLAINED:
