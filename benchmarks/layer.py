@@ -1,6 +1,7 @@
 """The cross layer alone: forward and backward, beside TorchRec's. Each takes its better precision."""
 
 import statistics
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -59,11 +60,11 @@ class Pass:
         return max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))) / 1e6
 
 
-def contest(options, *shape):
+@cache
+def contest(device, rounds, *shape):
     """Ours and then the peer's, each in its better precision: the times, the peaks and the precisions."""
-    device = options.device
     passes = [Pass(peer, *shape, device, name) for peer in (False, True) for name in precisions(device)]
-    times = alternate({item: item.milliseconds for item in passes}, options.rounds)
+    times = alternate({item: item.milliseconds for item in passes}, rounds)
     halves = passes[: len(passes) // 2], passes[len(passes) // 2 :]
     best = [min(half, key=lambda item: statistics.median(times[item])) for half in halves]
     return *map(times.get, best), *(item.megabytes() for item in best), *(item.precision for item in best)
@@ -105,7 +106,7 @@ def table(options):
     for shape in SHAPES:
         (rows, width, rank, layers, norm), (ours, theirs, our_peak, their_peak, *used) = (
             shape,
-            contest(options, *shape),
+            contest(options.device, options.rounds, *shape),
         )
         times = spread(ours, ",.1f"), spread(theirs, ",.1f"), ratio(theirs, ours)
         peaks = f"{our_peak:,.0f}", f"{their_peak:,.0f}", f"1/{their_peak / our_peak:.1f}"
@@ -119,7 +120,8 @@ def main():
     print(f"\nThe large shape takes {few:.0f} MB at 3 layers and {many:.0f} MB at 12: {many / few:.2f}×.")
     if options.chart:
         widths = [640, 1280, 2560, 5120]
-        chart(options.chart, widths, [contest(options, 4096, width, 64, 6, None) for width in widths])
+        results = [contest(options.device, options.rounds, 4096, width, 64, 6, None) for width in widths]
+        chart(options.chart, widths, results)
 
 
 if __name__ == "__main__":
