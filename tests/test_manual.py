@@ -342,7 +342,9 @@ def test_a_mistake_and_a_gate_that_is_not_met_have_their_exit_statuses(folder):
 def test_a_model_folder_holds_the_files_of_the_manual(files):
     names = {re.sub(r"\d+", "N", path.name) for path in (files / NEWS / "ranker").iterdir()}
     assert names == {
-        name for name in listed("docs/formats.md", "file") if not name.startswith(("content", "text"))
+        name
+        for name in listed("docs/formats.md", "file")
+        if not name.startswith(("content", "text", "trials"))
     }
 
 

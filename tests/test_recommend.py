@@ -284,8 +284,25 @@ def test_a_model_needs_a_catalogue(model):
 def test_the_gate_is_not_passed_on_rows_that_the_model_trained_on(model):
     weak = lowcross.train(OLD[:300], **OPTIONS | {"epochs": 1})
     seen = model.evaluate(OLD[300:], baseline=weak)
-    assert [finding["check"] for finding in seen["findings"]] == ["seen-rows"] and seen["verdict"] != "better"
+    assert [finding["check"] for finding in seen["findings"]] == ["seen-rows", "unfair-baseline"]
+    assert seen["verdict"] != "better"
     assert not model.evaluate(NEW)["findings"]
+
+
+def test_a_baseline_is_given_the_events_of_its_successor(folder):
+    newer, half = lowcross.load(folder), len(NEW) // 2
+    newer.observe(NEW[:half])
+    result = newer.evaluate(NEW[half:], baseline=folder)
+    assert result["baseline"]["ndcg_difference"] == 0 and result["verdict"] == "unclear"
+
+
+@pytest.mark.parametrize("flags", [[True, False], [1, 0]])
+def test_one_is_true_in_a_filter(flags):
+    items = ITEMS.assign(in_stock=np.resize(flags, len(ITEMS)))
+    model = lowcross.train(OLD[:300], join=items, **OPTIONS | {"epochs": 1})
+    for wanted in (1, True, "true"):
+        listed = lists_of(model, {"user_id": [1]}, where={"in_stock": wanted})["item_id"]
+        assert len(listed) == 10 and set(listed) <= set(items["item_id"][::2])
 
 
 def test_a_few_users_give_no_verdict(model):

@@ -164,3 +164,19 @@ def test_a_stray_cell_does_not_turn_one_of_several_labels_into_a_number(name, st
     with pytest.raises(lowcross.InputError, match=f"row 17, column '{name}'.*'{stray}' is neither"):
         lowcross.plan(frame, label="click,buy")
     assert lowcross.plan(frame, label="click,buy", value_label=name)["training_rows"]
+
+
+@pytest.mark.parametrize("price", [LENGTH, NOISE[0]])
+def test_a_price_may_decide_the_revenue_but_what_only_buyers_have_may_not(price):
+    log = LOG.assign(price=price, revenue=np.where(CLICK, price, np.nan), fee=CLICK * price / 9)
+    roles = lowcross.plan(log, label="click,revenue", given="revenue=click")["columns"]
+    assert [x["name"] for x in roles if "an outcome" in x["reason"]] == ["fee"]
+
+
+def test_a_label_that_only_clicks_have_asks_for_its_condition(caplog):
+    log = LOG.assign(revenue=np.where(CLICK, NOISE[0], np.nan))
+    lowcross.plan(log.fillna({"revenue": 0}), label="click,revenue")
+    lowcross.plan(log, label="click,revenue", given="revenue=click")
+    assert "filled only where" not in caplog.text
+    lowcross.plan(log, label="click,revenue")
+    assert "'revenue' is filled only where 'click' happened" in caplog.text

@@ -172,6 +172,47 @@ def test_a_session_is_parted_by_its_date_and_its_hour_as_in_training():
     assert roc_auc_score(LATER["click"], expected) > 0.8
 
 
+def noise(requests=1500):
+    """Requests of six rows by users who come at random, with clicks that nothing can predict."""
+    log, random = offers(requests), np.random.default_rng(1)
+    users = random.integers(300, size=requests).repeat(SIZE)
+    log = later(log, random.integers(1000, size=requests).repeat(SIZE))
+    return log.assign(user_id=users, click=(random.random(len(log)) < 0.15).astype(int))
+
+
+def later(log, seconds):
+    return log.assign(time=log["time"] + pd.to_timedelta(seconds, unit="s"))
+
+
+RESHAPED = {
+    "every click is late": lambda log: later(log, log["click"] * (5 + log["item_id"])),
+    "some clicks are late": lambda log: later(log, log["click"] * (log["item_id"] < 8) * log["item_id"]),
+    "clicks come after the delay": lambda log: later(log, log["click"] * (70 + 7 * log["item_id"])),
+    "there is no id": lambda log: RESHAPED["clicks come after the delay"](log).drop(columns="request_id"),
+    "rows are milliseconds apart": lambda log: later(
+        RESHAPED["clicks come after the delay"](log), log.index % 6 / 25
+    ),
+    "a click adds a row": lambda log: pd.concat([log.assign(click=0), log[log["click"] == 1]]).sort_index(),
+}
+
+
+@pytest.mark.parametrize("shape", RESHAPED)
+def test_requests_that_their_clicks_reshaped_do_not_give_them_away(shape):
+    report = quick(RESHAPED[shape](noise()), epochs=4, learning_rate=0.01, **LIVE).report
+    assert report["test"]["auc"] < 0.58
+    assert any("does not compare rows" in finding["evidence"] for finding in report["findings"])
+
+
+def test_rows_that_are_milliseconds_apart_are_measured_as_one_request():
+    log = later(LOG, LOG.index % SIZE / 25).sample(frac=1, random_state=0).sort_values("request_id")
+    model = quick(log[:6000], valid=log[6000:9000], test=log[9000:], epochs=2)
+    clicked = log[9000:].assign(score=model.predict(log[9000:]))
+    ranks = clicked.groupby("request_id")["score"].rank(ascending=False)[clicked["click"] == 1]
+    for metrics in (model.report["test"], model.evaluate(log[9000:])):
+        assert metrics["mrr"] == pytest.approx((1 / ranks).mean(), abs=0.01)
+    assert not any(finding["check"] == "outcome" for finding in model.report["findings"])
+
+
 def test_a_log_of_lists_is_compared_when_it_is_scored():
     log = LOG.assign(time=LOG["time"][0] + MINUTE * LOG["request_id"])
     lists = log.groupby(["time", "user_id"], as_index=False)[["item_id", "price"]].agg(list)

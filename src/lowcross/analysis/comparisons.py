@@ -42,6 +42,8 @@ def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> st
         if metrics.get("group_auc") is not None and baseline.get("group_auc", 0) is None
         else ""
     )
+    is_withheld = metrics["verdict"] == UNCLEAR and BETTER in baseline["verdicts"].values()
+    unknown += " The gains do not count, because of the warnings." if is_withheld else ""
     opening = f". For {metrics['label']}" if "label" in metrics else ""
     return (
         f"The model is {relation} than {baseline_name}{opening}: {'; '.join(parts)}.{labels}{slices}{unknown}"

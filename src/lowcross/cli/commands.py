@@ -13,7 +13,6 @@ from lowcross.api.model import backend_on
 from lowcross.cli.terminal import Lines, plan_lines
 from lowcross.errors import InputError, listing, megabytes, needs_extra
 from lowcross.files import as_path
-from lowcross.model.folder import CONFIG, REPORT
 from lowcross.progress import Progress
 from lowcross.schema import parsers
 from lowcross.schema.config import parse_options, parse_value
@@ -58,7 +57,7 @@ def _trained(model: lowcross.Model, out: str | Path) -> Lines:
         *([wording.position_sentence(report["position"])] if "position" in report else []),
         *wording.live_advice(report),
         speed,
-        f"The model is in {out}, and its report in {Path(out) / REPORT}",
+        f"The model is in {out}, and its report in {Path(out) / 'report.html'}",
     ]
 
 
@@ -82,7 +81,7 @@ def tune(out: str, **arguments: Any) -> Outcome:
     lines = [
         *_trained(model, out),
         summary,
-        f"To train with these settings: --config {Path(out) / CONFIG}",
+        f"To train with these settings: --config {Path(out) / 'config.toml'}",
     ]
     return model.report | {"settings": model.settings}, lines
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from lowcross.dataset.clock import Clock, choose_clock, date_columns
 from lowcross.dataset.facts import Facts, RowFacts
 from lowcross.dataset.label_survey import LabelSurvey
 from lowcross.dataset.log_files import LogFiles
+from lowcross.dataset.request_sizes import judge_sizes
 from lowcross.dataset.split import TEST, TRAIN, VALID, Split, split_rows
 from lowcross.errors import InputError, listing
+from lowcross.features.comparison import ALONE
 from lowcross.features.index import coded, id_keys
 from lowcross.features.label import Labels
 from lowcross.features.outputs import blend_weights
@@ -31,6 +34,7 @@ from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.spool import SpooledSource
+from lowcross.tables.times import span_name
 from lowcross.threads import prefetched, streamed
 
 _POSITION_SAMPLE = 2000  # rows of each chunk
@@ -68,6 +72,7 @@ class ClickLog:
     progress: Progress
     scratch: Path | None  # for temporary files
     everything_trains: bool = False  # as in the second run of --refit
+    request_leak: str = ""  # how the sizes of the requests tell the labels, if they do
 
     @property
     def name(self) -> str:
@@ -104,7 +109,7 @@ class ClickLog:
                 yield LabelledBatch(
                     chunk,
                     start + np.arange(len(chunk)),
-                    at_one_moment(facts.requests, facts.times) if self.clock else facts.requests,
+                    self._requests(facts),
                     facts.times if self.clock else None,
                     labels=facts.labels,
                     parts=np.full(len(chunk), TRAIN) if self.everything_trains else facts.parts,
@@ -112,6 +117,11 @@ class ClickLog:
                 )
                 start += len(chunk)
                 self.progress.advance(len(chunk))
+
+    def _requests(self, facts: RowFacts) -> np.ndarray:
+        if self.pipeline.moment:
+            return at_one_moment(facts.requests, facts.times)
+        return facts.requests if self.pipeline.request else np.full_like(facts.requests, ALONE)
 
     def only_measured(self, batch: LabelledBatch) -> np.ndarray:
         """The rows that were given as --test. The model keeps nothing of those."""
@@ -199,7 +209,7 @@ def read_log(
             "--user and --item turn on live features, which need --time. Name the column of times."
         )
     split, dealt = split_rows(facts, settings, clock, scratch)
-    return ClickLog(
+    log = ClickLog(
         files,
         settings,
         labels,
@@ -214,6 +224,29 @@ def read_log(
         progress,
         scratch,
     )
+    return _with_judged_requests(log, may_delay=not earlier) if request else log
+
+
+def _with_judged_requests(log: ClickLog, may_delay: bool) -> ClickLog:
+    """The log, with its requests parted by time where that is right, and safe from any leak in them."""
+    settings, pipeline, facts = log.settings, log.pipeline, log.facts[TRAIN]
+    judge = partial(
+        judge_sizes, rows=log.rows, labels=log.labels, timed=bool(log.clock), delay=settings.delay
+    )
+    parted, leak, lateness = judge(facts)
+    if parted and log.clock:
+        pipeline = replace(pipeline, moment=tuple(log.clock.columns))
+    elif leak and settings.time in pipeline.request:  # Only the times mark the requests, and they mislead.
+        if settings.user:
+            users = (
+                id_keys(x.chunk[settings.user]) for x in pipeline.read(log.sources[TRAIN], [settings.user])
+            )
+            lateness = judge(x._replace(requests=keys) for x, keys in zip(facts, users, strict=True)).lateness
+        pipeline = replace(pipeline, request=())
+    if may_delay and lateness > settings.delay:  # A late row must not see the labels of its own request.
+        settings = replace(settings, delay=float(int(lateness) + 1))
+        logger.info(f"--delay is {span_name(settings.delay)}, since the times of clicks lag by that much.")
+    return replace(log, settings=settings, pipeline=pipeline, request_leak=leak)
 
 
 def columns_to_read(files: LogFiles, known_request: tuple[str, ...]) -> dict[int, list[str]]:

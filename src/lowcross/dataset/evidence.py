@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from lowcross.dataset.click_log import ClickLog, LabelledBatch
 from lowcross.dataset.properties import Groups
-from lowcross.dataset.signals import Signal
+from lowcross.dataset.signals import STRONG_AUC, Signal
 from lowcross.features.index import id_keys, text_keys
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.time import TimeFeature
@@ -89,6 +89,18 @@ class Evidence:
         return next(
             (owner for owner in coarsest_first if name not in owner and self.owners[owner].fix(codes)), None
         )
+
+    def sets_amount(self, name: str, outcome: Outcome) -> bool:
+        """Whether a column honestly decides a label that is a number, as a price decides the revenue.
+
+        It must describe a user or an item, or also be there in the rows to which the label does not apply.
+        """
+        labels, (label, known, happened) = self.log.labels, outcome
+        if not labels[labels.columns.index(label)].numeric:
+            return False
+        if self.signal(name).take(known).auc(happened) <= STRONG_AUC:
+            return False
+        return bool(self.owner(name)) or (not known.all() and np.ptp(self.values(name).codes[~known]) > 0)
 
 
 def _trusted(log: ClickLog) -> set[str]:

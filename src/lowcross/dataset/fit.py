@@ -188,7 +188,10 @@ def _drop_passing_ids(log: ClickLog, columns: dict[str, Column], sample: Chunk) 
         if (name,) == log.pipeline.request:
             columns[name] = Column(name, "the id of a request, whose rows stay on one side of the split")
         elif column.role == "categorical" and len(seconds) and never_returns(sample[name], seconds):
-            columns[name] = Column(name, "an id that never returns, such as a request's")
+            if clock and name == clock.hours:
+                columns[name] = Column(name, f"the time of day of {clock.column!r}; it only orders the rows")
+            else:
+                columns[name] = Column(name, "an id that never returns, such as a request's")
 
 
 def _check_attention(settings: Settings, columns: dict[str, Column]) -> None:

@@ -87,8 +87,8 @@ def grow_pipeline(
         )
     if old_pipeline.content.sentences:
         encode_texts(log, old_pipeline.content.sentences, list(old_pipeline.content.meanings))
-    request = (old_pipeline if old.comparison else log.pipeline).request
-    kept = replace(log.pipeline, request=request, moment=old_pipeline.moment)
+    grouping = old_pipeline if old.comparison else log.pipeline
+    kept = replace(log.pipeline, request=grouping.request, moment=grouping.moment)
     pipeline = replace(kept, live=old_pipeline.live, content=old_pipeline.content, encoder=encoder)
     return Fitted(pipeline, labels, walk, log.keys.findings() + (walk.findings() if walk else []))
 

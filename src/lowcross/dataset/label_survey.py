@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from lowcross.errors import InputError, listing
 from lowcross.features.label import LARGEST_VALUE, USUAL_PAIRS, Label, spellings
+from lowcross.progress import logger
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
@@ -64,7 +65,9 @@ class LabelSurvey:
         self._first_places: dict[tuple[str, str], str] = {}  # of each label's values
         self._ranges = dict.fromkeys(self.columns, (np.inf, -np.inf))
         self._sums = {name: np.zeros(3) for name in self.columns}  # of 1, y and y squared
-        self._filled_beside: dict[str, set[str]] = {name: set() for name in self.given}
+        self._earlier = dict.fromkeys(self.columns[1:], self.columns[0]) | self.given
+        # Some values of the earlier label, in the rows that have the later one.
+        self._filled_beside: dict[str, set[str]] = {name: set() for name in self._earlier}
 
     def _conditions(self, pairs: Sequence[str]) -> dict[str, str]:
         given: dict[str, str] = {}
@@ -102,7 +105,7 @@ class LabelSurvey:
                 self._add_numbers(name, chunk)
             elif len(seen) > 2 and not self._known:
                 self.labels()  # It says what is wrong, without waiting for the rest of the log.
-        for later, earlier in self.given.items():
+        for later, earlier in self._earlier.items():
             beside = spellings(chunk[earlier].filter(filled[later]).unique())
             self._filled_beside[later].update(beside.drop_null()[:3].to_pylist())
         return np.any(list(filled.values()), axis=0)
@@ -144,6 +147,12 @@ class LabelSurvey:
             labels[later] = replace(
                 labels[later], given=earlier, blank_unless_given=blank, lenient=self.settings.skip_bad_rows
             )
+        for name, first in self._earlier.items():
+            if name not in self.given and self._filled_beside[name] == {labels[first].positive}:
+                logger.warning(
+                    f"{name!r} is filled only where {first!r} happened, so it is predicted as if that always"
+                    f" did. If a blank means none, write 0. Otherwise pass --given {name}={first}."
+                )
         if self.settings.negative_rate < 1 and labels[self.columns[0]].numeric:
             raise InputError("--negative-rate speaks of the first label, which must then have two values.")
         return tuple(labels.values())
@@ -180,6 +189,7 @@ def _two_valued(column: str, values: list[str], click: str | None) -> Label:
         held = f"has only {listing(values)}" if len(values) == 1 else f"has {listing(values) or 'none'}"
         numbers = len(values) > 2 and not len(cells.numbers(pa.array(values))[1])
         hint = f" To predict a number, pass --value-label {column}." if numbers else ""
+        hint += " If a blank means no, write 0 in its place." if len(values) == 1 else ""
         raise InputError(
             f"the label {column!r} must have two values, and {held}. Check --label, or mend those rows.{hint}"
         )

@@ -29,8 +29,9 @@ def has_requests(log: ClickLog, sample: LabelledBatch) -> bool:
     settings = log.settings
     # Where non-clicks were sampled, a request's size and its showings tell of its labels. So do the later
     # rows of a session, which only their times can set apart.
-    is_session = not log.clock and not settings.request and any(map(is_session_id, log.pipeline.request))
-    if not settings.request_features or settings.negative_rate < 1 or is_session:
+    is_session = not settings.request and any(map(is_session_id, log.pipeline.request))
+    spans_time = not log.pipeline.moment if log.clock else is_session
+    if not settings.request_features or settings.negative_rate < 1 or log.request_leak or spans_time:
         return False
     sizes = _sizes(sample)
     return bool(sizes[sizes > 1].sum() > len(sample) / 4)
@@ -83,9 +84,8 @@ def choose_optional_inputs(
     if walk:
         reads_history = bool(log.settings.history) or any(likeness.user for likeness in content.likenesses)
         walk = walk.keeping(any(name in encoder.features for name in shown), reads_history)
-    moment = tuple(log.clock.columns) if encoder.comparison and log.clock else ()
     live = walk and walk.live.spec
-    return replace(pipeline, moment=moment, live=live, content=content, encoder=encoder), walk
+    return replace(pipeline, live=live, content=content, encoder=encoder), walk
 
 
 def _comparison(encoder: Encoder, sample: LabelledBatch, values: np.ndarray, labels: int) -> Comparison:

@@ -47,7 +47,7 @@ class Pipeline:
     encoder: Encoder = field(default_factory=lambda: Encoder([], []))
     event: tuple[str, ...] = ()  # the columns whose equal values mark the copies of one event; see `identity`
     retrieval: Retrieval = field(default_factory=Retrieval)
-    moment: tuple[str, ...] = ()  # the columns of the time, if rows are compared only within one moment
+    moment: tuple[str, ...] = ()  # the columns of the time, if a request's rows must also share that
 
     # Which columns are needed
 

@@ -34,13 +34,19 @@ class Wishes(NamedTuple):
             raise InputError('"at_most" must give each column a whole number from 1, as {"genre": 3}.')
         if not isinstance(repeats, bool | None):
             raise InputError('"repeats" must be true or false.')
-        wanted = {str(name): _keys(values, "where") for name, values in (where or {}).items()}
+        wanted = {str(name): _as_flags_too(_keys(values, "where")) for name, values in (where or {}).items()}
         excluded = NO_KEYS if exclude is None else _keys(exclude, "exclude")
         return cls(int(top_k), wanted, excluded, dict(at_most or {}), repeats)
 
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool) and bool(value >= 1)
+
+
+def _as_flags_too(keys: np.ndarray) -> np.ndarray:
+    """In a column of flags, 1 is true and 0 is false."""
+    flags = id_keys(pa.array(["0", "1", "true", "false"]))
+    return np.concatenate([keys, flags[::-1][np.isin(flags, keys)]])
 
 
 def _keys(values: Any, key: str) -> np.ndarray:

@@ -49,6 +49,18 @@ class ColumnBaseline:
         return scores
 
 
+def caught_up(
+    baseline: TrainedModel, live: LiveMemory, successor: TrainedModel, newer: LiveMemory
+) -> tuple[LiveMemory, list[Finding]]:
+    """The events for a baseline: those of its successor, as its server would have them, if they fit it."""
+    if live.state.newest >= newer.state.newest - newer.spec.usual_wait:
+        return live, []
+    if baseline.shares_events_with(successor):
+        return newer, []
+    evidence = "the baseline's live features lack events that the model has, so it is at a disadvantage."
+    return live, [finding("unfair-baseline", evidence, "Give it those events with `observe`.")]
+
+
 class ModelBaseline:
     """Another model, which has a pipeline of its own. Its scores are for the `labels` of the first."""
 
@@ -61,16 +73,6 @@ class ModelBaseline:
             name for name in (model.labels.columns[0], model.settings.position) if name and source.has(name)
         ]
         self.columns = columns_to_read(model, source, self._also, replaying=True)
-
-    def catch_up(self, successor: TrainedModel, newer: LiveMemory | None) -> list[Finding]:
-        """Take the events of the model that it is compared with, as its server would have, if they fit it."""
-        if not (newer and self.live and self.live.state.newest < newer.state.newest - newer.spec.usual_wait):
-            return []
-        if self.model.shares_events_with(successor):
-            self.live = newer
-            return []
-        evidence = "the baseline's live features lack events that the model has, so it is at a disadvantage."
-        return [finding("unfair-baseline", evidence, "Give it those events with `observe`.")]
 
     def replay(self, source: Source, progress: Progress, negative_rate: float) -> None:
         """Get ready to score a spooled source, whose chunks are the same for both models."""

@@ -14,7 +14,7 @@ from lowcross.pipeline.events import event_timing
 from lowcross.pipeline.resends import without_resends
 from lowcross.progress import Progress
 from lowcross.schema.findings import Finding, finding
-from lowcross.scoring.baseline import ColumnBaseline, ModelBaseline
+from lowcross.scoring.baseline import ColumnBaseline, ModelBaseline, caught_up
 from lowcross.scoring.measurement import Measurement
 from lowcross.scoring.negative_rate import negative_rate_of
 from lowcross.scoring.passes import ScoringPass, columns_to_read
@@ -71,9 +71,10 @@ def evaluate(
     if other or live or model.settings.negative_rate < 1:  # It is read again.
         rows = SpooledSource(source, progress.track("Reading", source.chunks(names)))
     rate = negative_rate or negative_rate_of(rows, models, columns.labels.weight)
-    replayed, doubts = Replayed.of(model, live, rows, progress, rate, "the model"), []
+    replayed, doubts = Replayed.of(model, live, rows, progress, rate, "the model"), list[Finding]()
     if other:
-        doubts = other.catch_up(model, live)
+        if live and other.live:
+            other.live, doubts = caught_up(other.model, other.live, model, live)
         other.replay(rows, progress, rate)
 
     scoring, compared = (

@@ -21,6 +21,7 @@ from lowcross.pipeline.in_order import SECONDS, InOrder
 from lowcross.pipeline.wishes import Wishes
 from lowcross.progress import Progress, logger
 from lowcross.schema.findings import finding
+from lowcross.scoring.baseline import caught_up
 from lowcross.scoring.list_metrics import MODEL, TOP_K, ListMeasurement
 from lowcross.scoring.predict import reason_columns, reason_types
 from lowcross.scoring.recommend import (
@@ -151,7 +152,9 @@ def evaluate_lists(
             raise InputError(
                 "the --baseline model has another --time, --user or --item. Give one with the same."
             )
-        metrics["baseline"] = measurement.against(measured(*baseline, {}), MODEL, size)
+        events, doubts = caught_up(*baseline, model, live)
+        findings += doubts
+        metrics["baseline"] = measurement.against(measured(baseline[0], events, {}), MODEL, size)
         verdict = metrics["baseline"]["verdict"]
         metrics["verdict"] = UNCLEAR if findings and verdict == BETTER else verdict
         metrics["baseline"]["verdict"] = metrics["verdict"]

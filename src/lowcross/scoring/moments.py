@@ -36,9 +36,10 @@ class Lists(NamedTuple):
 
 def ranked_lists(groups: np.ndarray | None, requests: np.ndarray | None) -> Lists | None:
     """The requests, if there are any and each lies within a group, as with users. Otherwise the groups."""
-    if requests is None or (requests == ALONE).mean() > 0.5:
+    if requests is not None:
+        requests = numbered(np.where(requests == ALONE, np.arange(len(requests)), requests))
+    if requests is None or (np.bincount(requests) == 1).sum() > len(requests) / 2:
         return None if groups is None else Lists(numbered(groups), numbered(groups), False)
-    requests = numbered(np.where(requests == ALONE, np.arange(len(requests)), requests))
     if groups is None:
         return Lists(requests, requests, True)
     both, units = numbered(joint_keys(groups, requests)), numbered(groups)
