@@ -173,6 +173,15 @@ def test_a_price_may_decide_the_revenue_but_what_only_buyers_have_may_not(price)
     assert [x["name"] for x in roles if "an outcome" in x["reason"]] == ["fee"]
 
 
+def test_what_decides_a_number_with_a_property_or_copies_it_is_still_left_out():
+    share = RANDOM.random(ROWS)
+    watch = np.where(np.arange(ROWS) < 2, np.nan, LENGTH**0.3 * share)
+    for name, cells in {"part": share, "elapsed": 1000 * LENGTH**0.3 * share}.items():
+        log = LOG.assign(length=LENGTH**0.3, watch=watch, **{name: cells})
+        roles = lowcross.plan(log, label="click,watch")["columns"]
+        assert [x["name"] for x in roles if "an outcome" in x["reason"]] == [name]
+
+
 def test_a_label_that_only_clicks_have_asks_for_its_condition(caplog):
     log = LOG.assign(revenue=np.where(CLICK, NOISE[0], np.nan))
     lowcross.plan(log.fillna({"revenue": 0}), label="click,revenue")

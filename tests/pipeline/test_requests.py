@@ -197,10 +197,41 @@ RESHAPED = {
 
 
 @pytest.mark.parametrize("shape", RESHAPED)
-def test_requests_that_their_clicks_reshaped_do_not_give_them_away(shape):
-    report = quick(RESHAPED[shape](noise()), epochs=4, learning_rate=0.01, **LIVE).report
+def test_requests_that_their_clicks_reshaped_do_not_give_them_away(shape, tmp_path):
+    log, options = RESHAPED[shape](noise()), LIVE | {"delay": "204s", "out": tmp_path / "model"}
+    report = quick(log, epochs=4, learning_rate=0.01, **options).report
     assert report["test"]["auc"] < 0.58
-    assert any("does not compare rows" in finding["evidence"] for finding in report["findings"])
+    is_named = any("are not compared" in finding["evidence"] for finding in report["findings"])
+    assert is_named == (shape != "rows are milliseconds apart")  # Those are never compared.
+
+
+@pytest.mark.parametrize(
+    "shape", ["clicks come after the delay", "there is no id", "rows are milliseconds apart"]
+)
+def test_live_features_need_a_delay_that_covers_late_clicks(shape, ranker):
+    log = RESHAPED[shape](noise())
+    log = log[log["time"] > log["time"].quantile(0.05)]  # It begins with clicks that lack their requests.
+    with pytest.raises(lowcross.InputError, match=r"up to 203 s after their request.*delay.*204s"):
+        lowcross.plan(log, label="click", **LIVE)
+    with pytest.raises(lowcross.InputError, match="after their request"):
+        lowcross.train(later(log, 20_000), init=ranker)
+    assert lowcross.plan(log, label="click", trust="time", **LIVE)["training_rows"]
+
+
+def test_a_model_that_compares_rows_does_not_learn_from_added_ones(ranker):
+    log = later(RESHAPED["a click adds a row"](noise()), 20_000)
+    report = lowcross.train(log, init=ranker, learning_rate=0.01).report
+    assert report["test"]["auc"] < 0.58
+    assert any("are not compared" in finding["evidence"] for finding in report["findings"])
+
+
+@pytest.mark.parametrize("marked", ["by sessions", "by times"])
+def test_lone_rows_that_were_all_clicked_are_not_taken_for_late_clicks(marked):
+    log = offers(3000)
+    log = log[(log["click"] == 1) | (log["request_id"] % 3 > 0)]
+    ids = {"session_id": log["request_id"] // 5} if marked == "by sessions" else {}
+    plan = lowcross.plan(log.drop(columns="request_id").assign(**ids), label="click", delay=0, **LIVE)
+    assert not any("later times" in finding["evidence"] for finding in plan["findings"])
 
 
 def test_rows_that_are_milliseconds_apart_are_measured_as_one_request():

@@ -70,7 +70,7 @@ def headline(metrics: Result, rows_name: str, training: Result | None = None) ->
             f"The log was split by {report['split']['time']!r}, so the model learned from older rows."
         )
     for item in (report or metrics).get("findings", []):
-        if item["check"] == "outcome":
+        if item["check"] == "outcome" and "columns" in item:
             lines.append(f"Left out, as not known when a row is scored: {listing(item['columns'])}.")
         elif item["check"] == "leak" and "columns" in item:
             lines.append(f"These figures may be far too good: they rest on {listing(item['columns'])}.")

@@ -29,12 +29,12 @@ from lowcross.pipeline.requests import at_one_moment, find_request
 from lowcross.pipeline.resends import Timing, without_resends
 from lowcross.pipeline.tally import Tally
 from lowcross.progress import Progress, logger
+from lowcross.schema.findings import Finding, finding
 from lowcross.schema.settings import Settings
 from lowcross.tables import cells
 from lowcross.tables.chunk import Chunk
 from lowcross.tables.source import Source
 from lowcross.tables.spool import SpooledSource
-from lowcross.tables.times import span_name
 from lowcross.threads import prefetched, streamed
 
 _POSITION_SAMPLE = 2000  # rows of each chunk
@@ -73,6 +73,7 @@ class ClickLog:
     scratch: Path | None  # for temporary files
     everything_trains: bool = False  # as in the second run of --refit
     request_leak: str = ""  # how the sizes of the requests tell the labels, if they do
+    hides_requests: bool = False  # so that every row stands alone
 
     @property
     def name(self) -> str:
@@ -119,9 +120,17 @@ class ClickLog:
                 self.progress.advance(len(chunk))
 
     def _requests(self, facts: RowFacts) -> np.ndarray:
-        if self.pipeline.moment:
-            return at_one_moment(facts.requests, facts.times)
-        return facts.requests if self.pipeline.request else np.full_like(facts.requests, ALONE)
+        if self.hides_requests:
+            return np.full_like(facts.requests, ALONE)
+        return at_one_moment(facts.requests, facts.times) if self.pipeline.moment else facts.requests
+
+    def findings(self) -> list[Finding]:
+        """What is wrong with the log's keys and its requests."""
+        if not (self.request_leak and self.settings.request_features and self.settings.negative_rate == 1):
+            return self.keys.findings()
+        fault = f"{self.request_leak}. That tells the labels, so these rows are not compared."
+        advice = "Log each row once, with the time when it was shown, or give the clicks with --outcomes."
+        return [*self.keys.findings(), finding("outcome", fault, advice)]
 
     def only_measured(self, batch: LabelledBatch) -> np.ndarray:
         """The rows that were given as --test. The model keeps nothing of those."""
@@ -224,29 +233,34 @@ def read_log(
         progress,
         scratch,
     )
-    return _with_judged_requests(log, may_delay=not earlier) if request else log
+    return _with_judged_requests(log, bool(known_request)) if request else log
 
 
-def _with_judged_requests(log: ClickLog, may_delay: bool) -> ClickLog:
-    """The log, with its requests parted by time where that is right, and safe from any leak in them."""
+def _with_judged_requests(log: ClickLog, is_compared: bool) -> ClickLog:
+    """The log, with its requests parted by time where that is right, and safe from any leak in them.
+
+    It `is_compared` if an earlier model compares rows, which then cannot be left out.
+    """
     settings, pipeline, facts = log.settings, log.pipeline, log.facts[TRAIN]
     judge = partial(
         judge_sizes, rows=log.rows, labels=log.labels, timed=bool(log.clock), delay=settings.delay
     )
     parted, leak, lateness = judge(facts)
-    if parted and log.clock:
-        pipeline = replace(pipeline, moment=tuple(log.clock.columns))
-    elif leak and settings.time in pipeline.request:  # Only the times mark the requests, and they mislead.
-        if settings.user:
-            users = (
-                id_keys(x.chunk[settings.user]) for x in pipeline.read(log.sources[TRAIN], [settings.user])
-            )
+    if leak and settings.time in pipeline.request:  # Only the times mark the requests, and they mislead.
+        if user := settings.user:
+            users = (id_keys(batch.chunk[user]) for batch in pipeline.read(log.sources[TRAIN], [user]))
             lateness = judge(x._replace(requests=keys) for x, keys in zip(facts, users, strict=True)).lateness
         pipeline = replace(pipeline, request=())
-    if may_delay and lateness > settings.delay:  # A late row must not see the labels of its own request.
-        settings = replace(settings, delay=float(int(lateness) + 1))
-        logger.info(f"--delay is {span_name(settings.delay)}, since the times of clicks lag by that much.")
-    return replace(log, settings=settings, pipeline=pipeline, request_leak=leak)
+    elif log.clock and (parted or is_compared):
+        pipeline = replace(pipeline, moment=tuple(log.clock.columns))
+    if lateness and (settings.user or settings.item) and settings.time not in settings.trust:
+        raise InputError(
+            f"positive rows come up to {lateness:,.0f} s after their request, so live features would show"
+            " them its other labels. Give each row the time when it was shown, or pass"
+            f" --delay {int(lateness) + 1}s. If the times are right, pass --trust {settings.time}."
+        )
+    hides = bool(leak) and (is_compared or not pipeline.request)
+    return replace(log, pipeline=pipeline, request_leak=leak, hides_requests=hides)
 
 
 def columns_to_read(files: LogFiles, known_request: tuple[str, ...]) -> dict[int, list[str]]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from lowcross.dataset.click_log import ClickLog, LabelledBatch
 from lowcross.dataset.properties import Groups
-from lowcross.dataset.signals import STRONG_AUC, Signal
+from lowcross.dataset.signals import TELLING_AUC, Signal
 from lowcross.features.index import id_keys, text_keys
 from lowcross.features.kinds.base import Column, Feature
 from lowcross.features.kinds.time import TimeFeature
@@ -93,14 +93,14 @@ class Evidence:
     def sets_amount(self, name: str, outcome: Outcome) -> bool:
         """Whether a column honestly decides a label that is a number, as a price decides the revenue.
 
-        It must describe a user or an item, or also be there in the rows to which the label does not apply.
+        It must describe users or items that recur, or also vary where the label does not apply.
         """
-        labels, (label, known, happened) = self.log.labels, outcome
-        if not labels[labels.columns.index(label)].numeric:
+        label, known = self.log.labels[self.log.labels.columns.index(outcome.label)], outcome.known
+        if not label.numeric or self.signal(name).take(known).auc(outcome.happened) <= TELLING_AUC:
             return False
-        if self.signal(name).take(known).auc(happened) <= STRONG_AUC:
-            return False
-        return bool(self.owner(name)) or (not known.all() and np.ptp(self.values(name).codes[~known]) > 0)
+        owner, elsewhere = self.owner(name), self.values(name).codes[~known]
+        recurs = owner and self.owners[owner].count < len(known) / 4
+        return bool(recurs or (label.given and len(elsewhere) and np.ptp(elsewhere)))
 
 
 def _trusted(log: ClickLog) -> set[str]:

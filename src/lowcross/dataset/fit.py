@@ -79,7 +79,7 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     encoded = encoder.encode(rows.chunk)
     pipeline, walk = choose_optional_inputs(log, pipeline, walk, rows, encoded.values, compares)
     encoder = pipeline.encoder  # Optional inputs are only scaled, so the codes still hold.
-    findings += log.keys.findings() + (walk.findings() if walk else [])
+    findings += log.findings() + (walk.findings() if walk else [])
     labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
         # Live features count the pairs that matter as of each row's moment. Other counts add noise.

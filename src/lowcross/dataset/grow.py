@@ -90,7 +90,7 @@ def grow_pipeline(
     grouping = old_pipeline if old.comparison else log.pipeline
     kept = replace(log.pipeline, request=grouping.request, moment=grouping.moment)
     pipeline = replace(kept, live=old_pipeline.live, content=old_pipeline.content, encoder=encoder)
-    return Fitted(pipeline, labels, walk, log.keys.findings() + (walk.findings() if walk else []))
+    return Fitted(pipeline, labels, walk, log.findings() + (walk.findings() if walk else []))
 
 
 def _continued(old: Labels, new: Labels, encoder: Encoder) -> Labels:

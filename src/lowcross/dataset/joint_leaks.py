@@ -22,10 +22,12 @@ def joint_leaks(evidence: Evidence, gone: Collection[str]) -> dict[str, str]:
     """The outcomes among the columns that are not `gone`, each with the reason."""
     reasons: dict[str, str] = {}
     for outcome in evidence.outcomes:
-        if any(evidence.sets_amount(name, outcome) for name in evidence.features if name not in gone):
-            continue  # Together with that column, any other would seem to give the label away.
+        # Together with a column that decides the label, any other would seem to give it away.
+        kept = [
+            name for name in evidence.features if not (name in gone or evidence.sets_amount(name, outcome))
+        ]
         for rule in (_in_pairs, _in_lists, _in_a_sum):
-            names = [name for name in evidence.features if name not in gone and name not in reasons]
+            names = [name for name in kept if name not in reasons]
             reasons |= rule(evidence, names, outcome)
     return reasons
 

@@ -43,10 +43,6 @@ def leave_out_outcomes(
         drop = shlex.quote(",".join([*log.settings.drop, *doubts]))
         advice = f"What is not known when a row is scored makes the figures too good: pass --drop {drop}."
         findings.append(finding("leak", f"kept, as they may be honest: {_listed(doubts)}.", advice, *doubts))
-    if log.request_leak and log.settings.request_features:
-        fault = f"{log.request_leak}. That tells the labels, so the model does not compare rows."
-        advice = "Log each row once, with the time when it was shown, or give the clicks with --outcomes."
-        findings.append(finding("outcome", fault, advice))
     if labels.positions and _tells_clicks(evidence, name := labels.positions.column):
         fault = f"--position {name!r} tells which rows were clicked, so the model does not use it."
         findings.append(finding("outcome", fault, "Log the position of every row that is shown.", name))

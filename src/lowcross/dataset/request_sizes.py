@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowcross.arrays import unique
 from lowcross.dataset.facts import RowFacts
 from lowcross.features.comparison import ALONE
 from lowcross.features.label import Labels
@@ -23,7 +24,7 @@ class RequestSizes(NamedTuple):
 
     parted: bool = False  # whether rows of one id but of different times are different requests
     leak: str = ""  # how they tell the labels, if they do
-    lateness: float = 0.0  # the seconds by which the time of a clicked row may follow its request's
+    lateness: float = 0.0  # the seconds by which clicked rows follow their requests, if many exceed the delay
 
 
 def judge_sizes(
@@ -36,14 +37,18 @@ def judge_sizes(
     parted = timed and bool((~alone).sum() >= (_sizes(ids) > 1).sum() / 2)
     if labels[0].numeric or not len(ids):
         return RequestSizes(parted)
-    follows = alone & (np.diff(ids, prepend=~ids[0]) == 0)
+    opens = np.diff(ids, prepend=~ids[0]) != 0
+    follows = alone & ~opens
     waits = times - times[np.maximum.accumulate(np.where(follows, 0, np.arange(len(ids))))]
-    for late in (follows, waits > delay):
-        if _are_positives(clicks, late):
-            leak = "positive rows have later times than the other rows of their request"
-            return RequestSizes(False, leak, float(np.quantile(waits[late], 0.99)))
+    is_overdue = _are_positives(clicks, overdue := waits > delay)
+    # A late click seldom comes first among the rows of its id, whereas a request of one row often does.
+    later_moments = len(unique(moments)) - opens.sum()
+    seldom_first = 4 * (clicks & alone)[opens].mean() * later_moments < clicks[follows].sum()
+    if seldom_first and (is_overdue or _are_positives(clicks, follows)):
+        leak = "positive rows have later times than the other rows of their request"
+        return RequestSizes(False, leak, float(np.quantile(waits[overdue], 0.99)) if is_overdue else 0.0)
     if _are_positives(clicks, alone):
-        return RequestSizes(False, "the rows that stand alone in their request are mostly positives")
+        return RequestSizes(parted, "the rows that stand alone in their request are mostly positives")
     if size := _size_without_positives(moments, clicks):
         return RequestSizes(parted, f"no request of size {size} has a positive, as if each click added a row")
     return RequestSizes(parted)
@@ -74,9 +79,10 @@ def _are_positives(clicks: np.ndarray, rows: np.ndarray) -> bool:
 
 
 def _size_without_positives(requests: np.ndarray, clicks: np.ndarray) -> int:
-    """A size of request that has no positive although it should have many, or 0."""
+    """The smallest size of request that should have many positives, if it has none. Otherwise 0."""
     _, places, sizes = np.unique(requests, return_inverse=True, return_counts=True)
     positives = np.bincount(places, clicks)
     # A positive may be as likely in each row, or in each request. The lower count holds either way.
     expected = np.bincount(sizes, np.minimum(sizes * clicks.mean(), (positives > 0).mean()))
-    return int(np.argmax((np.bincount(sizes, positives) == 0) & (expected >= _LEAST_POSITIVES)))
+    size = int(np.argmax(expected >= _LEAST_POSITIVES))
+    return 0 if positives[sizes == size].any() else size
