@@ -36,6 +36,7 @@ from lowcross.tables.chunk import Chunk
 from lowcross.threads import parallel_map
 
 MOST_EMBEDDED_NUMBERS = 100  # With more numeric columns than this, `--numbers auto` only scales them.
+_FEW_LIVE_ROWS = 50_000
 
 
 class Fitted(NamedTuple):
@@ -82,9 +83,12 @@ def fit_pipeline(log: ClickLog) -> Fitted:
     findings += log.findings() + (walk.findings() if walk else [])
     labels = _with_position_terms(labels, encoder, rows.chunk, encoded.codes, clicks)
     if settings.counters:
-        # Live features count the pairs that matter as of each row's moment. Other counts add noise.
-        pairs = 0 if walk and settings.pairs == AUTO else settings.pairs
-        counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, pairs)
+        # Live features count the pairs of a user or an item, and a large log teaches the network the others.
+        pairs, unpaired = settings.pairs, list[str]()
+        if walk and pairs == AUTO:
+            pairs = AUTO if log.training_rows < _FEW_LIVE_ROWS else 0
+            unpaired += filter(None, [settings.user, settings.item])
+        counters = choose_counters(encoder, encoded.codes, clicks, log.training_rows, pairs, unpaired)
         encoder = encoder.with_counters(counters)
     return Fitted(replace(pipeline, encoder=encoder), labels, walk, findings)
 

@@ -1,6 +1,6 @@
 """Chooses which fields, and which pairs and larger combinations of them, get counters."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import combinations
 
 import numpy as np
@@ -20,9 +20,17 @@ LEAST_GAIN, LEAST_GROWN_EVIDENCE = 1.2, 10.0  # for a further member: a factor o
 
 
 def choose_counters(
-    encoder: Encoder, codes: np.ndarray, clicks: np.ndarray, rows: int, wanted: int | Auto
+    encoder: Encoder,
+    codes: np.ndarray,
+    clicks: np.ndarray,
+    rows: int,
+    wanted: int | Auto,
+    unpaired: Collection[str],
 ) -> Counters | None:
-    """Counters of their final width that have counted nothing, chosen on a sample of the training `rows`."""
+    """Counters of their final width that have counted nothing, chosen on a sample of the training `rows`.
+
+    The `unpaired` columns are counted only alone.
+    """
     count, labels = clicks.shape[1], first_label(clicks)
     single = [item for item in encoder.fields if item.slots and not encoder.features[item.column].POOLED]
     if not single:
@@ -33,7 +41,8 @@ def choose_counters(
     slots, sizes = slots[chosen], sizes[chosen]
     least, most = (LEAST_EVIDENCE, MOST_PAIRS) if wanted == AUTO else (-np.inf, wanted)
     pairs = np.array(list(combinations(range(len(slots)), 2)), np.int64).reshape(-1, 2)
-    screened = np.argsort(sizes, kind="stable")[:MOST_SCREENED]
+    order = np.argsort(sizes, kind="stable")
+    screened = order[[single[chosen[place]].column not in unpaired for place in order]][:MOST_SCREENED]
     candidates = pairs[np.isin(pairs, screened).all(axis=1)] if most else pairs[:0]
     columns = codes[:, slots].T.astype(np.int64, order="C")
     errors = Errors(columns, labels)
@@ -41,14 +50,15 @@ def choose_counters(
     best = np.argsort(-evidence, kind="stable")[:most]
     best = best[evidence[best] > least]
     # A sample misses pairs whose values recur only in the whole log. So where all pairs fit, it drops none.
-    counted = (candidates[np.sort(best)] if len(pairs) > most or len(labels) == rows else pairs).tolist()
+    takes_all = len(pairs) <= most and len(labels) != rows and not unpaired
+    counted = (pairs if takes_all else candidates[np.sort(best)]).tolist()
     for seed in candidates[best[:MOST_SEEDS]] if wanted == AUTO else ():
         counted += [
             members for members in _grown(seed.tolist(), columns, screened, errors) if members not in counted
         ]
-    order = max(map(len, counted), default=2)
-    padded = np.array([members + [-1] * (order - len(members)) for members in counted], np.int64)
-    return empty_counters(slots, sizes, padded.reshape(-1, order), [0.5] * count)
+    width = max(map(len, counted), default=2)
+    padded = np.array([members + [-1] * (width - len(members)) for members in counted], np.int64)
+    return empty_counters(slots, sizes, padded.reshape(-1, width), [0.5] * count)
 
 
 def _joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
