@@ -48,7 +48,7 @@ peers: .venv-peers/.installed
 
 .venv-peers/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt
 	test -x $(PEERS)/pip || $(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install --quiet --constraint constraints.txt --editable '.[onnx,serve]' -r benchmarks/requirements.txt
+	$(PEERS)/pip install --quiet --constraint constraints.txt --editable '.[onnx,serve,redis,text]' -r benchmarks/requirements.txt
 	$(PEERS)/pip install --quiet --no-deps torchrec==1.8.0 '$(FBGEMM)==1.8.*'
 	touch $@
 

@@ -136,7 +136,9 @@ def served(*words, **environment):
     command = [*LOWCROSS, "serve", *map(str, words), "--port", "0", "--token", TOKEN]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as server:
         try:
-            found = next(filter(None, (re.search(r"127\.0\.0\.1:(\d+) ", line) for line in server.stderr)))
+            told = ""
+            while not (found := re.search(r"127\.0\.0\.1:(\d+) ", told)):
+                told += server.stderr.readline() or sys.exit(told)
             yield server, int(found[1])
         finally:
             server.terminate()
