@@ -66,7 +66,7 @@ def test_comparisons_are_ranks_and_distances_from_the_mean(values, requests):
         if 1 < (size := (rows := requests == request).sum()) <= 4:
             expected[rows, :2] = (2 * rankdata(values[rows], axis=0) - size - 1) / (size - 1)
             expected[rows, 2:4] = values[rows] - values[rows].mean(axis=0, dtype=float)
-            expected[rows, 4] = np.log(1 + size) / 2
+            expected[rows, 4] = np.log(size / 2.5) / 2
     np.testing.assert_allclose(
         Comparison(["a", "b"], 2, 4, [0.0]).inputs(values, requests), expected, atol=1e-6
     )

@@ -1,7 +1,8 @@
 """Sets each row's numbers beside those of the other rows of its request.
 
 For each number, the network gets the row's rank in the request, from -1 to 1, and its distance from the
-request's mean. It also gets the request's size. For a row that stands alone, all of these are 0.
+request's mean. It also gets the logarithm of the request's size, beside a middling one.
+For a row that stands alone, all of these are 0.
 """
 
 from dataclasses import dataclass

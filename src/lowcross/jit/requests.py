@@ -21,6 +21,8 @@ def compare_rows(
     `values` is (rows, n), `out` is (rows, 2n + 1) and starts at zero, and `sums` is room for n numbers.
     """
     columns = values.shape[1]
+    # The 0 of a row that stands alone then lies among the usual sizes, and yet is none of them.
+    middling = np.floor(np.sqrt(smallest * largest)) + 0.5
     for request in range(len(bounds) - 1):
         start, count = bounds[request], bounds[request + 1] - bounds[request]
         if not smallest <= count <= largest:
@@ -41,7 +43,7 @@ def compare_rows(
             for column in range(columns):
                 result[column] /= max(count - 1, 1)
                 result[columns + column] = row[column] - sums[column] / count
-            result[2 * columns] = np.log(1 + count) / 2
+            result[2 * columns] = np.log(count / middling) / 2
 
 
 @inner
