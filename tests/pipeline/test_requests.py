@@ -61,12 +61,12 @@ def ranker(saved):
     arrays(np.float32, (12, 2), elements=st.integers(-2, 2)), arrays(np.int64, 12, elements=st.integers(0, 3))
 )
 def test_comparisons_are_ranks_and_distances_from_the_mean(values, requests):
-    expected = np.zeros((12, 5))
+    expected = np.zeros((12, 6))
     for request in set(requests) - {ALONE}:
         if 1 < (size := (rows := requests == request).sum()) <= 4:
             expected[rows, :2] = (2 * rankdata(values[rows], axis=0) - size - 1) / (size - 1)
             expected[rows, 2:4] = values[rows] - values[rows].mean(axis=0, dtype=float)
-            expected[rows, 4] = np.log(size / 2.5) / 2
+            expected[rows, 4:] = np.log(size / np.sqrt(2 * 4)) / 2, 1
     np.testing.assert_allclose(
         Comparison(["a", "b"], 2, 4, [0.0]).inputs(values, requests), expected, atol=1e-6
     )

@@ -118,7 +118,7 @@ def _keep_supported(encoder: Encoder, optional: dict[str, list[str]], train: Row
     owners = [item.column for item in layout.scaled]
     if comparison:
         compared = [owners[place] for place in encoder.compared_columns]
-        owners += [*compared, *compared, _COMPARISON]
+        owners += [*compared, *compared, _COMPARISON, _COMPARISON]
     groups = {name: np.isin(owners, columns) for name, columns in optional.items()}
     if comparison:
         groups[_COMPARISON] |= np.arange(len(owners)) >= len(layout.scaled)

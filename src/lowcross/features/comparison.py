@@ -1,8 +1,8 @@
 """Sets each row's numbers beside those of the other rows of its request.
 
 For each number, the network gets the row's rank in the request, from -1 to 1, and its distance from the
-request's mean. It also gets the logarithm of the request's size, beside a middling one.
-For a row that stands alone, all of these are 0.
+request's mean. It also gets the logarithm of the request's size, beside a middling one, and last a 1. For a
+row that stands alone, all of these are 0.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Comparison:
     @property
     def width(self) -> int:
         """How many inputs the network gets."""
-        return 2 * len(self.fields) + 1
+        return 2 * len(self.fields) + 2
 
     def inputs(self, values: np.ndarray, requests: np.ndarray) -> np.ndarray:
         """The network's inputs for whole requests, from the `values` of their fields."""

@@ -15,14 +15,13 @@ _STEPS = 1 << 16
 def compare_rows(
     values: ndarray, order: ndarray, bounds: ndarray, smallest: int, largest: int, sums: ndarray, out: ndarray
 ) -> None:
-    """Write each row's ranks, its distances from the mean, and the size of its request into `out`.
+    """Write each row's ranks, its distances from the mean, the size of its request and a 1 into `out`.
 
     Between two `bounds`, `order` holds the rows of one request, which is skipped if it is too small or large.
-    `values` is (rows, n), `out` is (rows, 2n + 1) and starts at zero, and `sums` is room for n numbers.
+    `values` is (rows, n), `out` is (rows, 2n + 2) and starts at zero, and `sums` is room for n numbers.
     """
     columns = values.shape[1]
-    # The 0 of a row that stands alone then lies among the usual sizes, and yet is none of them.
-    middling = np.floor(np.sqrt(smallest * largest)) + 0.5
+    middling = np.sqrt(smallest * largest)  # So the 0 of a row that stands alone lies among the usual sizes.
     for request in range(len(bounds) - 1):
         start, count = bounds[request], bounds[request + 1] - bounds[request]
         if not smallest <= count <= largest:
@@ -44,6 +43,7 @@ def compare_rows(
                 result[column] /= max(count - 1, 1)
                 result[columns + column] = row[column] - sums[column] / count
             result[2 * columns] = np.log(count / middling) / 2
+            result[2 * columns + 1] = 1
 
 
 @inner

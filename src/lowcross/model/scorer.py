@@ -58,7 +58,7 @@ class Scorer:
         if np.isnan(logits).any():
             raise InputError("the model's weights give no score. Copy its folder again, or train it again.")
         logits[:, 0] += np.float32(math.log(self.settings.negative_rate))
-        if comparison := self.encoder.comparison:  # Its last input is the size, which is 0 for a row alone.
+        if comparison := self.encoder.comparison:  # Its last input is 0 only for a row alone.
             logits[values[:, self.encoder.layout.comparison_columns.stop - 1] == 0] += comparison.alone_shifts
         return logits
 
