@@ -165,7 +165,9 @@ def test_the_live_features_of_a_pair_are_named_once_as_its_cross(live_folder, tm
     model.predict_to(rows, tmp_path / "why.csv", reasons=100)
     found = pd.read_csv(tmp_path / "why.csv").dropna(axis=1, how="all")
     names, effects = found.filter(regex=r"reason_\d+$"), found.filter(like="effect")
-    assert (names.nunique(axis=1) == names.shape[1]).all() and effects.notna().all(axis=None)
+    # Requests differ in how many reasons they have, since each crosses its own context with its candidates.
+    assert names.nunique(axis=1).equals(names.count(axis=1))
+    assert np.array_equal(effects.notna(), names.notna())
     assert names.eq("user_id × topic").any(axis=1).all()
 
 
