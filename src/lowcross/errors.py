@@ -10,6 +10,7 @@ _QUOTED = r"(?<!\w)'[^']*'|" + '"[^"]*"'
 _VALUE = r"\d(?:[\w:,.-]*\w)?|(?:layer|cpu|sparse|bf16|dmy|gbk|utf-16)\b"
 _FLAG = re.compile(rf"{_QUOTED}|(?<![\w/\\-])--(no-)?([a-z]+(?:-[a-z]+)*)(?: ({_VALUE}))?")
 _SWITCHES = ("overwrite", "resume", "refit", "skip-bad-rows", "input-norm", "tower-norm", "replay")
+_MOST_LISTED = 8  # items that a message quotes
 
 
 def in_keywords(message: str) -> str:
@@ -95,9 +96,9 @@ def megabytes(size: float) -> str:
 
 def listing(items: Iterable[object]) -> str:
     """Quote the first few items, and count the rest."""
-    most, names = 8, [repr(str(item)[:60]) for item in items]
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    names = [repr(str(item)[:60]) for item in items]
+    rest = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + rest
 
 
 def suggestion(name: str, known: Iterable[str], otherwise: str = "Choose from") -> str:

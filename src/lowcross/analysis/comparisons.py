@@ -43,10 +43,11 @@ def against_baseline(metrics: Result, baseline_name: str = "the baseline") -> st
         else ""
     )
     is_withheld = metrics["verdict"] == UNCLEAR and BETTER in baseline["verdicts"].values()
-    unknown += " The gains do not count, because of the warnings." if is_withheld else ""
+    withheld = " The gains do not count, because of the warnings." if is_withheld else ""
     opening = f". For {metrics['label']}" if "label" in metrics else ""
     return (
-        f"The model is {relation} than {baseline_name}{opening}: {'; '.join(parts)}.{labels}{slices}{unknown}"
+        f"The model is {relation} than {baseline_name}{opening}: {'; '.join(parts)}."
+        f"{labels}{slices}{unknown}{withheld}"
     )
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowcross.arrays import unique
 from lowcross.dataset.facts import RowFacts
 from lowcross.features.comparison import ALONE
 from lowcross.features.label import Labels
@@ -32,9 +31,10 @@ def judge_sizes(
 ) -> RequestSizes:
     """Look at a sample of whole requests, among so many rows."""
     ids, times, clicks = _sample(facts, rows // _SAMPLE_ROWS + 1, labels, timed)
-    alone = _sizes(moments := at_one_moment(ids, times)) == 1
+    _, requests, sizes = np.unique(at_one_moment(ids, times), return_inverse=True, return_counts=True)
+    alone, id_sizes = sizes[requests] == 1, np.unique(ids, return_counts=True)[1]
     # Where nearly every row has a time of its own, those are the times of scrolling or of logging.
-    parted = timed and bool((~alone).sum() >= (_sizes(ids) > 1).sum() / 2)
+    parted = timed and bool((~alone).sum() >= id_sizes[id_sizes > 1].sum() / 2)
     if labels[0].numeric or not len(ids):
         return RequestSizes(parted)
     opens = np.diff(ids, prepend=~ids[0]) != 0
@@ -42,14 +42,14 @@ def judge_sizes(
     waits = times - times[np.maximum.accumulate(np.where(follows, 0, np.arange(len(ids))))]
     is_overdue = _are_positives(clicks, overdue := waits > delay)
     # A late click seldom comes first among the rows of its id, whereas a request of one row often does.
-    later_moments = len(unique(moments)) - opens.sum()
+    later_moments = len(sizes) - len(id_sizes)
     seldom_first = 4 * (clicks & alone)[opens].mean() * later_moments < clicks[follows].sum()
     if seldom_first and (is_overdue or _are_positives(clicks, follows)):
         leak = "positive rows have later times than the other rows of their request"
         return RequestSizes(False, leak, float(np.quantile(waits[overdue], 0.99)) if is_overdue else 0.0)
     if _are_positives(clicks, alone):
         return RequestSizes(parted, "the rows that stand alone in their request are mostly positives")
-    if size := _size_without_positives(moments, clicks):
+    if size := _size_without_positives(requests, sizes, clicks):
         return RequestSizes(parted, f"no request of size {size} has a positive, as if each click added a row")
     return RequestSizes(parted)
 
@@ -66,11 +66,6 @@ def _sample(facts: Iterable[RowFacts], stride: int, labels: Labels, timed: bool)
     return [ids[order], times[order], clicks[order]]
 
 
-def _sizes(keys: np.ndarray) -> np.ndarray:
-    _, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    return counts[places]
-
-
 def _are_positives(clicks: np.ndarray, rows: np.ndarray) -> bool:
     """Whether these rows hold many of the positives, and are more than halfway to holding nothing else."""
     if rows.all() or clicks[rows].sum() < max(_LEAST_POSITIVES, 0.05 * clicks.sum()):
@@ -78,10 +73,9 @@ def _are_positives(clicks: np.ndarray, rows: np.ndarray) -> bool:
     return bool(clicks[rows].mean() > (1 + clicks[~rows].mean()) / 2)
 
 
-def _size_without_positives(requests: np.ndarray, clicks: np.ndarray) -> int:
+def _size_without_positives(requests: np.ndarray, sizes: np.ndarray, clicks: np.ndarray) -> int:
     """The smallest size of request that should have many positives, if it has none. Otherwise 0."""
-    _, places, sizes = np.unique(requests, return_inverse=True, return_counts=True)
-    positives = np.bincount(places, clicks)
+    positives = np.bincount(requests, clicks)
     # A positive may be as likely in each row, or in each request. The lower count holds either way.
     expected = np.bincount(sizes, np.minimum(sizes * clicks.mean(), (positives > 0).mean()))
     size = int(np.argmax(expected >= _LEAST_POSITIVES))
